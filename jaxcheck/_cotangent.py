@@ -1,0 +1,87 @@
+"""The weights that turn a function's outputs into one number."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxcheck import _leaves
+from jaxcheck._arguments import Point
+from jaxcheck._errors import UsageError
+from jaxcheck._leaves import Leaf
+from jaxcheck._options import Options
+from jaxcheck._program import FLOAT64, Arrays, Program
+from jaxcheck._site import Purpose, Site, largest, random_weights
+
+# An output that responds this much more than another is weighted down, so as not to drown it.
+IMBALANCE, LEAST_WEIGHT = 2.0**7, 2.0**-20
+RESPONSE_NUDGE = 1e-6
+
+
+def site_for(program: Program, point: Point, options: Options) -> Site:
+    """The point with the cotangent that the options ask for."""
+    outputs = program.outputs
+    if not isinstance(options.cotangent, str):
+        return Site(program, point, _given(options.cotangent, outputs), options)
+    site = Site(program, point, [_rounded(y, np.ones(y.shape)) for y in outputs], options)
+    if options.cotangent == "ones" or sum(y.coordinates for y in outputs) == 1:
+        # A scalar loss gets the 1 of `jax.grad`. The engine tries a second weight as well.
+        return site
+    rng = site.rng(Purpose.COTANGENT)
+    weights = [y.unflatten(random_weights(rng, y.coordinates)) for y in outputs]
+    triples = zip(outputs, weights, _balance(site), strict=True)
+    return Site(program, point, [_rounded(y, w * factor) for y, w, factor in triples], options)
+
+
+def _rounded(output: Leaf, weights: Any) -> Any:
+    """Wide weights that the output's own dtype holds exactly."""
+    return output.unflatten(output.flatten(np.asarray(weights).astype(output.dtype)))
+
+
+def _balance(site: Site) -> list[float]:
+    outputs, precision = site.program.outputs, site.program.precision
+    is_wide = all(dtype == FLOAT64 for dtype in precision.reference)
+    if len(outputs) == 1 or not is_wide or precision.native == np.float16:
+        return [1.0] * len(outputs)
+    rng = site.rng(Purpose.NUDGE)
+    moved = site.moved(
+        [x * (1 + RESPONSE_NUDGE * random_weights(rng, x.size)) for x in site.point.values]
+    )
+    try:
+        pairs = zip(moved.wide.outputs, site.wide.outputs, strict=True)
+    except Exception:  # The function refuses the moved point; at the given one it will speak up.
+        return [1.0] * len(outputs)
+    responses = [largest(y - z) for y, z in pairs]
+    least = min(filter(None, responses), default=0.0)
+    return [
+        max(2.0 ** np.round(np.log2(least / r)), LEAST_WEIGHT) if r > IMBALANCE * least else 1.0
+        for r in responses
+    ]
+
+
+def _given(cotangent: Any, outputs: list[Leaf]) -> Arrays:
+    items = _leaves.flatten(cotangent).items
+    by_path = {
+        item.as_leaf("").path: item.value
+        for item in items
+        if item.is_array or np.isscalar(item.value)
+    }
+    if len(outputs) == 1 and outputs[0].path == "" and isinstance(cotangent, list):
+        by_path = {"": np.asarray(cotangent)}
+    weights = []
+    for output in outputs:
+        value = by_path.get(output.path)
+        if value is None or np.shape(value) != output.shape:
+            found = "nothing" if value is None else f"shape {np.shape(value)}"
+            raise UsageError(
+                f"cotangent must match the output of f, but for {output.name}, of shape "
+                f"{output.shape}, it has {found}. Pass a pytree like the output, or 'random'."
+            )
+        if np.iscomplexobj(value) and not output.is_complex:
+            raise UsageError(f"cotangent is complex where {output.name} is real. Make it real.")
+        weights.append(_rounded(output, value))
+    if not all(np.isfinite(w).all() for w in weights) or not any(w.any() for w in weights):
+        raise UsageError(
+            "cotangent must be finite and not all zero, or the check would test nothing. "
+            "Pass other weights, or 'random'."
+        )
+    return weights

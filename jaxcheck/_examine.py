@@ -1,0 +1,187 @@
+"""One check from start to end: every leaf of a program at one point."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxcheck import _cotangent, _progress, _rounding, _tolerance
+from jaxcheck._arguments import Point
+from jaxcheck._freeze import Freezer
+from jaxcheck._jaxpr.structure import epsilon
+from jaxcheck._judge import Finding
+from jaxcheck._options import Options
+from jaxcheck._program import Arrays, Program, Pullback, ReplayError
+from jaxcheck._report import Verdict
+from jaxcheck._site import Site, largest
+
+# A rule must be linear in its cotangent. A power of two keeps a linear one exact to the last bit,
+# and the sign shows a rule that clips the cotangent or takes its absolute value.
+SECOND_WEIGHT = -0.5
+LINEAR_RTOL = 1e-9
+# Two runs of one function agree to this share of its size, and to this many narrow roundings.
+VALUE_RTOL, VALUE_ROUNDINGS = 2e-6, 4
+# The compiler is at fault if the plain run is this many times better than rounding's limit.
+PLAIN_MARGIN = 30
+
+
+@dataclasses.dataclass
+class Examination:
+    """The findings of a check, before they are explained.
+
+    Attributes:
+        changed_outputs: Outputs that differ under autodiff, with their values without it.
+        miscompiled: Whether the compiled gradient is bad where the plain one is good.
+    """
+
+    site: Site
+    findings: list[Finding]
+    notes: list[str] = dataclasses.field(default_factory=list)
+    changed_outputs: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    miscompiled: bool = False
+
+    def with_verdict(self, *verdicts: Verdict) -> list[Finding]:
+        return [finding for finding in self.findings if finding.verdict in verdicts]
+
+    @property
+    def ok(self) -> bool:
+        return not self.changed_outputs and all(finding.verdict.ok for finding in self.findings)
+
+
+def examine(program: Program, point: Point, options: Options) -> Examination:
+    examination = _examine(_cotangent.site_for(program, point, options))
+    # vmap may be miscompiled, and a rerun in float64 may hide a cast: ask a more careful program.
+    is_noisy = examination.with_verdict(Verdict.INCONCLUSIVE) and not program.is_traced
+    if (examination.changed_outputs or is_noisy) and (careful := program.more_cautious()):
+        second = _examine(_cotangent.site_for(careful, point, options))
+        if second.ok or len(second.changed_outputs) < len(examination.changed_outputs):
+            return second
+    return examination
+
+
+def _examine(site: Site) -> Examination:
+    examination = Examination(site, [])
+    native = site.native
+    if _differing(site, native.outputs, site.wide.outputs, _rounding.limit(site)):
+        plain = _plain(site)
+        if not _differing(
+            site, plain.outputs, site.wide.outputs, _rounding.limit(site) / PLAIN_MARGIN
+        ):
+            native = Pullback(plain.outputs, native.gradients)
+            examination.notes.append(
+                "The value of f under jit differs from a plain run by more than rounding. "
+                "That is the compiler's doing, not the gradient's."
+            )
+    leaves = range(len(site.program.leaves))
+    outputs = zip(site.program.outputs, native.outputs, strict=True)
+    if bad := [f"{leaf.name} holds {_kind(y)}" for leaf, y in outputs if not np.isfinite(y).all()]:
+        why = f"cannot be checked, since the value of f is not finite: {bad[0]}."
+        examination.findings = [
+            Finding(n, Verdict.NONFINITE, site, explanation=why) for n in leaves
+        ]
+        return examination
+
+    second = site.reweighted(SECOND_WEIGHT)
+    if _differing(site, second.wide.outputs, site.wide.outputs):
+        why = "cannot be judged: f gives another value each time. Fix its randomness or its state."
+        examination.findings = [
+            Finding(n, Verdict.INCONCLUSIVE, site, explanation=why) for n in leaves
+        ]
+        return examination
+
+    _progress.expect(sum(site.evaluations))
+    freezers = Freezer(site), Freezer(second)
+    examination.findings = [_judge_leaf(site, second, freezers, leaf) for leaf in leaves]
+    examination.notes += freezers[0].notes
+    _judge_rounding(examination)
+    for base in site.probe.bases.values():
+        examination.changed_outputs |= {
+            n: base[n] for n in _differing(site, site.wide.outputs, base)
+        }
+    return examination
+
+
+def _judge_leaf(site: Site, second: Site, freezers: tuple[Freezer, Freezer], leaf: int) -> Finding:
+    native = site.native.gradients[leaf]
+    if not np.isfinite(native).all():
+        count = f"{np.sum(~np.isfinite(native)):,} of {native.size:,}"
+        why = (
+            f"has a gradient with {_kind(native)} in {count} coordinates; the value of f is finite."
+        )
+        return Finding(leaf, Verdict.NONFINITE, site, explanation=why)
+    finding = freezers[0].judge(leaf)
+    is_random = isinstance(site.options.cotangent, str) and site.options.cotangent == "random"
+    if is_random and finding.verdict != Verdict.WRONG and not is_linear(site, second, leaf):
+        other = freezers[1].judge(leaf)
+        if other.verdict == Verdict.WRONG:
+            why = (
+                f"The gradient is not linear in the cotangent: this is for {SECOND_WEIGHT} times f."
+            )
+            return other.ruled(Verdict.WRONG, why)
+    return finding
+
+
+def is_linear(site: Site, second: Site, leaf: int) -> bool:
+    gradient = site.wide.gradients[leaf]
+    gaps = np.abs(second.wide.gradients[leaf] / SECOND_WEIGHT - gradient)
+    if np.isnan(gaps).any():
+        return False
+    return bool(np.all(gaps <= LINEAR_RTOL * np.abs(gradient)))
+
+
+def _judge_rounding(examination: Examination) -> None:
+    """Among leaves whose formula is right, find those that the user's own run gets wrong."""
+    site, findings = examination.site, examination.findings
+    dtype = site.program.precision.native
+    plain = None
+    for leaf, finding in enumerate(findings):
+        if not finding.verdict.ok:
+            continue
+        share = 0.0 if finding.is_zero else _rounding.ruin(site, leaf, site.native.gradients[leaf])
+        if share:
+            plain = plain or _plain(site)
+            wide = site.wide.gradients[leaf]
+            if largest(plain.gradients[leaf] - wide) <= _rounding.limit(
+                site
+            ) / PLAIN_MARGIN * largest(wide):
+                examination.miscompiled = True
+                why = "The formula and a plain run are right; this is the gradient under jit."
+                findings[leaf] = dataclasses.replace(
+                    finding.ruled(Verdict.WRONG, why), shows_native=True
+                )
+                continue
+        if share := share or _rounding.formula_ruin(finding):
+            why = f"has the right formula, but rounding in {dtype} puts it off by {_amount(share)}."
+            findings[leaf] = dataclasses.replace(
+                finding.ruled(Verdict.IMPRECISE, why), shows_native=True
+            )
+
+
+def _plain(site: Site) -> Pullback:
+    try:
+        return site.program.plain(site.point, site.cotangent)
+    except ReplayError:  # Some operations run only under jit, so there is nothing to compare.
+        return site.native
+
+
+def _differing(site: Site, outputs: Arrays, expected: Arrays, share: float = 0.0) -> list[int]:
+    """The outputs that differ by more than `share`, or than two wide runs may."""
+    precision = site.program.precision
+    narrow = max(map(epsilon, (*precision.reference, precision.formula)))
+    share = max(share, VALUE_RTOL, VALUE_ROUNDINGS * max(_tolerance.automatic_rtol(site), narrow))
+    if precision.iterative:
+        share = max(share, _tolerance.SOLVER_RTOL)
+    # An output that nearly cancels is no more exact than its terms.
+    terms = site.variation / max(map(largest, site.cotangent))
+    return [
+        n
+        for n, (y, z) in enumerate(zip(outputs, expected, strict=True))
+        if not np.allclose(y, z, rtol=0, atol=share * max(largest(z), terms), equal_nan=True)
+    ]
+
+
+def _kind(array: np.ndarray) -> str:
+    return "NaN" if np.isnan(array).any() else "inf"
+
+
+def _amount(share: float) -> str:
+    return f"{share:.1%}" if share < 10 else f"{share:,.0f} times its size"

@@ -1,0 +1,171 @@
+"""Facts read from a jaxpr without running it: what depends on what, and what it costs."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.structure import Equation, Jaxpr
+
+# Rough times on one CPU core. They only choose between methods that are all correct.
+SECONDS_PER_ELEMENT = 1e-9
+SECONDS_PER_MULTIPLY_ADD = 1e-10
+SECONDS_PER_CALLBACK = 2e-4
+ASSUMED_ITERATIONS = 50
+_SLOW_PER_ELEMENT = frozenset({"exp", "log", "tanh", "sin", "cos", "erf", "logistic", "pow"})
+_CUBIC = frozenset({"eigh", "eig", "svd", "qr", "lu", "cholesky", "triangular_solve", "schur"})
+
+
+class Dependence:
+    """Which inputs can reach each operation, as bit masks with one bit for each checked leaf."""
+
+    def __init__(self, jaxpr: Jaxpr, masks: Sequence[int]) -> None:
+        self._inputs: dict[int, list[int]] = {}
+        self.outputs = self._propagate(jaxpr, masks)
+
+    def of_inputs(self, eqn: Equation) -> list[int]:
+        return self._inputs.get(id(eqn), [0] * len(eqn.invars))
+
+    def of(self, eqn: Equation) -> int:
+        return union(self.of_inputs(eqn))
+
+    def _propagate(self, jaxpr: Jaxpr, masks: Sequence[int]) -> list[int]:
+        body = structure.opened(jaxpr)
+        variables = [*body.constvars, *body.invars]
+        known = dict(zip(variables[len(variables) - len(masks) :], masks, strict=True))
+
+        def read(atom: Any) -> int:
+            return 0 if structure.is_literal(atom) else known.get(atom, 0)
+
+        for eqn in body.eqns:
+            inputs = list(map(read, eqn.invars))
+            self._inputs[id(eqn)] = _either(self.of_inputs(eqn), inputs)
+            known.update(zip(eqn.outvars, self._through(eqn, inputs), strict=True))
+            for atom in eqn.invars:
+                if structure.is_ref(atom.aval):  # It may have been written to.
+                    known[atom] = union(inputs)
+        return list(map(read, body.outvars))
+
+    def _through(self, eqn: Equation, inputs: list[int]) -> list[int]:
+        name = eqn.primitive.name
+        if call := structure.as_call(eqn):
+            return self._propagate(call.jaxpr, call.select(inputs))
+        if name == "scan":
+            return self._settle(eqn.params["jaxpr"], inputs, *structure.scan_layout(eqn))
+        if name == "while":
+            for_condition, for_body, carry = structure.split_while(eqn, inputs)
+            body = eqn.params["body_jaxpr"]
+            carry = self._settle(body, for_body + carry, len(for_body), len(carry))
+            self._propagate(eqn.params["cond_jaxpr"], for_condition + carry)
+            return carry
+        if name == "cond":
+            branches = (self._propagate(branch, inputs[1:]) for branch in eqn.params["branches"])
+            return functools.reduce(_either, branches)
+        if name == "shard_map":
+            return self._propagate(eqn.params["jaxpr"], inputs)
+        for body in structure.bodies(eqn):
+            self._propagate(body, [union(inputs)] * len(structure.opened(body).invars))
+        return [union(inputs)] * len(eqn.outvars)
+
+    def _settle(self, body: Jaxpr, inputs: list[int], constants: int, carries: int) -> list[int]:
+        """Feed a loop's carry back until nothing new reaches it."""
+        while True:
+            outputs = self._propagate(body, inputs)
+            before = inputs[constants : constants + carries]
+            after = _either(before, outputs[:carries])
+            if after == before:
+                return after + outputs[carries:]
+            inputs = [*inputs[:constants], *after, *inputs[constants + carries :]]
+
+
+def union(masks: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, masks, 0)
+
+
+def _either(first: list[int], second: list[int]) -> list[int]:
+    return [a | b for a, b in zip(first, second, strict=True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    """Estimates for one widened evaluation: its time, and a bound on the memory it needs."""
+
+    seconds: float
+    bytes: int
+    equations: int
+
+
+def cost(jaxpr: Jaxpr, dependence: Dependence) -> Cost:
+    """The cost of the part that depends on the checked leaves; a batch shares the rest."""
+    seconds, size, equations = 0.0, 0, 0
+    for eqn in structure.opened(jaxpr).eqns:
+        equations += 1
+        if not dependence.of(eqn):
+            continue
+        size += 8 * _elements(eqn.outvars)
+        inner = [cost(body, dependence) for body in structure.bodies(eqn)]
+        seconds += _repeats(eqn) * sum(part.seconds for part in inner)
+        size += sum(part.bytes for part in inner)
+        equations += sum(part.equations for part in inner)
+        if not structure.as_call(eqn):
+            seconds += _seconds(eqn)
+    return Cost(seconds, size, equations)
+
+
+def _elements(atoms: Iterable[Any]) -> int:
+    return sum(math.prod(getattr(atom.aval, "shape", ())) for atom in atoms)
+
+
+def _repeats(eqn: Equation) -> int:
+    name = eqn.primitive.name
+    if name == "pallas_call":
+        return 10 * math.prod(n for n in eqn.params["grid_mapping"].grid if isinstance(n, int))
+    return (
+        int(eqn.params["length"])
+        if name == "scan"
+        else ASSUMED_ITERATIONS
+        if name == "while"
+        else 1
+    )
+
+
+def _seconds(eqn: Equation) -> float:
+    name, outputs = eqn.primitive.name, _elements(eqn.outvars)
+    if name in structure.CALLBACKS and not structure.is_error_callback(eqn):
+        return SECONDS_PER_CALLBACK
+    terms = 0
+    if name == "dot_general":
+        (contracted, _), _ = eqn.params["dimension_numbers"]
+        terms = math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
+    elif name == "conv_general_dilated":
+        kernel = eqn.invars[1].aval.shape
+        terms = (
+            10 * math.prod(kernel) // max(1, kernel[eqn.params["dimension_numbers"].rhs_spec[0]])
+        )
+    elif name in _CUBIC:
+        terms = 500 + 30 * eqn.invars[0].aval.shape[-1]
+    elif name in _SLOW_PER_ELEMENT or name in ("sort", "fft"):
+        terms = 50 if name in _SLOW_PER_ELEMENT else 500
+    touched = max(outputs, _elements(eqn.invars) if name.startswith("reduce") else 0)
+    return (touched + 1) * SECONDS_PER_ELEMENT + outputs * terms * SECONDS_PER_MULTIPLY_ADD
+
+
+def has_iterative_solve(jaxpr: Jaxpr, dependence: Dependence) -> bool:
+    """Whether a loop with a stopping test is differentiated by a rule, not step by step."""
+    return any(
+        eqn.primitive.name == "while" and dependence.of(eqn) and _stops_on_a_float(eqn)
+        for eqn in structure.walk(jaxpr)
+    )
+
+
+def _stops_on_a_float(eqn: Equation) -> bool:
+    # Solvers often make the test in the body and carry only its result.
+    return any(
+        inner.primitive.name in ("lt", "le", "gt", "ge")
+        and structure.is_inexact(inner.invars[0].aval)
+        for body in structure.bodies(eqn)
+        for inner in structure.walk(body)
+    )

@@ -1,0 +1,63 @@
+"""A widened replay that rounds differently each time, to measure what rounding can do."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcheck._jaxpr import literals, structure
+from jaxcheck._jaxpr.structure import Equation, Value
+from jaxcheck._jaxpr.widen import Widen
+
+# Operations whose result may dwarf, and so absorb, a small change of an input.
+_ABSORBING = frozenset({"add", "add_any", "sub", "exp", "cos", "cosh", "dot_general", "reduce_sum"})
+_GOLDEN_RATIO = 0.618034
+
+
+class Dither(Widen):
+    """Moves results, and the `unshared` constants, by about one rounding error each.
+
+    Args:
+        phase: A traced scalar that selects the pattern of movements.
+    """
+
+    def __init__(self, phase: Value, unshared: Collection[literals.Key], *, enabled: bool) -> None:
+        super().__init__(enabled=enabled)
+        self._phase = phase
+        self._unshared = {key: n for n, key in enumerate(sorted(unshared, key=lambda k: k[1]), 1)}
+        self._count = len(self._unshared)
+
+    def constant(self, value: Value, aval: Any) -> Value:
+        wide = super().constant(value, aval)
+        if self._unshared and literals.is_narrow(aval):
+            if number := self._unshared.get(literals.key_of(value, aval)):
+                return self._moved(wide, aval.dtype, number)
+        return wide
+
+    def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        name = eqn.primitive.name
+        if name in literals.THRESHOLDS:
+            inputs = [
+                Widen.constant(self, atom.val, atom.aval) if structure.is_literal(atom) else value
+                for atom, value in zip(eqn.invars, inputs, strict=True)
+            ]
+        if name == "pallas_call":  # A kernel may not close over the phase.
+            plain = Widen(enabled=self._enabled)
+            outputs = plain.primitive(eqn, inputs)
+            self.narrow |= plain.narrow
+        else:
+            outputs = super().primitive(eqn, inputs)
+        is_narrow = id(eqn) in self.narrow and name != "bitcast_convert_type"
+        if is_narrow or name in _ABSORBING:
+            for position, (output, var) in enumerate(zip(outputs, eqn.outvars, strict=True)):
+                if structure.is_inexact(output):
+                    self._count += 1
+                    dtype = var.aval.dtype if is_narrow else output.dtype
+                    outputs[position] = self._moved(output, dtype, self._count)
+        return outputs
+
+    def _moved(self, value: Value, dtype: Any, number: int) -> Value:
+        positions = jnp.arange(np.size(value), dtype=float).reshape(np.shape(value))
+        wobble = jnp.sin(self._phase * (number + _GOLDEN_RATIO * positions))
+        return value * (1 + structure.epsilon(dtype) * wobble)

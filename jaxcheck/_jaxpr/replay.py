@@ -1,0 +1,162 @@
+"""Interpreters that run a jaxpr again, on arrays or under a new trace."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import source_info_util
+
+from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
+
+
+class Replay:
+    """Runs each equation as it is. Subclasses change what an equation or a constant means."""
+
+    def run(self, jaxpr: Jaxpr, args: Sequence[Value]) -> list[Value]:
+        values = self.values(jaxpr, args)
+        return [self.read(values, atom) for atom in structure.opened(jaxpr).outvars]
+
+    def values(self, jaxpr: Jaxpr, args: Sequence[Value]) -> dict[Any, Value]:
+        """The value of every variable. If the jaxpr has no constants, `args` begins with them."""
+        body = structure.opened(jaxpr)
+        variables = [*body.constvars, *body.invars]
+        if len(args) < len(variables):
+            pairs = zip(structure.constants(jaxpr), body.constvars, strict=True)
+            args = [*(self.constant(value, var.aval) for value, var in pairs), *args]
+        values = dict(zip(variables, args, strict=True))
+        for eqn in body.eqns:
+            # Keeping the traceback lets a derivative be matched with its forward operation.
+            with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
+                outputs = self.equation(eqn, [self.read(values, atom) for atom in eqn.invars])
+            values.update(zip(eqn.outvars, outputs, strict=True))
+        return values
+
+    def read(self, values: dict[Any, Value], atom: Any) -> Value:
+        return self.constant(atom.val, atom.aval) if structure.is_literal(atom) else values[atom]
+
+    def constant(self, value: Value, aval: Any) -> Value:
+        return value
+
+    def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        return structure.bind(eqn, inputs)
+
+
+class DeepReplay(Replay):
+    """Goes inside calls and control flow, so that `primitive` sees every operation.
+
+    Custom derivative rules are dropped on the way: do not differentiate the result.
+    """
+
+    def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        name = eqn.primitive.name
+        if call := structure.as_call(eqn):
+            return self.run(call.jaxpr, call.select(inputs))
+        if name == "scan":
+            return self._scan(eqn, inputs)
+        if name == "while":
+            return self._while(eqn, inputs)
+        if name == "cond":
+            branches = [self._as_function(branch) for branch in eqn.params["branches"]]
+            return list(lax.switch(inputs[0], branches, *inputs[1:]))
+        if name == "shard_map":
+            return self._shard_map(eqn, inputs)
+        if name in structure.PRINTS or (name in structure.CALLBACKS and not eqn.outvars):
+            return []  # Logging should not be repeated for every perturbation.
+        return self.primitive(eqn, inputs)
+
+    def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        return structure.bind(eqn, inputs)
+
+    def loop(
+        self, proceed: Callable[[Any], Value], step: Callable[[Any], Any], carry: list[Value]
+    ) -> list[Value]:
+        return list(lax.while_loop(proceed, step, carry))
+
+    def _as_function(self, jaxpr: Jaxpr) -> Callable[..., tuple[Value, ...]]:
+        return lambda *args: tuple(self.run(jaxpr, args))
+
+    def _scan(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        constants, carries = structure.scan_layout(eqn)
+
+        def step(carry: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:
+            outputs = self.run(eqn.params["jaxpr"], [*inputs[:constants], *carry, *row])
+            return outputs[:carries], outputs[carries:]
+
+        carry, rows = lax.scan(
+            step,
+            inputs[constants : constants + carries],
+            inputs[constants + carries :],
+            length=eqn.params["length"],
+            reverse=eqn.params["reverse"],
+        )
+        return [*carry, *rows]
+
+    def _while(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        for_condition, for_body, carry = structure.split_while(eqn, inputs)
+        condition, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+        if structure.opened(condition).outvars[0].aval.shape:
+            # A vmapped loop has a condition for each lane, and finished lanes stand still.
+            def step(carry: list[Value]) -> list[Value]:
+                (active,) = self.run(condition, [*for_condition, *carry])
+                updated = self.run(body, [*for_body, *carry])
+                return list(map(functools.partial(_select_lanes, active), updated, carry))
+        else:
+
+            def step(carry: list[Value]) -> list[Value]:
+                return self.run(body, [*for_body, *carry])
+
+        return self.loop(
+            lambda carry: _any(self.run(condition, [*for_condition, *carry])[0]), step, carry
+        )
+
+    def _shard_map(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        mapped = jax.shard_map(
+            self._as_function(eqn.params["jaxpr"]),
+            mesh=eqn.params["mesh"],
+            in_specs=tuple(eqn.params["in_specs"]),
+            out_specs=tuple(eqn.params["out_specs"]),
+            axis_names=eqn.params["newly_manual_axes"],
+            check_vma=eqn.params["check_vma"],
+        )
+        return list(mapped(*inputs))
+
+
+def _any(flags: Value) -> Value:
+    return flags.any() if getattr(flags, "ndim", 0) else flags
+
+
+def _select_lanes(active: Value, updated: Value, carry: Value) -> Value:
+    return lax.select(lax.broadcast_in_dim(active, carry.shape, range(active.ndim)), updated, carry)
+
+
+class AsWritten(Replay):
+    """Keeps XLA from simplifying away what plain `jax.grad` would compute.
+
+    Under `jit`, `log(exp(x))` becomes `x`, which would hide an overflow. Parts that the user
+    jitted are left to the compiler, as they are in the user's own runs.
+    """
+
+    _REWRITTEN = frozenset({"exp", "log", "sqrt", "rsqrt", "pow", "convert_element_type"})
+
+    def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        outputs = structure.bind(eqn, inputs)
+        name = eqn.primitive.name
+        shifts = name in ("add", "sub") and any(map(structure.is_literal, eqn.invars))
+        if (shifts or name in self._REWRITTEN) and structure.is_inexact(eqn.outvars[0].aval):
+            return list(lax.optimization_barrier(outputs))
+        return outputs
+
+
+def placed(jaxpr: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
+    """Give inputs the explicit shardings that they were traced with."""
+    body = structure.opened(jaxpr)
+    variables = [*body.constvars, *body.invars][-len(inputs) :]
+    return [
+        jax.sharding.reshard(value, var.aval.sharding)
+        if var.aval.sharding.mesh.explicit_axes
+        else value
+        for value, var in zip(inputs, variables, strict=True)
+    ]

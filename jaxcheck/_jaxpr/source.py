@@ -1,0 +1,133 @@
+"""Where in the source an equation or a custom rule comes from."""
+
+import dataclasses
+import functools
+import os
+import re
+import sysconfig
+from typing import Any
+
+import jax
+
+from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.structure import Equation
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_JAXCHECK = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """A line of source, and the function that holds it."""
+
+    function: str
+    file: str | None = None
+    line: int | None = None
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}" if self.file else "an unknown line"
+
+    @property
+    def package(self) -> str:
+        """The installed package that holds the line; empty for the user's own code."""
+        return _package(self.file or "")
+
+
+@functools.cache
+def _package(file: str) -> str:
+    if file.startswith(_JAX):
+        return "jax"
+    if found := re.search(r"(?:site|dist)-packages[/\\](\w+)", file):
+        return found[1]
+    return "python" if file.startswith(_STANDARD_LIBRARY) else ""
+
+
+def _stack(eqn: Equation) -> list[Place]:
+    """The frames between the equation and jaxcheck's call of the function, innermost first."""
+    traceback = eqn.source_info.traceback
+    stack = []
+    for frame in traceback.frames if traceback else ():
+        if frame.file_name.startswith(_JAXCHECK):
+            break
+        stack.append(Place(frame.function_name, frame.file_name, frame.line_num))
+    return stack
+
+
+def place(eqn: Equation) -> Place:
+    """The line that asked for the operation: the innermost outside JAX's own machinery."""
+    stack = _stack(eqn)
+    machinery = ("jax", "python")
+    return next((frame for frame in stack if frame.package not in machinery), Place(""))
+
+
+def user_place(eqn: Equation) -> Place:
+    """The innermost line of the user's own code, or failing that, of a library's."""
+    return next((frame for frame in _stack(eqn) if not frame.package), place(eqn))
+
+
+def is_from_jax_library(eqn: Equation) -> bool:
+    """Whether a function of JAX's own, such as `logsumexp` or `solve`, issued the operation."""
+    for frame in _stack(eqn):
+        if frame.package not in ("jax", "python"):
+            break
+        if re.search(
+            r"[/\\](nn|scipy|numpy|ops|random|linalg|solves)\b", (frame.file or "")[len(_JAX) - 1 :]
+        ):
+            return True
+    return False
+
+
+def library_function(eqn: Equation) -> str:
+    """The public library function, called by the user's line, that led to the operation."""
+    name = ""
+    for frame in _stack(eqn):
+        if not frame.package:
+            break
+        is_machinery = re.search(
+            r"(traceback_util|pjit|profiler|custom_derivatives)\.py$", frame.file or ""
+        )
+        if frame.function.isidentifier() and frame.function[0] != "_" and not is_machinery:
+            name = frame.function
+    return name
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """A `custom_vjp` or `custom_jvp`: the decorated function and the functions of its rule."""
+
+    kind: str
+    function: Place
+    derivative: Place
+    forward: Place
+
+
+def rule(eqn: Equation) -> Rule:
+    is_vjp = eqn.primitive.name == "custom_vjp_call"
+    function = _origin(structure.opened(eqn.params["call_jaxpr"]))
+    derivative = _origin(eqn.params["bwd" if is_vjp else "jvp_jaxpr_fun"])
+    forward = _origin(eqn.params["fwd_jaxpr_thunk"]) if is_vjp else derivative
+    if function.package == "equinox":
+        function, forward, derivative = _unwrap_equinox(eqn, function, forward, derivative)
+    if derivative.package == "jax" and function.package != "jax":
+        # `defjvps` wraps the user's rules in a function of JAX's own.
+        derivative = forward = dataclasses.replace(function, function="")
+    return Rule("custom_vjp" if is_vjp else "custom_jvp", function, derivative, forward)
+
+
+def _unwrap_equinox(eqn: Equation, *wrappers: Place) -> tuple[Place, ...]:
+    """`filter_custom_vjp` and `filter_custom_jvp` hide names, but the body's frames have them."""
+    for inner in structure.opened(eqn.params["call_jaxpr"]).eqns:
+        stack = _stack(inner)
+        for frame, caller in zip(stack, stack[1:], strict=False):
+            if caller.file == wrappers[0].file and frame.file != caller.file:
+                unnamed = dataclasses.replace(frame, function="")
+                return frame, unnamed, unnamed
+    return wrappers
+
+
+def _origin(holder: Any) -> Place:
+    text = getattr(getattr(holder, "debug_info", None), "func_src_info", None) or "<unknown>"
+    if found := re.fullmatch(r"(.*?) at (.*):(\d+)", text):
+        return Place(found[1], found[2], int(found[3]))
+    return Place(text)

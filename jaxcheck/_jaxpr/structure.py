@@ -1,0 +1,239 @@
+"""What an equation holds, in a form that is the same on every supported JAX version."""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+# JAX's own classes for these change between versions: from 0.11 a ClosedJaxpr is a Jaxpr.
+Jaxpr: TypeAlias = Any
+Equation: TypeAlias = Any
+Value: TypeAlias = Any
+
+RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+CALLBACKS = frozenset({"pure_callback", "io_callback"})
+PRINTS = frozenset({"debug_callback", "debug_print"})
+
+# Primitives that only call a jaxpr, and the parameter that holds it.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
+    "eval_jaxpr": "jaxpr",
+    "composite": "jaxpr",
+    "xla_metadata_call": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "custom_partitioning": "call",
+}
+# JAX's own primitives that its public modules do not list.
+_UNLISTED = """
+    addupdate all_gather_invariant bitcast_convert_type cond debug_callback debug_print empty
+    empty_ref ffi_call free_ref freeze get io_callback layout_constraint masked_load masked_swap
+    name new_ref num_programs ormqr pallas_call platform_index program_id psum_invariant
+    pure_callback pvary ragged_dot_general random_clone random_unwrap random_wrap reshard scan
+    shard_map sharding_constraint stack stop_gradient swap symmetric_product tile unstack while
+    accum_grad_in_ref broadcast_to geqp3 geqrf multiple_of pbroadcast random_gamma_grad reciprocal
+    reduce_scatter tie zeros_like
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A jaxpr that computes an equation's outputs from the inputs at `positions`."""
+
+    jaxpr: Jaxpr
+    positions: Sequence[int]
+
+    def select(self, inputs: Sequence[Any]) -> list[Any]:
+        return [inputs[position] for position in self.positions]
+
+
+def opened(jaxpr: Jaxpr) -> Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def constants(jaxpr: Jaxpr) -> list[Value]:
+    return list(getattr(jaxpr, "consts", ()))
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+
+
+def is_literal(atom: Any) -> bool:
+    return isinstance(atom, core.Literal)
+
+
+def is_inexact(typed: Any) -> bool:
+    """Whether an array or abstract value holds floats or complex numbers."""
+    return hasattr(typed, "dtype") and jax.dtypes.issubdtype(typed.dtype, jnp.inexact)
+
+
+def is_ref(aval: Any) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
+
+
+def epsilon(dtype: Any) -> float:
+    return float(jnp.finfo(dtype).eps)
+
+
+def wide_dtype(dtype: Any) -> Any:
+    if jax.dtypes.issubdtype(dtype, jnp.complexfloating):
+        return np.dtype(np.complex128)
+    return np.dtype(np.float64) if jax.dtypes.issubdtype(dtype, jnp.floating) else dtype
+
+
+def bind(eqn: Equation, inputs: Sequence[Value], **changes: Any) -> list[Value]:
+    """Apply an equation to new inputs, with `changes` to its parameters."""
+    outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params | changes))
+    return list(outputs) if eqn.primitive.multiple_results else [outputs]
+
+
+def operation_name(eqn: Equation) -> str:
+    """The primitive's name, or the class of a hijax primitive, which all share one name."""
+    hijax = eqn.params.get("_prim")
+    return str(eqn.primitive.name if hijax is None else type(hijax).__name__.lower())
+
+
+@functools.cache
+def _builtin_names() -> frozenset[str]:
+    listed = (
+        value.name
+        for module in (core.primitives, jax.lax, jax.lax.linalg)
+        for value in vars(module).values()
+        if isinstance(value, core.Primitive)
+    )
+    return frozenset([*listed, *_UNLISTED.split()])
+
+
+def is_builtin(eqn: Equation) -> bool:
+    return eqn.primitive.name in _builtin_names()
+
+
+def as_call(eqn: Equation) -> Call | None:
+    """The jaxpr that an equation stands for, unless it is control flow or a true primitive."""
+    name, everything = eqn.primitive.name, range(len(eqn.invars))
+    if name in _CALLS and is_jaxpr(eqn.params.get(_CALLS[name])):
+        return Call(eqn.params[_CALLS[name]], everything)
+    if name == "custom_linear_solve":
+        lengths = eqn.params["const_lengths"]
+        start = lengths.matvec + lengths.vecmat
+        positions = [*everything[start : start + lengths.solve], *everything[sum(lengths) :]]
+        return Call(eqn.params["jaxprs"].solve, positions)
+    if name == "cond" and eqn.params.get("branches_platforms"):
+        device = jax.config.jax_default_device or jax.devices()[0]  # type: ignore[attr-defined]
+        platform = getattr(device, "platform", device).replace("gpu", "cuda")
+        pairs = zip(eqn.params["branches"], eqn.params["branches_platforms"], strict=True)
+        for branch, platforms in pairs:
+            if platforms is None or platform in platforms:
+                return Call(branch, everything[1:])
+    if is_builtin(eqn) or not eqn.outvars:
+        return None
+    if eqn.outvars[0] not in _expansions:
+        _expansions[eqn.outvars[0]] = _expand(eqn)
+    expansion = _expansions[eqn.outvars[0]]
+    return None if expansion is None else Call(expansion, everything)
+
+
+# Analyses identify equations by `id`, so each foreign primitive must expand to the same jaxpr
+# every time. An entry lives as long as its equation's first output.
+_expansions: weakref.WeakKeyDictionary[Any, Jaxpr] = weakref.WeakKeyDictionary()
+
+
+def _expand(eqn: Equation) -> Jaxpr | None:
+    """Trace the implementation of another library's primitive, or of a hijax one."""
+    primitive, avals = eqn.primitive, [atom.aval for atom in eqn.invars]
+    implementation = primitive.to_lojax if "_prim" in eqn.params else primitive.impl
+    wanted = [(var.aval.shape, var.aval.dtype) for var in eqn.outvars if hasattr(var.aval, "dtype")]
+    # It may hide jaxprs traced under either setting, and only that one gives the same types.
+    has_64_bits = any(str(aval.dtype).endswith(("t64", "128")) for aval in avals)
+    for x64 in (has_64_bits, not has_64_bits):
+        try:
+            with jax.enable_x64(x64):
+                jaxpr = jax.make_jaxpr(functools.partial(implementation, **eqn.params))(*avals)
+        except Exception:
+            continue
+        if _contains(jaxpr, eqn):
+            return None
+        same_inputs = [aval.dtype for aval in jaxpr.in_avals] == [aval.dtype for aval in avals]
+        if same_inputs and [(aval.shape, aval.dtype) for aval in jaxpr.out_avals] == wanted:
+            return jaxpr
+    return None
+
+
+def _contains(jaxpr: Jaxpr, eqn: Equation) -> bool:
+    """Whether an expansion only dispatches to the same primitive again."""
+    eqns = opened(jaxpr).eqns
+    while len(eqns) == 1 and eqns[0].primitive.name == "jit":
+        eqns = opened(eqns[0].params["jaxpr"]).eqns
+    return len(eqns) == 1 and operation_name(eqns[0]) == operation_name(eqn)
+
+
+def scan_layout(eqn: Equation) -> tuple[int, int]:
+    """A scan's numbers of constants and carries, read from ranks: its parameters vary."""
+    body = opened(eqn.params["jaxpr"])
+
+    def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    carries = unscanned(eqn.outvars, body.outvars)
+    return unscanned(eqn.invars, body.invars) - carries, carries
+
+
+def split_while(eqn: Equation, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """A while loop's inputs as the condition's constants, the body's, and the carry."""
+    first = eqn.params["cond_nconsts"]
+    second = first + eqn.params["body_nconsts"]
+    return list(inputs[:first]), list(inputs[first:second]), list(inputs[second:])
+
+
+def bodies(eqn: Equation) -> list[Jaxpr]:
+    """The jaxprs that run when the equation does."""
+    if call := as_call(eqn):
+        return [call.jaxpr]
+    return list(core.jaxprs_in_params(eqn.params))
+
+
+def walk(jaxpr: Jaxpr) -> Iterator[Equation]:
+    """Every equation, at any depth, outer ones first."""
+    for eqn in opened(jaxpr).eqns:
+        yield eqn
+        for body in bodies(eqn):
+            yield from walk(body)
+
+
+def is_error_callback(eqn: Equation) -> bool:
+    """Whether this is the callback through which `equinox.error_if` raises."""
+    function = getattr(eqn.params.get("callback"), "callback_func", None)
+    return getattr(function, "__module__", None) == "equinox._errors"
+
+
+def is_frexp(eqn: Equation) -> bool:
+    if eqn.primitive.name == "custom_jvp_call":
+        origin = opened(eqn.params["call_jaxpr"]).debug_info.func_src_info
+        return bool(
+            origin.startswith("_frexp at ") and origin.rpartition(":")[0].endswith("ufuncs.py")
+        )
+    return operation_name(eqn) == "frexp"
+
+
+@functools.cache
+def safe_compiler_options() -> dict[str, Any]:
+    """Options that avoid XLA's miscompilation of a matmul and a sum on CPU (JAX 0.10, 0.11)."""
+    if jax.__version_info__ < (0, 12):
+        return {"xla_cpu_experimental_ynn_fusion_type": ""}
+    return {}
+
+
+def evaluate(jaxpr: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
+    return list(core.jaxpr_as_fun(jaxpr)(*inputs))

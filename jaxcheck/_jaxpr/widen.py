@@ -1,0 +1,171 @@
+"""Replaying a jaxpr with every float widened to float64. Run it under `jax.enable_x64`."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxcheck._jaxpr import pallas, source, structure
+from jaxcheck._jaxpr.replay import DeepReplay
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
+
+# A perturbed loop may never meet its condition, and compiled code cannot be interrupted.
+MOST_ITERATIONS = 2**22
+
+# Their results depend on the bits or on the dtype of their inputs.
+_ALWAYS_NARROW = frozenset({"bitcast_convert_type", "random_gamma", "rng_uniform", "ffi_call"})
+_DTYPE_PARAMETERS = ("new_dtype", "dtype", "preferred_element_type")
+
+
+class Widen(DeepReplay):
+    """Holds every float as float64, and rounds only around operations that need it.
+
+    Args:
+        frozen: Places of `stop_gradient` whose values keep those of lane 0 under `vmap`.
+        enabled: If false, every operation keeps its own dtype, as for `widen=False`.
+
+    Attributes:
+        narrow: The equations that ran in their own dtype, by `id`.
+    """
+
+    def __init__(self, frozen: Collection[source.Place] = (), *, enabled: bool = True) -> None:
+        self._frozen = frozen
+        self._enabled = enabled
+        self.narrow: dict[int, Equation] = {}
+
+    def constant(self, value: Value, aval: Any) -> Value:
+        if not hasattr(aval, "dtype") or jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
+            return value
+        if isinstance(value, jax.Array):
+            return widened(value)
+        return np.asarray(value, aval.dtype).astype(structure.wide_dtype(aval.dtype))
+
+    def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        # These two work on the bits of their own dtype, so they are issued afresh.
+        if structure.is_frexp(eqn):
+            return list(jnp.frexp(inputs[-1]))
+        if structure.operation_name(eqn) == "ldexp":
+            return [jnp.ldexp(*inputs)]
+        return super().equation(eqn, inputs)
+
+    def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        name = eqn.primitive.name
+        if name == "stop_gradient":
+            is_frozen = bool(self._frozen) and source.place(eqn) in self._frozen
+            return [_first_lane(inputs[0])] if is_frozen else inputs
+        if structure.is_error_callback(eqn):
+            return [_failed(var.aval, jnp, structure.wide_dtype) for var in eqn.outvars]
+        if name in structure.CALLBACKS:
+            return self._narrowly(eqn, inputs, functools.partial(_call_host, eqn))
+        if not any(structure.is_inexact(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
+            return structure.bind(eqn, inputs)
+        holds_refs = any(structure.is_ref(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
+        if (
+            (self._enabled or holds_refs)
+            and structure.is_builtin(eqn)
+            and name not in _ALWAYS_NARROW
+        ):
+            try:
+                return self._widely(eqn, inputs)
+            except Exception:
+                if holds_refs:
+                    raise
+        return self._narrowly(eqn, inputs, functools.partial(structure.bind, eqn))
+
+    def loop(
+        self, proceed: Callable[[Any], Value], step: Callable[[Any], Any], carry: list[Value]
+    ) -> list[Value]:
+        count, carry = lax.while_loop(
+            lambda state: proceed(state[1]) & (state[0] < MOST_ITERATIONS),
+            lambda state: (state[0] + 1, step(state[1])),
+            (np.int32(0), carry),
+        )
+        gave_up = count >= MOST_ITERATIONS
+        return [jnp.where(gave_up, jnp.nan, x) if structure.is_inexact(x) else x for x in carry]
+
+    def _widely(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        name = eqn.primitive.name
+        if name == "reduce_precision":
+            return inputs
+        if name == "nextafter":
+            start, goal = _narrowed(eqn, inputs)
+            return [inputs[0] + (widened(lax.nextafter(start, goal)) - widened(start))]
+        if name == "pallas_call":
+            return pallas.widen_kernel(eqn, inputs, self.run)
+        changes = {key: self._parameter(key, value) for key, value in eqn.params.items()}
+        outputs = structure.bind(eqn, inputs, **changes)
+        for output in filter(structure.is_inexact, outputs):
+            if output.dtype != structure.wide_dtype(output.dtype):
+                raise TypeError(f"{name} keeps its own dtype")
+        return outputs
+
+    def _parameter(self, key: str, value: Any) -> Any:
+        if key in _DTYPE_PARAMETERS and value is not None:
+            return structure.wide_dtype(value)
+        if key in ("precision", "accuracy"):
+            return None
+        return self._retrace(value) if structure.is_jaxpr(value) else value
+
+    def _retrace(self, jaxpr: Jaxpr) -> Jaxpr:
+        """Widen the scalar jaxpr of a reduction or a scatter."""
+        avals = [wide_aval(var.aval) for var in structure.opened(jaxpr).invars]
+        closed = jax.make_jaxpr(lambda *args: self.run(jaxpr, args))(*avals)
+        return closed if type(closed) is type(jaxpr) else closed.jaxpr
+
+    def _narrowly(
+        self, eqn: Equation, inputs: list[Value], apply: Callable[[list[Value]], Sequence[Value]]
+    ) -> list[Value]:
+        self.narrow[id(eqn)] = eqn
+        return list(map(widened, apply(_narrowed(eqn, inputs))))
+
+
+def widened(value: Value) -> Value:
+    if not structure.is_inexact(value) or value.dtype == structure.wide_dtype(value.dtype):
+        return value
+    return lax.convert_element_type(value, structure.wide_dtype(value.dtype))
+
+
+def wide_aval(aval: Any) -> Any:
+    if not structure.is_inexact(aval):
+        return aval
+    return aval.update(dtype=structure.wide_dtype(aval.dtype), weak_type=False)
+
+
+def _narrowed(eqn: Equation, inputs: list[Value]) -> list[Value]:
+    return [
+        lax.convert_element_type(value, atom.aval.dtype) if structure.is_inexact(value) else value
+        for value, atom in zip(inputs, eqn.invars, strict=True)
+    ]
+
+
+def _failed(aval: Any, arrays: Any, retype: Callable[[Any], Any] = np.dtype) -> Value:
+    """What an operation gives where it raised, so that one bad step spoils no other."""
+    return arrays.full(aval.shape, np.nan if structure.is_inexact(aval) else 0, retype(aval.dtype))
+
+
+def _call_host(eqn: Equation, inputs: list[Value]) -> Sequence[Value]:
+    avals = [var.aval for var in eqn.outvars]
+
+    def guarded(*args: Value) -> list[Value]:
+        try:
+            with np.errstate(all="ignore"):
+                return list(eqn.params["callback"](*args))
+        except Exception:
+            return [_failed(aval, np) for aval in avals]
+
+    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+    return list(jax.pure_callback(guarded, shapes, *inputs, vmap_method="sequential"))
+
+
+@jax.custom_batching.custom_vmap
+def _first_lane(value: Value) -> Value:
+    return value
+
+
+@_first_lane.def_vmap
+def _select_first_lane(size: int, batched: list[bool], value: Value) -> tuple[Value, bool]:
+    return (jnp.broadcast_to(value[0], value.shape), True) if batched[0] else (value, False)

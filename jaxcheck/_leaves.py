@@ -1,0 +1,228 @@
+"""Taking a call's arguments apart into leaves, and putting them together again."""
+
+import copy
+import dataclasses
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import tree_util
+from numpy.typing import NDArray
+
+from jaxcheck._errors import UsageError
+
+Floats: TypeAlias = NDArray[np.float64]
+Path: TypeAlias = tuple[Any, ...]
+Rebuild: TypeAlias = Callable[[Iterator[Any]], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """A float or complex array among the inputs or the outputs.
+
+    The engine sees it as a flat float64 vector of coordinates, two for each complex element.
+    """
+
+    path: str
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype.kind == "c"
+
+    @property
+    def coordinates(self) -> int:
+        return math.prod(self.shape) * (1 + self.is_complex)
+
+    def flatten(self, array: Any) -> Floats:
+        wide = np.array(array, np.complex128 if self.is_complex else np.float64, order="C")
+        return wide.reshape(-1).view(np.float64)
+
+    def unflatten(self, flat: Floats) -> NDArray[Any]:
+        return (flat.view(np.complex128) if self.is_complex else flat).reshape(self.shape)
+
+    def flatten_gradient(self, array: Any) -> Floats:
+        """JAX's gradient is d/dx - i d/dy, so the slopes along x and y are its conjugate."""
+        return self.flatten(np.conj(array) if self.is_complex else array)
+
+    def unflatten_gradient(self, flat: Floats) -> NDArray[Any]:
+        array = self.unflatten(flat)
+        return np.asarray(np.conj(array)) if self.is_complex else array
+
+    def cast(self, flat: Floats) -> NDArray[Any]:
+        with np.errstate(over="ignore"):
+            return self.unflatten(flat).astype(self.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Item:
+    """Any leaf of a tree. A `setting` is a Python float in a module, such as a dropout rate."""
+
+    path: Path
+    value: Any
+    is_setting: bool = False
+
+    @property
+    def is_array(self) -> bool:
+        if isinstance(self.value, np.ndarray | np.generic):
+            return self.value.dtype.kind in "biufc" or self.is_inexact
+        return isinstance(self.value, jax.Array) and not isinstance(self.value, jax.Ref)
+
+    @property
+    def is_inexact(self) -> bool:
+        value = self.value
+        if isinstance(value, np.ndarray | np.generic | jax.Array) and not isinstance(
+            value, jax.Ref
+        ):
+            return bool(jax.dtypes.issubdtype(value.dtype, jnp.inexact) and value.size)
+        return isinstance(value, float | complex)
+
+    def as_leaf(self, name: str, *, canonical: bool = True) -> Leaf:
+        """Describe the item, in the dtype that JAX would give it if `canonical`."""
+        dtype = np.dtype(getattr(self.value, "dtype", type(self.value)))
+        dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype)) if canonical else dtype
+        return Leaf(tree_util.keystr(self.path), name, np.shape(self.value), dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tree:
+    """A flattened tree. It also opens plain dataclasses and NNX modules, and never alters them."""
+
+    items: list[Item]
+    skeleton: Any
+    _rebuild: Rebuild
+
+    def rebuild(self, values: Sequence[Any]) -> Any:
+        return self._rebuild(iter(values))
+
+
+def flatten(tree: Any, path: Path = (), *, in_module: bool = False) -> Tree:
+    if _is_instance(tree, "flax.nnx", "Module") or _is_instance(tree, "flax.nnx", "Rngs"):
+        return _flatten_nnx(tree, path)
+    if _is_plain_dataclass(tree):
+        return _flatten_dataclass(tree, path)
+    in_module = in_module or _is_instance(tree, "equinox", "Module")
+    pairs, treedef = tree_util.tree_flatten_with_path(tree, lambda node: node is not tree)
+    if pairs and pairs[0][1] is tree:
+        return Tree([Item(path, tree, in_module and type(tree) is float)], None, next)
+    parts = [flatten(child, path + key, in_module=in_module) for key, child in pairs]
+    return _join(parts, treedef, treedef.unflatten)
+
+
+def _join(parts: list[Tree], skeleton: Any, build: Callable[[list[Any]], Any]) -> Tree:
+    rebuilds = [part._rebuild for part in parts]
+    return Tree(
+        [item for part in parts for item in part.items],
+        (skeleton, [part.skeleton for part in parts]),
+        lambda values: build([rebuild(values) for rebuild in rebuilds]),
+    )
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _is_plain_dataclass(value: Any) -> bool:
+    """Whether this is a dataclass that holds arrays and is not registered as a pytree."""
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return False
+    if not tree_util.all_leaves([value]) or _is_instance(value, "flax.linen", "Module"):
+        return False
+    members = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return any(item.is_array for item in flatten(members).items)
+
+
+def _flatten_dataclass(instance: Any, path: Path) -> Tree:
+    names = [field.name for field in dataclasses.fields(instance) if hasattr(instance, field.name)]
+
+    def build(members: list[Any]) -> Any:
+        twin = copy.copy(instance)
+        for name, member in zip(names, members, strict=True):
+            object.__setattr__(twin, name, member)
+        return twin
+
+    parts = [
+        flatten(getattr(instance, name), (*path, tree_util.GetAttrKey(name)), in_module=True)
+        for name in names
+    ]
+    return _join(parts, type(instance), build)
+
+
+def _flatten_nnx(module: Any, path: Path) -> Tree:
+    """Split, not flatten, so that shared variables and random streams stay shared."""
+    nnx = sys.modules["flax.nnx"]
+    graph, state = nnx.split(module)
+    pairs, treedef = tree_util.tree_flatten_with_path(state)
+
+    def as_attribute(key: Any) -> Any:
+        return tree_util.GetAttrKey(key.key) if isinstance(getattr(key, "key", 0), str) else key
+
+    parts = [flatten(x, (*path, *map(as_attribute, keys)), in_module=True) for keys, x in pairs]
+    return _join(
+        parts, graph, lambda values: nnx.merge(graph, treedef.unflatten(values), copy=True)
+    )
+
+
+def name_of(root: str, path: Path) -> str:
+    """A leaf's name for people: `params/dense/w`."""
+    keys = [tree_util.keystr((key,), simple=True) for key in path]
+    if len(path) > 1 and path[-1] == tree_util.GetAttrKey("value"):  # A boxed Flax variable.
+        keys.pop()
+    return "/".join([root, *keys])
+
+
+def argument_names(f: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(f).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [names[n] if n < len(names) else f"arg{n}" for n in range(count)]
+
+
+def float_outputs(result: Any, *, has_aux: bool) -> list[Item]:
+    """The leaves of a function's result that have a derivative."""
+    if has_aux:
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise UsageError(
+                "With has_aux=True, f must return a pair (output, aux). "
+                "Return a pair, or drop has_aux."
+            )
+        result = result[0]
+    items = flatten(result).items
+    if outputs := [item for item in items if item.is_inexact]:
+        return outputs
+    raise UsageError(
+        f"f returned no float output, only {describe(items)}. "
+        "Return the loss as a float array with at least one element."
+    )
+
+
+def describe(items: Sequence[Item]) -> str:
+    kinds = (
+        f"{item.value.dtype}{list(item.value.shape)}"
+        if item.is_array
+        else type(item.value).__name__
+        for item in items
+    )
+    return ", ".join(list(dict.fromkeys(kinds))[:6]) or "None or empty containers"
+
+
+def call_tree(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Tree:
+    """The arguments with the keywords as one more, so that paths start with a position."""
+    try:
+        tree = flatten((*args, dict(kwargs or {})))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"The arguments are not a valid pytree: {error}") from error
+    if any(isinstance(item.value, jax.core.Tracer) for item in tree.items):
+        raise UsageError(
+            "An argument is a tracer. Call jaxcheck outside jit, vmap and grad, on real arrays."
+        )
+    return tree

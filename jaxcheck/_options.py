@@ -1,0 +1,167 @@
+"""The options of a check, validated once."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+import jax
+import numpy as np
+
+from jaxcheck._errors import UsageError
+
+Method = Literal["auto", "coordinates", "directions"]
+StopGradient = Literal["report", "freeze"]
+
+
+class OptionKeywords(TypedDict, total=False):
+    """The fields of `Options`, as keywords that editors can complete."""
+
+    wrt: Any
+    kwargs: Mapping[str, Any] | None
+    has_aux: bool
+    cotangent: Any
+    grad: Callable[..., Any] | None
+    method: Method
+    modes: Sequence[str]
+    order: int
+    stop_gradient: StopGradient
+    step: float | None
+    rtol: float | None
+    atol: float | None
+    widen: bool
+    device: Any
+    max_memory: int | None
+    seed: int
+    progress: bool | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """Every option of a check. Entry points take these fields as keywords.
+
+    Attributes:
+        wrt: What to check: argument positions, names and globs (`"encoder/*"`), or a boolean
+            pytree. By default, every float and complex leaf. The rest is held fixed.
+        kwargs: Keyword arguments for `f`, held fixed.
+        has_aux: Whether `f` returns `(output, aux)`, as in `jax.grad`.
+        cotangent: Weights for the outputs: `"random"`, `"ones"`, or a pytree like the output.
+        grad: Your own gradient, `grad(*args)`, checked in place of autodiff.
+        method: `"coordinates"` checks every element, `"directions"` a few random directions in
+            each leaf, and `"auto"` chooses for each leaf by estimated cost.
+        modes: `"rev"`, `"fwd"` or both.
+        order: The highest derivative to check.
+        stop_gradient: `"freeze"` holds stopped values constant in the differences too.
+        step: Use the single step `step * max(1, abs(x))` in place of automatic ones.
+        rtol: Accept `abs(a - n) <= atol + rtol * abs(n)` in place of the automatic tolerance.
+        atol: See `rtol`.
+        widen: Whether to take the differences in float64, whatever the function's dtypes.
+        device: A device, or a platform name such as `"cpu"`.
+        max_memory: Bytes that one batch of perturbations may take.
+        seed: Seeds the cotangent, the directions and the nearby points.
+        progress: Whether to show a bar. By default, on a terminal or notebook after 2 seconds.
+    """
+
+    wrt: Any = None
+    kwargs: Mapping[str, Any] | None = None
+    has_aux: bool = False
+    cotangent: Any = "random"
+    grad: Callable[..., Any] | None = None
+    method: Method = "auto"
+    modes: Sequence[str] = ("rev",)
+    order: int = 1
+    stop_gradient: StopGradient = "report"
+    step: float | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    widen: bool = True
+    device: Any = None
+    max_memory: int | None = None
+    seed: int = 0
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        _require_choice("method", self.method, ("auto", "coordinates", "directions"))
+        _require_choice("stop_gradient", self.stop_gradient, ("report", "freeze"))
+        if isinstance(self.cotangent, str) and self.cotangent not in ("random", "ones"):
+            _refuse("cotangent", self.cotangent, "'random', 'ones' or a pytree like the output")
+        for name in ("has_aux", "widen"):
+            if not isinstance(getattr(self, name), bool | np.bool_):
+                _refuse(name, getattr(self, name), "True or False")
+        if not isinstance(self.progress, bool | None):
+            _refuse("progress", self.progress, "True, False or None")
+        if not isinstance(self.kwargs, Mapping | None):
+            _refuse("kwargs", self.kwargs, "a dict of keyword arguments for f")
+        if self.grad is not None and not callable(self.grad):
+            _refuse("grad", self.grad, "a function of the same arguments as f")
+        self._validate_numbers()
+        self._validate_modes()
+        find_device(self.device)
+
+    def _validate_numbers(self) -> None:
+        for name in ("step", "max_memory", "rtol", "atol"):
+            value, may_be_zero = getattr(self, name), name.endswith("tol")
+            if value is None:
+                continue
+            if not (_is_finite(value) and (value >= 0 if may_be_zero else value > 0)):
+                bound = "zero or more" if may_be_zero else "above zero"
+                _refuse(name, value, f"a finite number, {bound}, or None to have it chosen")
+            object.__setattr__(self, name, int(value) if name == "max_memory" else float(value))
+        for name, least in (("seed", 0), ("order", 1)):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+                _refuse(name, value, f"an integer, {least} or more")
+            object.__setattr__(self, name, int(value))
+
+    def _validate_modes(self) -> None:
+        modes = (self.modes,) if isinstance(self.modes, str) else self.modes
+        if not isinstance(modes, Sequence) or not modes:
+            _refuse("modes", self.modes, "('rev',), ('fwd',) or ('rev', 'fwd')")
+        for mode in modes:
+            _require_choice("each of modes", mode, ("rev", "fwd"))
+        object.__setattr__(self, "modes", tuple(dict.fromkeys(modes)))
+
+
+def parse_options(keywords: Mapping[str, Any]) -> Options:
+    known = [field.name for field in dataclasses.fields(Options)]
+    for name in keywords:
+        if name not in known:
+            raise UsageError(
+                f"Unknown option {name!r}.{suggest(name, known)} "
+                f"To pass it to your function, write kwargs={{{name!r}: ...}}."
+            )
+    return Options(**keywords)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(name, list(known), n=5, cutoff=0.5)
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def find_device(device: Any) -> Any:
+    """The `jax.Device` that the `device` option names, or None for JAX's default."""
+    if device is None or isinstance(device, jax.Device):
+        return device
+    if isinstance(device, str):
+        try:
+            return jax.local_devices(backend=device or "none")[0]
+        except RuntimeError:
+            pass
+    platforms = " or ".join(map(repr, sorted({"cpu", jax.default_backend()})))
+    raise UsageError(f"Unknown device {device!r}. Pass one of jax.devices(), or {platforms}.")
+
+
+def _is_finite(value: Any) -> bool:
+    is_scalar = np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iuf"
+    return is_scalar and math.isfinite(value)
+
+
+def _require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        _refuse(name, value, " or ".join(map(repr, choices)))
+
+
+def _refuse(name: str, value: Any, expected: str) -> None:
+    raise UsageError(f"{name} must be {expected}, not {value!r}.")

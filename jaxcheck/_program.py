@@ -1,0 +1,133 @@
+"""What the engine needs from a function, however it is evaluated."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxcheck._arguments import Point
+from jaxcheck._jaxpr.structure import epsilon
+from jaxcheck._leaves import Floats, Leaf
+
+Arrays: TypeAlias = list[NDArray[Any]]
+Indices: TypeAlias = NDArray[np.int64]
+FLOAT64 = np.dtype(np.float64)
+
+
+class ReplayError(Exception):
+    """A traced function could not be compiled or run, so it must be evaluated eagerly."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    """The coarsest dtype that limits each of the three gradients.
+
+    Attributes:
+        native: Of the gradient as the user computes it.
+        formula: Of operations in the gradient that could not be widened.
+        literals: Of rounded constants that the function and its gradient do not share.
+        reference: For each leaf, of operations in the function that could not be widened.
+        iterative: Whether the function is only as exact as a solver's stopping test.
+    """
+
+    native: np.dtype[Any]
+    formula: np.dtype[Any]
+    literals: np.dtype[Any]
+    reference: tuple[np.dtype[Any], ...]
+    iterative: bool = False
+
+
+def coarsest(dtypes: Any) -> np.dtype[Any]:
+    """The real dtype with the least precision among these; float64 if there are none."""
+    dtype = np.dtype(max([FLOAT64, *dtypes], key=epsilon))
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Pullback:
+    """The outputs at a point, and the gradient of their weighted sum as flat coordinates."""
+
+    outputs: Arrays
+    gradients: list[Floats]
+
+
+class Probe(Protocol):
+    """Evaluates the function around one point.
+
+    Attributes:
+        bases: The outputs at the point itself, from each way that they were computed.
+    """
+
+    bases: dict[Any, Arrays]
+
+    def changes(
+        self, leaf: int, direction: Floats | None, starts: Indices, stops: Indices, steps: Floats
+    ) -> tuple[Floats, Floats]:
+        """Move the coordinates `start:stop` of a leaf by `step * direction`, once per entry.
+
+        Returns:
+            How much the weighted sum of the outputs changed, and the weighted size of the
+            outputs that changed at all, which sets the rounding error of the first.
+        """
+
+
+class Program(abc.ABC):
+    """A function and its gradient, ready to be evaluated at any point.
+
+    Attributes:
+        seconds: A rough, repeatable estimate of the time of one evaluation.
+        unused: Leaves on which no output can depend.
+    """
+
+    leaves: list[Leaf]
+    outputs: list[Leaf]
+    precision: Precision
+    seconds: float
+    notes: list[str]
+    is_traced: bool = False
+    unused: frozenset[int] = frozenset()
+
+    @abc.abstractmethod
+    def native(self, point: Point, cotangent: Arrays) -> Pullback:
+        """The gradient that the user would train with."""
+
+    @abc.abstractmethod
+    def wide(self, point: Point, cotangent: Arrays) -> Pullback:
+        """The same formula, with as little rounding as possible."""
+
+    @abc.abstractmethod
+    def probe(self, point: Point, cotangent: Arrays, evaluations: Sequence[int]) -> Probe:
+        """Prepare for about this many evaluations in each leaf."""
+
+    def plain(self, point: Point, cotangent: Arrays) -> Pullback:
+        """The native gradient, with as little help from the compiler as possible."""
+        return self.native(point, cotangent)
+
+    def dithered_gradients(self, point: Point, cotangent: Arrays) -> list[Pullback]:
+        """The wide gradient under several different roundings, if those can be had."""
+        return []
+
+    def dithered_outputs(self, point: Point) -> list[Arrays]:
+        """The wide outputs under several different roundings, if those can be had."""
+        return []
+
+    def more_cautious(self) -> "Program | None":
+        """A slower or blunter way to evaluate the same function, if there is one."""
+        return None
+
+
+def weighted_sum(cotangent: Arrays, outputs: Arrays) -> float:
+    """JAX pairs a cotangent with an output without conjugating either."""
+    return sum(float(np.sum(c * y).real) for c, y in zip(cotangent, outputs, strict=True))
+
+
+def weighted_size(cotangent: Arrays, outputs: Arrays) -> float:
+    return sum(float(np.sum(np.abs(c * y))) for c, y in zip(cotangent, outputs, strict=True))
+
+
+def as_wide(arrays: Sequence[Any]) -> Arrays:
+    """Copies on the host: a float64 JAX array decays to float32 outside `enable_x64`."""
+    return [np.array(x, np.complex128 if np.iscomplexobj(x) else np.float64) for x in arrays]

@@ -1,0 +1,154 @@
+"""Results: frozen dataclasses of plain Python and NumPy values."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxcheck import _text
+
+FORMAT_VERSION = 1
+
+
+class Verdict(enum.StrEnum):
+    """What a check found, gravest first."""
+
+    NONFINITE = "nonfinite"
+    WRONG = "wrong"
+    STOPPED = "stopped"
+    IMPRECISE = "imprecise"
+    INCONCLUSIVE = "inconclusive"
+    NONSMOOTH = "nonsmooth"
+    PASS = "pass"
+
+    @property
+    def ok(self) -> bool:
+        return self in (Verdict.NONSMOOTH, Verdict.PASS)
+
+
+def gravest(verdicts: Iterable[Verdict]) -> Verdict:
+    """The gravest of `verdicts`. With none, nothing was tested, which is never a pass."""
+    return min(verdicts, key=list(Verdict).index, default=Verdict.INCONCLUSIVE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mismatch:
+    """One element of a gradient beside its numerical estimate."""
+
+    index: tuple[int, ...]
+    analytic: float | complex
+    numeric: float | complex
+    error_bar: float
+    tolerance: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Culprit:
+    """A likely cause of a failure, and its place in the source."""
+
+    kind: Literal["rule", "operation", "stop_gradient", "compiler"]
+    name: str
+    file: str | None
+    line: int | None
+    explanation: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LeafReport:
+    """The result for one array of the arguments.
+
+    Attributes:
+        path: `jax.tree_util.keystr` of the leaf within the tuple of arguments.
+        name: The same for people, such as `params/dense/w`.
+        method: `"coordinates"`, `"directions"`, or `"values"` if no differences were taken.
+        resolution: The smallest fault, relative to the leaf's largest slope, that this check
+            would have caught. It is `inf` for a zero gradient, which has no relative faults.
+        worst: The elements that disagree most, worst first.
+        explanation: What is the matter, in words. Empty if the leaf passes.
+        analytic: The gradient, where every coordinate was checked.
+        numeric: The differences, where every coordinate was checked.
+    """
+
+    path: str
+    name: str
+    verdict: Verdict
+    shape: tuple[int, ...]
+    dtype: str
+    method: str
+    max_abs_error: float
+    mean_abs_error: float
+    max_rel_error: float
+    mean_rel_error: float
+    resolution: float
+    worst: tuple[Mismatch, ...] = ()
+    explanation: str = ""
+    analytic: NDArray[Any] | None = dataclasses.field(default=None, repr=False)
+    numeric: NDArray[Any] | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict.ok
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """The result of a check. It is true if the gradient can be trusted; print it to see why not.
+
+    Attributes:
+        leaves: One result for each array checked, in the order of the arguments.
+        culprits: Causes of a failure, likeliest first.
+        notes: Fallbacks taken, and limits of this check.
+        reference: What the gradient was compared with, such as `"differences in float64"`.
+        seed: The seed that repeats this check.
+    """
+
+    leaves: tuple[LeafReport, ...]
+    culprits: tuple[Culprit, ...] = ()
+    notes: tuple[str, ...] = ()
+    reference: str = ""
+    seed: int = 0
+
+    @property
+    def verdict(self) -> Verdict:
+        return gravest(leaf.verdict for leaf in self.leaves)
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict.ok
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return _text.render(self)
+
+    __repr__ = __str__
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as strict JSON data, without the `analytic` and `numeric` arrays."""
+        summary = {"format_version": FORMAT_VERSION, "verdict": str(self.verdict), "ok": self.ok}
+        data: dict[str, Any] = summary | _jsonable(self)
+        for entry, leaf in zip(data["leaves"], self.leaves, strict=True):
+            entry.update(ok=leaf.ok, size=leaf.size)
+        return data
+
+
+def _jsonable(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        fields = (field.name for field in dataclasses.fields(value) if field.repr)
+        return {name: _jsonable(getattr(value, name)) for name in fields}
+    if isinstance(value, tuple):
+        return [_jsonable(item) for item in value]
+    if isinstance(value, complex):
+        return {"real": _jsonable(value.real), "imag": _jsonable(value.imag)}
+    if isinstance(value, float):
+        return float(value) if np.isfinite(value) else str(value)
+    return str(value) if isinstance(value, Verdict) else value

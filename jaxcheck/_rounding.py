@@ -1,0 +1,53 @@
+"""Whether rounding in the user's dtype ruins a gradient whose formula is right."""
+
+import numpy as np
+
+from jaxcheck._jaxpr.structure import epsilon
+from jaxcheck._judge import Finding
+from jaxcheck._leaves import Floats
+from jaxcheck._site import Site, largest
+from jaxcheck._survey import norm
+from jaxcheck._tolerance import SINGLE_EPSILON
+
+# Shares of the gradient that rounding may cost. Healthy bfloat16 models lose a few percent.
+LIMIT_FULL, LIMIT_FLOAT16, LIMIT_COARSER = 0.01, 0.1, 0.25
+# An error is the point's own conditioning, not the code's, if this many roundings of the inputs
+# would cause it. The gradient at a minimum is the usual case.
+ROUNDINGS_FULL, ROUNDINGS_HALF = 16, 2
+
+
+def limit(site: Site) -> float:
+    unit = epsilon(site.program.precision.native)
+    if unit <= SINGLE_EPSILON:
+        share = LIMIT_FULL
+    else:
+        share = LIMIT_FLOAT16 if unit <= epsilon(np.float16) else LIMIT_COARSER
+    return max(share, site.options.rtol or 0)
+
+
+def ruin(site: Site, leaf: int, native: Floats) -> float:
+    """The share of a leaf's gradient that `native` gets wrong, or 0 if that is normal."""
+    wide, unit = site.wide.gradients[leaf], epsilon(site.program.precision.native)
+    is_half = unit > SINGLE_EPSILON
+    # In half precision single elements are often far off, when a relu falls on the other side.
+    size = norm if is_half else largest
+    errors = np.maximum(np.abs(native - wide) - (site.options.atol or 0), 0)
+    if site.program.leaves[leaf].dtype != np.float16:  # There, underflow is a real hazard.
+        errors[errors < np.finfo(np.float32).tiny * (unit >= SINGLE_EPSILON)] = 0
+    allowed = limit(site) * size(wide)
+    if size(errors) <= allowed:
+        return 0.0
+    conditioning = site.sensitivity(leaf, unit * (ROUNDINGS_HALF if is_half else ROUNDINGS_FULL))
+    if size(np.maximum(errors - conditioning, 0)) <= allowed:
+        return 0.0
+    return size(errors) / size(wide) if size(wide) else np.inf
+
+
+def formula_ruin(finding: Finding) -> float:
+    """The same for the wide gradient, whose own rounding was excused when it was judged."""
+    survey = finding.survey
+    if survey is None or not survey.slack.any() or not survey.scale:
+        return 0.0
+    excess = (survey.gaps - survey.slopes.error - survey.tolerance)[~survey.slopes.kink]
+    share = largest(np.maximum(excess, 0)) / survey.scale
+    return share if share > limit(finding.site) else 0.0

@@ -1,0 +1,108 @@
+"""Choosing how to evaluate a function, and keeping what was compiled for the next call."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcheck import _progress, _tracing
+from jaxcheck._arguments import Arguments
+from jaxcheck._eager import EagerProgram
+from jaxcheck._errors import UsageError
+from jaxcheck._examine import Examination, examine
+from jaxcheck._options import Options, find_device
+from jaxcheck._program import Program, ReplayError
+from jaxcheck._traced import TracedProgram
+from jaxcheck._tracing import Differentiate, FlatCall
+
+PROGRAMS_KEPT = 8
+
+
+@contextlib.contextmanager
+def environment(options: Options) -> Iterator[None]:
+    """Settings for one check. All are local to the thread, and end with the check."""
+    with contextlib.ExitStack() as stack:
+        # Long steps leave the function's domain as a matter of course.
+        stack.enter_context(np.errstate(all="ignore"))
+        stack.enter_context(jax.debug_nans(False))
+        stack.enter_context(jax.debug_infs(False))
+        stack.enter_context(jax.disable_jit(False))
+        stack.enter_context(jax.transfer_guard("allow"))
+        stack.enter_context(jax.numpy_rank_promotion("allow"))
+        stack.enter_context(jax.numpy_dtype_promotion("standard"))
+        if options.device is not None:
+            stack.enter_context(jax.default_device(find_device(options.device)))
+        stack.enter_context(_progress.showing(options.progress))
+        yield
+
+
+class Session:
+    """One function under one set of options. Use it inside `environment`."""
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        options: Options,
+        differentiate: Differentiate = _tracing.reverse_mode,
+    ) -> None:
+        self._f = f
+        self._options = options
+        self._differentiate = differentiate
+        self._lock = threading.RLock()
+        # For each kind of arguments seen: a program, or the reason why there is none.
+        self._traced: list[tuple[Arguments, TracedProgram | str]] = []
+
+    def arguments(self, args: Sequence[Any]) -> Arguments:
+        return Arguments(self._f, args, wrt=self._options.wrt, kwargs=self._options.kwargs)
+
+    def examine(self, arguments: Arguments) -> Examination:
+        return self.use(
+            arguments, lambda program: examine(program, arguments.point(), self._options)
+        )
+
+    def use(self, arguments: Arguments, job: Callable[[Program], Any]) -> Any:
+        """Run a job on the traced program, or on the eager one if that cannot be had or fails."""
+        traced = self.traced(arguments)
+        if isinstance(traced, TracedProgram):
+            try:
+                return job(traced)
+            except ReplayError as error:
+                traced = f"The traced function could not be run ({_first_line(str(error))})"
+        # Outside the handler, so that an error from the user's function reaches them alone.
+        point = arguments.point()
+        eager = EagerProgram(self._call(arguments), self._differentiate, point, traced)
+        return job(eager.widened(point) if self._options.widen else eager)
+
+    def traced(self, arguments: Arguments) -> TracedProgram | str:
+        with self._lock:
+            for seen, program in self._traced:
+                if arguments.traces_like(seen):
+                    return program
+            program = self._trace(arguments)
+            if isinstance(program, str) or not program.trace.holds_fixed:
+                self._traced = [(arguments, program), *self._traced[: PROGRAMS_KEPT - 1]]
+            return program
+
+    def _trace(self, arguments: Arguments) -> TracedProgram | str:
+        # A boolean mask or a shape among the fixed arrays can be traced only as a constant.
+        for hold_fixed in (False, True)[: 1 + bool(arguments.fixed)]:
+            try:
+                trace = _tracing.trace(
+                    self._call(arguments), self._differentiate, hold_fixed=hold_fixed
+                )
+                return TracedProgram(trace, self._options)
+            except UsageError:
+                raise
+            except Exception as error:
+                reason = f"f cannot be traced ({type(error).__name__})"
+        return reason
+
+    def _call(self, arguments: Arguments) -> FlatCall:
+        return FlatCall(self._f, arguments, has_aux=self._options.has_aux)
+
+
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0][:120]

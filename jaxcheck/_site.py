@@ -1,0 +1,173 @@
+"""A program at one point, with one cotangent: the setting of every measurement."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxcheck._arguments import Point
+from jaxcheck._jaxpr.structure import epsilon
+from jaxcheck._leaves import Floats
+from jaxcheck._options import Options
+from jaxcheck._program import Arrays, Probe, Program, Pullback, weighted_size, weighted_sum
+
+# `method="auto"` checks every coordinate of the smallest leaves until this much time is spent.
+COORDINATE_SECONDS = 2.0
+# Evaluations in one ladder of steps, and lines in a leaf that always get one.
+LADDER_EVALUATIONS, PILOTS = 36, 4
+DIRECTIONS = 4
+NUDGES = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Site:
+    """Computes each quantity when it is first needed, and only once.
+
+    Attributes:
+        weight: The factor between this cotangent and the one in whose terms results are reported.
+    """
+
+    program: Program
+    point: Point
+    cotangent: Arrays
+    options: Options
+    weight: float = 1.0
+
+    @functools.cached_property
+    def wide(self) -> Pullback:
+        return self.program.wide(self.point, self.cotangent)
+
+    @functools.cached_property
+    def native(self) -> Pullback:
+        return self.program.native(self.point, self.cotangent)
+
+    @functools.cached_property
+    def size(self) -> float:
+        """The weighted size of the outputs, which sets their rounding error."""
+        return weighted_size(self.cotangent, self.wide.outputs)
+
+    @functools.cached_property
+    def probe(self) -> Probe:
+        return self.program.probe(self.point, self.cotangent, self.evaluations)
+
+    @functools.cached_property
+    def methods(self) -> list[str]:
+        sizes = [leaf.coordinates for leaf in self.program.leaves]
+        if self.options.method != "auto":
+            return [self.options.method] * len(sizes)
+        methods, seconds = ["directions"] * len(sizes), 0.0
+        for n in sorted(range(len(sizes)), key=lambda n: sizes[n]):
+            seconds += _evaluations("coordinates", sizes[n]) * self.program.seconds
+            if seconds <= COORDINATE_SECONDS or sizes[n] == 1:
+                methods[n] = "coordinates"
+        return methods
+
+    @functools.cached_property
+    def evaluations(self) -> list[int]:
+        """How many evaluations each leaf needs if nothing is amiss."""
+        return list(map(_evaluations, self.methods, (x.size for x in self.point.values)))
+
+    @functools.cached_property
+    def scales(self) -> list[float]:
+        """The typical size of each leaf's nonzero coordinates."""
+        return list(map(typical, self.point.values))
+
+    @functools.cached_property
+    def variation(self) -> float:
+        """How much the output moves when the most telling coordinate moves by its own size."""
+        pairs = zip(self.wide.gradients, self.scales, strict=True)
+        return max(largest(gradient) * scale for gradient, scale in pairs)
+
+    @functools.cached_property
+    def rounding_noise(self) -> float | None:
+        """How far rounding inside the function can move its output, if that can be measured."""
+        runs = self.program.dithered_outputs(self.point)
+        if not runs:
+            return None
+        gaps = ([y - z for y, z in zip(run, runs[0], strict=True)] for run in runs)
+        return largest(np.array([weighted_sum(self.cotangent, gap) for gap in gaps]))
+
+    @functools.cached_property
+    def formula_noise(self) -> list[Floats]:
+        """How far rounding, of results and of constants, can move each wide gradient."""
+        runs = self.program.dithered_gradients(self.point, self.cotangent)
+        runs = runs or self._nudged(4 * epsilon(self.program.precision.formula))
+        spreads = []
+        for n in range(len(self.program.leaves)):
+            gradients = np.stack([run.gradients[n] for run in runs])
+            # About the median, since the point itself may be a special value with a wrong slope.
+            spread = np.abs(gradients - np.median(gradients, axis=0)).max(axis=0)
+            spreads.append(np.nan_to_num(spread, nan=0, posinf=0))
+        return spreads
+
+    def sensitivity(self, leaf: int, nudge: float) -> Floats:
+        """How far a leaf's wide gradient moves when all inputs move by a relative `nudge`."""
+        if nudge not in self._sensitivities:
+            shifts = [np.zeros_like(gradient) for gradient in self.wide.gradients]
+            for run in self._nudged(nudge):
+                for shift, moved, base in zip(
+                    shifts, run.gradients, self.wide.gradients, strict=True
+                ):
+                    np.fmax(shift, np.abs(moved - base), out=shift)
+            self._sensitivities[nudge] = shifts
+        return self._sensitivities[nudge][leaf]
+
+    def rng(self, *purpose: int) -> np.random.Generator:
+        """A stream of its own for each purpose, so that no draw depends on what ran before."""
+        return np.random.default_rng([self.options.seed, *purpose])
+
+    def moved(self, values: Sequence[Floats]) -> "Site":
+        return dataclasses.replace(self, point=Point(tuple(values), self.point.fixed))
+
+    def reweighted(self, factor: float) -> "Site":
+        cotangent = [factor * weights for weights in self.cotangent]
+        return dataclasses.replace(self, cotangent=cotangent, weight=factor * self.weight)
+
+    def under(self, program: Program) -> "Site":
+        """The same site with the same gradients, and another program for the differences."""
+        site = dataclasses.replace(self, program=program)
+        vars(site).update(wide=self.wide, native=self.native)
+        return site
+
+    @functools.cached_property
+    def _sensitivities(self) -> dict[float, list[Floats]]:
+        return {}
+
+    def _nudged(self, nudge: float) -> list[Pullback]:
+        rng, runs = self.rng(Purpose.NUDGE), []
+        for _ in range(NUDGES // 2):
+            shifts = [nudge * random_weights(rng, x.size) for x in self.point.values]
+            for sign in (1, -1):
+                pairs = zip(self.point.values, shifts, strict=True)
+                runs.append(self.moved([x * (1 + sign * shift) for x, shift in pairs]).wide)
+        return runs
+
+
+class Purpose:
+    """Keys of the random streams."""
+
+    COTANGENT, NUDGE, DIRECTION, NEARBY, TIES, BLAME = range(6)
+
+
+def random_weights(rng: np.random.Generator, size: int) -> Floats:
+    """Random signs and sizes between 1/2 and 3/2: none is so small that it hides an element."""
+    draws = rng.uniform(-1, 1, size)
+    return draws + np.copysign(0.5, draws)
+
+
+def largest(values: Floats) -> float:
+    """The largest finite magnitude, or zero."""
+    return float(np.max(np.abs(values), where=np.isfinite(values), initial=0.0))
+
+
+def typical(values: Floats, sample: int = 4096) -> float:
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    return float(np.median(sizes[:: math.ceil(sizes.size / sample)])) if sizes.size else 1.0
+
+
+def _evaluations(method: str, coordinates: int) -> int:
+    if method == "directions":
+        return LADDER_EVALUATIONS + 2 * DIRECTIONS
+    return LADDER_EVALUATIONS * min(coordinates, PILOTS) + 2 * coordinates

@@ -1,0 +1,268 @@
+"""Measuring the function's slope along lines through the point."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxcheck import _ladder
+from jaxcheck._jaxpr.structure import epsilon
+from jaxcheck._ladder import Flags
+from jaxcheck._leaves import Floats
+from jaxcheck._program import FLOAT64, Indices
+from jaxcheck._site import Site, largest
+
+# Ratios between steps. Not powers of two, which fall into step with periodic functions and with
+# rounding. A narrow dtype leaves a short range of useful steps, so they lie closer together.
+WIDE_RATIO, NARROW_RATIO = 3.7, 1.9
+# The usual range of steps, as shares of a coordinate's scale.
+LONGEST_STEP, SHORTEST_STEP = 0.31, 1e-10
+# The full range goes down to a few units in the last place, or this far when the coordinate is 0.
+SHORTEST_STEP_FROM_ZERO, FEWEST_ULPS = 1e-30, 4
+MOST_RUNGS = 160
+# Detail finer than the noise is invisible, so no slope is known better than noise over this reach.
+REACH = 0.1
+# Long steps that agree to this relative error are a serious rival to the short ones.
+RIVAL_SHARPNESS = 1e-2
+LINES_PER_BLOCK = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Lines:
+    """Lines through the point. Each moves the coordinates `start:stop` of one leaf.
+
+    Attributes:
+        direction: The speed of each coordinate, or None if each line is a single coordinate.
+        scales: How far along each line it takes to change a coordinate by its own size.
+    """
+
+    leaf: int
+    direction: Floats | None
+    starts: Indices
+    stops: Indices
+    scales: Floats
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, rows: Any) -> "Lines":
+        return Lines(
+            self.leaf, self.direction, self.starts[rows], self.stops[rows], self.scales[rows]
+        )
+
+
+def coordinates(site: Site, leaf: int, indices: Indices) -> Lines:
+    sizes = np.nan_to_num(np.abs(site.point.values[leaf][indices]), nan=0, posinf=0)
+    return Lines(leaf, None, indices, indices + 1, np.maximum(sizes, site.scales[leaf]))
+
+
+def along(site: Site, leaf: int, direction: Floats, scale: float | None = None) -> Lines:
+    scales = np.array([site.scales[leaf] if scale is None else scale])
+    return Lines(leaf, direction, np.array([0]), np.array([direction.size]), scales)
+
+
+@dataclasses.dataclass
+class Slopes:
+    """Measured slopes, one for each line.
+
+    Attributes:
+        doubt: A wider error bar, which a gradient must leave before it is called wrong.
+        rival: A slope that long steps agree on, though short ones do not; else NaN.
+        variation: The largest change of the function within the line's own scale.
+        depth: How hard it was looked at: one step, a ladder, or the full ladder.
+    """
+
+    value: Floats
+    error: Floats
+    doubt: Floats
+    kink: Flags
+    rival: Floats
+    rival_error: Floats
+    variation: Floats
+    depth: Indices
+
+    ONE_STEP, LADDER, FULL_LADDER = range(3)
+
+    @classmethod
+    def unknown(cls, count: int) -> "Slopes":
+        def filled(value: float) -> Floats:
+            return np.full(count, value)
+
+        return cls(
+            value=filled(np.nan),
+            error=filled(np.inf),
+            doubt=filled(0.0),
+            kink=np.zeros(count, bool),
+            rival=filled(np.nan),
+            rival_error=filled(np.inf),
+            variation=filled(0.0),
+            depth=np.zeros(count, np.int64),
+        )
+
+    def __getitem__(self, rows: Any) -> "Slopes":
+        return Slopes(**{name: array[rows] for name, array in vars(self).items()})
+
+    def __setitem__(self, rows: Any, other: "Slopes") -> None:
+        for name, array in vars(self).items():
+            array[rows] = getattr(other, name)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """A single step that served the pilots well, as a share of a line's scale.
+
+    Attributes:
+        error: The error to expect of a central difference with that step.
+        gap: The largest gap between the one-sided slopes that curvature explains.
+    """
+
+    step: float
+    error: float
+    gap: float
+
+
+def by_ladder(site: Site, lines: Lines, *, full: bool = False) -> Slopes:
+    """Measure with a ladder of steps: the usual range, or every step that could be of use."""
+    slopes = Slopes.unknown(len(lines))
+    for first in range(0, len(lines), LINES_PER_BLOCK):
+        block = slice(first, first + LINES_PER_BLOCK)
+        slopes[block] = _climb(site, lines[block], full=full)[0]
+    return slopes
+
+
+def by_pilots(site: Site, lines: Lines) -> tuple[Slopes, Recipe]:
+    """Measure with a ladder, and learn which single step would have done nearly as well."""
+    slopes, ladder, reading = _climb(site, lines, full=False)
+    usable = np.isfinite(reading.error) & ~reading.kink
+    usable = usable if usable.any() else np.ones_like(usable)
+    errors = reading.plain_errors[usable].max(axis=0)
+    shares = np.nanmax(ladder.steps / lines.scales[:, None], axis=0)
+    # Pilots may be flat or straight where other lines are not, so never take a long step.
+    longest = 30 * epsilon(site.program.precision.reference[lines.leaf]) ** (1 / 3)
+    rung = int(np.argmin(np.where(shares <= longest, errors, np.inf)))
+    gaps = ((ladder.up + ladder.down) / ladder.steps)[usable & ~reading.kink, rung]
+    error = _ladder.SAFETY * float(errors[rung])
+    return slopes, Recipe(float(shares[rung]), error, 100 * largest(gaps) + 4 * error)
+
+
+def by_one_step(site: Site, lines: Lines, recipe: Recipe) -> Slopes:
+    """Measure with two evaluations a line. `kink` then means only that one is suspected."""
+    steps = _representable(site, lines, recipe.step * lines.scales[:, None])
+    up, down, sizes = (array[:, 0] for array in _evaluate(site, lines, steps))
+    steps = steps[:, 0]
+    slopes = Slopes.unknown(len(lines))
+    slopes.value = (up - down) / (2 * steps)
+    rounding = epsilon(site.program.precision.reference[lines.leaf]) * sizes / steps
+    slopes.error = np.where(np.isfinite(slopes.value), recipe.error + rounding, np.inf)
+    slopes.kink = np.abs(up + down) / steps > recipe.gap
+    return slopes
+
+
+def _climb(
+    site: Site, lines: Lines, *, full: bool
+) -> tuple[Slopes, _ladder.Ladder, _ladder.Reading]:
+    unit = epsilon(site.program.precision.reference[lines.leaf])
+    steps = _steps(site, lines, full=full)
+    up, down, sizes = _evaluate(site, lines, steps)
+    # An output that a short step leaves unchanged may only have rounded back to itself.
+    size = np.nanmax(np.nan_to_num(sizes), axis=1, keepdims=True)
+    size = np.where(size > 0, size, site.size)
+    changes = np.nan_to_num(np.fmax(np.abs(up), np.abs(down)), posinf=0)
+    slope_sizes = np.fmin(np.abs(up), np.abs(down)) / steps
+    rounding = unit * (
+        size + changes + _magnitudes(site, lines)[:, None] * np.nan_to_num(slope_sizes)
+    )
+    ladder = _ladder.Ladder(steps, up, down, rounding)
+    reading = _ladder.read(ladder)
+    noise: float | None = 0.0
+    if full and reading.contested.any():
+        # Short steps can vanish in a sum such as x + 1000, and then look perfectly converged.
+        noise = site.rounding_noise
+        extra = np.where(reading.contested, noise or 0.0, 0.0)[:, None]
+        ladder = dataclasses.replace(ladder, rounding=rounding + extra)
+        reading = _ladder.read(ladder)
+
+    floor = unit * size[:, 0] / REACH
+    error = np.maximum(reading.error, floor / np.maximum(lines.scales, 1))
+    has_rival = reading.rival_error < RIVAL_SHARPNESS * np.abs(reading.rival)
+    if noise is None:  # A staircase may be rounding that we cannot see into.
+        error = np.where(has_rival, error + np.abs(reading.rival - reading.slope), error)
+    slopes = Slopes(
+        value=reading.slope,
+        error=error,
+        doubt=np.where(np.abs(reading.slope) > 10 * error, 0, floor / lines.scales),
+        kink=reading.kink,
+        rival=np.where(has_rival, reading.rival, np.nan),
+        rival_error=reading.rival_error,
+        variation=np.max(changes, axis=1, where=steps <= lines.scales[:, None], initial=0.0),
+        depth=np.full(len(lines), Slopes.FULL_LADDER if full else Slopes.LADDER),
+    )
+    if not full:  # Leave these to the full ladder.
+        slopes.error[reading.one_sided | has_rival] = np.inf
+    if site.options.step is not None:
+        _use_given_step(site, lines, slopes, site.options.step)
+    return slopes, ladder, reading
+
+
+def _use_given_step(site: Site, lines: Lines, slopes: Slopes, step: float) -> None:
+    """Report the classic difference. Its distance from the ladder's slope joins the error bar."""
+    steps = _representable(site, lines, step * np.maximum(1, _magnitudes(site, lines))[:, None])
+    up, down, _ = _evaluate(site, lines, steps)
+    value = ((up - down) / (2 * steps))[:, 0]
+    slopes.error = np.nan_to_num(
+        slopes.error + np.abs(value - slopes.value), nan=np.inf, posinf=np.inf
+    )
+    slopes.value = value
+
+
+def _magnitudes(site: Site, lines: Lines) -> Floats:
+    """The size of the coordinate that each line moves, or a typical one."""
+    if lines.direction is not None:
+        return lines.scales
+    return np.nan_to_num(np.abs(site.point.values[lines.leaf][lines.starts]), nan=0, posinf=0)
+
+
+def _steps(site: Site, lines: Lines, *, full: bool) -> Floats:
+    dtype = site.program.precision.reference[lines.leaf]
+    ratio, resolution = (
+        WIDE_RATIO if dtype == FLOAT64 else NARROW_RATIO,
+        FEWEST_ULPS * epsilon(dtype),
+    )
+    longest = LONGEST_STEP * lines.scales
+    shortest = max(SHORTEST_STEP, min(resolution, epsilon(dtype) ** 0.5 / 8)) * lines.scales
+    if full:
+        # Neither |x| nor 1 is always the scale: compare log(x) and exp(x + 0.3) at 1e-30.
+        longest = LONGEST_STEP * np.maximum(lines.scales, 1)
+        sizes = _magnitudes(site, lines)
+        from_zero = SHORTEST_STEP_FROM_ZERO * lines.scales
+        shortest = np.minimum(shortest, np.where(sizes > 0, resolution * sizes, from_zero))
+    spans = np.log(longest) - np.log(np.maximum(shortest, np.finfo(float).tiny / epsilon(dtype)))
+    ratios = np.maximum(ratio, np.exp(spans / MOST_RUNGS))[:, None]
+    counts = np.maximum(spans[:, None] // np.log(ratios), 1) + 1
+    rungs = np.arange(int(counts.max()))
+    steps = np.exp(np.log(longest)[:, None] - rungs * np.log(ratios))
+    return _representable(site, lines, np.where(rungs < counts, steps, np.nan))
+
+
+def _representable(site: Site, lines: Lines, steps: Floats) -> Floats:
+    """The steps that will really be taken, once `x + step` has been rounded."""
+    if lines.direction is not None:
+        return steps
+    sizes = _magnitudes(site, lines)[:, None]
+    dtype = site.program.precision.reference[lines.leaf]
+    taken: Floats = (sizes + steps).astype(dtype).astype(float) - sizes.astype(dtype).astype(float)
+    taken[:, 1:][taken[:, 1:] >= taken[:, :-1]] = np.nan
+    return np.where(np.isfinite(taken) & (taken > 0), taken, np.nan)
+
+
+def _evaluate(site: Site, lines: Lines, steps: Floats) -> tuple[Floats, Floats, Floats]:
+    rows, columns = np.nonzero(~np.isnan(steps))
+    signed = np.stack([steps[rows, columns], -steps[rows, columns]], axis=1).ravel()
+    twice = np.repeat(rows, 2)
+    changes, sizes = site.probe.changes(
+        lines.leaf, lines.direction, lines.starts[twice], lines.stops[twice], signed
+    )
+    up, down, size = np.full((3, *steps.shape), np.nan)
+    up[rows, columns], down[rows, columns] = changes[0::2], changes[1::2]
+    size[rows, columns] = np.fmax(sizes[0::2], sizes[1::2])
+    return up, down, size

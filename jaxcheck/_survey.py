@@ -1,0 +1,222 @@
+"""Comparing one leaf's gradient with measured slopes, spending effort only on the suspects."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxcheck import _slopes, _tolerance
+from jaxcheck._jaxpr.structure import epsilon
+from jaxcheck._ladder import Flags
+from jaxcheck._leaves import Floats
+from jaxcheck._program import FLOAT64, Indices
+from jaxcheck._site import (
+    DIRECTIONS,
+    LADDER_EVALUATIONS,
+    PILOTS,
+    Purpose,
+    Site,
+    largest,
+    random_weights,
+)
+from jaxcheck._slopes import Lines, Recipe, Slopes
+
+# Every coordinate gets a ladder if that takes no longer than this, and every suspect likewise.
+ALL_LADDERS_SECONDS, ALL_SUSPECTS_SECONDS, LEAST_SECONDS = 0.03, 0.5, 1e-6
+# Error bars above these shares of the leaf's largest slope are worth a closer look.
+BLUNT_STEP, BLUNT_LADDER = 1e-5, 1e-7
+# A closer look that does not shrink an error bar this much is not worth repeating on others.
+WORTHWHILE_GAIN = 4
+FIRST_SUSPECTS = 4
+# A formula is as noisy as the spread of a few dithered runs, and perhaps this much more.
+NOISE_MARGIN = 1.5
+# A gap this many times the native gradient's own error is not rounding, so needs no dithering.
+BEYOND_ROUNDING = 1e3
+# Errors of independent sign add up along a direction like a random walk, to within this factor.
+RANDOM_WALK = 3
+
+
+@dataclasses.dataclass
+class Survey:
+    """A gradient and the measured slopes, on the same lines."""
+
+    lines: list[Lines]
+    analytic: Floats
+    slopes: Slopes
+    tolerance: Floats
+    slack: Floats
+    recipe: Recipe | None = None
+
+    @property
+    def gaps(self) -> Floats:
+        return np.abs(self.analytic - self.slopes.value)
+
+    @property
+    def allowed(self) -> Floats:
+        return np.maximum(self.tolerance, self.slack) + self.slopes.error
+
+    @property
+    def mismatched(self) -> Flags:
+        return (self.gaps > self.allowed) & ~self.slopes.kink
+
+    @property
+    def doubtful(self) -> Flags:
+        """Lines where the gradient may be right after all, whatever the best estimate says."""
+        margin = self.tolerance + self.slopes.rival_error
+        fits_rival = np.abs(self.analytic - self.slopes.rival) <= margin
+        return fits_rival | (self.gaps <= self.allowed + self.slopes.doubt)
+
+    @property
+    def wrong(self) -> Flags:
+        return self.mismatched & ~self.doubtful
+
+    @property
+    def scale(self) -> float:
+        """The largest slope that stands clear of its error bar."""
+        value, error = self.slopes.value, self.slopes.error
+        return largest(value[np.abs(value) > error])
+
+    def line(self, row: int) -> Lines:
+        return self.lines[row] if len(self.lines) > 1 else self.lines[0][[row]]
+
+    def worst_first(self, among: Flags | None = None) -> Indices:
+        rows = np.arange(len(self.analytic)) if among is None else np.flatnonzero(among)
+        gaps, mismatched = np.nan_to_num(self.gaps[rows]), self.mismatched[rows]
+        return rows[np.lexsort((-gaps, self.slopes.kink[rows], ~mismatched))]
+
+
+def of_coordinates(site: Site, leaf: int, indices: Indices | None = None) -> Survey:
+    """Survey these coordinates of a leaf, or all of them."""
+    gradient = site.wide.gradients[leaf]
+    lines = _slopes.coordinates(
+        site, leaf, np.arange(gradient.size) if indices is None else indices
+    )
+    analytic = gradient[lines.starts]
+    if _affords(site, len(lines), ALL_LADDERS_SECONDS) or len(lines) <= PILOTS or site.options.step:
+        slopes = _slopes.by_ladder(site, lines)
+    else:
+        # Pilots span the steeper half of the leaf, since flat lines say little about steps.
+        ranks = np.linspace(len(lines) // 2, len(lines) - 1, PILOTS).astype(int)
+        pilots = np.argpartition(np.abs(analytic), ranks)[ranks]
+        piloted, recipe = _slopes.by_pilots(site, lines[pilots])
+        slopes = _slopes.by_one_step(site, lines, recipe)
+        slopes[pilots] = piloted
+    survey = Survey([lines], analytic, slopes, np.zeros(len(lines)), np.zeros(len(lines)))
+    _pursue(site, survey)
+    return survey
+
+
+def of_directions(site: Site, leaf: int, *, relative: bool) -> Survey:
+    """Survey random directions, which move all coordinates alike or `relative` to their sizes."""
+    values, rng = site.point.values[leaf], site.rng(Purpose.DIRECTION, leaf)
+    sizes: Floats | float = 1.0
+    if relative:
+        sizes = np.where(np.isfinite(values) & (values != 0), np.abs(values) / site.scales[leaf], 1)
+    lines = [
+        _slopes.along(site, leaf, random_weights(rng, values.size) * sizes)
+        for _ in range(DIRECTIONS)
+    ]
+    slopes = Slopes.unknown(DIRECTIONS)
+    slopes[:1], recipe = _slopes.by_pilots(site, lines[0])
+    for row in range(1, DIRECTIONS):
+        slopes[row : row + 1] = (
+            _slopes.by_ladder(site, lines[row])
+            if site.options.step
+            else _slopes.by_one_step(site, lines[row], recipe)
+        )
+    analytic = np.array([site.wide.gradients[leaf] @ line.direction for line in lines])
+    survey = Survey(lines, analytic, slopes, np.zeros(DIRECTIONS), np.zeros(DIRECTIONS), recipe)
+    _pursue(site, survey)
+    return survey
+
+
+def project(survey: Survey, bounds: Floats) -> Floats:
+    """Turn bounds on the error of each coordinate into bounds along the survey's lines."""
+    if survey.lines[0].direction is None:
+        return bounds[survey.lines[0].starts]
+    return RANDOM_WALK * np.array([norm(bounds * line.direction) for line in survey.lines])
+
+
+def norm(values: Floats) -> float:
+    """The Euclidean norm, without overflow."""
+    scale = largest(values)
+    return scale * float(np.linalg.norm(values / scale)) if scale else 0.0
+
+
+def _pursue(site: Site, survey: Survey) -> None:
+    """Look closer at suspects, worst first, until one is confirmed or none is left."""
+    leaf, slopes = survey.lines[0].leaf, survey.slopes
+    tolerance = _tolerance.for_leaf(site, leaf)
+    by_coordinate = survey.lines[0].direction is None
+    if not by_coordinate:
+        survey.tolerance = project(survey, tolerance.of(site.wide.gradients[leaf]))
+    batch, has_slack = FIRST_SUSPECTS, False
+    can_sharpen = np.array([True, True, False])  # By depth.
+    while True:
+        if by_coordinate:
+            survey.tolerance = tolerance.of(slopes.value)
+        is_final = slopes.depth == Slopes.FULL_LADDER
+        if (survey.mismatched & is_final).any() and not has_slack:
+            has_slack = True
+            _allow_for_rounding(site, survey)
+        if (survey.wrong & is_final).any():
+            # The rest only sharpen the description of the fault.
+            rest = np.flatnonzero(survey.mismatched & (slopes.depth == Slopes.ONE_STEP))
+            if not rest.size or not _affords(site, rest.size, ALL_SUSPECTS_SECONDS):
+                return
+            _deepen(site, survey, rest)
+            continue
+        unconfirmed_kinks = slopes.kink & (slopes.depth == Slopes.ONE_STEP)
+        if not (slopes.kink & is_final).any():
+            unconfirmed_kinks = slopes.kink
+        suspects = (survey.mismatched | unconfirmed_kinks | np.isinf(slopes.error)) & ~is_final
+        if suspects.any():
+            rows = survey.worst_first(suspects)
+            # The worst go all the way first: one confirmed fault settles the verdict.
+            _deepen(site, survey, rows[np.argsort(-slopes.depth[rows], kind="stable")][:batch])
+        else:
+            limits = np.array([BLUNT_STEP, BLUNT_LADDER, np.inf]) * survey.scale
+            blunt = (slopes.error > limits[slopes.depth]) & can_sharpen[slopes.depth] & ~slopes.kink
+            if not blunt.any():
+                return
+            rows = np.flatnonzero(blunt)
+            rows = rows[np.argsort(-slopes.error[rows], kind="stable")][:batch]
+            depths, before = slopes.depth[rows], slopes.error[rows]
+            _deepen(site, survey, rows)
+            gained = slopes.error[rows] * WORTHWHILE_GAIN < before
+            for depth in np.unique(depths):
+                can_sharpen[depth] = gained[depths == depth].any()
+        batch *= 2
+
+
+def _deepen(site: Site, survey: Survey, rows: Indices) -> None:
+    """Take each of these lines one depth further."""
+    slopes = survey.slopes
+    is_laddered = slopes.depth[rows] == Slopes.LADDER
+    for full, chosen in ((False, rows[~is_laddered]), (True, rows[is_laddered])):
+        groups = [chosen] if len(survey.lines) == 1 else list(chosen[:, None])
+        for group in filter(len, groups):
+            lines = survey.lines[0][group] if len(survey.lines) == 1 else survey.lines[group[0]]
+            before, after = slopes[group], _slopes.by_ladder(site, lines, full=full)
+            if (
+                full
+            ):  # A kink is cleared only by a much sharper slope, at steps that stop short of it.
+                after.kink |= before.kink & ~(after.error * 100 < before.error)
+            slopes[group] = after
+
+
+def _allow_for_rounding(site: Site, survey: Survey) -> None:
+    """Measure how noisy the formula itself is, unless the mismatch is plainly beyond that."""
+    leaf, precision = survey.lines[0].leaf, site.program.precision
+    wide = site.wide.gradients[leaf]
+    if precision.native != FLOAT64 and precision.formula == FLOAT64:
+        rounding = largest(site.native.gradients[leaf] - wide) + epsilon(
+            precision.native
+        ) * largest(wide)
+        bounds = project(survey, np.full(wide.size, BEYOND_ROUNDING * rounding))
+        if (survey.gaps > bounds)[survey.mismatched].any():
+            return
+    survey.slack = project(survey, NOISE_MARGIN * site.formula_noise[leaf])
+
+
+def _affords(site: Site, ladders: int, seconds: float) -> bool:
+    return ladders * LADDER_EVALUATIONS * max(site.program.seconds, LEAST_SECONDS) <= seconds

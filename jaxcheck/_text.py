@@ -1,0 +1,115 @@
+"""A report as plain text."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jaxcheck._report import LeafReport, Mismatch, Report
+
+# With these limits a report on hundreds of leaves still fits one screen.
+MOST_ROWS = 12
+MOST_DETAILS = 3
+MOST_CULPRITS = 3
+LONGEST_NAME = 60
+WIDTH = 96
+
+
+def render(report: Report) -> str:
+    """The verdict, a table of the worst leaves, what is wrong with them, and why."""
+    ranked = sorted(report.leaves, key=_rank)
+    flagged = [leaf for leaf in ranked if leaf.verdict != "pass"]
+    blocks = [_headline(report), _table(ranked, len(flagged))]
+    blocks += [_details(leaf) for leaf in flagged[:MOST_DETAILS]]
+    for position, culprit in enumerate(report.culprits[:MOST_CULPRITS]):
+        blocks.append(_paragraph(f"{'Also' if position else 'Cause'}: {culprit.explanation}"))
+    if len(report.culprits) > MOST_CULPRITS:
+        blocks.append(f"  {len(report.culprits) - MOST_CULPRITS} more in report.culprits.")
+    blocks.append("\n".join(_paragraph(f"Note: {note}") for note in report.notes))
+    return "\n\n".join(block for block in blocks if block)
+
+
+def count(number: int, singular: str, plural: str = "") -> str:
+    return f"{number:,} {singular if number == 1 else plural or singular + 's'}"
+
+
+def subscript(index: tuple[int, ...]) -> str:
+    return f"[{', '.join(map(str, index))}]" if index else ""
+
+
+def _rank(leaf: LeafReport) -> tuple[int, float]:
+    error = math.inf if math.isnan(leaf.max_rel_error) else leaf.max_rel_error
+    return list(type(leaf.verdict)).index(leaf.verdict), -error
+
+
+def _headline(report: Report) -> str:
+    leaves = count(len(report.leaves), "leaf", "leaves")
+    if report.verdict != "pass":
+        leaves = f"{sum(leaf.verdict == report.verdict for leaf in report.leaves):,} of {leaves}"
+    facts = [" and ".join(sorted({leaf.dtype for leaf in report.leaves}))]
+    for method, suffix in (("coordinates", ""), ("directions", " along random directions")):
+        if size := sum(leaf.size for leaf in report.leaves if leaf.method == method):
+            facts.append(count(size, "coordinate") + suffix)
+    facts.append(report.reference)
+    if not report.ok:
+        facts.append(f"seed {report.seed}")
+    return f"{report.verdict}: {leaves} ({', '.join(filter(None, facts))})"
+
+
+def _table(ranked: list[LeafReport], flagged: int) -> str:
+    shown = min(flagged, MOST_ROWS) or MOST_DETAILS
+    rows = [("leaf", "shape", "verdict", "max rel error", "resolution")]
+    for leaf in ranked[:shown]:
+        figures = _figure(leaf.max_rel_error, 1), _figure(leaf.resolution, 0)
+        rows.append((_name(leaf), str(leaf.shape), str(leaf.verdict), *figures))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    folded = [leaf.verdict for leaf in ranked[shown:]]
+    for verdict in dict.fromkeys(folded):
+        number = folded.count(verdict)
+        if verdict == "pass":
+            lines.append(count(number, "other leaf passes", "other leaves pass"))
+        else:
+            lines.append(f"{count(number, 'more leaf is', 'more leaves are')} {verdict}")
+    return "\n".join(f"  {line}" for line in lines)
+
+
+def _figure(value: float, digits: int) -> str:
+    return f"{value:.{digits}e}" if math.isfinite(value) else "-"
+
+
+def _details(leaf: LeafReport) -> str:
+    lines = [f"{_name(leaf)} {leaf.explanation}"] if leaf.explanation else []
+    if not leaf.ok:
+        lines += [_element(leaf, mismatch) for mismatch in leaf.worst[:1]]
+    return "\n".join(map(_paragraph, lines))
+
+
+def _element(leaf: LeafReport, mismatch: Mismatch) -> str:
+    place = _name(leaf) + subscript(mismatch.index)
+    if leaf.verdict == "nonfinite":
+        return f"{place}: {mismatch.analytic:.5g}"
+    digits = 5
+    while digits < 15 and f"{mismatch.analytic:.{digits}g}" == f"{mismatch.numeric:.{digits}g}":
+        digits += 2
+    analytic, numeric = f"{mismatch.analytic:.{digits}g}", f"{mismatch.numeric:.{digits}g}"
+    if leaf.method == "values":
+        return f"{place}: {analytic}, expected {numeric}"
+    return f"{place}: gradient {analytic}, differences {numeric} ± {mismatch.error_bar:.0e}"
+
+
+def _name(leaf: LeafReport) -> str:
+    name = _printable(leaf.name)
+    return name if len(name) <= LONGEST_NAME else "..." + name[3 - LONGEST_NAME :]
+
+
+def _paragraph(text: str) -> str:
+    lines = textwrap.wrap(_printable(text), WIDTH, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(f"  {line}" for line in lines)
+
+
+def _printable(text: str) -> str:
+    """Escape control characters, so that a leaf's name cannot drive the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -1,0 +1,49 @@
+"""How far a correct formula may lie from the true slope."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxcheck._jaxpr.structure import epsilon
+from jaxcheck._leaves import Floats
+from jaxcheck._program import FLOAT64
+from jaxcheck._site import Site, largest
+
+# Far above float64 rounding, and below any fault that could matter in training.
+FORMULA_RTOL = 2e-7
+# Roundings allowed for float32 constants: library rules also truncate series at that precision.
+SINGLE_ROUNDINGS = 16
+# Roundings allowed, against the largest slope, for operations that could not be widened.
+NARROW_ROUNDINGS = 8
+# An implicit rule gives the slope of the exact solution, and the differences that of the iterate.
+SOLVER_RTOL = 1e-4
+SINGLE_EPSILON = epsilon(np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tolerance:
+    """Accepts `abs(analytic - numeric) <= absolute + relative * abs(numeric)`."""
+
+    relative: float
+    absolute: float
+
+    def of(self, numeric: Floats) -> Floats:
+        return self.absolute + self.relative * np.nan_to_num(np.abs(numeric))
+
+
+def automatic_rtol(site: Site) -> float:
+    precision = site.program.precision
+    unit = max(epsilon(precision.literals), epsilon(precision.formula))
+    return max(FORMULA_RTOL, unit * (SINGLE_ROUNDINGS if unit <= SINGLE_EPSILON else 1))
+
+
+def for_leaf(site: Site, leaf: int) -> Tolerance:
+    options, precision = site.options, site.program.precision
+    if options.rtol is not None:
+        return Tolerance(options.rtol, options.atol or 0.0)
+    share = SOLVER_RTOL if precision.iterative else 0.0
+    if precision.formula != FLOAT64:
+        unit = epsilon(precision.formula)
+        share = max(share, unit * (NARROW_ROUNDINGS if unit <= SINGLE_EPSILON else 1))
+    floor = share * largest(site.wide.gradients[leaf])
+    return Tolerance(automatic_rtol(site), max(floor, options.atol or 0.0))

@@ -42,7 +42,7 @@ class Dither(Widen):
                 Widen.constant(self, atom.val, atom.aval) if structure.is_literal(atom) else value
                 for atom, value in zip(eqn.invars, inputs, strict=True)
             ]
-        if name == "pallas_call":  # A kernel may not close over the phase.
+        if structure.bodies(eqn):  # A kernel or a reducer may not close over the phase.
             plain = Widen(enabled=self._enabled)
             outputs = plain.primitive(eqn, inputs)
             self.narrow |= plain.narrow

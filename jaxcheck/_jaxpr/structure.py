@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -139,17 +138,12 @@ def as_call(eqn: Equation) -> Call | None:
                 return Call(branch, everything[1:])
     if is_builtin(eqn) or not eqn.outvars:
         return None
-    if eqn.outvars[0] not in _expansions:
-        _expansions[eqn.outvars[0]] = _expand(eqn)
-    expansion = _expansions[eqn.outvars[0]]
+    expansion = _expand(eqn)
     return None if expansion is None else Call(expansion, everything)
 
 
-# Analyses identify equations by `id`, so each foreign primitive must expand to the same jaxpr
-# every time. An entry lives as long as its equation's first output.
-_expansions: weakref.WeakKeyDictionary[Any, Jaxpr] = weakref.WeakKeyDictionary()
-
-
+# Analyses tell equations apart by identity, so one must expand to the same jaxpr every time.
+@functools.lru_cache(maxsize=2**15)
 def _expand(eqn: Equation) -> Jaxpr | None:
     """Trace the implementation of another library's primitive, or of a hijax one."""
     primitive, avals = eqn.primitive, [atom.aval for atom in eqn.invars]

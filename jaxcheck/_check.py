@@ -1,9 +1,10 @@
 """The main entry points: `check`, `assert_grads` and `Checker`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 from jaxcheck import _summary
+from jaxcheck._blame.diagnose import diagnose
 from jaxcheck._errors import GradientError
 from jaxcheck._options import OptionKeywords, parse_options
 from jaxcheck._report import Report
@@ -38,8 +39,7 @@ class Checker:
 
     def __call__(self, *args: Any) -> Report:
         with environment(self._options):
-            examination = self._session.examine(self._session.arguments(args))
-            return _summary.report(examination, [])
+            return _run(self._session, args)
 
 
 def check(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords]) -> Report:
@@ -64,8 +64,7 @@ def check(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords
     """
     parsed = parse_options(options)
     with environment(parsed):
-        session = Session(f, parsed)
-        return _summary.report(session.examine(session.arguments(args)), [])
+        return _run(Session(f, parsed), args)
 
 
 def assert_grads(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords]) -> Report:
@@ -75,3 +74,8 @@ def assert_grads(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionK
     if not report.ok:
         raise GradientError(report)
     return report
+
+
+def _run(session: Session, args: Sequence[Any]) -> Report:
+    examination = session.examine(session.arguments(args))
+    return _summary.report(examination, diagnose(examination))

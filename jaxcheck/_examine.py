@@ -48,17 +48,17 @@ class Examination:
 
 
 def examine(program: Program, point: Point, options: Options) -> Examination:
-    examination = _examine(_cotangent.site_for(program, point, options))
+    examination = examine_site(_cotangent.site_for(program, point, options))
     # vmap may be miscompiled, and a rerun in float64 may hide a cast: ask a more careful program.
     is_noisy = examination.with_verdict(Verdict.INCONCLUSIVE) and not program.is_traced
     if (examination.changed_outputs or is_noisy) and (careful := program.more_cautious()):
-        second = _examine(_cotangent.site_for(careful, point, options))
+        second = examine_site(_cotangent.site_for(careful, point, options))
         if second.ok or len(second.changed_outputs) < len(examination.changed_outputs):
             return second
     return examination
 
 
-def _examine(site: Site) -> Examination:
+def examine_site(site: Site) -> Examination:
     examination = Examination(site, [])
     native = site.native
     if _differing(site, native.outputs, site.wide.outputs, _rounding.limit(site)):

@@ -124,9 +124,16 @@ class Options:
         object.__setattr__(self, "modes", tuple(dict.fromkeys(modes)))
 
 
-def parse_options(keywords: Mapping[str, Any]) -> Options:
+def parse_options(
+    keywords: Mapping[str, Any], entry: str = "", without: Sequence[str] = ()
+) -> Options:
+    """Validate the keywords of the entry point `entry`, which has no use for those in `without`."""
     known = [field.name for field in dataclasses.fields(Options)]
     for name in keywords:
+        if name in without:
+            raise UsageError(
+                f"{entry} does not take the option {name!r}. Leave it out, or use check."
+            )
         if name not in known:
             raise UsageError(
                 f"Unknown option {name!r}.{suggest(name, known)} "

@@ -30,14 +30,14 @@ class Precision:
         formula: Of operations in the gradient that could not be widened.
         literals: Of rounded constants that the function and its gradient do not share.
         reference: For each leaf, of operations in the function that could not be widened.
-        iterative: Whether the function is only as exact as a solver's stopping test.
+        iterative: Leaves whose effect is only as exact as a solver's stopping test.
     """
 
     native: np.dtype[Any]
     formula: np.dtype[Any]
     literals: np.dtype[Any]
     reference: tuple[np.dtype[Any], ...]
-    iterative: bool = False
+    iterative: frozenset[int] = frozenset()
 
 
 def coarsest(dtypes: Any) -> np.dtype[Any]:

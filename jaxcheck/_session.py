@@ -40,17 +40,23 @@ def environment(options: Options) -> Iterator[None]:
 
 
 class Session:
-    """One function under one set of options. Use it inside `environment`."""
+    """One function under one set of options. Use it inside `environment`.
+
+    Args:
+        shared: Programs by their text, through which sessions for equal functions compile once.
+    """
 
     def __init__(
         self,
         f: Callable[..., Any],
         options: Options,
+        shared: dict[str, TracedProgram] | None = None,
         differentiate: Differentiate = _tracing.reverse_mode,
     ) -> None:
         self._f = f
         self._options = options
         self._differentiate = differentiate
+        self._shared = shared
         self._lock = threading.RLock()
         # For each kind of arguments seen: a program, or the reason why there is none.
         self._traced: list[tuple[Arguments, TracedProgram | str]] = []
@@ -93,12 +99,20 @@ class Session:
                 trace = _tracing.trace(
                     self._call(arguments), self._differentiate, hold_fixed=hold_fixed
                 )
-                return TracedProgram(trace, self._options)
+                return self._program(trace)
             except UsageError:
                 raise
             except Exception as error:
                 reason = f"f cannot be traced ({type(error).__name__})"
         return reason
+
+    def _program(self, trace: _tracing.Trace) -> TracedProgram:
+        text = None if self._shared is None else trace.text()
+        if self._shared is None or text is None:
+            return TracedProgram(trace, self._options)
+        if text not in self._shared:
+            self._shared[text] = TracedProgram(trace, self._options)
+        return self._shared[text]
 
     def _call(self, arguments: Arguments) -> FlatCall:
         return FlatCall(self._f, arguments, has_aux=self._options.has_aux)

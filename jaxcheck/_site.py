@@ -44,6 +44,13 @@ class Site:
         return self.program.native(self.point, self.cotangent)
 
     @functools.cached_property
+    def plain_outputs(self) -> Arrays:
+        """The wide outputs of the function itself, where `wide` has those of its fwd rules."""
+        nowhere = np.zeros(1, np.int64)
+        self.probe.changes(0, None, nowhere, nowhere, np.zeros(1))
+        return next(iter(self.probe.bases.values()))
+
+    @functools.cached_property
     def size(self) -> float:
         """The weighted size of the outputs, which sets their rounding error."""
         return weighted_size(self.cotangent, self.wide.outputs)

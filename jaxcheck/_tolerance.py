@@ -13,8 +13,6 @@ from jaxcheck._site import Site, largest
 FORMULA_RTOL = 2e-7
 # Roundings allowed for float32 constants: library rules also truncate series at that precision.
 SINGLE_ROUNDINGS = 16
-# Roundings allowed, against the largest slope, for operations that could not be widened.
-NARROW_ROUNDINGS = 8
 # An implicit rule gives the slope of the exact solution, and the differences that of the iterate.
 SOLVER_RTOL = 1e-4
 SINGLE_EPSILON = epsilon(np.float32)
@@ -33,17 +31,22 @@ class Tolerance:
 
 def automatic_rtol(site: Site) -> float:
     precision = site.program.precision
-    unit = max(epsilon(precision.literals), epsilon(precision.formula))
-    return max(FORMULA_RTOL, unit * (SINGLE_ROUNDINGS if unit <= SINGLE_EPSILON else 1))
+    return max(
+        FORMULA_RTOL, roundings(max(epsilon(precision.literals), epsilon(precision.formula)))
+    )
+
+
+def roundings(unit: float) -> float:
+    """The relative error to allow in a dtype whose epsilon is `unit`."""
+    return unit * (SINGLE_ROUNDINGS if unit <= SINGLE_EPSILON else 1)
 
 
 def for_leaf(site: Site, leaf: int) -> Tolerance:
     options, precision = site.options, site.program.precision
     if options.rtol is not None:
         return Tolerance(options.rtol, options.atol or 0.0)
-    share = SOLVER_RTOL if precision.iterative else 0.0
+    share = SOLVER_RTOL if leaf in precision.iterative else 0.0
     if precision.formula != FLOAT64:
-        unit = epsilon(precision.formula)
-        share = max(share, unit * (NARROW_ROUNDINGS if unit <= SINGLE_EPSILON else 1))
+        share = max(share, roundings(epsilon(precision.formula)))
     floor = share * largest(site.wide.gradients[leaf])
     return Tolerance(automatic_rtol(site), max(floor, options.atol or 0.0))

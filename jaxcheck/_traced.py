@@ -59,6 +59,7 @@ class TracedProgram(Program):
             self.wide_pullback = self._retrace(widen, trace.pullback)
             self._wide = compile_guarded(functools.partial(_run_widened, self.wide_pullback))
             narrow_in_pullback = _lossy(widen, trace.pullback_dependence)
+        in_solvers = analysis.leaves_in_solvers(trace.function, trace.dependence)
         self.precision = Precision(
             native=native_dtype,
             formula=_rounding(narrow_in_pullback) if options.widen else native_dtype,
@@ -67,7 +68,7 @@ class TracedProgram(Program):
                 _rounding([eqn for eqn in narrow if trace.dependence.of(eqn) >> n & 1])
                 for n in range(len(self.leaves))
             ),
-            iterative=analysis.has_iterative_solve(trace.function, trace.dependence),
+            iterative=frozenset(n for n in range(len(self.leaves)) if in_solvers >> n & 1),
         )
         self._notes = _fallback_notes(narrow) if options.widen else []
 

@@ -72,17 +72,28 @@ class Trace:
 
     @functools.cached_property
     def dependence(self) -> Dependence:
-        return Dependence(self.function, self._masks)
+        return Dependence(self.function, self.masks)
 
     @functools.cached_property
     def pullback_dependence(self) -> Dependence:
-        return Dependence(self.pullback, self._masks + [-1] * len(self.outputs))
+        return Dependence(self.pullback, self.masks + [-1] * len(self.outputs))
 
     @property
-    def _masks(self) -> list[int]:
+    def masks(self) -> list[int]:
         return [0] * (len(self.avals) - len(self.leaves)) + [
             1 << n for n in range(len(self.leaves))
         ]
+
+    def text(self) -> str | None:
+        """Text that is equal only for traces that compute the same, if the jaxprs say it all."""
+        jaxprs = [self.function, self.pullback]
+        eqns = [eqn for jaxpr in jaxprs for eqn in structure.walk(jaxpr)]
+        jaxprs += [body for eqn in eqns for body in structure.bodies(eqn)]
+        if any(map(structure.constants, jaxprs)) or any(
+            e.primitive.name in structure.CALLBACKS for e in eqns
+        ):
+            return None
+        return f"{self.leaves} {self.function} {self.pullback}"
 
     def held(self, point: Point) -> list[Value]:
         """The inputs that come before the checked ones."""

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxcheck._jaxpr import structure
@@ -81,6 +81,29 @@ class Dependence:
             inputs = [*inputs[:constants], *after, *inputs[constants + carries :]]
 
 
+class Flow(Dependence):
+    """Dependence along paths that carry a derivative, with a bit of its own for marked equations."""
+
+    def __init__(self, jaxpr: Jaxpr, masks: Sequence[int], marks: Mapping[Equation, int]) -> None:
+        self._marks = marks
+        self._rule_depth = 0
+        super().__init__(jaxpr, masks)
+
+    def _through(self, eqn: Equation, inputs: list[int]) -> list[int]:
+        # Inside a rule a stopped value may get its derivative back, as in an implicit solve.
+        if eqn.primitive.name == "stop_gradient" and not self._rule_depth:
+            return [0]
+        is_rule = eqn.primitive.name in structure.RULES
+        self._rule_depth += is_rule
+        outputs = super()._through(eqn, inputs)
+        self._rule_depth -= is_rule
+        mark = self._marks.get(eqn, 0)
+        if is_rule and not self._rule_depth:
+            outputs = [mask | union(inputs) for mask in outputs]
+        pairs = zip(outputs, eqn.outvars, strict=True)
+        return [mask | mark if structure.is_inexact(var.aval) else 0 for mask, var in pairs]
+
+
 def union(masks: Iterable[int]) -> int:
     return functools.reduce(operator.or_, masks, 0)
 
@@ -153,11 +176,12 @@ def _seconds(eqn: Equation) -> float:
     return (touched + 1) * SECONDS_PER_ELEMENT + outputs * terms * SECONDS_PER_MULTIPLY_ADD
 
 
-def has_iterative_solve(jaxpr: Jaxpr, dependence: Dependence) -> bool:
-    """Whether a loop with a stopping test is differentiated by a rule, not step by step."""
-    return any(
-        eqn.primitive.name == "while" and dependence.of(eqn) and _stops_on_a_float(eqn)
+def leaves_in_solvers(jaxpr: Jaxpr, dependence: Dependence) -> int:
+    """A mask of the leaves that reach a loop which stops at a tolerance."""
+    return union(
+        dependence.of(eqn)
         for eqn in structure.walk(jaxpr)
+        if eqn.primitive.name == "while" and _stops_on_a_float(eqn)
     )
 
 

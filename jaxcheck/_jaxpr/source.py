@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import sysconfig
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,6 +14,9 @@ from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.structure import Equation
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
+_MACHINERY = re.compile(
+    r"(traceback_util|pjit|profiler|custom_derivatives|array_methods|ufunc_api|core|partial_eval|source_info_util|api|linear_util|api_util|util|loops|conditionals|ad_checkpoint|common)\.py$"
+)
 _JAXCHECK = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
@@ -78,18 +82,33 @@ def is_from_jax_library(eqn: Equation) -> bool:
     return False
 
 
-def library_function(eqn: Equation) -> str:
-    """The public library function, called by the user's line, that led to the operation."""
-    name = ""
-    for frame in _stack(eqn):
+def entry(nesting: Sequence[Equation]) -> tuple[Place, str]:
+    """The user's line that leads to an operation, and the library function that it calls.
+
+    Args:
+        nesting: The calls that enclose the operation, outermost first, and then the operation.
+            A library's jitted function is traced once, so only its caller knows the true line.
+    """
+    name, last = "", nesting[-1]
+    for eqn in reversed(nesting[:-1]):
+        if eqn.primitive.name != "jit":
+            continue
+        if not _origin(structure.opened(eqn.params["jaxpr"])).package:
+            break
+        name, last = eqn.params["name"].lstrip("_"), eqn
+    outermost = ""
+    for frame in _stack(last):
         if not frame.package:
             break
-        is_machinery = re.search(
-            r"(traceback_util|pjit|profiler|custom_derivatives)\.py$", frame.file or ""
-        )
-        if frame.function.isidentifier() and frame.function[0] != "_" and not is_machinery:
-            name = frame.function
-    return name
+        if re.fullmatch(r"[a-z]\w*", frame.function) and not _MACHINERY.search(frame.file or ""):
+            outermost = frame.function
+    return user_place(last), outermost or name
+
+
+def origin_key(eqn: Equation) -> Any:
+    """Equal for an operation and for the equations of its derivative."""
+    traceback = eqn.source_info.traceback
+    return traceback and tuple(zip(*traceback.raw_frames(), strict=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +119,7 @@ class Rule:
     function: Place
     derivative: Place
     forward: Place
+    arguments: tuple[str, ...]
 
 
 def rule(eqn: Equation) -> Rule:
@@ -112,7 +132,9 @@ def rule(eqn: Equation) -> Rule:
     if derivative.package == "jax" and function.package != "jax":
         # `defjvps` wraps the user's rules in a function of JAX's own.
         derivative = forward = dataclasses.replace(function, function="")
-    return Rule("custom_vjp" if is_vjp else "custom_jvp", function, derivative, forward)
+    names = structure.opened(eqn.params["call_jaxpr"]).debug_info.arg_names or ()
+    kind = "custom_vjp" if is_vjp else "custom_jvp"
+    return Rule(kind, function, derivative, forward, tuple(names))
 
 
 def _unwrap_equinox(eqn: Equation, *wrappers: Place) -> tuple[Place, ...]:

@@ -231,3 +231,14 @@ def safe_compiler_options() -> dict[str, Any]:
 
 def evaluate(jaxpr: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
     return list(core.jaxpr_as_fun(jaxpr)(*inputs))
+
+
+def is_plain_call(eqn: Equation) -> bool:
+    """Whether the equation is a call whose derivative is simply that of its body."""
+    return eqn.primitive.name in ("jit", "remat2", "checkpoint", "closed_call", "call", "cond")
+
+
+def is_elementwise(eqn: Equation) -> bool:
+    """Whether each output element depends only on the input elements in the same place."""
+    only_types = {"accuracy", "new_dtype", "out_dtype", "sharding", "weak_type", "y"}
+    return set(eqn.params) <= only_types and eqn.primitive.name not in ("cholesky", "lu", "geqrf")

@@ -1,0 +1,1 @@
+"""Saying why a check failed: which rule or operation, on which line."""

@@ -1,6 +1,7 @@
 """One check from start to end: every leaf of a program at one point."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -131,29 +132,30 @@ def is_linear(site: Site, second: Site, leaf: int) -> bool:
 def _judge_rounding(examination: Examination) -> None:
     """Among leaves whose formula is right, find those that the user's own run gets wrong."""
     site, findings = examination.site, examination.findings
-    dtype = site.program.precision.native
-    plain = None
+    plain = functools.cache(lambda: _plain(site))
     for leaf, finding in enumerate(findings):
         if not finding.verdict.ok:
             continue
         share = 0.0 if finding.is_zero else _rounding.ruin(site, leaf, site.native.gradients[leaf])
-        if share:
-            plain = plain or _plain(site)
-            wide = site.wide.gradients[leaf]
-            if largest(plain.gradients[leaf] - wide) <= _rounding.limit(
-                site
-            ) / PLAIN_MARGIN * largest(wide):
-                examination.miscompiled = True
-                why = "The formula and a plain run are right; this is the gradient under jit."
-                findings[leaf] = dataclasses.replace(
-                    finding.ruled(Verdict.WRONG, why), shows_native=True
-                )
-                continue
-        if share := share or _rounding.formula_ruin(finding):
-            why = f"has the right formula, but rounding in {dtype} puts it off by {_amount(share)}."
-            findings[leaf] = dataclasses.replace(
-                finding.ruled(Verdict.IMPRECISE, why), shows_native=True
+        if share and _rounding.is_step_choice(finding, share):
+            examination.notes.append(
+                "An adaptive solver takes other steps in float64, which moves the gradient by "
+                "percents. Its tolerance, not rounding, limits the gradient."
             )
+        elif share and _is_exact(site, leaf, plain()):
+            examination.miscompiled = True
+            why = "The formula and a plain run are right; this is the gradient under jit."
+            findings[leaf] = finding.ruled(Verdict.WRONG, why, shows_native=True)
+        elif share := share or _rounding.formula_ruin(finding):
+            dtype = site.program.precision.native
+            why = f"has the right formula, but rounding in {dtype} puts it off by {_amount(share)}."
+            findings[leaf] = finding.ruled(Verdict.IMPRECISE, why, shows_native=True)
+
+
+def _is_exact(site: Site, leaf: int, run: Pullback) -> bool:
+    wide = site.wide.gradients[leaf]
+    allowed = _rounding.limit(site) / PLAIN_MARGIN * largest(wide)
+    return bool(np.abs(run.gradients[leaf] - wide).max() <= allowed)
 
 
 def _plain(site: Site) -> Pullback:

@@ -1,6 +1,7 @@
 """From surveys to a verdict for one leaf."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -48,8 +49,8 @@ class Finding:
     stops: frozenset[Place] = frozenset()
     explanation: str = ""
 
-    def ruled(self, verdict: Verdict, explanation: str = "") -> "Finding":
-        return dataclasses.replace(self, verdict=verdict, explanation=explanation)
+    def ruled(self, verdict: Verdict, explanation: str = "", **changes: Any) -> "Finding":
+        return dataclasses.replace(self, verdict=verdict, explanation=explanation, **changes)
 
     def worst_line(self) -> tuple[Survey, int]:
         """The survey and the row that best show a mismatch."""

@@ -17,12 +17,14 @@ MOST_LISTED = 4
 
 def describe(analytic: Array, numeric: Array, allowed: Floats, wrong: Flags, inputs: Array) -> str:
     """How a gradient differs from the truth. All arrays have the shape of the leaf."""
-    if analytic.size > 1 and analytic.dtype.kind != "c" and not analytic.any():
+    if not analytic.any():
         return "has a gradient of all zeros, but the function depends on it."
     if analytic.dtype.kind == "c" and fits(analytic, np.conj(numeric), numeric, allowed):
         return "is the complex conjugate of the true gradient (JAX's is d/dx - i d/dy)."
     if words := relation(analytic, numeric, allowed):
         return f"is {words}{' in every element' if analytic.size > 1 else ''}."
+    if analytic.size == 1:
+        return "differs from the true gradient."
     if analytic.ndim > 1 and analytic.shape[-1] == analytic.shape[-2]:
         if fits(analytic, np.swapaxes(numeric, -1, -2), numeric, allowed):
             return "is the transpose of the true gradient."
@@ -60,7 +62,7 @@ def relation(analytic: Array, numeric: Array, allowed: Floats) -> str:
 
 def _extent(wrong: Flags, telling: Flags, inputs: Array) -> str:
     share = f"{wrong.sum():,} of {wrong.size:,} elements"
-    if wrong.sum() == 1 or wrong[telling].all() and telling.all():
+    if wrong.sum() == 1 or wrong.all():
         return f"in {share}"
     if inputs.dtype.kind != "c":
         for words, region in (

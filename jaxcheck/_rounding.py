@@ -43,6 +43,20 @@ def ruin(site: Site, leaf: int, native: Floats) -> float:
     return size(errors) / size(wide) if size(wide) else np.inf
 
 
+def is_step_choice(finding: Finding, share: float) -> bool:
+    """Whether the two gradients differ because an adaptive solver chose other steps for each.
+
+    The frozen step sizes come from an error estimate that rounding can dominate. The two runs
+    are then different approximations, and their values differ by more than rounding as well.
+    """
+    site = finding.site
+    if not finding.stops or finding.leaf not in site.program.precision.iterative:
+        return False
+    pairs = zip(site.native.outputs, site.wide.outputs, strict=True)
+    rounding = ROUNDINGS_FULL * epsilon(site.program.precision.native)
+    return share <= LIMIT_COARSER and any(largest(y - z) > rounding * largest(z) for y, z in pairs)
+
+
 def formula_ruin(finding: Finding) -> float:
     """The same for the wide gradient, whose own rounding was excused when it was judged."""
     survey = finding.survey

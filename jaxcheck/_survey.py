@@ -212,6 +212,8 @@ def _allow_for_rounding(site: Site, survey: Survey) -> None:
         rounding = largest(site.native.gradients[leaf] - wide) + epsilon(
             precision.native
         ) * largest(wide)
+        if leaf in precision.iterative:  # The native run may have taken other steps altogether.
+            rounding = epsilon(precision.native) * largest(wide)
         bounds = project(survey, np.full(wide.size, BEYOND_ROUNDING * rounding))
         if (survey.gaps > bounds)[survey.mismatched].any():
             return

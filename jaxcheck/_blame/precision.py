@@ -80,7 +80,7 @@ def _how(element: Element, terms: list[Any]) -> str:
             f"Nearly equal numbers cancel there ({listed} leave {trail.number(element.value)}). "
             "Rewrite it with expm1, log1p or a series, or compute it in a wider dtype."
         )
-    if abs(element.value) < jnp.finfo(dtype).tiny:
+    if abs(element.value) < jnp.finfo(dtype).tiny and all(terms):
         return f"The result underflows {dtype}. Scale the loss up, or use a wider dtype."
     if step.name in _SUMS:
         return f"Small terms are lost in a sum kept in {dtype}. Accumulate in a wider dtype."

@@ -113,7 +113,7 @@ class RuleChecker:
         session, results = Session(alone, options, self._programs), []
         for inputs in _sample(self._inputs[call.eqn], active):
             arguments = session.arguments(inputs)
-            _rename(arguments, call.rule.arguments, len(atoms))
+            _rename(arguments, call)
             results.append(session.examine(arguments))
             if is_faulty(results[-1]):
                 return results[-1]
@@ -141,13 +141,19 @@ def _sample(calls: list[Sequence[Value]], active: list[int]) -> list[Sequence[Va
     return [calls[n] for n in sorted(chosen)]
 
 
-def _rename(arguments: Arguments, names: tuple[str, ...], count: int) -> None:
+def _rename(arguments: Arguments, call: RuleCall) -> None:
     """Give the flat inputs the names of the decorated function's parameters."""
-    names = ("",) * (count - len(names)) + names
     arguments.leaves = [
-        dataclasses.replace(leaf, name=names[position] or leaf.name)
+        dataclasses.replace(leaf, name=_input_name(call, position))
         for leaf, position in zip(arguments.leaves, arguments.checked, strict=True)
     ]
+
+
+def _input_name(call: RuleCall, position: int) -> str:
+    constants, names = call.eqn.params["num_consts"], call.rule.arguments
+    is_named = len(call.eqn.invars) - constants <= len(names)
+    name = names[position - len(call.eqn.invars)] if is_named else ""
+    return name if name and not name.startswith("args[") else f"argument {position - constants}"
 
 
 def blame(examination: Examination) -> list[Culprit]:
@@ -209,7 +215,8 @@ def culprit(call: RuleCall, result: Examination) -> Culprit:
     place = rule.forward if result.changed_outputs else rule.derivative
     label = "fwd rule" if result.changed_outputs and rule.kind == "custom_vjp" else "rule"
     named = f"{place.function} " if place.function else ""
-    text = f"the {rule.kind} {label} {named}({place}) of {call.name}, called at {call.site}. "
+    text = f"the {rule.kind} {label} {named}({place}) of {call.name}"
+    text += f", called at {call.site}. " if call.site.file else ". "
     if result.changed_outputs:
         text += f"The value that it returns differs from that of {call.name} itself."
     else:
@@ -237,6 +244,14 @@ def _cotangent_fault(finding: Finding) -> str:
     second = site.reweighted(_examine.SECOND_WEIGHT).wide.gradients[leaf] / _examine.SECOND_WEIGHT
     if largest(second - gradient) > NONLINEAR * largest(gradient):
         return "it is not linear in its cotangent."
+    if site.program.leaves[leaf].is_complex and any(map(np.iscomplexobj, site.cotangent)):
+        # A complex cotangent mixes with a conjugated derivative, and hides the pattern.
+        real = [weights.real.astype(weights.dtype) for weights in site.cotangent]
+        again = judge_formula(dataclasses.replace(site, cotangent=real), leaf)
+        if again.verdict == Verdict.WRONG:
+            return f"{site.program.leaves[leaf].name} {_describe.pattern(again, [])}"
+        if again.verdict.ok:
+            return "it is right only for real cotangents, as if it conjugated them."
     outputs = range(len(site.cotangent))
     for n in outputs if len(outputs) > 1 else ():
         if not keeping({n}).wide.gradients[leaf].any():

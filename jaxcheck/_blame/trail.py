@@ -104,7 +104,8 @@ class Operation:
 
     def __str__(self) -> str:
         if self.rule and self.is_derivative:
-            return f"the {self.rule.kind} rule ({self.rule.derivative}) of {self.name}, called at {self.place}"
+            called = f", called at {self.place}" if self.place.file else ""
+            return f"the {self.rule.kind} rule ({self.rule.derivative}) of {self.name}{called}"
         return f"{'the derivative of ' if self.is_derivative else ''}{self.name} at {self.place}"
 
     def culprit(self, explanation: str) -> Culprit:
@@ -135,6 +136,8 @@ class Names:
         name = rule.function.function if rule else _FAMILIAR.get(name, name)
         place, within = source.entry(step.nesting)
         is_derivative = bool(candidates) and not is_same
+        if within and step.name == "add_any":  # A sum of cotangents belongs to no one operation.
+            name = within
         return Operation(name, is_derivative, "" if within in name else within, place, rule)
 
 

@@ -54,7 +54,7 @@ def _stack(eqn: Equation) -> list[Place]:
     for frame in traceback.frames if traceback else ():
         if frame.file_name.startswith(_JAXCHECK):
             break
-        stack.append(Place(frame.function_name, frame.file_name, frame.line_num))
+        stack.append(Place(frame.function_name.rpartition("<locals>.")[2], frame.file_name, frame.line_num))
     return stack
 
 
@@ -132,7 +132,8 @@ def rule(eqn: Equation) -> Rule:
     if derivative.package == "jax" and function.package != "jax":
         # `defjvps` wraps the user's rules in a function of JAX's own.
         derivative = forward = dataclasses.replace(function, function="")
-    names = structure.opened(eqn.params["call_jaxpr"]).debug_info.arg_names or ()
+    named = eqn.params["fwd_jaxpr_thunk"] if is_vjp else structure.opened(eqn.params["call_jaxpr"])
+    names = getattr(named.debug_info, "arg_names", None) or ()
     kind = "custom_vjp" if is_vjp else "custom_jvp"
     return Rule(kind, function, derivative, forward, tuple(names))
 

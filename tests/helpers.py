@@ -1,0 +1,57 @@
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def randn(*shape, seed=0, scale=1.0, dtype="float32"):
+    return jnp.asarray(scale * np.random.default_rng(seed).standard_normal(shape), dtype)
+
+
+def array(*values, dtype="float32"):
+    return jnp.asarray(values, dtype)
+
+
+def with_rule(function, backward):
+    """`function` with the custom VJP `backward(cotangent, *args)`."""
+    op = jax.custom_vjp(function)
+
+    def bwd(args, cotangent):
+        gradients = backward(cotangent, *args)
+        return gradients if isinstance(gradients, tuple) else (gradients,)
+
+    op.defvjp(lambda *args: (function(*args), args), bwd)
+    return op
+
+
+def distorted(function, distort):
+    """`function`, with its true gradient for the first argument passed through `distort`."""
+
+    def backward(cotangent, *args):
+        first, *rest = jax.vjp(function, *args)[1](cotangent)
+        return (distort(first, args[0]).astype(first.dtype), *rest)
+
+    return with_rule(function, backward)
+
+
+def scaled(function, factor):
+    return distorted(function, lambda gradient, x: factor * gradient)
+
+
+def wave(x):
+    return jnp.sin(x)
+
+
+def line_of(function, text):
+    lines, first = inspect.getsourcelines(function)
+    return first + next(n for n, line in enumerate(lines) if text in line)
+
+
+def verdicts(report):
+    return {leaf.name: str(leaf.verdict) for leaf in report.leaves}
+
+
+def flat(report):
+    """The report's text without its line breaks."""
+    return " ".join(str(report).split())

@@ -1,0 +1,69 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxcheck
+from tests.helpers import array, flat, randn, scaled, verdicts, wave, with_rule
+
+
+def test_two_ways_to_write_one_function_agree(dtype):
+    def by_hand(x, shift):
+        e = jnp.exp(x + shift - x.max())
+        return {"p": e / e.sum(), "third": x / 3}
+
+    def reference(x, shift):
+        return {"p": jax.nn.softmax(x), "third": x * (1 / 3)}
+
+    report = jaxcheck.compare(by_hand, reference, randn(5, dtype=dtype), randn(1, dtype=dtype))
+    assert verdicts(report) == dict.fromkeys(["x", "shift", "output/p", "output/third"], "pass")
+
+
+def test_differences_say_which_side_is_off():
+    bad = scaled(wave, 1.01)
+    report = jaxcheck.compare(bad, wave, randn(4))
+    assert verdicts(report) == {"x": "wrong", "output": "pass"}
+    assert "say that f is off" in flat(report) and report.culprits[0].name == "wave"
+    assert "say that the reference is off" in flat(jaxcheck.compare(wave, bad, randn(4)))
+    assert "both are off" in flat(jaxcheck.compare(scaled(wave, 2.0), bad, randn(4)))
+
+
+def test_different_functions_are_told_apart():
+    assert "the functions differ" in flat(jaxcheck.compare(wave, jnp.tanh, randn(4)))
+    report = jaxcheck.compare(lambda x: wave(x) + 1e-3, wave, randn(4))
+    assert verdicts(report) == {"x": "pass", "output": "wrong"}
+    assert jaxcheck.compare(lambda x: wave(x) + 1e-3, wave, randn(4), atol=2e-3).ok
+
+
+def test_the_function_is_compared_as_well_as_its_fwd_rule():
+    op = jax.custom_vjp(lambda x: jnp.sin(x) + 1)
+    op.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (g * jnp.cos(x),))
+    assert jaxcheck.compare(op, wave, randn(3)).verdict == "wrong"
+
+
+def test_the_output_that_carries_the_fault_is_named():
+    def pair(x):
+        return jnp.sin(x), x * x
+
+    op = with_rule(pair, lambda g, x: g[0] * jnp.cos(x) + g[1] * x)
+    assert "only through output/1" in flat(jaxcheck.compare(op, pair, randn(3)))
+
+
+def test_an_ignored_cotangent_shows():
+    op = with_rule(lambda x: jnp.sum(x * x), lambda g, x: 2 * x)
+    assert jaxcheck.compare(op, lambda x: jnp.sum(x * x), randn(3)).verdict == "wrong"
+
+
+def test_other_choices_at_a_kink_are_accepted():
+    report = jaxcheck.compare(jax.nn.relu, lambda x: jnp.maximum(x, 0), array(0, 1))
+    assert report.verdict == "nonsmooth"
+
+
+def test_nan_and_lost_precision_are_not_agreement():
+    assert jaxcheck.compare(jnp.sqrt, jnp.sqrt, 0.0).verdict == "nonfinite"
+    report = jaxcheck.compare(lambda x: (jnp.exp(x) - 1) / x, lambda x: jnp.expm1(x) / x, 1e-4)
+    assert report.verdict == "imprecise"
+
+
+def test_outputs_must_match():
+    with pytest.raises(jaxcheck.UsageError, match=r"float32\[3\].*float32\[\]"):
+        jaxcheck.compare(wave, jnp.sum, randn(3))

@@ -1,15 +1,20 @@
 """Check the gradient of any JAX function, with no tuning."""
 
+from jaxcheck._arrays import compare_gradients
 from jaxcheck._check import Checker, assert_grads, check
 from jaxcheck._compare import compare
+from jaxcheck._dense import check_hessian, check_jacobian
+from jaxcheck._dropin import check_grads
 from jaxcheck._errors import GradientError, UsageError
+from jaxcheck._numerical import numerical_grad
 from jaxcheck._options import Options
-from jaxcheck._report import Culprit, LeafReport, Mismatch, Report, Verdict
+from jaxcheck._report import Culprit, Estimate, LeafReport, Mismatch, Report, Verdict
 from jaxcheck._rules import check_rules
 
 __all__ = [
     "Checker",
     "Culprit",
+    "Estimate",
     "GradientError",
     "LeafReport",
     "Mismatch",
@@ -19,6 +24,11 @@ __all__ = [
     "Verdict",
     "assert_grads",
     "check",
+    "check_grads",
+    "check_hessian",
+    "check_jacobian",
     "check_rules",
     "compare",
+    "compare_gradients",
+    "numerical_grad",
 ]

@@ -24,7 +24,11 @@ class Point:
 
 
 class Arguments:
-    """One call's arguments: checked leaves, fixed arrays, and static values such as strings."""
+    """One call's arguments: checked leaves, fixed arrays, and static values such as strings.
+
+    Args:
+        canonical: Whether dtypes are as JAX would see them. If not, the function is NumPy code.
+    """
 
     def __init__(
         self,
@@ -39,6 +43,8 @@ class Arguments:
             raise UsageError(f"f must be a function, not {type(f).__name__}. Call check(f, *args).")
         self.tree = _leaves.call_tree(args, kwargs)
         self.count = len(args)
+        self.canonical = canonical
+        self._wrt = wrt
         items = [item for item in self.tree.items if item.path[0].idx < len(args)]
         roots = _leaves.argument_names(f, len(args))
         names = [_leaves.name_of(roots[item.path[0].idx], item.path[1:]) for item in items]
@@ -70,6 +76,16 @@ class Arguments:
         *args, kwargs = self.tree.rebuild(values)
         return args, kwargs
 
+    def take(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
+        """The checked and the fixed arrays of another call with the same structure."""
+        items = _leaves.flatten((*args, dict(kwargs))).items
+        return [items[n].value for n in self.checked], [items[n].value for n in self.fixed]
+
+    def like(
+        self, f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> "Arguments":
+        return Arguments(f, args, wrt=self._wrt, kwargs=kwargs, canonical=self.canonical)
+
     def traces_like(self, other: "Arguments") -> bool:
         """Whether a trace made for `other` also serves these arguments."""
         if self.checked != other.checked or self.fixed != other.fixed:
@@ -81,6 +97,11 @@ class Arguments:
             == list(map(_type, other.originals(arrays)))
             and all(map(_equal, self._static, other._static))
         )
+
+
+def copied(values: Sequence[Any]) -> list[Any]:
+    """Arrays that a function may donate or write into."""
+    return [x.copy() if isinstance(x, np.ndarray | jax.Array) else x for x in values]
 
 
 def _type(array: Any) -> Any:

@@ -1,12 +1,14 @@
 """The main entry points: `check`, `assert_grads` and `Checker`."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
-from jaxcheck import _summary
-from jaxcheck._blame.diagnose import diagnose
-from jaxcheck._errors import GradientError
-from jaxcheck._options import OptionKeywords, parse_options
+from jaxcheck._arguments import Arguments
+from jaxcheck._derivative import Given
+from jaxcheck._errors import GradientError, UsageError
+from jaxcheck._modes import Compositions
+from jaxcheck._options import OptionKeywords, Options, parse_options
 from jaxcheck._report import Report
 from jaxcheck._session import Session, environment
 
@@ -33,13 +35,13 @@ class Checker:
         self, f: Callable[..., Any], /, *example_args: Any, **options: Unpack[OptionKeywords]
     ) -> None:
         self._options = parse_options(options)
-        self._session = Session(f, self._options)
         with environment(self._options):
-            self._session.traced(self._session.arguments(example_args))
+            self._session, self._compositions, arguments = _prepare(f, example_args, self._options)
+            self._session.traced(arguments)
 
     def __call__(self, *args: Any) -> Report:
         with environment(self._options):
-            return _run(self._session, args)
+            return self._compositions.check(self._session.arguments(args))
 
 
 def check(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords]) -> Report:
@@ -64,7 +66,8 @@ def check(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords
     """
     parsed = parse_options(options)
     with environment(parsed):
-        return _run(Session(f, parsed), args)
+        _, compositions, arguments = _prepare(f, args, parsed)
+        return compositions.check(arguments)
 
 
 def assert_grads(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords]) -> Report:
@@ -76,6 +79,23 @@ def assert_grads(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionK
     return report
 
 
-def _run(session: Session, args: Sequence[Any]) -> Report:
-    examination = session.examine(session.arguments(args))
-    return _summary.report(examination, diagnose(examination))
+def _prepare(
+    f: Callable[..., Any], args: Sequence[Any], options: Options
+) -> tuple[Session, Compositions, Arguments]:
+    if options.grad is None:
+        session = Session(f, options)
+        return session, Compositions(f, session, options), session.arguments(args)
+    is_summed = isinstance(options.cotangent, str)
+    if not is_summed or options.order != 1 or options.modes != ("rev",):
+        raise UsageError(
+            "grad is the gradient of the summed outputs, so it takes no cotangent, modes or order. "
+            "Leave them out, or use check_jacobian or check_hessian."
+        )
+    given, options = Given(options.grad, "grad"), dataclasses.replace(options, cotangent="ones")
+    arguments = Session(f, options, given).arguments(args)
+    if options.wrt is None and len(args) > 1:
+        originals = arguments.originals(arguments.checked), arguments.originals(arguments.fixed)
+        if type(given.evaluate(arguments, *originals)) is not tuple:
+            options = dataclasses.replace(options, wrt=0)  # Like jax.grad, it covers the first.
+    session = Session(f, options, given)
+    return session, Compositions(f, session, options), session.arguments(args)

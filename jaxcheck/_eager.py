@@ -12,6 +12,8 @@ import numpy as np
 
 from jaxcheck import _progress
 from jaxcheck._arguments import Point
+from jaxcheck._call import FlatCall
+from jaxcheck._derivative import Derivative
 from jaxcheck._jaxpr import structure
 from jaxcheck._leaves import Floats
 from jaxcheck._program import (
@@ -27,7 +29,6 @@ from jaxcheck._program import (
     weighted_size,
     weighted_sum,
 )
-from jaxcheck._tracing import Differentiate, FlatCall
 
 SECONDS_PER_CALL = 1e-3
 SECONDS_PER_COORDINATE = 2e-8
@@ -42,16 +43,15 @@ class EagerProgram(Program):
     it gives the same outputs: random draws, for one, change with the dtype.
     """
 
-    def __init__(
-        self, call: FlatCall, differentiate: Differentiate, point: Point, reason: str
-    ) -> None:
+    def __init__(self, call: FlatCall, derivative: Derivative, point: Point, reason: str) -> None:
         self._call = call
-        self._differentiate = differentiate
+        self.derivative = derivative
         self._reason = reason
         self._is_wide = False
         self.leaves = call.arguments.leaves
         self.seconds = SECONDS_PER_CALL + SECONDS_PER_COORDINATE * sum(x.size for x in point.values)
-        self._describe_outputs(point)
+        call.describe(*self._inputs(point))
+        self.outputs = call.outputs
         native = coarsest(leaf.dtype for leaf in (*self.leaves, *self.outputs))
         self.precision = Precision(native, native, native, (native,) * len(self.leaves))
         self._narrow: EagerProgram | None = None
@@ -103,22 +103,18 @@ class EagerProgram(Program):
         with self._setting():
             return as_wide([item.value for item in self._call.items(*self._inputs(point))])
 
-    def _describe_outputs(self, point: Point) -> None:
-        # Under autodiff, so that a function that JAX cannot differentiate raises JAX's own error.
-        checked, fixed = self._inputs(point)
-        jax.vjp(lambda *arrays: self._call(arrays, fixed), *checked)
-        self.outputs = self._call.outputs
-
     def _pull_back(
         self, checked: list[Any], fixed: list[Any], cotangent: Arrays
     ) -> tuple[Any, Any]:
-        def function(*arrays: Any) -> list[Any]:
-            outputs = [jnp.asarray(item.value) for item in self._call.items(arrays, fixed)]
+        arrays = jnp if self._call.arguments.canonical else np
+
+        def function(*inputs: Any) -> list[Any]:
+            outputs = [arrays.asarray(item.value) for item in self._call.items(inputs, fixed)]
             return [y.astype(c.dtype) for y, c in zip(outputs, weights, strict=True)]
 
         pairs = zip(cotangent, self.outputs, strict=True)
-        weights = [jnp.asarray(c if self._is_wide else c.astype(y.dtype)) for c, y in pairs]
-        results = self._differentiate(function, checked, weights)
+        weights = [arrays.asarray(c if self._is_wide else c.astype(y.dtype)) for c, y in pairs]
+        results = self.derivative.pull_back(function, self._call, checked, fixed, weights)
         return results[: len(weights)], results[len(weights) :]
 
     def _inputs(self, point: Point) -> tuple[list[Any], list[Any]]:
@@ -138,6 +134,8 @@ class EagerProgram(Program):
         return checked, fixed
 
     def _like(self, original: Any, array: Any) -> Any:
+        if not self._call.arguments.canonical:  # NumPy code gets what it was given.
+            return array.item() if type(original) in (float, complex) else array.copy()
         if type(original) in (float, complex):
             return jnp.asarray(array.item())  # Weakly typed, as the original would be.
         is_spread = isinstance(original, jax.Array) and len(original.devices()) > 1

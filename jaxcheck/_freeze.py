@@ -90,5 +90,6 @@ def stop_places(program: TracedProgram) -> dict[Place, int]:
         leaves = program.trace.dependence.of(eqn)
         if eqn.primitive.name == "stop_gradient" and leaves and not source.is_from_jax_library(eqn):
             place = source.place(eqn)
-            places[place] = places.get(place, 0) | leaves
+            if program.freezable is None or place in program.freezable:
+                places[place] = places.get(place, 0) | leaves
     return places

@@ -5,6 +5,7 @@ first. NaN marks a step that was not taken or that left the function's domain.
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,7 +55,7 @@ class Reading:
     plain_errors: Floats
 
 
-def read(ladder: Ladder) -> Reading:
+def read(ladder: Ladder, extrapolations: int = 2) -> Reading:
     steps, up, down = ladder.steps, _finite(ladder.up), _finite(ladder.down)
     rounding = ladder.rounding / steps
     central = (up - down) / (2 * steps)
@@ -65,7 +66,7 @@ def read(ladder: Ladder) -> Reading:
     # A step that spans a kink gives a steady but wrong slope, off by up to half the gap.
     spanned = np.nan_to_num(np.maximum(np.abs(gaps) - gap_errors, 0))
 
-    slopes, errors = _extrapolate(central, steps, (2, 4), rounding)
+    slopes, errors = _extrapolate(central, steps, range(2, 2 * extrapolations + 1, 2), rounding)
     one_sided = np.isnan(central).all(axis=1)
     if one_sided.any():  # At the edge of the domain.
         forward = np.where(np.isnan(up).all(axis=1, keepdims=True), -down, up) / steps
@@ -92,7 +93,7 @@ def _finite(values: Floats) -> Floats:
 
 
 def _extrapolate(
-    quotients: Floats, steps: Floats, powers: tuple[int, ...], rounding: Floats
+    quotients: Floats, steps: Floats, powers: Sequence[int], rounding: Floats
 ) -> tuple[Floats, Floats]:
     """For each step, the best of the quotient and its Richardson extrapolations, with its error.
 

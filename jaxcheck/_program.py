@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxcheck._arguments import Point
+from jaxcheck._derivative import Derivative
 from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._leaves import Floats, Leaf
 
@@ -82,6 +83,7 @@ class Program(abc.ABC):
         unused: Leaves on which no output can depend.
     """
 
+    derivative: Derivative
     leaves: list[Leaf]
     outputs: list[Leaf]
     precision: Precision

@@ -141,6 +141,19 @@ class Report:
         return data
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Estimate:
+    """A gradient from finite differences alone, as float64 or complex128 NumPy arrays.
+
+    Attributes:
+        value: The gradient, shaped like the tuple of arguments, with None at leaves held fixed.
+        error: A bound on the error of each element. At a kink it reaches both one-sided slopes.
+    """
+
+    value: tuple[Any, ...]
+    error: tuple[Any, ...]
+
+
 def _jsonable(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         fields = (field.name for field in dataclasses.fields(value) if field.repr)

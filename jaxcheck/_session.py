@@ -1,22 +1,25 @@
 """Choosing how to evaluate a function, and keeping what was compiled for the next call."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxcheck import _progress, _tracing
-from jaxcheck._arguments import Arguments
+from jaxcheck._arguments import Arguments, copied
+from jaxcheck._call import FlatCall
+from jaxcheck._derivative import Derivative, Reverse
 from jaxcheck._eager import EagerProgram
 from jaxcheck._errors import UsageError
 from jaxcheck._examine import Examination, examine
+from jaxcheck._jaxpr.source import Place
 from jaxcheck._options import Options, find_device
 from jaxcheck._program import Program, ReplayError
 from jaxcheck._traced import TracedProgram
-from jaxcheck._tracing import Differentiate, FlatCall
 
 PROGRAMS_KEPT = 8
 
@@ -43,26 +46,45 @@ class Session:
     """One function under one set of options. Use it inside `environment`.
 
     Args:
+        derivative: The derivative under test; by default, reverse mode.
         shared: Programs by their text, through which sessions for equal functions compile once.
+        freezable: The calls of `stop_gradient` that may count as deliberate; by default, all.
     """
 
     def __init__(
         self,
         f: Callable[..., Any],
         options: Options,
+        derivative: Derivative | None = None,
+        *,
         shared: dict[str, TracedProgram] | None = None,
-        differentiate: Differentiate = _tracing.reverse_mode,
+        freezable: Collection[Place] | None = None,
     ) -> None:
         self._f = f
         self._options = options
-        self._differentiate = differentiate
+        self._derivative = derivative or Reverse()
         self._shared = shared
+        self._freezable = freezable
         self._lock = threading.RLock()
         # For each kind of arguments seen: a program, or the reason why there is none.
         self._traced: list[tuple[Arguments, TracedProgram | str]] = []
 
     def arguments(self, args: Sequence[Any]) -> Arguments:
-        return Arguments(self._f, args, wrt=self._options.wrt, kwargs=self._options.kwargs)
+        build = functools.partial(
+            Arguments, self._f, args, wrt=self._options.wrt, kwargs=self._options.kwargs
+        )
+        arguments = build()
+        checked = arguments.originals(arguments.checked)
+        if self._derivative.is_autodiff or any(isinstance(x, jax.Array) for x in checked):
+            return arguments
+        # NumPy code works in float64 whatever JAX's setting, and shows itself by its result.
+        try:
+            items = self._call(arguments).items(
+                copied(checked), copied(arguments.originals(arguments.fixed))
+            )
+        except AttributeError:  # It may use `x.at`; any other error will come again.
+            return arguments
+        return build(canonical=any(isinstance(item.value, jax.Array) for item in items))
 
     def examine(self, arguments: Arguments) -> Examination:
         return self.use(
@@ -79,10 +101,12 @@ class Session:
                 traced = f"The traced function could not be run ({_first_line(str(error))})"
         # Outside the handler, so that an error from the user's function reaches them alone.
         point = arguments.point()
-        eager = EagerProgram(self._call(arguments), self._differentiate, point, traced)
+        eager = EagerProgram(self._call(arguments), self._derivative, point, traced)
         return job(eager.widened(point) if self._options.widen else eager)
 
     def traced(self, arguments: Arguments) -> TracedProgram | str:
+        if not arguments.canonical:
+            return "f is not JAX code"
         with self._lock:
             for seen, program in self._traced:
                 if arguments.traces_like(seen):
@@ -97,7 +121,7 @@ class Session:
         for hold_fixed in (False, True)[: 1 + bool(arguments.fixed)]:
             try:
                 trace = _tracing.trace(
-                    self._call(arguments), self._differentiate, hold_fixed=hold_fixed
+                    self._call(arguments), self._derivative, hold_fixed=hold_fixed
                 )
                 return self._program(trace)
             except UsageError:
@@ -109,10 +133,12 @@ class Session:
     def _program(self, trace: _tracing.Trace) -> TracedProgram:
         text = None if self._shared is None else trace.text()
         if self._shared is None or text is None:
-            return TracedProgram(trace, self._options)
-        if text not in self._shared:
-            self._shared[text] = TracedProgram(trace, self._options)
-        return self._shared[text]
+            # A hand-written derivative owes nothing to stop_gradient or to custom rules.
+            freezable = self._freezable if self._derivative.is_autodiff else ()
+            return TracedProgram(trace, self._options, freezable)
+        if (known := self._shared.get(text)) is None:
+            known = self._shared[text] = TracedProgram(trace, self._options)
+        return known.closing_over(trace.closure)
 
     def _call(self, arguments: Arguments) -> FlatCall:
         return FlatCall(self._f, arguments, has_aux=self._options.has_aux)

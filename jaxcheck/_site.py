@@ -27,6 +27,7 @@ class Site:
 
     Attributes:
         weight: The factor between this cotangent and the one in whose terms results are reported.
+        fine: Whether slopes are wanted for their own sake, to as many digits as can be had.
     """
 
     program: Program
@@ -34,6 +35,7 @@ class Site:
     cotangent: Arrays
     options: Options
     weight: float = 1.0
+    fine: bool = False
 
     @functools.cached_property
     def wide(self) -> Pullback:
@@ -46,14 +48,15 @@ class Site:
     @functools.cached_property
     def plain_outputs(self) -> Arrays:
         """The wide outputs of the function itself, where `wide` has those of its fwd rules."""
-        nowhere = np.zeros(1, np.int64)
-        self.probe.changes(0, None, nowhere, nowhere, np.zeros(1))
+        if not self.probe.bases:
+            nowhere = np.zeros(1, np.int64)
+            self.probe.changes(0, None, nowhere, nowhere, np.zeros(1))
         return next(iter(self.probe.bases.values()))
 
     @functools.cached_property
     def size(self) -> float:
         """The weighted size of the outputs, which sets their rounding error."""
-        return weighted_size(self.cotangent, self.wide.outputs)
+        return weighted_size(self.cotangent, self.plain_outputs if self.fine else self.wide.outputs)
 
     @functools.cached_property
     def probe(self) -> Probe:
@@ -74,6 +77,8 @@ class Site:
     @functools.cached_property
     def evaluations(self) -> list[int]:
         """How many evaluations each leaf needs if nothing is amiss."""
+        if self.fine:
+            return [2 * LADDER_EVALUATIONS * x.size for x in self.point.values]
         return list(map(_evaluations, self.methods, (x.size for x in self.point.values)))
 
     @functools.cached_property

@@ -15,6 +15,8 @@ from jaxcheck._site import Site, largest
 # Ratios between steps. Not powers of two, which fall into step with periodic functions and with
 # rounding. A narrow dtype leaves a short range of useful steps, so they lie closer together.
 WIDE_RATIO, NARROW_RATIO = 3.7, 1.9
+# Two extrapolations are enough for a verdict. More, over closer steps, give the last digits.
+EXTRAPOLATIONS, FINE_EXTRAPOLATIONS = 2, 6
 # The usual range of steps, as shares of a coordinate's scale.
 LONGEST_STEP, SHORTEST_STEP = 0.31, 1e-10
 # The full range goes down to a few units in the last place, or this far when the coordinate is 0.
@@ -173,14 +175,15 @@ def _climb(
         size + changes + _magnitudes(site, lines)[:, None] * np.nan_to_num(slope_sizes)
     )
     ladder = _ladder.Ladder(steps, up, down, rounding)
-    reading = _ladder.read(ladder)
+    extrapolations = FINE_EXTRAPOLATIONS if site.fine else EXTRAPOLATIONS
+    reading = _ladder.read(ladder, extrapolations)
     noise: float | None = 0.0
     if full and reading.contested.any():
         # Short steps can vanish in a sum such as x + 1000, and then look perfectly converged.
         noise = site.rounding_noise
         extra = np.where(reading.contested, noise or 0.0, 0.0)[:, None]
         ladder = dataclasses.replace(ladder, rounding=rounding + extra)
-        reading = _ladder.read(ladder)
+        reading = _ladder.read(ladder, extrapolations)
 
     floor = unit * size[:, 0] / REACH
     error = np.maximum(reading.error, floor / np.maximum(lines.scales, 1))
@@ -225,7 +228,7 @@ def _magnitudes(site: Site, lines: Lines) -> Floats:
 def _steps(site: Site, lines: Lines, *, full: bool) -> Floats:
     dtype = site.program.precision.reference[lines.leaf]
     ratio, resolution = (
-        WIDE_RATIO if dtype == FLOAT64 else NARROW_RATIO,
+        WIDE_RATIO if dtype == FLOAT64 and not site.fine else NARROW_RATIO,
         FEWEST_ULPS * epsilon(dtype),
     )
     longest = LONGEST_STEP * lines.scales

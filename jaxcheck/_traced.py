@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -37,8 +37,12 @@ class TracedProgram(Program):
 
     is_traced = True
 
-    def __init__(self, trace: Trace, options: Options) -> None:
+    def __init__(
+        self, trace: Trace, options: Options, freezable: Collection[source.Place] | None = None
+    ) -> None:
         self.trace = trace
+        self.freezable = freezable
+        self.derivative = trace.derivative
         self.leaves, self.outputs = trace.leaves, trace.outputs
         self.frozen_places: frozenset[source.Place] = frozenset()
         self._options = options
@@ -109,6 +113,13 @@ class TracedProgram(Program):
     def frozen(self, places: frozenset[source.Place]) -> "TracedProgram":
         """The same program, whose differences hold the values stopped at `places` constant."""
         return self._variant(places, sequential=False)
+
+    def closing_over(self, closure: list[Value]) -> "TracedProgram":
+        """The same compiled program, for other values of the arrays that it closes over."""
+        program = copy.copy(self)
+        program.trace, program._variants = copy.copy(self.trace), {}
+        object.__setattr__(program.trace, "closure", closure)
+        return program
 
     def wide_inputs(self, point: Point) -> list[Value]:
         checked = [leaf.unflatten(x) for leaf, x in zip(self.leaves, point.values, strict=True)]

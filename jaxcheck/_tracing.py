@@ -6,48 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxcheck import _leaves
-from jaxcheck._arguments import Arguments, Point
+from jaxcheck._arguments import Point
+from jaxcheck._call import FlatCall
+from jaxcheck._derivative import Derivative
 from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.analysis import Dependence
 from jaxcheck._jaxpr.replay import Replay
 from jaxcheck._jaxpr.structure import Jaxpr, Value
 from jaxcheck._leaves import Leaf
-
-# Takes the checked arrays and the fixed ones, and returns the float outputs.
-FlatFunction = Callable[[Sequence[Value], Sequence[Value]], list[Value]]
-# Takes a function of the checked arrays, those arrays and a cotangent; returns outputs and gradients.
-Differentiate = Callable[[Callable[..., list[Value]], list[Value], list[Value]], list[Value]]
-
-
-def reverse_mode(
-    function: Callable[..., list[Value]], checked: list[Value], cotangent: list[Value]
-) -> list[Value]:
-    outputs, pull_back = jax.vjp(function, *checked)
-    return [*outputs, *pull_back(cotangent)]
-
-
-class FlatCall:
-    """The user's function as a `FlatFunction`. It remembers the outputs of its latest call."""
-
-    outputs: list[Leaf]
-
-    def __init__(self, f: Callable[..., Any], arguments: Arguments, *, has_aux: bool) -> None:
-        self._f = f
-        self.arguments = arguments
-        self._has_aux = has_aux
-
-    def items(self, checked: Sequence[Value], fixed: Sequence[Value]) -> list[_leaves.Item]:
-        args, kwargs = self.arguments.build(checked, fixed)
-        return _leaves.float_outputs(self._f(*args, **kwargs), has_aux=self._has_aux)
-
-    def __call__(self, checked: Sequence[Value], fixed: Sequence[Value]) -> list[Value]:
-        items = self.items(checked, fixed)
-        self.outputs = [item.as_leaf(_leaves.name_of("output", item.path)) for item in items]
-        return [jnp.asarray(item.value) for item in items]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +37,7 @@ class Trace:
     closure: list[Value]
     avals: list[Any]
     holds_fixed: bool
+    derivative: Derivative
 
     @functools.cached_property
     def dependence(self) -> Dependence:
@@ -86,14 +55,11 @@ class Trace:
 
     def text(self) -> str | None:
         """Text that is equal only for traces that compute the same, if the jaxprs say it all."""
-        jaxprs = [self.function, self.pullback]
-        eqns = [eqn for jaxpr in jaxprs for eqn in structure.walk(jaxpr)]
-        jaxprs += [body for eqn in eqns for body in structure.bodies(eqn)]
-        if any(map(structure.constants, jaxprs)) or any(
-            e.primitive.name in structure.CALLBACKS for e in eqns
-        ):
+        eqns = [*structure.walk(self.function), *structure.walk(self.pullback)]
+        inner = [self.pullback, *(body for eqn in eqns for body in structure.bodies(eqn))]
+        if any(map(structure.constants, inner)) or not all(map(structure.is_self_contained, eqns)):
             return None
-        return f"{self.leaves} {self.function} {self.pullback}"
+        return f"{self.leaves} {self.outputs} {self.function} {self.pullback}"
 
     def held(self, point: Point) -> list[Value]:
         """The inputs that come before the checked ones."""
@@ -110,7 +76,7 @@ class Trace:
         return [*self.held(point), *checked, *weights]
 
 
-def trace(call: FlatCall, differentiate: Differentiate, *, hold_fixed: bool) -> Trace:
+def trace(call: FlatCall, derivative: Derivative, *, hold_fixed: bool) -> Trace:
     arguments = call.arguments
     checked = arguments.originals(arguments.checked)
     fixed = arguments.originals(arguments.fixed)
@@ -136,9 +102,9 @@ def trace(call: FlatCall, differentiate: Differentiate, *, hold_fixed: bool) -> 
         def pullback(*inputs: Value) -> list[Value]:
             split = len(avals) - len(checked)
             bound = functools.partial(primal, *inputs[:split])
-            return differentiate(
-                bound, list(inputs[split : len(avals)]), list(inputs[len(avals) :])
-            )
+            held = fixed if hold_fixed else list(inputs[len(closure) : split])
+            moving, cotangent = list(inputs[split : len(avals)]), list(inputs[len(avals) :])
+            return derivative.pull_back(bound, call, moving, held, cotangent)
 
         return jax.make_jaxpr(pullback)(*avals, *map(_cotangent_aval, closed.out_avals))
 
@@ -150,7 +116,9 @@ def trace(call: FlatCall, differentiate: Differentiate, *, hold_fixed: bool) -> 
             raise
         pullback = pullback_of(lambda *inputs: function(*inputs[len(closure) :]))
     primal = jax.make_jaxpr(replay)(*avals) if any(are_refs) else closed
-    return Trace(arguments.leaves, call.outputs, primal, pullback, closure, avals, hold_fixed)
+    return Trace(
+        arguments.leaves, call.outputs, primal, pullback, closure, avals, hold_fixed, derivative
+    )
 
 
 def _cotangent_aval(aval: Any) -> Any:

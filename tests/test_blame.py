@@ -231,7 +231,9 @@ def test_only_the_stop_that_matters_is_named():
 
     report = jaxcheck.check(f, randn(4))
     assert report.verdict == "stopped"
-    assert [(c.kind, c.line) for c in report.culprits] == [("stop_gradient", line_of(f, "target ="))]
+    assert [(c.kind, c.line) for c in report.culprits] == [
+        ("stop_gradient", line_of(f, "target ="))
+    ]
     assert jaxcheck.check(f, randn(4), stop_gradient="freeze").verdict == "pass"
 
 

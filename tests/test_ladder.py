@@ -12,12 +12,19 @@ def read(f, x):
     with np.errstate(all="ignore"):
         steps = (abs(x) + STEPS) - abs(x)
         rounding = np.full_like(steps, np.finfo(float).eps * abs(f(x)))
-        return _ladder.read(_ladder.Ladder(steps, f(x + steps) - f(x), f(x - steps) - f(x), rounding))
+        return _ladder.read(
+            _ladder.Ladder(steps, f(x + steps) - f(x), f(x - steps) - f(x), rounding)
+        )
 
 
 @pytest.mark.parametrize(
     ("f", "x", "slope"),
-    [(np.exp, 1.0, np.e), (np.log, 1e-3, 1e3), (np.abs, 1e-5, 1), (lambda x: np.sin(50 * x), 0, 50)],
+    [
+        (np.exp, 1.0, np.e),
+        (np.log, 1e-3, 1e3),
+        (np.abs, 1e-5, 1),
+        (lambda x: np.sin(50 * x), 0, 50),
+    ],
 )
 def test_the_error_bar_is_tight_and_covers_the_truth(f, x, slope):
     reading = read(f, x)

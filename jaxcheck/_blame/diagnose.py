@@ -24,7 +24,7 @@ def diagnose(examination: Examination) -> list[Culprit]:
     if examination.with_verdict(Verdict.IMPRECISE):
         wanted.append(precision.blame)
     if not isinstance(examination.site.program, TracedProgram):
-        if wanted and examination.site.options.grad is None:
+        if wanted and examination.site.program.derivative.is_autodiff:
             examination.notes.append(
                 "The cause can be found only in a function that jax.jit accepts, and "
                 "stop_gradient can be told from a fault only there."
@@ -45,6 +45,8 @@ def diagnose(examination: Examination) -> list[Culprit]:
 def _wrong(examination: Examination) -> list[Culprit]:
     if examination.miscompiled:
         return [_compiler()]
+    if not examination.site.program.derivative.is_autodiff:
+        return []  # The user's own derivative is the culprit.
     if culprits := rules.blame(examination):
         return culprits
     findings = examination.with_verdict(Verdict.WRONG)

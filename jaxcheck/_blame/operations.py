@@ -7,6 +7,7 @@ shows where it arises.
 """
 
 import collections
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxcheck._blame import trail
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr import source, structure
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.tape import Cell, Step, Tape
 from jaxcheck._jaxpr.widen import Widen
@@ -60,7 +61,7 @@ def blame(finding: Finding) -> list[Culprit]:
 
     by_equation: dict[Any, list[Step]] = collections.defaultdict(list)
     for step in sorted(residuals, key=lambda step: -residuals[step]):
-        if step.name != "stop_gradient":
+        if step.name != "stop_gradient" or source.place(step.eqn) not in finding.stops:
             by_equation[step.nesting].append(step)
     steps = [
         group[0]
@@ -136,6 +137,9 @@ def _is_kinked(step: Step) -> bool:
 
 
 def _culprit(operation: trail.Operation, step: Step, flips: bool, kinks: int) -> Culprit:
+    if step.name == "stop_gradient":
+        why = "It cuts a value that a derivative rule needs, so the rule is right once and wrong twice."
+        return dataclasses.replace(operation.culprit(f"{operation}. {why}"), kind="stop_gradient")
     if flips:
         why = (
             "It takes one branch at this exact point and another right beside it, and autodiff "

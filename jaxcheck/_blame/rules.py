@@ -110,7 +110,7 @@ class RuleChecker:
             return structure.bind(call.eqn, inputs)
 
         options = dataclasses.replace(self._options, wrt=active)
-        session, results = Session(alone, options, self._programs), []
+        session, results = Session(alone, options, shared=self._programs), []
         for inputs in _sample(self._inputs[call.eqn], active):
             arguments = session.arguments(inputs)
             _rename(arguments, call)

@@ -54,7 +54,9 @@ def _stack(eqn: Equation) -> list[Place]:
     for frame in traceback.frames if traceback else ():
         if frame.file_name.startswith(_JAXCHECK):
             break
-        stack.append(Place(frame.function_name.rpartition("<locals>.")[2], frame.file_name, frame.line_num))
+        stack.append(
+            Place(frame.function_name.rpartition("<locals>.")[2], frame.file_name, frame.line_num)
+        )
     return stack
 
 

@@ -242,3 +242,10 @@ def is_elementwise(eqn: Equation) -> bool:
     """Whether each output element depends only on the input elements in the same place."""
     only_types = {"accuracy", "new_dtype", "out_dtype", "sharding", "weak_type", "y"}
     return set(eqn.params) <= only_types and eqn.primitive.name not in ("cholesky", "lu", "geqrf")
+
+
+def is_self_contained(eqn: Equation) -> bool:
+    """Whether the equation's printed form says all that it computes."""
+    has_array = any(is_literal(atom) and atom.aval.shape for atom in eqn.invars)
+    is_known = is_builtin(eqn) or eqn.primitive.name in _CALLS
+    return is_known and not has_array and eqn.primitive.name not in CALLBACKS

@@ -1,0 +1,45 @@
+"""The user's function as a function of flat lists of arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxcheck import _leaves
+from jaxcheck._arguments import Arguments
+from jaxcheck._jaxpr.structure import Value
+from jaxcheck._leaves import Item, Leaf
+
+
+class FlatCall:
+    """Takes the checked arrays and the fixed ones, and returns the float outputs.
+
+    Attributes:
+        outputs: The outputs of the latest call.
+        paths: Where each of those stood in the result.
+    """
+
+    outputs: list[Leaf]
+    paths: list[_leaves.Path]
+
+    def __init__(self, f: Callable[..., Any], arguments: Arguments, *, has_aux: bool) -> None:
+        self._f = f
+        self.arguments = arguments
+        self.has_aux = has_aux
+
+    def __call__(self, checked: Sequence[Value], fixed: Sequence[Value]) -> list[Value]:
+        return [jnp.asarray(item.value) for item in self.describe(checked, fixed)]
+
+    def items(self, checked: Sequence[Value], fixed: Sequence[Value]) -> list[Item]:
+        args, kwargs = self.arguments.build(checked, fixed)
+        return _leaves.float_outputs(self._f(*args, **kwargs), has_aux=self.has_aux)
+
+    def describe(self, checked: Sequence[Value], fixed: Sequence[Value]) -> list[Item]:
+        """Call the function, and remember what it returned."""
+        items = self.items(checked, fixed)
+        self.paths = [item.path for item in items]
+        self.outputs = [
+            item.as_leaf(_leaves.name_of("output", item.path), canonical=self.arguments.canonical)
+            for item in items
+        ]
+        return items

@@ -1,0 +1,210 @@
+"""Forward mode and higher orders, as first-order checks of derived functions."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcheck import _freeze, _summary
+from jaxcheck._arguments import Arguments
+from jaxcheck._blame.diagnose import diagnose
+from jaxcheck._call import FlatCall
+from jaxcheck._derivative import Forward, Function, Reverse
+from jaxcheck._errors import UsageError
+from jaxcheck._jaxpr.structure import Value
+from jaxcheck._leaves import Leaf
+from jaxcheck._options import Options
+from jaxcheck._report import LeafReport, Report, Verdict
+from jaxcheck._session import Session
+from jaxcheck._site import DIRECTIONS, Purpose, random_weights, typical
+from jaxcheck._traced import TracedProgram
+
+# Forward mode costs a pass for each coordinate, so larger leaves get a few random directions.
+MOST_FORWARD_COORDINATES = 512
+
+# The modes in the order in which they are applied: ("rev", "fwd") is forward over reverse.
+Composition = tuple[str, ...]
+
+
+class Compositions:
+    """Checks every composition of the modes up to the order, and keeps what it compiled."""
+
+    def __init__(self, f: Callable[..., Any], session: Session, options: Options) -> None:
+        self._f, self._session, self._options = f, session, options
+        self._latest: Arguments | None = None
+        self._derived: dict[Composition, Session] = {}
+
+    def check(self, arguments: Arguments) -> Report:
+        reports = dict(self._extend((), arguments))
+        return (
+            reports["rev",]
+            if list(reports) == [("rev",)] and self._options.order == 1
+            else _merge(reports)
+        )
+
+    def _extend(
+        self, inner: Composition, arguments: Arguments
+    ) -> Iterator[tuple[Composition, Report]]:
+        for mode in self._options.modes:
+            composition = (*inner, mode)
+            try:
+                report = self._check_one(composition, arguments)
+            except TypeError as error:
+                if "forward-mode autodiff (jvp) to a custom_vjp" not in str(error):
+                    raise
+                raise UsageError(
+                    f"JAX has no forward mode for a custom_vjp, so {_words(composition)} cannot be "
+                    "checked. Pass modes=('rev',), or write the rule as a custom_jvp."
+                ) from None
+            yield composition, report
+            # Beyond a wrong derivative there is nothing to learn.
+            if report.ok and len(composition) < self._options.order:
+                yield from self._extend(composition, arguments)
+
+    def _check_one(self, composition: Composition, arguments: Arguments) -> Report:
+        if composition == ("rev",):
+            examination = self._session.examine(arguments)
+            return _summary.report(examination, diagnose(examination))
+        point, leaves = arguments.point(), arguments.leaves
+        checked = [
+            jnp.asarray(x) if type(x) in (float, complex) else x
+            for x in arguments.originals(arguments.checked)
+        ]
+        rng = np.random.default_rng([self._options.seed, Purpose.DIRECTION])
+        directions = {
+            n: np.stack(
+                [leaf.cast(typical(x) * random_weights(rng, x.size)) for _ in range(DIRECTIONS)]
+            )
+            for n, (leaf, x) in enumerate(zip(leaves, point.values, strict=True))
+            if composition[-1] == "fwd" and self._is_large(leaf)
+        }
+        moving = [
+            np.zeros(DIRECTIONS, jnp.finfo(leaves[n].dtype).dtype) if n in directions else x
+            for n, x in enumerate(checked)
+        ]
+        lines = {n: (checked[n], directions[n]) for n in directions}
+        session = self._session_for(composition, arguments)
+        derived = session.arguments((moving, lines, point.fixed))
+        derived.leaves = [
+            dataclasses.replace(new, path=leaf.path, name=leaf.name)
+            for new, leaf in zip(derived.leaves, leaves, strict=True)
+        ]
+        examination = session.examine(derived)
+        report = _summary.report(examination, diagnose(examination))
+        restored = [
+            _along_directions(found, leaves[n]) if n in directions else found
+            for n, found in enumerate(report.leaves)
+        ]
+        return dataclasses.replace(report, leaves=tuple(restored))
+
+    def _is_large(self, leaf: Leaf) -> bool:
+        if self._options.method == "auto":
+            return leaf.coordinates > MOST_FORWARD_COORDINATES
+        return self._options.method == "directions" and leaf.coordinates > DIRECTIONS
+
+    def _session_for(self, composition: Composition, arguments: Arguments) -> Session:
+        latest, derived = self._latest, self._derived
+        if latest is None or not arguments.traces_like(latest):
+            self._derived = derived = {}
+            self._latest = arguments
+        if composition not in derived:
+            call = FlatCall(self._f, arguments, has_aux=self._options.has_aux)
+            function = functools.partial(_derived, call, composition[:-1], self._options.seed)
+            options = dataclasses.replace(self._options, wrt=0, kwargs=None, has_aux=False)
+            is_given = not isinstance(options.cotangent, str)
+            if len(composition) > 1 or is_given:
+                options = dataclasses.replace(options, cotangent="random")
+            # A stop_gradient that only a rule holds is no choice of the function's, but a fault.
+            program = self._session.traced(arguments) if len(composition) > 1 else None
+            freezable = _freeze.stop_places(program) if isinstance(program, TracedProgram) else None
+            derivative = Forward() if composition[-1] == "fwd" else Reverse()
+            derived[composition] = Session(function, options, derivative, freezable=freezable)
+        return derived[composition]
+
+
+def _derived(
+    call: FlatCall,
+    inner: Composition,
+    seed: int,
+    moving: list[Value],
+    lines: dict[int, Any],
+    fixed: Sequence[Value],
+) -> list[Value]:
+    """The function, differentiated along fixed random vectors in each of the `inner` modes."""
+    function: Function = lambda *checked: call(checked, fixed)  # noqa: E731
+    for level, mode in enumerate(inner):
+        function = functools.partial(
+            _differentiate, function, mode, [seed, Purpose.COTANGENT, level]
+        )
+    checked = [
+        lines[n][0] + jnp.tensordot(x, lines[n][1], 1) if n in lines else x
+        for n, x in enumerate(moving)
+    ]
+    return function(*checked)
+
+
+def _differentiate(function: Function, mode: str, seed: list[int], *checked: Value) -> list[Value]:
+    rng = np.random.default_rng(seed)
+
+    def weights_like(x: Value) -> Value:
+        leaf = Leaf("", "", x.shape, np.dtype(x.dtype))
+        # With few bits, they are exact in every dtype.
+        return jnp.asarray(leaf.cast(np.round(64 * random_weights(rng, leaf.coordinates)) / 64))
+
+    if mode == "fwd":
+        return list(jax.jvp(function, checked, tuple(map(weights_like, checked)))[1])
+    outputs, pull_back = jax.vjp(function, *checked)
+    return list(pull_back(list(map(weights_like, outputs))))
+
+
+def _along_directions(found: LeafReport, leaf: Leaf) -> LeafReport:
+    explanation = found.explanation
+    if found.verdict == Verdict.WRONG and "in every element" not in explanation:
+        explanation = "differs from the true gradient along random directions."
+    return dataclasses.replace(
+        found,
+        shape=leaf.shape,
+        dtype=str(leaf.dtype),
+        method="directions",
+        explanation=explanation.replace("in every element", "along every direction tried"),
+        worst=(),
+        analytic=None,
+        numeric=None,
+    )
+
+
+def _merge(reports: dict[Composition, Report]) -> Report:
+    """For each leaf, its gravest result, and the first composition that gave it."""
+    leaves: dict[str, LeafReport] = {}
+    for composition, report in sorted(reports.items(), key=lambda pair: len(pair[0])):
+        for leaf in report.leaves:
+            known = leaves.get(leaf.name + leaf.path)
+            if known is None or list(Verdict).index(leaf.verdict) < list(Verdict).index(
+                known.verdict
+            ):
+                where = f" Found in {_words(composition)}." if leaf.explanation else ""
+                leaves[leaf.name + leaf.path] = dataclasses.replace(
+                    leaf, explanation=leaf.explanation + where
+                )
+    failed = [_words(key) for key, report in reports.items() if not report.ok]
+    notes = [
+        f"Failed in {'; '.join(failed)}."
+        if failed
+        else f"Checked {'; '.join(map(_words, reports))}."
+    ]
+    notes += [note for report in reports.values() for note in report.notes]
+    culprits = (culprit for report in reports.values() for culprit in report.culprits)
+    return dataclasses.replace(
+        next(iter(reports.values())),
+        leaves=tuple(leaves.values()),
+        culprits=tuple(dict.fromkeys(culprits)),
+        notes=tuple(dict.fromkeys(notes)),
+    )
+
+
+def _words(composition: Composition) -> str:
+    return f"{' over '.join(reversed(composition))} (order {len(composition)})"

@@ -20,6 +20,8 @@ from jaxcheck._program import Arrays, Indices, ReplayError, as_wide
 CHUNK_SECONDS = 0.004
 LONGEST_CHUNK_SECONDS = 0.5
 FEWEST_LANES, MOST_LANES = 24, 128
+# Directions need only a few evaluations at a time, and spare lanes cost as much as used ones.
+FEWEST_LANES_FOR_DIRECTIONS, FEW_EVALUATIONS = 6, 100
 ACCELERATOR_SPEEDUP = 32
 SHARE_OF_FREE_MEMORY = 0.25
 ASSUMED_FREE_MEMORY = 4 * 2**30
@@ -28,6 +30,7 @@ ASSUMED_FREE_MEMORY = 4 * 2**30
 SECONDS_PER_BATCHED_COORDINATE = 3e-9
 COMPILE_SECONDS, COMPILE_SECONDS_PER_EQUATION = 0.15, 0.005
 SHARE_SAVED_ALONE = 0.4
+WORTH_OPTIMISING_SECONDS = 0.01
 
 
 def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,8 +45,12 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def compile_guarded(function: Callable[..., Any]) -> Callable[..., Any]:
-    return guarded(jax.jit(function, compiler_options=structure.safe_compiler_options()))
+def compile_guarded(function: Callable[..., Any], seconds: float) -> Callable[..., Any]:
+    """Compile safely a function that is expected to run for `seconds` in all."""
+    options = structure.safe_compiler_options()
+    if seconds < WORTH_OPTIMISING_SECONDS:
+        options = options | structure.quick_compiler_options()
+    return guarded(jax.jit(function, compiler_options=options))
 
 
 class Batches:
@@ -78,6 +85,7 @@ class Batches:
         self._needs_lanes = needs_lanes
         self._compiled: dict[tuple[tuple[int, ...], bool], Callable[..., Any]] = {}
         self._lanes: dict[tuple[int, ...], int] = {}
+        self._work: dict[tuple[int, ...], float] = {}
 
     def around(
         self,
@@ -86,16 +94,22 @@ class Batches:
         cotangent: Arrays,
         evaluations: Sequence[int],
     ) -> "BatchedProbe":
-        return BatchedProbe(self, self._groups(evaluations), held, values, cotangent)
+        groups = self._groups(evaluations)
+        lanes = {
+            group: self._plan(group, max(evaluations[n] for n in group)) for group in set(groups)
+        }
+        return BatchedProbe(self, groups, lanes, held, values, cotangent)
 
-    def lanes(self, group: tuple[int, ...]) -> int:
+    def _plan(self, group: tuple[int, ...], evaluations: int) -> int:
         """How many perturbations a chunk holds, beside the unperturbed point in lane 0."""
         if group not in self._lanes:
             coordinates = sum(self.leaves[n].coordinates for n in group)
             seconds = self._cost.seconds + coordinates * SECONDS_PER_BATCHED_COORDINATE
-            lanes = min(max(CHUNK_SECONDS / seconds, FEWEST_LANES), MOST_LANES)
+            self._work[group] = seconds * evaluations * len(group)
+            fewest = FEWEST_LANES if evaluations > FEW_EVALUATIONS else FEWEST_LANES_FOR_DIRECTIONS
+            lanes = min(max(CHUNK_SECONDS / seconds, fewest), MOST_LANES)
             lanes = min(lanes, LONGEST_CHUNK_SECONDS / seconds)
-            if _device().platform != "cpu":
+            if structure.current_device().platform != "cpu":
                 lanes *= ACCELERATOR_SPEEDUP
             lane_bytes = self._cost.bytes + 16 * coordinates
             budget = self._max_memory or SHARE_OF_FREE_MEMORY * _free_memory()
@@ -110,7 +124,9 @@ class Batches:
     def run(self, group: tuple[int, ...], *inputs: Any) -> Any:
         key = group, self.sequential
         if key not in self._compiled:
-            self._compiled[key] = compile_guarded(functools.partial(self._chunk, *key))
+            self._compiled[key] = compile_guarded(
+                functools.partial(self._chunk, *key), self._work[group]
+            )
         try:
             return self._compiled[key](*inputs)
         except ReplayError as error:
@@ -158,6 +174,8 @@ class Batches:
             return self._function(*held, *checked)
 
         outputs = jax.lax.map(evaluate, moves) if sequential else jax.vmap(evaluate)(moves)
+        # Or XLA would compute the outputs again inside each sum.
+        outputs = jax.lax.optimization_barrier(outputs)
         change = size = jnp.zeros(len(moves[0]) - 1)
         for weights, lanes in zip(cotangent, outputs, strict=True):
             # Subtracting before summing lets the outputs that did not move cancel exactly.
@@ -174,12 +192,14 @@ class BatchedProbe:
         self,
         batches: Batches,
         groups: list[tuple[int, ...]],
+        lanes: dict[tuple[int, ...], int],
         held: list[Value],
         values: Sequence[Floats],
         cotangent: Arrays,
     ) -> None:
         self._batches = batches
         self._groups = groups
+        self._lanes = lanes
         self._values = values
         self.bases: dict[Any, Arrays] = {}
         self._latest: tuple[tuple[int, ...], Any, Value] | None = None
@@ -192,7 +212,7 @@ class BatchedProbe:
     ) -> tuple[Floats, Floats]:
         group = self._groups[leaf]
         offset = sum(self._values[n].size for n in group[: group.index(leaf)])
-        lanes = self._batches.lanes(group)
+        lanes = self._lanes[group]
         changes, sizes = np.empty(len(steps)), np.empty(len(steps))
         with jax.enable_x64(True):
             context, along = self._context(group)
@@ -236,12 +256,8 @@ def _unflatten(leaf: Leaf, flat: Value) -> Value:
     return array.reshape(leaf.shape)
 
 
-def _device() -> Any:
-    return next(iter(jax.device_put(np.zeros((), np.int8)).devices()))
-
-
 def _free_memory() -> int:
-    if stats := _device().memory_stats():
+    if stats := structure.current_device().memory_stats():
         return int(stats["bytes_limit"] - stats["bytes_in_use"])
     try:
         # Half of all memory, since what is "free" leaves out the page cache and varies by run.

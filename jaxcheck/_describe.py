@@ -10,6 +10,9 @@ from jaxcheck import _patterns, _slopes, _survey, _text, _tolerance
 from jaxcheck._judge import Finding
 from jaxcheck._ladder import Flags
 from jaxcheck._leaves import Floats
+from jaxcheck._site import largest
+
+NEGLIGIBLE = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +38,11 @@ def elements(finding: Finding) -> Elements | None:
         return None
     leaf, weight = finding.site.program.leaves[finding.leaf], finding.site.weight
     analytic, allowed = gradient_of(finding), np.where(survey.slopes.kink, np.inf, survey.allowed)
-    wrong = np.abs(analytic - survey.slopes.value) > allowed
+    gaps = np.abs(analytic - survey.slopes.value)
+    # Beside a gross fault the formula's own noise goes unmeasured, and must not blur the pattern.
+    noise = min(NEGLIGIBLE * largest(gaps), _tolerance.automatic_rtol(finding.site) * survey.scale)
+    allowed = np.maximum(allowed, noise)
+    wrong = gaps > allowed
     return Elements(
         leaf.unflatten_gradient(analytic / weight),
         leaf.unflatten_gradient(survey.slopes.value / weight),

@@ -134,9 +134,9 @@ def _judge_rounding(examination: Examination) -> None:
     site, findings = examination.site, examination.findings
     plain = functools.cache(lambda: _plain(site))
     for leaf, finding in enumerate(findings):
-        if not finding.verdict.ok:
+        if not finding.verdict.ok and finding.verdict != Verdict.INCONCLUSIVE:
             continue
-        share = 0.0 if finding.is_zero else _rounding.ruin(site, leaf, site.native.gradients[leaf])
+        share = _rounding.native_ruin(finding, site)
         if share and _rounding.is_step_choice(finding, share):
             examination.notes.append(
                 "An adaptive solver takes other steps in float64, which moves the gradient by "
@@ -186,4 +186,6 @@ def _kind(array: np.ndarray) -> str:
 
 
 def _amount(share: float) -> str:
-    return f"{share:.1%}" if share < 10 else f"{share:,.0f} times its size"
+    if share < 10:
+        return f"{share:.1%}"
+    return f"{share:,.0f} times its size" if share < 1e6 else "far more than its size"

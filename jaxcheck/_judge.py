@@ -24,6 +24,8 @@ QUIET = 1e-3
 ZERO_NUDGE = 1e-9
 # Nearby points lie this share of each coordinate away: clear of a kink, yet in the same regime.
 NEARBY, NEARBY_ROUNDINGS, FARTHEST = 1e-3, 3e4, 0.2
+# A slope this many times its error bar is small, but not zero.
+REAL_SLOPE = 3
 MOST_TIES = 32
 
 
@@ -168,7 +170,8 @@ def _weigh(finding: Finding, excuse_kinks: bool) -> Finding:
     if excused.all() or (0 < scale and error <= sharp * scale + (site.options.atol or 0)):
         return finding.ruled(verdict)
     if error <= (site.options.atol or -1) or (_is_quiet(finding, error) and _vanishes(finding)):
-        return dataclasses.replace(finding, verdict=verdict, is_zero=True)
+        is_real = (np.abs(slopes.value) > REAL_SLOPE * slopes.error).any()
+        return finding.ruled(verdict, is_zero=not is_real)
     return finding.ruled(Verdict.INCONCLUSIVE, _too_blunt(finding))
 
 

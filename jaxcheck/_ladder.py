@@ -15,11 +15,13 @@ from jaxcheck._leaves import Floats
 Flags = NDArray[np.bool_]
 
 # An error is estimated from a few samples, any of which may be small by luck.
-SAFETY = 3.0
+SAFETY = 5.0
 # The shortest steps share their samples of the noise, having no shorter ones to learn from.
 POOLED_RUNGS = 4
 # A gap between the one-sided slopes is a kink if it is this much of the slope, and well measured.
 SMALLEST_KINK = 1e-7
+# A jump below this share of the largest change is where a series took one more term.
+SMALLEST_JUMP = 1e-9
 # At a jump or a cusp, quotients grow by a steady factor over this many of the shortest steps.
 DIVERGING_RUNGS, LEAST_GROWTH, STEADY_GROWTH, FAR_ABOVE_ROUNDING = 5, 1.15, 1.05, 100.0
 
@@ -74,7 +76,7 @@ def read(ladder: Ladder, extrapolations: int = 2) -> Reading:
         slopes[one_sided], errors[one_sided] = edge
     slope, error, rival, rival_error = _choose(slopes, errors + spanned)
 
-    kink = np.abs(gap) > SAFETY * gap_error + SMALLEST_KINK * np.abs(slope)
+    kink = np.abs(gap) > 2 * gap_error + SMALLEST_KINK * np.abs(slope)
     kink |= _diverges(up, ladder) | _diverges(down, ladder)
     return Reading(
         slope=slope,
@@ -152,6 +154,7 @@ def _diverges(changes: Floats, ladder: Ladder) -> Flags:
     growth = quotients[:, 1:] / quotients[:, :-1]
     is_steady = growth.max(axis=1) < STEADY_GROWTH * growth.min(axis=1)
     is_real = (np.abs(last) > FAR_ABOVE_ROUNDING * rounding).all(axis=1)
+    is_real &= np.abs(last[:, 0]) > SMALLEST_JUMP * np.fmax.reduce(np.abs(changes), axis=1)
     diverges: Flags = (growth.min(axis=1) > LEAST_GROWTH) & is_steady & is_real
     return diverges
 

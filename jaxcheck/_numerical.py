@@ -13,13 +13,16 @@ from jaxcheck._arguments import Arguments
 from jaxcheck._derivative import Absent
 from jaxcheck._leaves import Floats
 from jaxcheck._options import OptionKeywords, Options, parse_options
-from jaxcheck._program import Program
+from jaxcheck._program import FLOAT64, Program
 from jaxcheck._report import Estimate
 from jaxcheck._session import Session, environment
 from jaxcheck._site import Site
+from jaxcheck._slopes import Slopes
 
-# A coordinate whose relative error bar is above this is measured again over all steps.
-WANTED_ERROR = 1e-10
+# A coordinate is measured again over more steps if its relative error bar is above this.
+WANTED_ERROR = 1e-9
+# Where there are many coordinates, most need only these rungs: steps from 9% to 0.2% of their size.
+MANY_COORDINATES, USUAL_RUNGS = 32, slice(6, 13)
 SHAPES_KEPT = 16
 
 # Like `jax.jit`, keep compiled code for as long as the function lives. It is traced on every
@@ -75,10 +78,15 @@ def estimate(session: Session, arguments: Arguments, options: Options) -> Estima
 
 def _measure(site: Site, leaf: int) -> tuple[Floats, Floats]:
     lines = _slopes.coordinates(site, leaf, np.arange(site.point.values[leaf].size))
-    slopes = _slopes.by_ladder(site, lines)
-    rows = np.flatnonzero(~(slopes.error <= WANTED_ERROR * np.abs(slopes.value)))
-    if rows.size and site.options.step is None:
-        slopes[rows] = _slopes.by_ladder(site, lines[rows], full=True)
+    slopes, rows = Slopes.unknown(len(lines)), np.arange(len(lines))
+    is_many = len(lines) > MANY_COORDINATES and site.program.precision.reference[leaf] == FLOAT64
+    passes = [(False, USUAL_RUNGS)] * is_many + [(False, slice(None)), (True, slice(None))]
+    for full, rungs in passes:
+        slopes[rows] = _slopes.by_ladder(site, lines[rows], full=full, rungs=rungs)
+        sizes = np.nan_to_num(np.abs(slopes.value))
+        # A slope that happens to be near zero cannot be had to many digits of its own.
+        sizes = np.maximum(sizes, np.median(sizes)) if rungs == USUAL_RUNGS else sizes
+        rows = rows[~(slopes.error <= WANTED_ERROR * sizes)[rows]]
     return slopes.value, slopes.error
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._judge import Finding
 from jaxcheck._leaves import Floats
+from jaxcheck._program import FLOAT64
 from jaxcheck._site import Site, largest
 from jaxcheck._survey import norm
 from jaxcheck._tolerance import SINGLE_EPSILON
@@ -14,6 +15,8 @@ LIMIT_FULL, LIMIT_FLOAT16, LIMIT_COARSER = 0.01, 0.1, 0.25
 # An error is the point's own conditioning, not the code's, if this many roundings of the inputs
 # would cause it. The gradient at a minimum is the usual case.
 ROUNDINGS_FULL, ROUNDINGS_HALF = 16, 2
+# In error bars: a change that is no change, and a gap that no bluntness explains.
+FLAT, FAR_OUTSIDE = 1e3, 10
 
 
 def limit(site: Site) -> float:
@@ -57,11 +60,35 @@ def is_step_choice(finding: Finding, share: float) -> bool:
     return share <= LIMIT_COARSER and any(largest(y - z) > rounding * largest(z) for y, z in pairs)
 
 
+def native_ruin(finding: Finding, site: Site) -> float:
+    """The share of the gradient that the user's own run gets wrong, or 0 if that is normal."""
+    survey, native = finding.survey, site.native.gradients[finding.leaf]
+    if survey is None:
+        return 0.0
+    error = largest(survey.slopes.error)
+    if finding.is_zero:
+        # A zero has no scale of its own, so it borrows that of the function, unless that is flat.
+        scale = site.scales[finding.leaf]
+        variation = max(site.variation, largest(survey.slopes.variation), site.size)
+        is_flat = variation < FLAT * error * scale
+        if is_flat or largest(native) * scale <= limit(site) * variation:
+            return 0.0
+    elif not finding.verdict.ok:
+        # However blunt the differences, the native gradient may lie far outside them.
+        gap = largest(native - site.wide.gradients[finding.leaf])
+        if survey.mismatched.any() or not gap > FAR_OUTSIDE * np.max(survey.slopes.error):
+            return 0.0
+    return ruin(site, finding.leaf, native)
+
+
 def formula_ruin(finding: Finding) -> float:
     """The same for the wide gradient, whose own rounding was excused when it was judged."""
-    survey = finding.survey
-    if survey is None or not survey.slack.any() or not survey.scale:
+    survey, site = finding.survey, finding.site
+    if survey is None or not survey.slack.any() or not finding.verdict.ok:
         return 0.0
     excess = (survey.gaps - survey.slopes.error - survey.tolerance)[~survey.slopes.kink]
-    share = largest(np.maximum(excess, 0)) / survey.scale
-    return share if share > limit(finding.site) else 0.0
+    if finding.is_zero and site.program.precision.literals != FLOAT64:
+        return 0.0  # Rounded constants leave a small residue where the gradient should vanish.
+    scale = survey.scale or FAR_OUTSIDE * largest(survey.slopes.error)
+    share = largest(np.maximum(excess, 0)) / scale if scale else 0.0
+    return share if share > (limit(site) if survey.scale else 1) else 0.0

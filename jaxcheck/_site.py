@@ -78,7 +78,7 @@ class Site:
     def evaluations(self) -> list[int]:
         """How many evaluations each leaf needs if nothing is amiss."""
         if self.fine:
-            return [2 * LADDER_EVALUATIONS * x.size for x in self.point.values]
+            return [LADDER_EVALUATIONS * x.size for x in self.point.values]
         return list(map(_evaluations, self.methods, (x.size for x in self.point.values)))
 
     @functools.cached_property

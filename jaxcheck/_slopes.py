@@ -18,7 +18,7 @@ WIDE_RATIO, NARROW_RATIO = 3.7, 1.9
 # Two extrapolations are enough for a verdict. More, over closer steps, give the last digits.
 EXTRAPOLATIONS, FINE_EXTRAPOLATIONS = 2, 6
 # The usual range of steps, as shares of a coordinate's scale.
-LONGEST_STEP, SHORTEST_STEP = 0.31, 1e-10
+LONGEST_STEP, LONGEST_FINE_STEP, SHORTEST_STEP = 0.31, 4.1, 1e-10
 # The full range goes down to a few units in the last place, or this far when the coordinate is 0.
 SHORTEST_STEP_FROM_ZERO, FEWEST_ULPS = 1e-30, 4
 MOST_RUNGS = 160
@@ -26,6 +26,8 @@ MOST_RUNGS = 160
 REACH = 0.1
 # Long steps that agree to this relative error are a serious rival to the short ones.
 RIVAL_SHARPNESS = 1e-2
+# Other lines may be this much noisier or more curved than the pilots, and not become suspects.
+PILOT_MARGIN = 3
 LINES_PER_BLOCK = 1024
 
 
@@ -123,12 +125,14 @@ class Recipe:
     gap: float
 
 
-def by_ladder(site: Site, lines: Lines, *, full: bool = False) -> Slopes:
-    """Measure with a ladder of steps: the usual range, or every step that could be of use."""
+def by_ladder(
+    site: Site, lines: Lines, *, full: bool = False, rungs: slice = slice(None)
+) -> Slopes:
+    """Measure with some `rungs` of a ladder: the usual one, or one of every step that may help."""
     slopes = Slopes.unknown(len(lines))
     for first in range(0, len(lines), LINES_PER_BLOCK):
         block = slice(first, first + LINES_PER_BLOCK)
-        slopes[block] = _climb(site, lines[block], full=full)[0]
+        slopes[block] = _climb(site, lines[block], full=full, rungs=rungs)[0]
     return slopes
 
 
@@ -143,7 +147,9 @@ def by_pilots(site: Site, lines: Lines) -> tuple[Slopes, Recipe]:
     longest = 30 * epsilon(site.program.precision.reference[lines.leaf]) ** (1 / 3)
     rung = int(np.argmin(np.where(shares <= longest, errors, np.inf)))
     gaps = ((ladder.up + ladder.down) / ladder.steps)[usable & ~reading.kink, rung]
-    error = _ladder.SAFETY * float(errors[rung])
+    error = PILOT_MARGIN * float(errors[rung])
+    if reading.kink.all():  # Nothing was learned about curvature, so every line is a suspect.
+        return slopes, Recipe(float(shares[rung]), error, -1.0)
     return slopes, Recipe(float(shares[rung]), error, 100 * largest(gaps) + 4 * error)
 
 
@@ -161,19 +167,22 @@ def by_one_step(site: Site, lines: Lines, recipe: Recipe) -> Slopes:
 
 
 def _climb(
-    site: Site, lines: Lines, *, full: bool
+    site: Site, lines: Lines, *, full: bool, rungs: slice = slice(None)
 ) -> tuple[Slopes, _ladder.Ladder, _ladder.Reading]:
     unit = epsilon(site.program.precision.reference[lines.leaf])
-    steps = _steps(site, lines, full=full)
+    steps = _steps(site, lines, full=full)[:, rungs]
     up, down, sizes = _evaluate(site, lines, steps)
     # An output that a short step leaves unchanged may only have rounded back to itself.
     size = np.nanmax(np.nan_to_num(sizes), axis=1, keepdims=True)
-    size = np.where(size > 0, size, site.size)
     changes = np.nan_to_num(np.fmax(np.abs(up), np.abs(down)), posinf=0)
-    slope_sizes = np.fmin(np.abs(up), np.abs(down)) / steps
-    rounding = unit * (
-        size + changes + _magnitudes(site, lines)[:, None] * np.nan_to_num(slope_sizes)
-    )
+    if not (has_changed := changes.any(axis=1, keepdims=True)).all():
+        size = np.where(has_changed, size, site.size)
+    rounding = unit * (size + changes)
+    if not (site.fine and unit == epsilon(FLOAT64)):
+        # Scaling an input rounds it. That is assumed for a verdict, and left to show itself as
+        # noise where the last digits are wanted.
+        slope_sizes = np.nan_to_num(np.fmin(np.abs(up), np.abs(down)) / steps)
+        rounding += unit * _magnitudes(site, lines)[:, None] * slope_sizes
     ladder = _ladder.Ladder(steps, up, down, rounding)
     extrapolations = FINE_EXTRAPOLATIONS if site.fine else EXTRAPOLATIONS
     reading = _ladder.read(ladder, extrapolations)
@@ -227,15 +236,13 @@ def _magnitudes(site: Site, lines: Lines) -> Floats:
 
 def _steps(site: Site, lines: Lines, *, full: bool) -> Floats:
     dtype = site.program.precision.reference[lines.leaf]
-    ratio, resolution = (
-        WIDE_RATIO if dtype == FLOAT64 and not site.fine else NARROW_RATIO,
-        FEWEST_ULPS * epsilon(dtype),
-    )
-    longest = LONGEST_STEP * lines.scales
+    ratio = WIDE_RATIO if dtype == FLOAT64 and not site.fine else NARROW_RATIO
+    share = LONGEST_FINE_STEP if site.fine else LONGEST_STEP
+    longest, resolution = share * lines.scales, FEWEST_ULPS * epsilon(dtype)
     shortest = max(SHORTEST_STEP, min(resolution, epsilon(dtype) ** 0.5 / 8)) * lines.scales
     if full:
         # Neither |x| nor 1 is always the scale: compare log(x) and exp(x + 0.3) at 1e-30.
-        longest = LONGEST_STEP * np.maximum(lines.scales, 1)
+        longest = share * np.maximum(lines.scales, 1)
         sizes = _magnitudes(site, lines)
         from_zero = SHORTEST_STEP_FROM_ZERO * lines.scales
         shortest = np.minimum(shortest, np.where(sizes > 0, resolution * sizes, from_zero))

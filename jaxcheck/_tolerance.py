@@ -11,8 +11,9 @@ from jaxcheck._site import Site, largest
 
 # Far above float64 rounding, and below any fault that could matter in training.
 FORMULA_RTOL = 2e-7
-# Roundings allowed for float32 constants: library rules also truncate series at that precision.
-SINGLE_ROUNDINGS = 16
+# Roundings allowed in float32 for a constant, and for a whole computation that stays narrow.
+# Half precision gets just one: more would hide real faults, and the rest is measured.
+CONSTANT_ROUNDINGS, SINGLE_ROUNDINGS = 4, 16
 # An implicit rule gives the slope of the exact solution, and the differences that of the iterate.
 SOLVER_RTOL = 1e-4
 SINGLE_EPSILON = epsilon(np.float32)
@@ -31,9 +32,10 @@ class Tolerance:
 
 def automatic_rtol(site: Site) -> float:
     precision = site.program.precision
-    return max(
-        FORMULA_RTOL, roundings(max(epsilon(precision.literals), epsilon(precision.formula)))
-    )
+    unit = epsilon(precision.literals)
+    constants = unit * (CONSTANT_ROUNDINGS if unit <= SINGLE_EPSILON else 1)
+    series = roundings(max(unit, epsilon(precision.native))) if precision.has_series else 0
+    return max(FORMULA_RTOL, constants, series, roundings(epsilon(precision.formula)))
 
 
 def roundings(unit: float) -> float:

@@ -30,6 +30,9 @@ from jaxcheck._tracing import Trace
 
 # Unrelated angles, each of which gives another pattern of rounding errors.
 DITHER_PHASES = np.sqrt([2.0, 3.0, 5.0, 7.0, 13.0, 17.0, 23.0, 29.0])
+MOST_COMPILED_GRADIENTS = 64
+# A check runs the gradient a few times, and each run is worth a few of the function.
+GRADIENT_EVALUATIONS = 10
 
 
 class TracedProgram(Program):
@@ -54,14 +57,25 @@ class TracedProgram(Program):
 
         narrow = self._prepare_batches(sequential=False)
         self.seconds = self._batches.seconds
-        self._native = guarded(jax.jit(self._run_as_written))
+        # XLA's compile time grows faster than the number of results, whereas one operation at a
+        # time it compiles each shape only once. A loop is still compiled whole, and not safely.
+        has_loop = any(
+            eqn.primitive.name in ("scan", "while") for eqn in structure.walk(trace.pullback)
+        )
+        stepwise = len(self.leaves) > MOST_COMPILED_GRADIENTS and not has_loop
+        self._compile = (
+            guarded
+            if stepwise
+            else functools.partial(compile_guarded, seconds=GRADIENT_EVALUATIONS * self.seconds)
+        )
+        self._native = guarded(self._run_as_written if stepwise else jax.jit(self._run_as_written))
         native_dtype = self._native_dtype()
         self._wide = None
         narrow_in_pullback = []
         if options.widen and native_dtype != FLOAT64:
             widen = Widen()
             self.wide_pullback = self._retrace(widen, trace.pullback)
-            self._wide = compile_guarded(functools.partial(_run_widened, self.wide_pullback))
+            self._wide = self._compile(functools.partial(_run_widened, self.wide_pullback))
             narrow_in_pullback = _lossy(widen, trace.pullback_dependence)
         in_solvers = analysis.leaves_in_solvers(trace.function, trace.dependence)
         self.precision = Precision(
@@ -72,6 +86,7 @@ class TracedProgram(Program):
                 _rounding([eqn for eqn in narrow if trace.dependence.of(eqn) >> n & 1])
                 for n in range(len(self.leaves))
             ),
+            has_series=any(map(source.is_special_function, structure.walk(trace.function))),
             iterative=frozenset(n for n in range(len(self.leaves)) if in_solvers >> n & 1),
         )
         self._notes = _fallback_notes(narrow) if options.widen else []
@@ -161,16 +176,16 @@ class TracedProgram(Program):
             e.primitive.name == "dot_general" for e in structure.walk(self.trace.pullback)
         )
         if is_exposed and structure.safe_compiler_options():
-            return compile_guarded(self._run_as_written)
+            return self._compile(self._run_as_written)
         return self._native
 
     @functools.cached_property
     def _dither_pullback(self) -> Callable[..., list[Value]]:
-        return compile_guarded(functools.partial(self._dither, self.trace.pullback, self._unshared))
+        return self._compile(functools.partial(self._dither, self.trace.pullback, self._unshared))
 
     @functools.cached_property
     def _dither_function(self) -> Callable[..., list[Value]]:
-        return compile_guarded(functools.partial(self._dither, self.trace.function, ()))
+        return self._compile(functools.partial(self._dither, self.trace.function, ()))
 
     def _dither(self, jaxpr: Jaxpr, unshared: Any, phase: Value, *inputs: Value) -> list[Value]:
         dither = Dither(phase, unshared, enabled=self._options.widen)

@@ -65,10 +65,7 @@ class Trace:
         """The inputs that come before the checked ones."""
         closure = [x[...] if isinstance(x, jax.Ref) else x for x in self.closure]
         arrays = closure if self.holds_fixed else [*closure, *point.fixed]
-        return [
-            x if isinstance(x, jax.Array) else np.asarray(x, aval.dtype)
-            for x, aval in zip(arrays, self.avals, strict=False)
-        ]
+        return list(map(_on_chosen_device, arrays, self.avals))
 
     def native_inputs(self, point: Point, cotangent: Sequence[Any]) -> list[Value]:
         checked = [leaf.cast(x) for leaf, x in zip(self.leaves, point.values, strict=True)]
@@ -123,3 +120,11 @@ def trace(call: FlatCall, derivative: Derivative, *, hold_fixed: bool) -> Trace:
 
 def _cotangent_aval(aval: Any) -> Any:
     return aval.update(weak_type=False)
+
+
+def _on_chosen_device(array: Any, aval: Any) -> Value:
+    if not isinstance(array, jax.Array):
+        return np.asarray(array, aval.dtype)
+    # An array that is committed to a device would pull the whole computation there.
+    device = structure.chosen_device()
+    return jax.device_put(array, device) if device and len(array.devices()) == 1 else array

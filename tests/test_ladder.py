@@ -11,7 +11,7 @@ STEPS = 0.3 / 3.7 ** np.arange(18)[None]
 def read(f, x):
     with np.errstate(all="ignore"):
         steps = (abs(x) + STEPS) - abs(x)
-        rounding = np.full_like(steps, np.finfo(float).eps * abs(f(x)))
+        rounding = np.finfo(float).eps * np.fmax(abs(f(x)), abs(f(x + steps)))
         return _ladder.read(
             _ladder.Ladder(steps, f(x + steps) - f(x), f(x - steps) - f(x), rounding)
         )

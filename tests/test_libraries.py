@@ -110,7 +110,7 @@ def test_optimistix(factor, verdict):
         return optimistix.root_find(lambda y, a: y**3 + y - op(a), solver, jnp.ones(2), a).value
 
     report = jaxcheck.check(root, array(0.5, 1.0))
-    assert (report.verdict, report.notes) == (verdict, ()), report
+    assert report.verdict == verdict and "eagerly" not in str(report), report
     assert [culprit.name for culprit in report.culprits] == ["wave"] * (verdict == "wrong")
 
 

@@ -100,3 +100,11 @@ def test_compare_gradients_reports_each_leaf():
 def test_compare_gradients_broadcasts_nothing(analytic, numeric, message):
     with pytest.raises(jaxcheck.UsageError, match=message):
         jaxcheck.compare_gradients(analytic, numeric, rtol=0, atol=0)
+
+
+def test_many_coordinates_of_mixed_kinds():
+    x = randn(200).at[:3].set(array(1e-9, 1e-3, 300))
+    estimate = jaxcheck.numerical_grad(lambda x: jnp.log(jnp.abs(x)) + jnp.sin(x), x)
+    truth = 1 / np.float64(x) + np.cos(np.float64(x))
+    np.testing.assert_allclose(estimate.value[0], truth, rtol=1e-8)
+    assert np.all(np.abs(estimate.value[0] - truth) <= estimate.error[0])

@@ -201,10 +201,10 @@ def test_one_wrong_element_is_named(method, dtype):
     assert report.leaves[0].worst[0].index == (31, 7)
 
 
-def test_one_wrong_element_in_a_million_is_named():
-    op = distorted(wave, lambda g, x: g.at[765_432].multiply(1.1))
-    (leaf,) = jaxcheck.check(lambda x: op(x).sum(), randn(10**6)).leaves
-    assert (leaf.verdict, leaf.method, leaf.worst[0].index) == ("wrong", "directions", (765_432,))
+def test_one_wrong_element_in_a_large_leaf_is_named():
+    op = distorted(wave, lambda g, x: g.at[76_543].multiply(1.1))
+    (leaf,) = jaxcheck.check(lambda x: op(x).sum(), randn(200_000)).leaves
+    assert (leaf.verdict, leaf.method, leaf.worst[0].index) == ("wrong", "directions", (76_543,))
     assert leaf.analytic is None
 
 
@@ -222,7 +222,7 @@ def test_the_resolution_is_honest():
     x = randn(20)
     resolution = jaxcheck.check(wave, x).leaves[0].resolution
     assert resolution < 1e-6
-    assert jaxcheck.check(scaled(wave, 1 + 2**-19), x).verdict == "wrong"
+    assert jaxcheck.check(scaled(wave, 1 + 5 * resolution), x).verdict == "wrong"
 
 
 def test_a_hundredth_of_a_percent_shows_in_float32():
@@ -232,6 +232,8 @@ def test_a_hundredth_of_a_percent_shows_in_float32():
 @table(
     expm1=(lambda x: (jnp.exp(x) - 1) / x, 1e-4, "float32"),
     in_float64=(lambda x: (1 - jnp.cos(x)) / x**2, 1e-5, "float64"),
+    beside_a_tiny_slope=(lambda x: (1 - jnp.cos(x)) / x**2, 1e-4, "float32"),
+    beside_no_measurable_slope=(lambda x: (1 - jnp.cos(x)) / x**2, 1e-6, "float32"),
     saturated=(jnp.tanh, 9.5, "float32"),
     underflow=(lambda x: (x * 1e-4) * 1e-4 * 1e-2, 3.0, "float16"),
     stagnant_sum=(

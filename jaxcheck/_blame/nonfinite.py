@@ -71,7 +71,7 @@ def _origin(path: list[Element]) -> Element | None:
 def _explain(
     tape: Tape, operation: Operation, origin: Element, path: list[Element], is_value: bool
 ) -> str:
-    inputs = _forward_inputs(tape, origin) if operation.is_derivative else None
+    inputs = _forward_inputs(tape, origin, operation) if operation.is_derivative else None
     shown = inputs or trail.operands(origin, _badness)
     listed = ", ".join(trail.number(element.value) for element in shown)
     step = origin.cell.step
@@ -103,29 +103,30 @@ def _remedies(
             f"That is an overflow of {origin.cell.value.dtype}. Rescale or clip the input, or use a "
             "stable form such as jax.nn.sigmoid, softplus or logsumexp."
         )
+    if at_zero and operation.forward in ("sqrt", "rsqrt", "pow"):
+        remedies.append(
+            "A square root, and so a norm, has no slope at zero. Add a small constant under the "
+            "root, use optax.safe_norm, or work with the squared norm."
+        )
     if not is_value and any(map(_meets_masked_zero, path)):
         remedies.append(
             "It is in the untaken branch of a where, which is still differentiated, and 0 times "
             "NaN or inf is NaN. Make its input safe too: where(ok, g(where(ok, x, 1)), other)."
-        )
-    elif at_zero and operation.forward in ("sqrt", "rsqrt", "pow"):
-        remedies.append(
-            "A square root, and so a norm, has no slope at zero. Add a small constant under the "
-            "root, use optax.safe_norm, or work with the squared norm."
         )
     return remedies or [
         "Keep its input inside its domain, by clipping it or adding a small constant."
     ]
 
 
-def _forward_inputs(tape: Tape, origin: Element) -> list[Element] | None:
+def _forward_inputs(tape: Tape, origin: Element, operation: Operation) -> list[Element] | None:
     """The inputs of the forward operation, if its derivative was begun right after it."""
     step = origin.cell.step
     assert step is not None
     position, key = tape.steps.index(step), source.origin_key(step.eqn)
-    for earlier in tape.steps[max(position - NEARBY_STEPS, 0) : position]:
+    for earlier in reversed(tape.steps[max(position - NEARBY_STEPS, 0) : position]):
         is_forward = (
-            source.origin_key(earlier.eqn) == key and earlier.name != "convert_element_type"
+            source.origin_key(earlier.eqn) == key
+            and trail.familiar(earlier.name) == operation.forward
         )
         if is_forward and structure.is_elementwise(earlier.eqn):
             if earlier.outputs[0].value.shape == origin.cell.value.shape:

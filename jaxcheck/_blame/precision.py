@@ -63,7 +63,9 @@ def blame(examination: Examination) -> list[Culprit]:
             losses[element.cell.step.eqn].append((math.log(after / before), element))
     if not losses:
         return []
-    worst = max(losses.values(), key=lambda pairs: sum(loss for loss, _ in pairs))
+    # A sum of cotangents has no line of its own, so it yields to an operation that does.
+    weights = {eqn: 0.5 if eqn.primitive.name == "add_any" else 1 for eqn in losses}
+    worst = losses[max(losses, key=lambda eqn: weights[eqn] * sum(loss for loss, _ in losses[eqn]))]
     element = max(worst, key=lambda pair: pair[0])[1]
     assert element.cell.step is not None
     operation = trail.Names(trace.function).of(element.cell.step)

@@ -1,6 +1,7 @@
 """Following one bad element back through a tape, and naming the steps on the way."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -133,12 +134,18 @@ class Names:
         forward = step.eqn if is_same else (telling or candidates or [step.eqn])[-1]
         name = structure.operation_name(forward)
         rule = source.rule(forward) if forward.primitive.name in structure.RULES else None
-        name = rule.function.function if rule else _FAMILIAR.get(name, name)
+        name = rule.function.function if rule else familiar(name)
         place, within = source.entry(step.nesting)
         is_derivative = bool(candidates) and not is_same
+        if re.fullmatch("a(sin|cos|tan)[h2]?", name):  # jax.numpy spells these another way.
+            within = within or f"arc{name[1:]}"
         if within and step.name == "add_any":  # A sum of cotangents belongs to no one operation.
             name = within
         return Operation(name, is_derivative, "" if within in name else within, place, rule)
+
+
+def familiar(primitive: str) -> str:
+    return _FAMILIAR.get(primitive, primitive)
 
 
 def number(value: Any) -> str:

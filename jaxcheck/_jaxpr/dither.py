@@ -1,6 +1,6 @@
 """A widened replay that rounds differently each time, to measure what rounding can do."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -48,14 +48,24 @@ class Dither(Widen):
             self.narrow |= plain.narrow
         else:
             outputs = super().primitive(eqn, inputs)
-        is_narrow = id(eqn) in self.narrow and name != "bitcast_convert_type"
-        if is_narrow or name in _ABSORBING:
-            for position, (output, var) in enumerate(zip(outputs, eqn.outvars, strict=True)):
-                if structure.is_inexact(output):
-                    self._count += 1
-                    dtype = var.aval.dtype if is_narrow else output.dtype
-                    outputs[position] = self._moved(output, dtype, self._count)
-        return outputs
+        if id(eqn) in self.narrow and name != "bitcast_convert_type":
+            return self._shaken(outputs, [var.aval for var in eqn.outvars])
+        return self._shaken(outputs, outputs) if name in _ABSORBING else outputs
+
+    def _narrowly(
+        self, eqn: Equation, inputs: list[Value], apply: Callable[[list[Value]], Sequence[Value]]
+    ) -> list[Value]:
+        if eqn.primitive.name in structure.CALLBACKS or not structure.is_builtin(eqn):
+            inputs = self._shaken(inputs, [atom.aval for atom in eqn.invars])
+        return super()._narrowly(eqn, inputs, apply)
+
+    def _shaken(self, values: list[Value], types: Sequence[Any]) -> list[Value]:
+        shaken = []
+        for value, typed in zip(values, types, strict=True):
+            self._count += 1
+            is_float = structure.is_inexact(value)
+            shaken.append(self._moved(value, typed.dtype, self._count) if is_float else value)
+        return shaken
 
     def _moved(self, value: Value, dtype: Any, number: int) -> Value:
         positions = jnp.arange(np.size(value), dtype=float).reshape(np.shape(value))

@@ -140,6 +140,14 @@ def rule(eqn: Equation) -> Rule:
     return Rule(kind, function, derivative, forward, tuple(names))
 
 
+def is_special_function(eqn: Equation) -> bool:
+    """Whether this is a rule of `jax.scipy`, where values come from series cut to suit the dtype."""
+    if eqn.primitive.name not in structure.RULES:
+        return False
+    function = _origin(structure.opened(eqn.params["call_jaxpr"]))
+    return function.package == "jax" and "scipy" in (function.file or "")[len(_JAX) :]
+
+
 def _unwrap_equinox(eqn: Equation, *wrappers: Place) -> tuple[Place, ...]:
     """`filter_custom_vjp` and `filter_custom_jvp` hide names, but the body's frames have them."""
     for inner in structure.opened(eqn.params["call_jaxpr"]).eqns:

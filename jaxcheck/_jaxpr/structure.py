@@ -130,8 +130,7 @@ def as_call(eqn: Equation) -> Call | None:
         positions = [*everything[start : start + lengths.solve], *everything[sum(lengths) :]]
         return Call(eqn.params["jaxprs"].solve, positions)
     if name == "cond" and eqn.params.get("branches_platforms"):
-        device = jax.config.jax_default_device or jax.devices()[0]  # type: ignore[attr-defined]
-        platform = getattr(device, "platform", device).replace("gpu", "cuda")
+        platform = current_device().platform.replace("gpu", "cuda")
         pairs = zip(eqn.params["branches"], eqn.params["branches_platforms"], strict=True)
         for branch, platforms in pairs:
             if platforms is None or platform in platforms:
@@ -229,6 +228,14 @@ def safe_compiler_options() -> dict[str, Any]:
     return {}
 
 
+def quick_compiler_options() -> dict[str, Any]:
+    """Options that about halve the time to compile, for code that will hardly run."""
+    if current_device().platform != "cpu":
+        return {}
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_backend_optimization_level": 0} | older
+
+
 def evaluate(jaxpr: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
     return list(core.jaxpr_as_fun(jaxpr)(*inputs))
 
@@ -249,3 +256,13 @@ def is_self_contained(eqn: Equation) -> bool:
     has_array = any(is_literal(atom) and atom.aval.shape for atom in eqn.invars)
     is_known = is_builtin(eqn) or eqn.primitive.name in _CALLS
     return is_known and not has_array and eqn.primitive.name not in CALLBACKS
+
+
+def chosen_device() -> Any:
+    """The device of an enclosing `jax.default_device`, if there is one."""
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.local_devices(backend=device)[0] if isinstance(device, str) else device
+
+
+def current_device() -> Any:
+    return chosen_device() or jax.local_devices()[0]

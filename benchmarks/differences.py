@@ -1,5 +1,6 @@
 """`numerical_grad` beside SciPy and numdifftools: `python -m benchmarks.differences`."""
 
+import functools
 import types
 import warnings
 
@@ -84,7 +85,8 @@ def accuracy():
     by_function = medians[0] <= np.maximum(TIE_FACTOR * medians[1], TIE_FLOOR)
     print(
         f"As accurate as the better peer: {by_function.sum()} of {by_function.size} functions by "
-        f"median; {tied.mean():.1%} of {tied.size} points ({np.mean(ours <= best):.1%} with no ties).\n"
+        f"median; {tied.mean():.1%} of {tied.size} points "
+        f"({np.mean(ours <= best):.1%} with no ties).\n"
     )
 
 
@@ -92,23 +94,26 @@ def chain(m, x):
     return m.sum(m.sin(x[1:] * x[:-1]) + m.exp(-(x[1:] ** 2)), axis=0)
 
 
+def timings(size):
+    """The peers get the same JAX function, jitted, and then a twin of it in NumPy."""
+    x = np.random.default_rng(0).standard_normal(size)
+    in_jax, in_numpy = functools.partial(chain, jnp), functools.partial(chain, np)
+    runs = [functools.partial(jaxcheck.numerical_grad, in_jax, jnp.asarray(x))]
+    jitted = jax.jit(in_jax)
+    for f in (lambda x: np.asarray(jitted(x)), in_numpy):
+        runs.append(functools.partial(scipy.differentiate.jacobian, f, x))
+        runs.append(functools.partial(numdifftools.Gradient(f), x))
+    first = [seconds(run) for run in runs]
+    return first, [seconds(run, 5) for run in runs]
+
+
 def speed():
-    print(
-        "| Coordinates | jaxcheck, first | jaxcheck | scipy | numdifftools |\n|---|---|---|---|---|"
-    )
-    for size in (10, 100, 300, 1000):
-        x = np.random.default_rng(0).standard_normal(size)
-
-        def in_jax(x):
-            return chain(jnp, x)
-
-        runs = [
-            lambda x=x, f=in_jax: jaxcheck.numerical_grad(f, jnp.asarray(x)),
-            lambda x=x: scipy.differentiate.jacobian(lambda x: chain(np, x), x),
-            lambda x=x: numdifftools.Gradient(lambda x: chain(np, x))(x),
-        ]
-        times = [seconds(runs[0]), *(seconds(run, 3) for run in runs)]
-        print(f"| {size} | {' | '.join(f'{1e3 * time:.0f} ms' for time in times)} |", flush=True)
+    peers = [f"{peer}, {kind}" for kind in ("JAX", "NumPy") for peer in ("scipy", "numdifftools")]
+    print(f"| Coordinates | jaxcheck | {' | '.join(peers)} |\n{'|---' * 6}|")
+    for size in (100, 300, 1000):
+        for call, (ours, *others) in zip(("first call", "warm"), timings(size), strict=True):
+            ratios = " | ".join(f"{other / ours:.2f}" for other in others)
+            print(f"| {size}, {call} | {1e3 * ours:.0f} ms | {ratios} |", flush=True)
 
 
 def main():

@@ -1,6 +1,7 @@
 """Seeded random smooth programs, in which a fault can be planted."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +66,7 @@ def random_program(seed, dtype, fault=0.0):
     x = jnp.asarray(rng.standard_normal((rng.integers(2, 6), widths[0])), dtype)
     faulty, head = rng.integers(len(widths) - 1), HEADS[rng.integers(len(HEADS))]
     params, layers, names = {}, [], []
-    for n, shape in enumerate(zip(widths[:-1], widths[1:], strict=True)):
+    for n, shape in enumerate(itertools.pairwise(widths)):
         params[f"w{n}"] = jnp.asarray(rng.standard_normal(shape) / np.sqrt(shape[0]), dtype)
         params[f"b{n}"] = jnp.asarray(0.3 * rng.standard_normal(shape[1]), dtype)
         kind = str(rng.choice(list(ACTIVATIONS)))

@@ -140,7 +140,9 @@ def _select(wrt: Any, args: Sequence[Any], items: list[Item], names: list[str]) 
 
 def _as_selectors(wrt: Any) -> list[Any] | None:
     selectors = list(wrt) if isinstance(wrt, list | tuple | set | frozenset | range) else [wrt]
-    is_selector = (isinstance(s, str | numbers.Integral) and type(s) is not bool for s in selectors)
+    is_selector = (
+        not isinstance(s, bool) and isinstance(s, str | numbers.Integral) for s in selectors
+    )
     return selectors if all(is_selector) else None
 
 

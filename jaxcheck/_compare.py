@@ -54,11 +54,10 @@ def compare(
             site = _cotangent.site_for(first, arguments.point(), parsed)
             return _compare(site, dataclasses.replace(site, program=second))
 
-        report: Report = ours.use(
+        return ours.use(
             arguments,
             lambda first: theirs.use(arguments, lambda second: with_programs(first, second)),
         )
-        return report
 
 
 def _require_same_outputs(ours: list[Leaf], theirs: list[Leaf]) -> None:

@@ -1,5 +1,6 @@
 """The weights that turn a function's outputs into one number."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,9 @@ def _balance(site: Site) -> list[float]:
     responses = [largest(y - z) for y, z in pairs]
     least = min(filter(None, responses), default=0.0)
     return [
-        max(2.0 ** np.round(np.log2(least / r)), LEAST_WEIGHT) if r > IMBALANCE * least else 1.0
+        max(math.ldexp(1, round(math.log2(least / r))), LEAST_WEIGHT)
+        if r > IMBALANCE * least
+        else 1.0
         for r in responses
     ]
 

@@ -185,7 +185,8 @@ def _check_rows(
     def check(program: Program) -> tuple[Report, list[Site]]:
         columns = sum(leaf.coordinates for leaf in program.leaves)
         _require_small(what, sum(y.coordinates for y in program.outputs), columns)
-        point, leaves, notes, sites = arguments.point(), [], [], []
+        point, leaves, sites = arguments.point(), [], []
+        notes: list[str] = []
         culprits: list[Culprit] = []
         diagnosed: set[Verdict] = set()
         for name, index, cotangent in _components(program.outputs, names):
@@ -197,11 +198,13 @@ def _check_rows(
             leaves += [_as_row(leaf, name, index) for leaf in report.leaves]
             notes += report.notes
             sites += [examination.site] if what == "Hessian" else []
-        changes = {"culprits": tuple(dict.fromkeys(culprits)), "notes": tuple(dict.fromkeys(notes))}
+        changes: dict[str, Any] = {
+            "culprits": tuple(dict.fromkeys(culprits)),
+            "notes": tuple(dict.fromkeys(notes)),
+        }
         return dataclasses.replace(report, leaves=tuple(leaves), **changes), sites
 
-    result: tuple[Report, list[Site]] = session.use(arguments, check)
-    return result
+    return session.use(arguments, check)
 
 
 def _components(

@@ -135,6 +135,7 @@ class Given(Derivative):
     ) -> list[Value]:
         result = self.evaluate(call.arguments, checked, fixed)
         arrays, leaves = _arrays(*checked), call.arguments.leaves
+        parts: list[tuple[Any, tuple[int, ...], Value]]
         if self._option == "grad":
             # The cotangent is the same everywhere, since this is the gradient of a sum.
             parts = [(result, (), cotangent[0].ravel()[0])]
@@ -149,7 +150,7 @@ class Given(Derivative):
                     found = "None" if block is None else f"shape {block.shape}"
                     raise UsageError(
                         f"{self._option} returned {found} for {leaf.name}, where shape "
-                        f"{shape + leaf.shape} is needed. Correct it, or leave the leaf out with wrt."
+                        f"{shape + leaf.shape} is needed. Correct it, or leave it out with wrt."
                     )
                 term = arrays.tensordot(weights, block, len(shape))
                 gradients[n] += term if leaf.is_complex else term.real

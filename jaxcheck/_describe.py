@@ -47,7 +47,7 @@ def elements(finding: Finding) -> Elements | None:
         leaf.unflatten_gradient(analytic / weight),
         leaf.unflatten_gradient(survey.slopes.value / weight),
         allowed.reshape(*leaf.shape, -1).sum(-1) / abs(weight),
-        wrong.reshape(*leaf.shape, -1).any(-1),
+        np.asarray(wrong.reshape(*leaf.shape, -1).any(-1)),
     )
 
 
@@ -79,7 +79,7 @@ def _along_directions(finding: Finding) -> str:
     assert survey is not None
     if not gradient.any():
         return "has a gradient of all zeros, but the function depends on it."
-    analytic = np.array([gradient @ line.direction for line in survey.lines])
+    analytic = survey.along(gradient)
     if words := _patterns.relation(analytic, survey.slopes.value, survey.allowed):
         return f"is {words} along every direction tried."
     for words, region in _regions(finding):

@@ -167,7 +167,7 @@ def _weigh(finding: Finding, excuse_kinks: bool) -> Finding:
     is_wide = site.program.precision.reference[finding.leaf] == FLOAT64
     sharp = max(SHARP_WIDE if is_wide else SHARP_NARROW, site.options.rtol or 0)
     scale = max(survey.scale, largest(slopes.error[excused]))
-    if excused.all() or (0 < scale and error <= sharp * scale + (site.options.atol or 0)):
+    if excused.all() or (scale > 0 and error <= sharp * scale + (site.options.atol or 0)):
         return finding.ruled(verdict)
     if error <= (site.options.atol or -1) or (_is_quiet(finding, error) and _vanishes(finding)):
         is_real = (np.abs(slopes.value) > REAL_SLOPE * slopes.error).any()
@@ -184,7 +184,7 @@ def _is_quiet(finding: Finding, error: float) -> bool:
 
 
 def _vanishes(finding: Finding) -> bool:
-    """Whether the gradient is zero but for rounding, as opposed to real and too small to measure."""
+    """Whether the gradient is zero but for rounding, not real and too small to measure."""
     site, survey = finding.site, finding.survey
     assert survey is not None
     wide = site.wide.gradients[finding.leaf]
@@ -204,7 +204,7 @@ def _is_tied(finding: Finding) -> bool:
     """
     site, leaf = finding.site, finding.leaf
     survey, row = finding.worst_line()
-    if survey.lines[0].direction is not None:
+    if not survey.by_coordinate:
         return False
     values = site.point.values[leaf]
     tied = np.flatnonzero(values == values[survey.lines[0].starts[row]])

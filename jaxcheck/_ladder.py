@@ -19,7 +19,7 @@ SAFETY = 5.0
 # The shortest steps share their samples of the noise, having no shorter ones to learn from.
 POOLED_RUNGS = 4
 # A gap between the one-sided slopes is a kink if it is this much of the slope, and well measured.
-SMALLEST_KINK = 1e-7
+SMALLEST_KINK, KINK_ERROR_BARS = 1e-6, 4
 # A jump below this share of the largest change is where a series took one more term.
 SMALLEST_JUMP = 1e-9
 # At a jump or a cusp, quotients grow by a steady factor over this many of the shortest steps.
@@ -69,14 +69,14 @@ def read(ladder: Ladder, extrapolations: int = 2) -> Reading:
     spanned = np.nan_to_num(np.maximum(np.abs(gaps) - gap_errors, 0))
 
     slopes, errors = _extrapolate(central, steps, range(2, 2 * extrapolations + 1, 2), rounding)
-    one_sided = np.isnan(central).all(axis=1)
+    one_sided = np.asarray(np.isnan(central).all(axis=1))
     if one_sided.any():  # At the edge of the domain.
         forward = np.where(np.isnan(up).all(axis=1, keepdims=True), -down, up) / steps
         edge = _extrapolate(forward[one_sided], steps[one_sided], (1, 2), 2 * rounding[one_sided])
         slopes[one_sided], errors[one_sided] = edge
     slope, error, rival, rival_error = _choose(slopes, errors + spanned)
 
-    kink = np.abs(gap) > 2 * gap_error + SMALLEST_KINK * np.abs(slope)
+    kink = np.abs(gap) > KINK_ERROR_BARS * gap_error + SMALLEST_KINK * np.abs(slope)
     kink |= _diverges(up, ladder) | _diverges(down, ladder)
     return Reading(
         slope=slope,
@@ -128,7 +128,7 @@ def _errors(values: Floats, steps: Floats) -> Floats:
 
 
 def _choose(values: Floats, errors: Floats) -> tuple[Floats, Floats, Floats, Floats]:
-    """The sharpest value that no shorter step contradicts, and the sharper one that lost, if any."""
+    """The sharpest value that no shorter step contradicts, and the sharpest that one does."""
     errors = np.where(np.isnan(values), np.inf, errors)
     low, high = (values - errors)[:, ::-1], (values + errors)[:, ::-1]
     floor, ceiling = np.fmax.accumulate(low, axis=1), np.fmin.accumulate(high, axis=1)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 import math
 import sys
@@ -81,7 +82,7 @@ class Item:
         if isinstance(value, np.ndarray | np.generic | jax.Array) and not isinstance(
             value, jax.Ref
         ):
-            return bool(jax.dtypes.issubdtype(value.dtype, jnp.inexact) and value.size)
+            return bool(jnp.issubdtype(value.dtype, jnp.inexact) and value.size)
         return isinstance(value, float | complex)
 
     def as_leaf(self, name: str, *, canonical: bool = True) -> Leaf:
@@ -113,7 +114,7 @@ def flatten(tree: Any, path: Path = (), *, in_module: bool = False) -> Tree:
     if pairs and pairs[0][1] is tree:
         return Tree([Item(path, tree, in_module and type(tree) is float)], None, next)
     parts = [flatten(child, path + key, in_module=in_module) for key, child in pairs]
-    return _join(parts, treedef, treedef.unflatten)
+    return _join(parts, treedef, functools.partial(jax.tree.unflatten, treedef))
 
 
 def _join(parts: list[Tree], skeleton: Any, build: Callable[[list[Any]], Any]) -> Tree:
@@ -166,7 +167,9 @@ def _flatten_nnx(module: Any, path: Path) -> Tree:
 
     parts = [flatten(x, (*path, *map(as_attribute, keys)), in_module=True) for keys, x in pairs]
     return _join(
-        parts, graph, lambda values: nnx.merge(graph, treedef.unflatten(values), copy=True)
+        parts,
+        graph,
+        lambda values: nnx.merge(graph, jax.tree.unflatten(treedef, values), copy=True),
     )
 
 

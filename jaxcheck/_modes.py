@@ -15,7 +15,7 @@ from jaxcheck._blame.diagnose import diagnose
 from jaxcheck._call import FlatCall
 from jaxcheck._derivative import Forward, Function, Reverse
 from jaxcheck._errors import UsageError
-from jaxcheck._jaxpr.structure import Value
+from jaxcheck._jaxpr.structure import Value, float_info
 from jaxcheck._leaves import Leaf
 from jaxcheck._options import Options
 from jaxcheck._report import LeafReport, Report, Verdict
@@ -83,7 +83,7 @@ class Compositions:
             if composition[-1] == "fwd" and self._is_large(leaf)
         }
         moving = [
-            np.zeros(DIRECTIONS, jnp.finfo(leaves[n].dtype).dtype) if n in directions else x
+            np.zeros(DIRECTIONS, float_info(leaves[n].dtype).dtype) if n in directions else x
             for n, x in enumerate(checked)
         ]
         lines = {n: (checked[n], directions[n]) for n in directions}

@@ -25,9 +25,9 @@ def describe(analytic: Array, numeric: Array, allowed: Floats, wrong: Flags, inp
         return f"is {words}{' in every element' if analytic.size > 1 else ''}."
     if analytic.size == 1:
         return "differs from the true gradient."
-    if analytic.ndim > 1 and analytic.shape[-1] == analytic.shape[-2]:
-        if fits(analytic, np.swapaxes(numeric, -1, -2), numeric, allowed):
-            return "is the transpose of the true gradient."
+    is_square = analytic.ndim > 1 and analytic.shape[-1] == analytic.shape[-2]
+    if is_square and fits(analytic, np.swapaxes(numeric, -1, -2), numeric, allowed):
+        return "is the transpose of the true gradient."
     if analytic.ndim == 2 and fits(analytic, numeric.T.reshape(numeric.shape), numeric, allowed):
         return "is the transpose of the true gradient, reshaped."
     words = relation(analytic[wrong], numeric[wrong], allowed[wrong]) if wrong.sum() > 1 else ""
@@ -75,7 +75,7 @@ def _extent(wrong: Flags, telling: Flags, inputs: Array) -> str:
     if wrong.ndim > 1:
         for axis in range(wrong.ndim):
             others = tuple(n for n in range(wrong.ndim) if n != axis)
-            hit, seen = wrong.any(axis=others), telling.any(axis=others)
+            hit, seen = np.asarray(wrong.any(axis=others)), telling.any(axis=others)
             region = np.broadcast_to(np.expand_dims(hit, others), wrong.shape)
             if (seen & ~hit).any() and _is_exactly(wrong, region, telling):
                 noun = {wrong.ndim - 1: "column", wrong.ndim - 2: "row"}.get(axis)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -22,6 +22,7 @@ from jaxcheck._program import Program, ReplayError
 from jaxcheck._traced import TracedProgram
 
 PROGRAMS_KEPT = 8
+Result = TypeVar("Result")
 
 
 @contextlib.contextmanager
@@ -91,7 +92,7 @@ class Session:
             arguments, lambda program: examine(program, arguments.point(), self._options)
         )
 
-    def use(self, arguments: Arguments, job: Callable[[Program], Any]) -> Any:
+    def use(self, arguments: Arguments, job: Callable[[Program], Result]) -> Result:
         """Run a job on the traced program, or on the eager one if that cannot be had or fails."""
         traced = self.traced(arguments)
         if isinstance(traced, TracedProgram):

@@ -12,9 +12,8 @@ from jaxcheck._judge import Finding
 from jaxcheck._leaves import Floats, Leaf
 from jaxcheck._report import Culprit, LeafReport, Mismatch, Report, Verdict
 from jaxcheck._site import largest
-from jaxcheck._survey import Survey
 
-MOST_MISMATCHES = 5
+MOST_MISMATCHES, MOST_LISTED_VALUES = 5, 1000
 
 
 def report(examination: Examination, culprits: list[Culprit]) -> Report:
@@ -82,13 +81,13 @@ def of_values(
     )
 
 
-MOST_LISTED_VALUES = 1000
-
-
 def _leaf_report(finding: Finding, faulty: list[Finding]) -> LeafReport:
     site, survey = finding.site, finding.survey
     leaf = site.program.leaves[finding.leaf]
-    facts = _identity(leaf) | {"verdict": finding.verdict, "method": site.methods[finding.leaf]}
+    facts: dict[str, Any] = _identity(leaf) | {
+        "verdict": finding.verdict,
+        "method": site.methods[finding.leaf],
+    }
     if survey is None:
         native = leaf.unflatten_gradient(site.native.gradients[finding.leaf])
         indices = [_index(leaf, n) for n in np.flatnonzero(~np.isfinite(native))[:MOST_MISMATCHES]]
@@ -113,8 +112,8 @@ def _leaf_report(finding: Finding, faulty: list[Finding]) -> LeafReport:
         resolution=resolution,
         worst=_worst(finding, leaf),
         explanation=explanation,
-        analytic=whole and whole.analytic,
-        numeric=whole and whole.numeric,
+        analytic=whole.analytic if whole else None,
+        numeric=whole.numeric if whole else None,
     )
 
 
@@ -122,26 +121,19 @@ def _identity(leaf: Leaf) -> dict[str, Any]:
     return {"path": leaf.path, "name": leaf.name, "shape": leaf.shape, "dtype": str(leaf.dtype)}
 
 
-def _analytic(finding: Finding, survey: Survey) -> Floats:
-    gradient = _describe.gradient_of(finding)
-    if survey.lines[0].direction is None:
-        return gradient[survey.lines[0].starts]
-    return np.array([gradient @ line.direction for line in survey.lines])
-
-
-def _measured_errors(finding: Finding) -> dict[str, float]:
+def _measured_errors(finding: Finding) -> dict[str, Any]:
     """Errors over every line measured, but those on a kink, which have no true slope."""
     surveys = [s for s in {id(s): s for s in (finding.survey, finding.elements)}.values() if s]
     slopes = [survey.slopes for survey in surveys]
     smooth = ~np.concatenate([part.kink for part in slopes])
-    analytic = np.concatenate([_analytic(finding, survey) for survey in surveys])
+    analytic = np.concatenate([survey.along(_describe.gradient_of(finding)) for survey in surveys])
     numeric = np.concatenate([part.value for part in slopes])
     noise = np.concatenate([np.maximum(s.slopes.error, s.slack) for s in surveys])
     weight = abs(finding.site.weight)
     return _errors(*(array[smooth] / weight for array in (analytic, numeric, noise)))
 
 
-def _errors(analytic: NDArray[Any], numeric: NDArray[Any], noise: Floats) -> dict[str, float]:
+def _errors(analytic: NDArray[Any], numeric: NDArray[Any], noise: Floats) -> dict[str, Any]:
     gaps, sizes = np.abs(analytic - numeric), np.maximum(np.abs(analytic), np.abs(numeric))
     # Two numbers that are both zero to within the noise do not differ by 100%.
     relative = np.where(sizes <= noise, 0, gaps / sizes)
@@ -159,7 +151,7 @@ def _worst(finding: Finding, leaf: Leaf) -> tuple[Mismatch, ...]:
     survey, weight = finding.elements, finding.site.weight
     if survey is None:
         return ()
-    analytic, slopes = _analytic(finding, survey), survey.slopes
+    analytic, slopes = survey.along(_describe.gradient_of(finding)), survey.slopes
     rows = survey.worst_first(survey.wrong if survey.wrong.any() else None)
     if finding.shows_native:
         rows = np.argsort(-np.nan_to_num(np.abs(analytic - slopes.value)) * ~slopes.kink)

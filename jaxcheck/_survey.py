@@ -75,6 +75,14 @@ class Survey:
         value, error = self.slopes.value, self.slopes.error
         return largest(value[np.abs(value) > error])
 
+    @property
+    def by_coordinate(self) -> bool:
+        return self.lines[0].direction is None
+
+    def along(self, gradient: Floats) -> Floats:
+        """The slopes that a gradient claims for these lines."""
+        return _along(self.lines, gradient)
+
     def line(self, row: int) -> Lines:
         return self.lines[row] if len(self.lines) > 1 else self.lines[0][[row]]
 
@@ -123,7 +131,7 @@ def of_directions(site: Site, leaf: int, *, relative: bool) -> Survey:
             if site.options.step
             else _slopes.by_one_step(site, lines[row], recipe)
         )
-    analytic = np.array([site.wide.gradients[leaf] @ line.direction for line in lines])
+    analytic = _along(lines, site.wide.gradients[leaf])
     survey = Survey(lines, analytic, slopes, np.zeros(DIRECTIONS), np.zeros(DIRECTIONS), recipe)
     _pursue(site, survey)
     return survey
@@ -131,9 +139,21 @@ def of_directions(site: Site, leaf: int, *, relative: bool) -> Survey:
 
 def project(survey: Survey, bounds: Floats) -> Floats:
     """Turn bounds on the error of each coordinate into bounds along the survey's lines."""
-    if survey.lines[0].direction is None:
-        return bounds[survey.lines[0].starts]
-    return RANDOM_WALK * np.array([norm(bounds * line.direction) for line in survey.lines])
+    if survey.by_coordinate:
+        return survey.along(bounds)
+    return np.array(
+        [RANDOM_WALK * norm(bounds * direction) for direction in _directions(survey.lines)]
+    )
+
+
+def _along(lines: list[Lines], gradient: Floats) -> Floats:
+    if lines[0].direction is None:
+        return gradient[lines[0].starts]
+    return np.array([gradient @ direction for direction in _directions(lines)])
+
+
+def _directions(lines: list[Lines]) -> list[Floats]:
+    return [line.direction for line in lines if line.direction is not None]
 
 
 def norm(values: Floats) -> float:
@@ -146,13 +166,12 @@ def _pursue(site: Site, survey: Survey) -> None:
     """Look closer at suspects, worst first, until one is confirmed or none is left."""
     leaf, slopes = survey.lines[0].leaf, survey.slopes
     tolerance = _tolerance.for_leaf(site, leaf)
-    by_coordinate = survey.lines[0].direction is None
-    if not by_coordinate:
+    if not survey.by_coordinate:
         survey.tolerance = project(survey, tolerance.of(site.wide.gradients[leaf]))
     batch, has_slack = FIRST_SUSPECTS, False
     can_sharpen = np.array([True, True, False])  # By depth.
     while True:
-        if by_coordinate:
+        if survey.by_coordinate:
             survey.tolerance = tolerance.of(slopes.value)
         is_final = slopes.depth == Slopes.FULL_LADDER
         if (survey.mismatched & is_final).any() and not has_slack:

@@ -27,7 +27,7 @@ class Tolerance:
     absolute: float
 
     def of(self, numeric: Floats) -> Floats:
-        return self.absolute + self.relative * np.nan_to_num(np.abs(numeric))
+        return np.asarray(self.absolute + self.relative * np.nan_to_num(np.abs(numeric)))
 
 
 def automatic_rtol(site: Site) -> float:

@@ -55,8 +55,7 @@ def _wrong(examination: Examination) -> list[Culprit]:
     survey, row = findings[0].worst_line()
     site, leaf = findings[0].site, findings[0].leaf
     plain = site.program.plain(site.point, site.cotangent).gradients[leaf]
-    line = survey.line(row)
-    slope = plain[line.starts[0]] if line.direction is None else plain @ line.direction
+    slope = survey.along(plain)[row]
     noise = 100 * structure.epsilon(site.program.precision.native) * largest(plain)
     if 10 * max(abs(slope - survey.slopes.value[row]), noise) < survey.gaps[row]:
         return [_compiler()]

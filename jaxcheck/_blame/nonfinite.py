@@ -35,7 +35,8 @@ def blame(examination: Examination) -> list[Culprit] | None:
     targets = targets or [cell for cell in gradients if _badness(cell).any()]
     if not targets:
         return None
-    names, culprits = trail.Names(trace.function), {}
+    names = trail.Names(trace.function)
+    culprits: dict[Any, Culprit] = {}
     for target in targets[:MOST_TARGETS]:
         path = list(trail.follow(trail.worst_element(target, _badness), _badness))
         if origin := _origin(path):
@@ -100,8 +101,8 @@ def _remedies(
         ]
     if _overflows(origin):
         remedies.append(
-            f"That is an overflow of {origin.cell.value.dtype}. Rescale or clip the input, or use a "
-            "stable form such as jax.nn.sigmoid, softplus or logsumexp."
+            f"That is an overflow of {origin.cell.value.dtype}. Rescale or clip the input, or use "
+            "a stable form such as jax.nn.sigmoid, softplus or logsumexp."
         )
     if at_zero and operation.forward in ("sqrt", "rsqrt", "pow"):
         remedies.append(
@@ -128,9 +129,9 @@ def _forward_inputs(tape: Tape, origin: Element, operation: Operation) -> list[E
             source.origin_key(earlier.eqn) == key
             and trail.familiar(earlier.name) == operation.forward
         )
-        if is_forward and structure.is_elementwise(earlier.eqn):
-            if earlier.outputs[0].value.shape == origin.cell.value.shape:
-                return trail.operands(Element(earlier.outputs[0], origin.index), _badness)
+        is_aligned = [x.value.shape for x in earlier.outputs] == [origin.cell.value.shape]
+        if is_forward and is_aligned and structure.is_elementwise(earlier.eqn):
+            return trail.operands(Element(earlier.outputs[0], origin.index), _badness)
     return None
 
 

@@ -138,7 +138,7 @@ def _is_kinked(step: Step) -> bool:
 
 def _culprit(operation: trail.Operation, step: Step, flips: bool, kinks: int) -> Culprit:
     if step.name == "stop_gradient":
-        why = "It cuts a value that a derivative rule needs, so the rule is right once and wrong twice."
+        why = "It cuts a value that a rule needs, so the rule is right once and wrong twice."
         return dataclasses.replace(operation.culprit(f"{operation}. {why}"), kind="stop_gradient")
     if flips:
         why = (

@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -40,7 +39,7 @@ def blame(examination: Examination) -> list[Culprit]:
 
         @functools.cache
         def errors(cell: Cell) -> NDArray[Any]:
-            return np.nan_to_num(np.abs(trail.values_of(cell) - np.asarray(twin(cell))))
+            return np.asarray(np.nan_to_num(np.abs(trail.values_of(cell) - np.asarray(twin(cell)))))
 
         def relative(element: Element) -> float:
             size = max(abs(element.value), abs(np.asarray(twin(element.cell))[element.index]))
@@ -82,7 +81,7 @@ def _how(element: Element, terms: list[Any]) -> str:
             f"Nearly equal numbers cancel there ({listed} leave {trail.number(element.value)}). "
             "Rewrite it with expm1, log1p or a series, or compute it in a wider dtype."
         )
-    if abs(element.value) < jnp.finfo(dtype).tiny and all(terms):
+    if abs(element.value) < structure.float_info(dtype).tiny and all(terms):
         return f"The result underflows {dtype}. Scale the loss up, or use a wider dtype."
     if step.name in _SUMS:
         return f"Small terms are lost in a sum kept in {dtype}. Accumulate in a wider dtype."

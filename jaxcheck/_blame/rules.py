@@ -171,7 +171,7 @@ def blame(examination: Examination) -> list[Culprit]:
     for is_users in (True, False):
         calls = [call for call in suspects if call.is_users == is_users]
         if faulty := _innermost_faulty(checker, calls, examination.notes):
-            faulty.sort(key=lambda pair: _unexplained(*pair, wrong))
+            faulty.sort(key=lambda pair: _unexplained(wrong, *pair))
             return [culprit(call, result) for call, result in faulty]
     return []
 
@@ -200,8 +200,8 @@ def _innermost_faulty(
     return faulty
 
 
-def _unexplained(call: RuleCall, result: Examination, wrong: int) -> tuple[int, int]:
-    """How many wrong leaves this rule cannot account for, and how many right ones it should hurt."""
+def _unexplained(wrong: int, call: RuleCall, result: Examination) -> tuple[int, int]:
+    """How many wrong leaves the rule cannot explain, and how many right ones it should hurt."""
     positions = [
         int(result.site.program.leaves[f.leaf].path[1:-1])
         for f in result.with_verdict(Verdict.WRONG)
@@ -254,7 +254,7 @@ def _cotangent_fault(finding: Finding) -> str:
             return "it is right only for real cotangents, as if it conjugated them."
     outputs = range(len(site.cotangent))
     for n in outputs if len(outputs) > 1 else ():
-        if not keeping({n}).wide.gradients[leaf].any():
-            if judge_formula(keeping(set(outputs) - {n}), leaf).verdict.ok:
-                return f"it ignores the cotangent of its output {n}."
+        has_no_effect = not keeping({n}).wide.gradients[leaf].any()
+        if has_no_effect and judge_formula(keeping(set(outputs) - {n}), leaf).verdict.ok:
+            return f"it ignores the cotangent of its output {n}."
     return ""

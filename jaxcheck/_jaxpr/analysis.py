@@ -82,7 +82,7 @@ class Dependence:
 
 
 class Flow(Dependence):
-    """Dependence along paths that carry a derivative, with a bit of its own for marked equations."""
+    """Dependence along paths that carry a derivative, with a bit for each marked equation."""
 
     def __init__(self, jaxpr: Jaxpr, masks: Sequence[int], marks: Mapping[Equation, int]) -> None:
         self._marks = marks

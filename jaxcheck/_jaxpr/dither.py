@@ -30,10 +30,10 @@ class Dither(Widen):
 
     def constant(self, value: Value, aval: Any) -> Value:
         wide = super().constant(value, aval)
-        if self._unshared and literals.is_narrow(aval):
-            if number := self._unshared.get(literals.key_of(value, aval)):
-                return self._moved(wide, aval.dtype, number)
-        return wide
+        if not self._unshared or not literals.is_narrow(aval):
+            return wide
+        number = self._unshared.get(literals.key_of(value, aval))
+        return self._moved(wide, aval.dtype, number) if number else wide
 
     def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         name = eqn.primitive.name

@@ -8,7 +8,6 @@ harm, since both are then exact for the rounded value. One that only the derivat
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxcheck._jaxpr import structure
@@ -61,7 +60,7 @@ def key_of(value: Value, aval: Any) -> Key:
 
 def _looks_exact(array: Any) -> bool:
     """Whether every entry is a small integer, or has so few bits that it was hardly rounded."""
-    info = jnp.finfo(array.dtype)
+    info = structure.float_info(array.dtype)
     parts = np.asarray(array, structure.wide_dtype(array.dtype)).ravel().view(np.float64)
     parts = parts[np.isfinite(parts) & (np.abs(parts) != float(info.max))]
     is_short = np.frexp(parts)[0] * 2.0 ** max(2, info.nmant - 11) % 1 == 0

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import re
 import sysconfig
@@ -141,7 +142,7 @@ def rule(eqn: Equation) -> Rule:
 
 
 def is_special_function(eqn: Equation) -> bool:
-    """Whether this is a rule of `jax.scipy`, where values come from series cut to suit the dtype."""
+    """Whether this is a rule of `jax.scipy`, whose series are cut to suit the dtype."""
     if eqn.primitive.name not in structure.RULES:
         return False
     function = _origin(structure.opened(eqn.params["call_jaxpr"]))
@@ -152,7 +153,7 @@ def _unwrap_equinox(eqn: Equation, *wrappers: Place) -> tuple[Place, ...]:
     """`filter_custom_vjp` and `filter_custom_jvp` hide names, but the body's frames have them."""
     for inner in structure.opened(eqn.params["call_jaxpr"]).eqns:
         stack = _stack(inner)
-        for frame, caller in zip(stack, stack[1:], strict=False):
+        for frame, caller in itertools.pairwise(stack):
             if caller.file == wrappers[0].file and frame.file != caller.file:
                 unnamed = dataclasses.replace(frame, function="")
                 return frame, unnamed, unnamed

@@ -75,21 +75,26 @@ def is_literal(atom: Any) -> bool:
 
 def is_inexact(typed: Any) -> bool:
     """Whether an array or abstract value holds floats or complex numbers."""
-    return hasattr(typed, "dtype") and jax.dtypes.issubdtype(typed.dtype, jnp.inexact)
+    return hasattr(typed, "dtype") and jnp.issubdtype(typed.dtype, jnp.inexact)
 
 
 def is_ref(aval: Any) -> bool:
     return isinstance(aval, jax.ref.AbstractRef)
 
 
+def float_info(dtype: Any) -> Any:
+    """Like `np.finfo`, which does not know bfloat16."""
+    return jnp.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 def epsilon(dtype: Any) -> float:
-    return float(jnp.finfo(dtype).eps)
+    return float(float_info(dtype).eps)
 
 
 def wide_dtype(dtype: Any) -> Any:
-    if jax.dtypes.issubdtype(dtype, jnp.complexfloating):
+    if jnp.issubdtype(dtype, jnp.complexfloating):
         return np.dtype(np.complex128)
-    return np.dtype(np.float64) if jax.dtypes.issubdtype(dtype, jnp.floating) else dtype
+    return np.dtype(np.float64) if jnp.issubdtype(dtype, jnp.floating) else dtype
 
 
 def bind(eqn: Equation, inputs: Sequence[Value], **changes: Any) -> list[Value]:

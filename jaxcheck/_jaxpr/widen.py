@@ -38,7 +38,7 @@ class Widen(DeepReplay):
         self.narrow: dict[int, Equation] = {}
 
     def constant(self, value: Value, aval: Any) -> Value:
-        if not hasattr(aval, "dtype") or jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
+        if not hasattr(aval, "dtype") or jnp.issubdtype(aval.dtype, jax.dtypes.extended):
             return value
         if isinstance(value, jax.Array):
             return widened(value)

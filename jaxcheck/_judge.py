@@ -19,7 +19,7 @@ from jaxcheck._survey import Survey
 SHARP_WIDE, SHARP_NARROW = 0.01, 0.05
 # A zero gradient has no scale of its own. Its error bar must be this small beside the function's
 # other variation, or failing that, in absolute terms.
-QUIET = 1e-3
+QUIET, FAINT = 1e-3, 1e-10
 # A gradient is zero if moving the inputs by this share changes it by as much as it is.
 ZERO_NUDGE = 1e-9
 # Nearby points lie this share of each coordinate away: clear of a kink, yet in the same regime.
@@ -172,14 +172,18 @@ def _weigh(finding: Finding, excuse_kinks: bool) -> Finding:
     if error <= (site.options.atol or -1) or (_is_quiet(finding, error) and _vanishes(finding)):
         is_real = (np.abs(slopes.value) > REAL_SLOPE * slopes.error).any()
         return finding.ruled(verdict, is_zero=not is_real)
+    # A gradient that has vanished through many layers is zero as far as anyone can measure. That
+    # says nothing of a formula, so it is accepted only where nobody wrote one by hand.
+    if finding.leaf in site.program.rule_free and _is_quiet(finding, error, FAINT):
+        return finding.ruled(verdict, is_zero=True)
     return finding.ruled(Verdict.INCONCLUSIVE, _too_blunt(finding))
 
 
-def _is_quiet(finding: Finding, error: float) -> bool:
+def _is_quiet(finding: Finding, error: float, share: float = QUIET) -> bool:
     site, scale = finding.site, finding.site.scales[finding.leaf]
     assert finding.survey is not None
     variation = max(site.variation, largest(finding.survey.slopes.variation))
-    is_small = error * scale <= QUIET * variation or error * max(scale, 1) <= QUIET
+    is_small = error * scale <= share * variation or error * max(scale, 1) <= share
     return is_small or finding.leaf in site.program.unused
 
 

@@ -83,6 +83,7 @@ class Program(abc.ABC):
     Attributes:
         seconds: A rough, repeatable estimate of the time of one evaluation.
         unused: Leaves on which no output can depend.
+        rule_free: Leaves whose gradient is known to come from JAX's own rules alone.
     """
 
     derivative: Derivative
@@ -93,6 +94,7 @@ class Program(abc.ABC):
     notes: list[str]
     is_traced: bool = False
     unused: frozenset[int] = frozenset()
+    rule_free: frozenset[int] = frozenset()
 
     @abc.abstractmethod
     def native(self, point: Point, cotangent: Arrays) -> Pullback:

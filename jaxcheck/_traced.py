@@ -52,8 +52,10 @@ class TracedProgram(Program):
         self._variants: dict[Any, TracedProgram] = {}
         self._cost = analysis.cost(trace.function, trace.dependence)
         self._unshared = literals.unshared(trace.function, trace.pullback)
-        used = analysis.union(trace.dependence.outputs)
-        self.unused = frozenset(n for n in range(len(self.leaves)) if not used >> n & 1)
+        self.unused = self._leaves_in(~analysis.union(trace.dependence.outputs))
+        if trace.derivative.is_autodiff:
+            by_hand = filter(source.has_outside_rule, structure.walk(trace.function))
+            self.rule_free = self._leaves_in(~analysis.union(map(trace.dependence.of, by_hand)))
 
         narrow = self._prepare_batches(sequential=False)
         self.seconds = self._batches.seconds
@@ -87,7 +89,7 @@ class TracedProgram(Program):
                 for n in range(len(self.leaves))
             ),
             has_series=any(map(source.is_special_function, structure.walk(trace.function))),
-            iterative=frozenset(n for n in range(len(self.leaves)) if in_solvers >> n & 1),
+            iterative=self._leaves_in(in_solvers),
         )
         self._notes = _fallback_notes(narrow) if options.widen else []
 
@@ -139,6 +141,9 @@ class TracedProgram(Program):
     def wide_inputs(self, point: Point) -> list[Value]:
         checked = [leaf.unflatten(x) for leaf, x in zip(self.leaves, point.values, strict=True)]
         return [*self.trace.held(point), *checked]
+
+    def _leaves_in(self, mask: int) -> frozenset[int]:
+        return frozenset(n for n in range(len(self.leaves)) if mask >> n & 1)
 
     def _variant(self, places: frozenset[source.Place], sequential: bool) -> "TracedProgram":
         if (places, sequential) not in self._variants:

@@ -7,6 +7,8 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.experimental import io_callback
+from jax.experimental.ode import odeint
 
 import jaxcheck
 from tests.helpers import array, distorted, randn, scaled, verdicts, wave, with_rule
@@ -91,22 +93,31 @@ def test_rounded_constants_raise_no_alarm(case, dtype):
     cg=lambda a: jax.scipy.sparse.linalg.cg(lambda v: spd(a) @ v, a[0])[0],
     fft=lambda a: jnp.fft.irfft(jnp.fft.rfft(a) ** 2),
     conv=lambda a: jax.scipy.signal.convolve2d(a, a[:2, :2]),
-    tails=lambda a: special.log_ndtr(8 * a) + special.ndtri(jax.nn.sigmoid(a)),
     gammas=lambda a: special.gammaln(a * a + 1) + special.gammainc(a * a + 1, 2.0),
     bessels=lambda a: special.i0e(a) + special.i1e(a) + special.digamma(a * a + 1),
     bits=lambda a: jnp.ldexp(a, 3) * jnp.frexp(a)[0] + jnp.copysign(a * a, a),
     ranks=lambda a: lax.top_k(a, 2)[0].sum() + jnp.median(a) + jnp.trace(a) + jnp.diagonal(a),
     interpolation=lambda a: jnp.interp(a[0], jnp.linspace(-3, 3, 16), a.ravel()),
     draws=lambda a: a * jax.random.gamma(jax.random.key(1), 2.0, a.shape) ** a,
-    ode=lambda a: __import__("jax.experimental.ode").experimental.ode.odeint(
-        lambda y, t, a: jnp.tanh(a @ y), a[0], jnp.linspace(0.0, 1.0, 3), a
-    ),
+    ode=lambda a: odeint(lambda y, t, a: jnp.tanh(a @ y), a[0], jnp.linspace(0.0, 1.0, 3), a),
 )
 def test_library_functions_pass_in_float64_differences(case):
     report = jaxcheck.check(case, randn(4, 4, seed=3))
     assert report.verdict == "pass", report
     assert report.reference == "differences in float64"
     assert not report.notes
+
+
+def test_series_that_are_cut_short_for_float32_pass():
+    assert jaxcheck.check(special.log_ndtr, array(-10.01, -12, 0.3, 5.1)).verdict == "pass"
+
+
+def test_a_gradient_that_has_vanished_passes(dtype):
+    def f(start, w):
+        return lax.scan(lambda h, _: (jnp.tanh(w * h + 1), None), start, length=40)[0]
+
+    report = jaxcheck.check(f, array(0.1, dtype=dtype), array(0.5, dtype=dtype))
+    assert report.verdict == "pass" and report.leaves[0].resolution == np.inf
 
 
 def test_true_zeros_pass(dtype):
@@ -268,7 +279,7 @@ def test_an_overflow_that_jit_would_simplify_away_is_found():
     zero_rule_lost_in_a_constant=lambda x: 1e20 + scaled(wave, 0.0)(x).sum(),
     nondeterministic=lambda x: (
         x.sum()
-        * jax.experimental.io_callback(
+        * io_callback(
             lambda: np.float32(np.random.default_rng().uniform(1, 2)), jax.ShapeDtypeStruct((), "f")
         )
     ),

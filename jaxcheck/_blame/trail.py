@@ -137,6 +137,9 @@ class Names:
         name = rule.function.function if rule else familiar(name)
         place, within = source.entry(step.nesting)
         is_derivative = bool(candidates) and not is_same
+        if rule and rule.function.package == "jax" and step.name not in structure.RULES:
+            # JAX's own rule computes the value too, and all its steps share the caller's line.
+            return Operation(familiar(step.name), False, within or name.lstrip("_"), place, None)
         if re.fullmatch("a(sin|cos|tan)[h2]?", name):  # jax.numpy spells these another way.
             within = within or f"arc{name[1:]}"
         if within and step.name == "add_any":  # A sum of cotangents belongs to no one operation.

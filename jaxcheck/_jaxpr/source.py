@@ -141,6 +141,14 @@ def rule(eqn: Equation) -> Rule:
     return Rule(kind, function, derivative, forward, tuple(names))
 
 
+def has_outside_rule(eqn: Equation) -> bool:
+    """Whether the equation's derivative was written by anyone but JAX's authors."""
+    if eqn.primitive.name in structure.RULES:
+        found = rule(eqn)
+        return {found.function.package, found.derivative.package} != {"jax"}
+    return not structure.is_builtin(eqn) and not structure.is_plain_call(eqn)
+
+
 def is_special_function(eqn: Equation) -> bool:
     """Whether this is a rule of `jax.scipy`, whose series are cut to suit the dtype."""
     if eqn.primitive.name not in structure.RULES:

@@ -14,7 +14,7 @@ from jaxcheck._jaxpr.replay import DeepReplay
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 
 # A perturbed loop may never meet its condition, and compiled code cannot be interrupted.
-MOST_ITERATIONS = 2**22
+MOST_ITERATIONS = 2**20
 
 # Their results depend on the bits or on the dtype of their inputs.
 _ALWAYS_NARROW = frozenset({"bitcast_convert_type", "random_gamma", "rng_uniform", "ffi_call"})

@@ -62,7 +62,8 @@ def examine(program: Program, point: Point, options: Options) -> Examination:
 def examine_site(site: Site) -> Examination:
     examination = Examination(site, [])
     native = site.native
-    if _differing(site, native.outputs, site.wide.outputs, _rounding.limit(site)):
+    compiled = filter(None, (native.outputs, site.program.compiled_alone(site.point)))
+    if any(_differing(site, y, site.wide.outputs, _rounding.limit(site)) for y in compiled):
         plain = _plain(site)
         if not _differing(
             site, plain.outputs, site.wide.outputs, _rounding.limit(site) / PLAIN_MARGIN

@@ -89,13 +89,7 @@ def nearby_sites(site: Site) -> list[Site]:
     """Points on opposite sides of this one, or on one side at the edge of the domain."""
     unit = max(map(epsilon, site.program.precision.reference))
     distance = min(max(NEARBY, NEARBY_ROUNDINGS * unit), FARTHEST)
-    rng, values = site.rng(Purpose.NEARBY), site.point.values
-    shifts = [
-        distance
-        * random_weights(rng, x.size)
-        * np.where(np.isfinite(x) & (x != 0), np.abs(x), scale)
-        for x, scale in zip(values, site.scales, strict=True)
-    ]
+    shifts, values = site.shifts(distance), site.point.values
     # Where a kink is at 0 or 1, the function is often defined only on the side between them.
     inward = [
         np.where(x == 0, np.abs(d), -np.sign(x) * np.abs(d))

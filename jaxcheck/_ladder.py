@@ -43,7 +43,7 @@ class Reading:
     Attributes:
         kink: Whether the line has a corner, a cusp or a jump at the point.
         rival: The slope that longer steps agree on, where shorter ones overruled it; else NaN.
-        contested: Whether short and long steps contradict each other about anything.
+        contested: Whether the short steps say something surprising, which rounding might explain.
         plain_errors: For each step, the error of a single central difference.
     """
 
@@ -77,15 +77,15 @@ def read(ladder: Ladder, extrapolations: int = 2) -> Reading:
     slope, error, rival, rival_error = _choose(slopes, errors + spanned)
 
     kink = np.abs(gap) > KINK_ERROR_BARS * gap_error + SMALLEST_KINK * np.abs(slope)
-    kink |= _diverges(up, ladder) | _diverges(down, ladder)
+    diverges = _diverges(up, ladder) | _diverges(down, ladder)
     return Reading(
         slope=slope,
         error=error,
-        kink=kink,
+        kink=kink | diverges,
         one_sided=one_sided,
         rival=rival,
         rival_error=rival_error,
-        contested=~np.isnan(rival) | ~np.isnan(gap_rival),
+        contested=~np.isnan(rival) | ~np.isnan(gap_rival) | diverges,
         plain_errors=_plain_errors(central, slope, error, steps, rounding),
     )
 

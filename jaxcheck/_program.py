@@ -112,6 +112,10 @@ class Program(abc.ABC):
         """The native gradient, with as little help from the compiler as possible."""
         return self.native(point, cotangent)
 
+    def compiled_alone(self, point: Point) -> Arrays | None:
+        """The outputs as `jax.jit(f)` gives them, where there is reason to doubt those."""
+        return None
+
     def dithered_gradients(self, point: Point, cotangent: Arrays) -> list[Pullback]:
         """The wide gradient under several different roundings, if those can be had."""
         return []

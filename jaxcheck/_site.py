@@ -18,7 +18,7 @@ COORDINATE_SECONDS = 2.0
 # Evaluations in one ladder of steps, and lines in a leaf that always get one.
 LADDER_EVALUATIONS, PILOTS = 36, 4
 DIRECTIONS = 4
-NUDGES = 8
+NUDGES, BESIDE = 8, 1e-9
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,7 +95,8 @@ class Site:
     @functools.cached_property
     def rounding_noise(self) -> float | None:
         """How far rounding inside the function can move its output, if that can be measured."""
-        runs = self.program.dithered_outputs(self.point)
+        # Just beside the point, which may be on a jump, or take a branch that computes nothing.
+        runs = self.program.dithered_outputs(self.shifted(self.shifts(BESIDE)).point)
         if not runs:
             return None
         gaps = ([y - z for y, z in zip(run, runs[0], strict=True)] for run in runs)
@@ -132,6 +133,19 @@ class Site:
 
     def moved(self, values: Sequence[Floats]) -> "Site":
         return dataclasses.replace(self, point=Point(tuple(values), self.point.fixed))
+
+    def shifts(self, share: float) -> list[Floats]:
+        """Random moves of about this share of each coordinate, or of its leaf's scale at 0."""
+        rng = self.rng(Purpose.NEARBY)
+        return [
+            share
+            * random_weights(rng, x.size)
+            * np.where(np.isfinite(x) & (x != 0), np.abs(x), scale)
+            for x, scale in zip(self.point.values, self.scales, strict=True)
+        ]
+
+    def shifted(self, shifts: Sequence[Floats]) -> "Site":
+        return self.moved([x + shift for x, shift in zip(self.point.values, shifts, strict=True)])
 
     def reweighted(self, factor: float) -> "Site":
         cotangent = [factor * weights for weights in self.cotangent]

@@ -28,6 +28,8 @@ REACH = 0.1
 RIVAL_SHARPNESS = 1e-2
 # Other lines may be this much noisier or more curved than the pilots, and not become suspects.
 PILOT_MARGIN = 3
+# Steps above this share of the scale are out of reach of noise that is local to the point.
+CLEAR_OF_NOISE = 1e-4
 LINES_PER_BLOCK = 1024
 
 
@@ -187,11 +189,12 @@ def _climb(
     extrapolations = FINE_EXTRAPOLATIONS if site.fine else EXTRAPOLATIONS
     reading = _ladder.read(ladder, extrapolations)
     noise: float | None = 0.0
+    variation = np.max(changes, axis=1, where=steps <= lines.scales[:, None], initial=0.0)
     if full and reading.contested.any():
         # Short steps can vanish in a sum such as x + 1000, and then look perfectly converged.
         noise = site.rounding_noise
         extra = np.where(reading.contested, noise or 0.0, 0.0)[:, None]
-        ladder = dataclasses.replace(ladder, rounding=rounding + extra)
+        ladder = _allow_for(ladder, extra, lines.scales[:, None])
         reading = _ladder.read(ladder, extrapolations)
 
     floor = unit * size[:, 0] / REACH
@@ -206,7 +209,7 @@ def _climb(
         kink=reading.kink,
         rival=np.where(has_rival, reading.rival, np.nan),
         rival_error=reading.rival_error,
-        variation=np.max(changes, axis=1, where=steps <= lines.scales[:, None], initial=0.0),
+        variation=variation,
         depth=np.full(len(lines), Slopes.FULL_LADDER if full else Slopes.LADDER),
     )
     if not full:  # Leave these to the full ladder.
@@ -214,6 +217,26 @@ def _climb(
     if site.options.step is not None:
         _use_given_step(site, lines, slopes, site.options.step)
     return slopes, ladder, reading
+
+
+def _allow_for(ladder: _ladder.Ladder, noise: Floats, scales: Floats) -> _ladder.Ladder:
+    """Add measured noise to a ladder, or drop the short steps if only they suffer from it.
+
+    Noise may grow towards the point, as that of `(exp(x) - 1) / x` does towards 0. It then dwarfs
+    what the long steps show, which agree with each other far better than it would allow.
+    """
+    is_long = ladder.steps >= CLEAR_OF_NOISE * scales
+    distant = dataclasses.replace(ladder, steps=np.where(is_long, ladder.steps, np.nan))
+    reading = _ladder.read(distant)
+    is_clean = reading.error < RIVAL_SHARPNESS * np.abs(reading.slope)
+    is_local = (is_clean & ~reading.kink & ~reading.contested)[:, None] & (
+        noise > reading.error[:, None] * scales
+    )
+    return dataclasses.replace(
+        ladder,
+        steps=np.where(is_local, distant.steps, ladder.steps),
+        rounding=ladder.rounding + np.where(is_local, 0, noise),
+    )
 
 
 def _use_given_step(site: Site, lines: Lines, slopes: Slopes, step: float) -> None:

@@ -25,7 +25,7 @@ ALL_LADDERS_SECONDS, ALL_SUSPECTS_SECONDS, LEAST_SECONDS = 0.03, 0.5, 1e-6
 # Error bars above these shares of the leaf's largest slope are worth a closer look.
 BLUNT_STEP, BLUNT_LADDER = 1e-5, 1e-7
 # A closer look that does not shrink an error bar this much is not worth repeating on others.
-WORTHWHILE_GAIN = 4
+WORTHWHILE_GAIN, KINK_CLEARED = 4, 100
 FIRST_SUSPECTS = 4
 # A formula is as noisy as the spread of a few dithered runs, and perhaps this much more.
 NOISE_MARGIN = 1.5
@@ -215,12 +215,22 @@ def _deepen(site: Site, survey: Survey, rows: Indices) -> None:
         groups = [chosen] if len(survey.lines) == 1 else list(chosen[:, None])
         for group in filter(len, groups):
             lines = survey.lines[0][group] if len(survey.lines) == 1 else survey.lines[group[0]]
-            before, after = slopes[group], _slopes.by_ladder(site, lines, full=full)
-            if (
-                full
-            ):  # A kink is cleared only by a much sharper slope, at steps that stop short of it.
-                after.kink |= before.kink & ~(after.error * 100 < before.error)
-            slopes[group] = after
+            measured = _slopes.by_ladder(site, lines, full=full)
+            slopes[group] = _reconcile(slopes[group], measured) if full else measured
+
+
+def _reconcile(usual: Slopes, full: Slopes) -> Slopes:
+    """The full ladder's result, except where it rests on extremely short steps alone."""
+    is_new_kink = full.kink & ~usual.kink & (usual.error < np.abs(usual.value))
+    full[is_new_kink] = usual[is_new_kink]
+    full.depth[:] = Slopes.FULL_LADDER
+    # A kink is cleared only by a much sharper slope, from steps that stop short of it.
+    full.kink |= usual.kink & ~(full.error * KINK_CLEARED < usual.error)
+    # Such steps may cast doubt on a clean slope, but are not trusted in its place.
+    is_overruled = np.abs(full.rival - usual.value) <= full.rival_error + usual.error
+    is_overruled &= np.isfinite(usual.error) & ~usual.kink
+    full.error += np.where(is_overruled, np.abs(full.rival - full.value), 0)
+    return full
 
 
 def _allow_for_rounding(site: Site, survey: Survey) -> None:

@@ -12,7 +12,7 @@ from jaxcheck._arguments import Point
 from jaxcheck._batching import Batches, compile_guarded, guarded
 from jaxcheck._jaxpr import analysis, literals, source, structure
 from jaxcheck._jaxpr.dither import Dither
-from jaxcheck._jaxpr.replay import AsWritten, DeepReplay, placed
+from jaxcheck._jaxpr.replay import AsWritten, DeepReplay, Replay, placed
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import Widen, wide_aval, widened
 from jaxcheck._options import Options
@@ -71,6 +71,9 @@ class TracedProgram(Program):
             else functools.partial(compile_guarded, seconds=GRADIENT_EVALUATIONS * self.seconds)
         )
         self._native = guarded(self._run_as_written if stepwise else jax.jit(self._run_as_written))
+        self._alone = None
+        if structure.invites_miscompilation(trace.function):
+            self._alone = guarded(jax.jit(lambda *inputs: Replay().run(trace.function, inputs)))
         native_dtype = self._native_dtype()
         self._wide = None
         narrow_in_pullback = []
@@ -110,6 +113,9 @@ class TracedProgram(Program):
     def plain(self, point: Point, cotangent: Arrays) -> Pullback:
         inputs = self.trace.native_inputs(point, cotangent)
         return self._as_pullback(guarded(DeepReplay().run)(self.trace.pullback, inputs))
+
+    def compiled_alone(self, point: Point) -> Arrays | None:
+        return as_wide(self._alone(*self.trace.native_inputs(point))) if self._alone else None
 
     def probe(self, point: Point, cotangent: Arrays, evaluations: Sequence[int]) -> Probe:
         return self._batches.around(self.trace.held(point), point.values, cotangent, evaluations)

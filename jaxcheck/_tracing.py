@@ -67,9 +67,9 @@ class Trace:
         arrays = closure if self.holds_fixed else [*closure, *point.fixed]
         return list(map(_on_chosen_device, arrays, self.avals))
 
-    def native_inputs(self, point: Point, cotangent: Sequence[Any]) -> list[Value]:
+    def native_inputs(self, point: Point, cotangent: Sequence[Any] = ()) -> list[Value]:
         checked = [leaf.cast(x) for leaf, x in zip(self.leaves, point.values, strict=True)]
-        weights = [c.astype(leaf.dtype) for leaf, c in zip(self.outputs, cotangent, strict=True)]
+        weights = [c.astype(leaf.dtype) for leaf, c in zip(self.outputs, cotangent, strict=False)]
         return [*self.held(point), *checked, *weights]
 
 

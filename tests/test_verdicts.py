@@ -298,8 +298,26 @@ def test_a_leaf_too_faint_to_measure_does_not_pass():
 
 
 def test_the_reference_survives_a_miscompiled_matmul_and_sum():
-    report = jaxcheck.check(lambda x: (x @ jnp.ones((64, 64))).sum(), randn(64, 64))
+    def f(x):
+        return (x @ jnp.ones((64, 64))).sum()
+
+    x = randn(64, 64)
+    report = jaxcheck.check(f, x)
     assert report.verdict == "pass", report
+    is_miscompiled = not np.isclose(jax.jit(f)(x), f(x), rtol=1e-2)
+    assert any("compiler" in note for note in report.notes) == is_miscompiled
+
+
+@table(
+    vanishing=(0.0, lambda x: jnp.exp(x) - 1),
+    jumping=(1.0, lambda x: (jnp.exp(x) - 1) / x),
+    diverging=(0.5, lambda x: (jnp.exp(x) - 1 - x) / x**2),
+)
+def test_steps_lost_in_a_cancellation_do_not_vouch_for_a_patched_value(case):
+    # The slopes at 0 are 1, 1/2 and 1/6. Very short steps show a flat line, a jump and a pole.
+    value, g = case
+    report = jaxcheck.check(lambda x: jnp.where(x == 0, value, g(jnp.where(x == 0, 1, x))), 0.0)
+    assert report.verdict == "wrong", report
 
 
 def test_a_deep_relu_net_passes(dtype):

@@ -89,8 +89,7 @@ class RuleChecker:
 
     @functools.cached_property
     def _inputs(self) -> dict[Equation, list[Sequence[Value]]]:
-        leaves = zip(self._trace.leaves, self._point.values, strict=True)
-        inputs = [*self._trace.held(self._point), *(leaf.cast(x) for leaf, x in leaves)]
+        inputs = self._trace.native_inputs(self._point)
         return capture.inputs_seen(self._trace.function, inputs, [call.eqn for call in self.calls])
 
     def check(self, call: RuleCall) -> Examination | None:

@@ -107,7 +107,8 @@ class Operation:
         if self.rule and self.is_derivative:
             called = f", called at {self.place}" if self.place.file else ""
             return f"the {self.rule.kind} rule ({self.rule.derivative}) of {self.name}{called}"
-        return f"{'the derivative of ' if self.is_derivative else ''}{self.name} at {self.place}"
+        where = f" at {self.place}" if self.place.file else ""
+        return f"{'the derivative of ' if self.is_derivative else ''}{self.name}{where}"
 
     def culprit(self, explanation: str) -> Culprit:
         if self.rule and self.is_derivative and not self.rule.derivative.package:

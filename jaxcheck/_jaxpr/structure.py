@@ -233,6 +233,18 @@ def safe_compiler_options() -> dict[str, Any]:
     return {}
 
 
+def invites_miscompilation(jaxpr: Jaxpr) -> bool:
+    """Whether the jaxpr has what sets that fault off: a matmul with a broadcast scalar."""
+    eqns = list(walk(jaxpr)) if safe_compiler_options() else []
+    filled = {
+        e.outvars[0]
+        for e in eqns
+        if e.primitive.name == "broadcast_in_dim" and not e.invars[0].aval.shape
+    }
+    operands = (atom for e in eqns if e.primitive.name == "dot_general" for atom in e.invars)
+    return any(not is_literal(atom) and atom in filled for atom in operands)
+
+
 def quick_compiler_options() -> dict[str, Any]:
     """Options that about halve the time to compile, for code that will hardly run."""
     if current_device().platform != "cpu":

@@ -30,9 +30,12 @@ class FlatCall:
     def __call__(self, checked: Sequence[Value], fixed: Sequence[Value]) -> list[Value]:
         return [jnp.asarray(item.value) for item in self.describe(checked, fixed)]
 
-    def items(self, checked: Sequence[Value], fixed: Sequence[Value]) -> list[Item]:
+    def result(self, checked: Sequence[Value], fixed: Sequence[Value]) -> Any:
         args, kwargs = self.arguments.build(checked, fixed)
-        return _leaves.float_outputs(self._f(*args, **kwargs), has_aux=self.has_aux)
+        return self._f(*args, **kwargs)
+
+    def items(self, checked: Sequence[Value], fixed: Sequence[Value]) -> list[Item]:
+        return _leaves.float_outputs(self.result(checked, fixed), has_aux=self.has_aux)
 
     def describe(self, checked: Sequence[Value], fixed: Sequence[Value]) -> list[Item]:
         """Call the function, and remember what it returned."""

@@ -27,6 +27,23 @@ class Derivative(abc.ABC):
 
     is_autodiff = True
 
+    def rehearse(self, function: Callable[..., object], checked: list[Value]) -> None:
+        """Call the function for the first time.
+
+        Autodiff does so under a trace, where a module that the function closes over refuses to be
+        changed. A plain call would change the user's state first, and only fail later.
+        """
+        if not self.is_autodiff:
+            function(*checked)
+            return
+        try:
+            jax.vjp(lambda *arrays: function(*arrays) and None, *checked)
+        except jax.errors.TracerArrayConversionError as error:
+            raise UsageError(
+                "f hands its input to NumPy, so JAX cannot differentiate it. Write it with "
+                "jax.numpy, or pass your own derivative as grad=, jacobian= or hessian=."
+            ) from error
+
     @abc.abstractmethod
     def pull_back(
         self,
@@ -208,6 +225,8 @@ def _child(node: Any, key: Any, axis: int) -> Any:
     if isinstance(key, tree_util.SequenceKey):
         # NumPy code returns an array for a list of floats.
         return node[(slice(None),) * axis + (key.idx,)] if hasattr(node, "shape") else node[key.idx]
+    if key == tree_util.GetAttrKey("value") and hasattr(node, "get_value"):  # An NNX variable.
+        return node.get_value()
     if isinstance(key, tree_util.GetAttrKey):
         return node[key.name] if isinstance(node, dict) else getattr(node, key.name)
     if isinstance(key, tree_util.FlattenedIndexKey):

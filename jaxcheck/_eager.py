@@ -50,7 +50,8 @@ class EagerProgram(Program):
         self._is_wide = False
         self.leaves = call.arguments.leaves
         self.seconds = SECONDS_PER_CALL + SECONDS_PER_COORDINATE * sum(x.size for x in point.values)
-        call.describe(*self._inputs(point))
+        checked, fixed = self._inputs(point)
+        derivative.rehearse(lambda *arrays: call.describe(arrays, fixed), checked)
         self.outputs = call.outputs
         native = coarsest(leaf.dtype for leaf in (*self.leaves, *self.outputs))
         self.precision = Precision(native, native, native, (native,) * len(self.leaves))

@@ -114,10 +114,9 @@ class Compositions:
         if composition not in derived:
             call = FlatCall(self._f, arguments, has_aux=self._options.has_aux)
             function = functools.partial(_derived, call, composition[:-1], self._options.seed)
-            options = dataclasses.replace(self._options, wrt=0, kwargs=None, has_aux=False)
-            is_given = not isinstance(options.cotangent, str)
-            if len(composition) > 1 or is_given:
-                options = dataclasses.replace(options, cotangent="random")
+            options = dataclasses.replace(self._options, wrt=0, kwargs=None)
+            if len(composition) > 1:
+                options = dataclasses.replace(options, cotangent="random", has_aux=False)
             # A stop_gradient that only a rule holds is no choice of the function's, but a fault.
             program = self._session.traced(arguments) if len(composition) > 1 else None
             freezable = _freeze.stop_places(program) if isinstance(program, TracedProgram) else None
@@ -133,7 +132,7 @@ def _derived(
     moving: list[Value],
     lines: dict[int, Any],
     fixed: Sequence[Value],
-) -> list[Value]:
+) -> Any:
     """The function, differentiated along fixed random vectors in each of the `inner` modes."""
     function: Function = lambda *checked: call(checked, fixed)  # noqa: E731
     for level, mode in enumerate(inner):
@@ -144,6 +143,8 @@ def _derived(
         lines[n][0] + jnp.tensordot(x, lines[n][1], 1) if n in lines else x
         for n, x in enumerate(moving)
     ]
+    if not inner:  # With its own structure, which the user's cotangent has too.
+        return call.result(checked, fixed)
     return function(*checked)
 
 

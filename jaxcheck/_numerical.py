@@ -87,7 +87,7 @@ def _measure(site: Site, leaf: int) -> tuple[Floats, Floats]:
         # A slope that happens to be near zero cannot be had to many digits of its own.
         sizes = np.maximum(sizes, np.median(sizes)) if rungs == USUAL_RUNGS else sizes
         rows = rows[~(slopes.error <= WANTED_ERROR * sizes)[rows]]
-    return slopes.value, slopes.error
+    return slopes.value, np.where(np.isnan(slopes.error), np.inf, slopes.error)
 
 
 def _programs_of(f: Callable[..., Any], options: Options) -> dict[str, Any] | None:

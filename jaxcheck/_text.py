@@ -53,7 +53,7 @@ def _headline(report: Report) -> str:
         if size := sum(leaf.size for leaf in report.leaves if leaf.method == method):
             facts.append(count(size, "coordinate") + suffix)
     facts.append(report.reference)
-    if not report.ok:
+    if not report.ok and any(leaf.method != "values" for leaf in report.leaves):
         facts.append(f"seed {report.seed}")
     return f"{report.verdict}: {leaves} ({', '.join(filter(None, facts))})"
 
@@ -88,7 +88,8 @@ def _details(leaf: LeafReport) -> str:
 
 
 def _element(leaf: LeafReport, mismatch: Mismatch) -> str:
-    place = _name(leaf) + subscript(mismatch.index)
+    is_entry = len(mismatch.index) > len(leaf.shape)  # Of a Jacobian, with the output's index too.
+    place = ("Entry " if is_entry else _name(leaf)) + subscript(mismatch.index)
     if leaf.verdict == "nonfinite":
         return f"{place}: {mismatch.analytic:.5g}"
     digits = 5

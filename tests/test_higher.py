@@ -170,6 +170,17 @@ def test_forward_mode_handles_what_reverse_mode_cannot():
     assert jaxcheck.check(op, randn(2), modes=("fwd",)).verdict == "wrong"
 
 
+def test_forward_mode_takes_the_given_cotangent():
+    options = {"modes": ("fwd",), "cotangent": {"y": array(1, -2)}, "has_aux": True}
+    report = jaxcheck.check(lambda x: ({"y": x * x}, x), array(3, 4), **options)
+    np.testing.assert_allclose(report.leaves[0].analytic, [6, -16])
+
+
+def test_numpy_code_without_its_gradient_is_refused():
+    with pytest.raises(UsageError, match="grad="):
+        jaxcheck.check(lambda x: np.sin(x).sum(), X)
+
+
 def test_forward_mode_through_a_custom_vjp_is_refused():
     with pytest.raises(UsageError, match="custom_vjp"):
         jaxcheck.check(scaled(wave, 1.0), randn(2), modes=("fwd",))

@@ -56,6 +56,13 @@ def test_nnx_state_is_not_changed():
     assert "eagerly" not in str(report) and snapshot() == before
 
 
+def test_a_closed_over_nnx_module_is_not_changed_even_by_a_failure():
+    dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    with pytest.raises(Exception, match="trace level"):
+        jaxcheck.check(lambda x: dropout(x), randn(3))
+    assert dropout.rngs.count[...] == 0
+
+
 def test_equinox_settings_are_held_fixed():
     key = jax.random.key(0)
     model = eqx.nn.Sequential([eqx.nn.MLP(2, 3, 4, 1, jnp.tanh, key=key), eqx.nn.Dropout(0.25)])

@@ -36,7 +36,7 @@ def count_errors(dtype, fault, programs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--programs", type=int, default=12, help="for each dtype and fault")
+    parser.add_argument("--programs", type=int, default=10, help="for each dtype and fault")
     parser.add_argument("--dtypes", nargs="+", default=DTYPES, choices=DTYPES)
     options = parser.parse_args()
     print(f"{machine()}; {options.programs} programs a row\n")

@@ -31,6 +31,7 @@ class Precision:
         formula: Of operations in the gradient that could not be widened.
         literals: Of rounded constants that the function and its gradient do not share.
         reference: For each leaf, of operations in the function that could not be widened.
+        rule_literals: Of rounded constants in functions that have a custom rule.
         has_series: Whether values come from series that are only as exact as `native`.
         iterative: Leaves whose effect is only as exact as a solver's stopping test.
     """
@@ -39,6 +40,7 @@ class Precision:
     formula: np.dtype[Any]
     literals: np.dtype[Any]
     reference: tuple[np.dtype[Any], ...]
+    rule_literals: np.dtype[Any] = FLOAT64
     has_series: bool = False
     iterative: frozenset[int] = frozenset()
 

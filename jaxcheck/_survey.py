@@ -167,7 +167,9 @@ def _pursue(site: Site, survey: Survey) -> None:
     leaf, slopes = survey.lines[0].leaf, survey.slopes
     tolerance = _tolerance.for_leaf(site, leaf)
     if not survey.by_coordinate:
-        survey.tolerance = project(survey, tolerance.of(site.wide.gradients[leaf]))
+        # Exact zeros earn no allowance, or those of a large embedding would excuse anything.
+        gradient = site.wide.gradients[leaf]
+        survey.tolerance = project(survey, tolerance.of(gradient) * (gradient != 0))
     batch, has_slack = FIRST_SUSPECTS, False
     can_sharpen = np.array([True, True, False])  # By depth.
     while True:

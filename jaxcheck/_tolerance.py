@@ -50,5 +50,9 @@ def for_leaf(site: Site, leaf: int) -> Tolerance:
     share = SOLVER_RTOL if leaf in precision.iterative else 0.0
     if precision.formula != FLOAT64:
         share = max(share, roundings(epsilon(precision.formula)))
+    if precision.rule_literals != FLOAT64:
+        # Such a constant may move the function and not the gradient, so dithering cannot show it,
+        # and its error does not shrink where the terms of an element cancel.
+        share = max(share, epsilon(precision.rule_literals))
     floor = share * largest(site.wide.gradients[leaf])
     return Tolerance(automatic_rtol(site), max(floor, options.atol or 0.0))

@@ -91,6 +91,7 @@ class TracedProgram(Program):
                 _rounding([eqn for eqn in narrow if trace.dependence.of(eqn) >> n & 1])
                 for n in range(len(self.leaves))
             ),
+            rule_literals=coarsest(dtype for dtype, _ in literals.in_rules(trace.function)),
             has_series=any(map(source.is_special_function, structure.walk(trace.function))),
             iterative=self._leaves_in(in_solvers),
         )

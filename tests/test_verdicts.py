@@ -332,3 +332,12 @@ def test_a_deep_relu_net_passes(dtype):
 
     report = jaxcheck.check(loss, weights)
     assert report.ok, report
+
+
+def test_a_constant_that_only_the_function_has_raises_no_alarm_where_terms_cancel(dtype):
+    op = with_rule(lambda h: (1 / 3) * h**3, lambda g, h: g * h * h)
+    x = randn(8, 30, dtype=dtype)
+    report = jaxcheck.check(
+        lambda w: jnp.sum(op(x @ w) - x @ w), randn(30, 30, scale=0.2, dtype=dtype)
+    )
+    assert report.verdict == "pass", report

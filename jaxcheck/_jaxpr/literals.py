@@ -22,13 +22,17 @@ THRESHOLDS = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "nextafter"})
 def unshared(function: Jaxpr, pullback: Jaxpr) -> set[Key]:
     """The rounded constants in which `pullback` and `function` may differ."""
     shared = set(_rounded(function, enter_rules=False))
-    in_rules = {
+    return (set(_rounded(pullback, enter_rules=True)) - shared) | in_rules(function)
+
+
+def in_rules(function: Jaxpr) -> set[Key]:
+    """The rounded constants of functions with custom rules, which the rules need not share."""
+    return {
         key
         for eqn in structure.walk(function)
         if eqn.primitive.name in structure.RULES
         for key in _rounded(eqn.params["call_jaxpr"], enter_rules=True)
     }
-    return (set(_rounded(pullback, enter_rules=True)) - shared) | in_rules
 
 
 def _rounded(jaxpr: Jaxpr, *, enter_rules: bool) -> Iterator[Key]:

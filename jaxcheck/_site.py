@@ -174,7 +174,7 @@ class Site:
 class Purpose:
     """Keys of the random streams."""
 
-    COTANGENT, NUDGE, DIRECTION, NEARBY, TIES, BLAME = range(6)
+    COTANGENT, NUDGE, DIRECTION, NEARBY, TIES = range(5)
 
 
 def random_weights(rng: np.random.Generator, size: int) -> Floats:

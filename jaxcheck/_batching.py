@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcheck import _progress
+from jaxcheck._errors import one_line
 from jaxcheck._jaxpr import analysis, structure
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._leaves import Floats, Leaf
@@ -40,7 +41,7 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return jax.block_until_ready(function(*args))
         except Exception as error:
-            raise ReplayError(f"{type(error).__name__}: {error}") from error
+            raise ReplayError(one_line(error)) from error
 
     return run
 
@@ -132,7 +133,7 @@ class Batches:
         except ReplayError as error:
             if key[1] or self._needs_lanes:
                 raise
-            reason = str(error).splitlines()[0][:120]
+            reason = str(error)
         self.sequential = True
         self.notes.append(f"vmap failed ({reason}), so perturbations ran one at a time.")
         return self.run(group, *inputs)

@@ -1,4 +1,4 @@
-"""The two exceptions."""
+"""The two exceptions, and how other errors are quoted."""
 
 from typing import Any
 
@@ -18,3 +18,8 @@ class GradientError(AssertionError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.report,)
+
+
+def one_line(error: Exception) -> str:
+    """An error's type and the start of its message, short enough for a note."""
+    return f"{type(error).__name__}: {error}".partition("\n")[0][:160]

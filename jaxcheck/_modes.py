@@ -18,7 +18,7 @@ from jaxcheck._errors import UsageError
 from jaxcheck._jaxpr.structure import Value, float_info
 from jaxcheck._leaves import Leaf
 from jaxcheck._options import Options
-from jaxcheck._report import LeafReport, Report, Verdict
+from jaxcheck._report import LeafReport, Report, Verdict, rank
 from jaxcheck._session import Session
 from jaxcheck._site import DIRECTIONS, Purpose, random_weights, typical
 from jaxcheck._traced import TracedProgram
@@ -184,9 +184,7 @@ def _merge(reports: dict[Composition, Report]) -> Report:
     for composition, report in sorted(reports.items(), key=lambda pair: len(pair[0])):
         for leaf in report.leaves:
             known = leaves.get(leaf.name + leaf.path)
-            if known is None or list(Verdict).index(leaf.verdict) < list(Verdict).index(
-                known.verdict
-            ):
+            if known is None or rank(leaf.verdict) < rank(known.verdict):
                 where = f" Found in {_words(composition)}." if leaf.explanation else ""
                 leaves[leaf.name + leaf.path] = dataclasses.replace(
                     leaf, explanation=leaf.explanation + where

@@ -30,9 +30,14 @@ class Verdict(enum.StrEnum):
         return self in (Verdict.NONSMOOTH, Verdict.PASS)
 
 
+def rank(verdict: Verdict) -> int:
+    """A key that sorts the gravest verdict first."""
+    return list(Verdict).index(verdict)
+
+
 def gravest(verdicts: Iterable[Verdict]) -> Verdict:
     """The gravest of `verdicts`. With none, nothing was tested, which is never a pass."""
-    return min(verdicts, key=list(Verdict).index, default=Verdict.INCONCLUSIVE)
+    return min(verdicts, key=rank, default=Verdict.INCONCLUSIVE)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any, Unpack
 
 from jaxcheck import _summary
 from jaxcheck._blame import diagnose, rules
-from jaxcheck._errors import UsageError
+from jaxcheck._errors import UsageError, one_line
 from jaxcheck._options import OptionKeywords, parse_options
-from jaxcheck._report import Report, Verdict
+from jaxcheck._report import Report, rank
 from jaxcheck._session import Session, environment
 
 
@@ -45,7 +45,7 @@ def check_rules(
     names = collections.Counter(name for name, _ in reports)
     return {
         name if names[name] == 1 else f"{name} ({place.file}:{place.line})": min(
-            found, key=lambda report: list(Verdict).index(report.verdict)
+            found, key=lambda report: rank(report.verdict)
         )
         for (name, place), found in reports.items()
     }
@@ -57,7 +57,7 @@ def _check_alone(checker: rules.RuleChecker, call: rules.RuleCall) -> Report | N
     try:
         result = checker.check(call)
     except Exception as error:
-        reason = f"{type(error).__name__}: {error}".partition("\n")[0][:160]
+        reason = one_line(error)
         return Report((), notes=(f"The rule of {call.name} cannot be run alone ({reason}).",))
     if result is None:
         return None

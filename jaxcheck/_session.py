@@ -99,7 +99,7 @@ class Session:
             try:
                 return job(traced)
             except ReplayError as error:
-                traced = f"The traced function could not be run ({_first_line(str(error))})"
+                traced = f"The traced function could not be run ({error})"
         # Outside the handler, so that an error from the user's function reaches them alone.
         point = arguments.point()
         eager = EagerProgram(self._call(arguments), self._derivative, point, traced)
@@ -143,7 +143,3 @@ class Session:
 
     def _call(self, arguments: Arguments) -> FlatCall:
         return FlatCall(self._f, arguments, has_aux=self._options.has_aux)
-
-
-def _first_line(text: str) -> str:
-    return text.partition("\n")[0][:120]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from jaxcheck._blame import nonfinite, operations, precision, rules, stops
+from jaxcheck._errors import one_line
 from jaxcheck._examine import Examination
 from jaxcheck._jaxpr import structure
 from jaxcheck._report import Culprit, Verdict
@@ -35,7 +36,7 @@ def diagnose(examination: Examination) -> list[Culprit]:
         try:
             culprits += diagnosis(examination)
         except Exception as error:
-            reason = f"{type(error).__name__}: {error}".partition("\n")[0][:160]
+            reason = one_line(error)
             examination.notes.append(
                 f"The search for the cause failed ({reason}). The verdict stands."
             )

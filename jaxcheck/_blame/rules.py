@@ -14,7 +14,7 @@ from jaxcheck._jaxpr import analysis, capture, source, structure
 from jaxcheck._jaxpr.structure import Equation, Value
 from jaxcheck._judge import Finding, judge_formula
 from jaxcheck._options import Options
-from jaxcheck._report import Culprit, Verdict, gravest
+from jaxcheck._report import Culprit, Verdict, gravest, rank
 from jaxcheck._session import Session
 from jaxcheck._site import largest
 from jaxcheck._traced import TracedProgram
@@ -121,9 +121,7 @@ class RuleChecker:
 
 def gravity(examination: Examination) -> int:
     verdicts = [finding.verdict for finding in examination.findings]
-    return list(Verdict).index(
-        gravest(verdicts + [Verdict.WRONG] * len(examination.changed_outputs))
-    )
+    return rank(gravest(verdicts + [Verdict.WRONG] * len(examination.changed_outputs)))
 
 
 def is_faulty(examination: Examination) -> bool:

@@ -63,6 +63,29 @@ class Culprit:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class StepCurve:
+    """Central differences over a ladder of steps, longest first, beside the gradient's slope.
+
+    Attributes:
+        index: The element that was moved, or None for a random direction.
+    """
+
+    index: tuple[int, ...] | None
+    steps: NDArray[np.float64]
+    differences: NDArray[np.float64]
+    analytic: float
+    tolerance: float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Samples:
+    """The slopes along random directions, for a leaf that was not checked by coordinates."""
+
+    analytic: NDArray[np.float64]
+    numeric: NDArray[np.float64]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class LeafReport:
     """The result for one array of the arguments.
 
@@ -93,6 +116,9 @@ class LeafReport:
     explanation: str = ""
     analytic: NDArray[Any] | None = dataclasses.field(default=None, repr=False)
     numeric: NDArray[Any] | None = dataclasses.field(default=None, repr=False)
+    # For pictures only.
+    _curve: StepCurve | None = dataclasses.field(default=None, repr=False)
+    _samples: Samples | None = dataclasses.field(default=None, repr=False)
 
     @property
     def ok(self) -> bool:
@@ -140,7 +166,7 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """The report as strict JSON data, without the `analytic` and `numeric` arrays."""
         summary = {"format_version": FORMAT_VERSION, "verdict": str(self.verdict), "ok": self.ok}
-        data: dict[str, Any] = summary | _jsonable(self)
+        data: dict[str, Any] = summary | jsonable(self)
         for entry, leaf in zip(data["leaves"], self.leaves, strict=True):
             entry.update(ok=leaf.ok, size=leaf.size)
         return data
@@ -159,14 +185,14 @@ class Estimate:
     error: tuple[Any, ...]
 
 
-def _jsonable(value: Any) -> Any:
+def jsonable(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         fields = (field.name for field in dataclasses.fields(value) if field.repr)
-        return {name: _jsonable(getattr(value, name)) for name in fields}
+        return {name: jsonable(getattr(value, name)) for name in fields}
     if isinstance(value, tuple):
-        return [_jsonable(item) for item in value]
+        return [jsonable(item) for item in value]
     if isinstance(value, complex):
-        return {"real": _jsonable(value.real), "imag": _jsonable(value.imag)}
+        return {"real": jsonable(value.real), "imag": jsonable(value.imag)}
     if isinstance(value, float):
         return float(value) if np.isfinite(value) else str(value)
     return str(value) if isinstance(value, Verdict) else value

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxcheck import _ladder
 from jaxcheck._jaxpr.structure import epsilon
@@ -76,6 +77,7 @@ class Slopes:
         rival: A slope that long steps agree on, though short ones do not; else NaN.
         variation: The largest change of the function within the line's own scale.
         depth: How hard it was looked at: one step, a ladder, or the full ladder.
+        ladder: The ladder that measured it, or None, and `row`, its place there.
     """
 
     value: Floats
@@ -86,6 +88,8 @@ class Slopes:
     rival_error: Floats
     variation: Floats
     depth: Indices
+    ladder: NDArray[np.object_]
+    row: Indices
 
     ONE_STEP, LADDER, FULL_LADDER = range(3)
 
@@ -103,6 +107,8 @@ class Slopes:
             rival_error=filled(np.inf),
             variation=filled(0.0),
             depth=np.zeros(count, np.int64),
+            ladder=np.full(count, None),
+            row=np.zeros(count, np.int64),
         )
 
     def __getitem__(self, rows: Any) -> "Slopes":
@@ -211,6 +217,8 @@ def _climb(
         rival_error=reading.rival_error,
         variation=variation,
         depth=np.full(len(lines), Slopes.FULL_LADDER if full else Slopes.LADDER),
+        ladder=np.full(len(lines), ladder),
+        row=np.arange(len(lines)),
     )
     if not full:  # Leave these to the full ladder.
         slopes.error[reading.one_sided | has_rival] = np.inf

@@ -10,8 +10,10 @@ from jaxcheck import _describe, _text
 from jaxcheck._examine import Examination
 from jaxcheck._judge import Finding
 from jaxcheck._leaves import Floats, Leaf
-from jaxcheck._report import Culprit, LeafReport, Mismatch, Report, Verdict
+from jaxcheck._program import Indices
+from jaxcheck._report import Culprit, LeafReport, Mismatch, Report, Samples, StepCurve, Verdict
 from jaxcheck._site import largest
+from jaxcheck._survey import Survey
 
 MOST_MISMATCHES, MOST_LISTED_VALUES = 5, 1000
 
@@ -114,7 +116,45 @@ def _leaf_report(finding: Finding, faulty: list[Finding]) -> LeafReport:
         explanation=explanation,
         analytic=whole.analytic if whole else None,
         numeric=whole.numeric if whole else None,
+        _curve=_curve(finding, leaf),
+        _samples=None if whole else _samples(finding),
     )
+
+
+def _samples(finding: Finding) -> Samples:
+    survey, weight = finding.survey, finding.site.weight
+    assert survey is not None
+    analytic = survey.along(_describe.gradient_of(finding))
+    return Samples(analytic / weight, survey.slopes.value / weight)
+
+
+def _curve(finding: Finding, leaf: Leaf) -> StepCurve | None:
+    """The ladder of the worst line that had one."""
+    survey, weight = finding.worst_line()[0], finding.site.weight
+    analytic, slopes = survey.along(_describe.gradient_of(finding)), survey.slopes
+    rows = _worst_rows(finding, survey)
+    rows = rows[slopes.depth[rows] != slopes.ONE_STEP]
+    if not rows.size:
+        return None
+    row = int(rows[0])
+    ladder, place = slopes.ladder[row], slopes.row[row]
+    is_taken = ~np.isnan(ladder.steps[place])
+    steps = ladder.steps[place, is_taken]
+    element = int(survey.line(row).starts[0]) // (1 + leaf.is_complex)
+    return StepCurve(
+        _index(leaf, element) if survey.by_coordinate else None,
+        steps,
+        (ladder.up[place] - ladder.down[place])[is_taken] / (2 * steps * weight),
+        float(analytic[row] / weight),
+        float(survey.allowed[row] / abs(weight)),
+    )
+
+
+def _worst_rows(finding: Finding, survey: Survey) -> Indices:
+    if finding.shows_native:
+        gaps = np.abs(survey.along(_describe.gradient_of(finding)) - survey.slopes.value)
+        return np.argsort(-np.nan_to_num(gaps) * ~survey.slopes.kink)
+    return survey.worst_first(survey.wrong if survey.wrong.any() else None)
 
 
 def _identity(leaf: Leaf) -> dict[str, Any]:
@@ -152,10 +192,8 @@ def _worst(finding: Finding, leaf: Leaf) -> tuple[Mismatch, ...]:
     if survey is None:
         return ()
     analytic, slopes = survey.along(_describe.gradient_of(finding)), survey.slopes
-    rows = survey.worst_first(survey.wrong if survey.wrong.any() else None)
-    if finding.shows_native:
-        rows = np.argsort(-np.nan_to_num(np.abs(analytic - slopes.value)) * ~slopes.kink)
-    elif finding.verdict == Verdict.WRONG and not survey.wrong.any():
+    rows = _worst_rows(finding, survey)
+    if finding.verdict == Verdict.WRONG and not (finding.shows_native or survey.wrong.any()):
         return ()
     whole = _describe.elements(finding)
     found: dict[tuple[int, ...], Mismatch] = {}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from jaxcheck._report import LeafReport, Mismatch, Report
+    from jaxcheck._sweep_report import Sweep
 
 # With these limits a report on hundreds of leaves still fits one screen.
 MOST_ROWS = 12
@@ -29,6 +30,33 @@ def render(report: Report) -> str:
         blocks.append(f"  {len(report.culprits) - MOST_CULPRITS} more in report.culprits.")
     blocks.append("\n".join(_paragraph(f"Note: {note}") for note in report.notes))
     return "\n\n".join(block for block in blocks if block)
+
+
+def render_sweep(sweep: Sweep) -> str:
+    """How many points got each verdict, and the report on the worst if it failed."""
+    blocks = [sweep_headline(sweep), _paragraph(sweep_tally(sweep))]
+    blocks.append("\n".join(_paragraph(f"Note: {note}") for note in sweep.notes))
+    if not sweep.ok:
+        blocks.append(f"At point {sweep._worst_index}, the worst:\n\n{sweep.worst}")
+    if sweep._snippet:
+        lines = (f"    {_printable(line)}" for line in sweep._snippet.splitlines())
+        blocks.append("To repeat it:\n\n" + "\n".join(lines))
+    return "\n\n".join(block for block in blocks if block)
+
+
+def sweep_headline(sweep: Sweep) -> str:
+    points = count(len(sweep), "point")
+    if sweep.verdict != "pass":
+        points = f"{sweep.verdicts.count(sweep.verdict):,} of {points}"
+    error = _figure(sweep.mean_max_error, 1)
+    return f"{sweep.verdict}: {points} (mean of the largest errors {error}, seed {sweep.seed})"
+
+
+def sweep_tally(sweep: Sweep) -> str:
+    tally = ((verdict, sweep.verdicts.count(verdict)) for verdict in type(sweep.verdict))
+    counts = ", ".join(f"{number:,} {verdict}" for verdict, number in tally if number)
+    # Rounded down, so that one failure in 10,000 does not read as 100%.
+    return f"{math.floor(1000 * sweep.pass_rate + 1e-9) / 10:g}% ok: {counts}"
 
 
 def count(number: int, singular: str, plural: str = "") -> str:

@@ -1,0 +1,107 @@
+"""The result of checking many points."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxcheck import _text
+from jaxcheck._errors import UsageError
+from jaxcheck._report import FORMAT_VERSION, Report, Verdict, gravest, jsonable
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Sweep:
+    """The result of `sweep` or `hunt`. It is true if the gradient can be trusted at every point.
+
+    `sweep[i]` is the full `Report` for point `i`, made when it is first asked for. A pickled copy
+    keeps the reports made so far and the worst, and cannot make others.
+
+    Attributes:
+        verdicts: One for each point.
+        max_errors: For each point, the largest relative error of any leaf; NaN if it has none.
+        worst_args: The arguments at the worst point.
+        notes: Fallbacks taken, and points left out.
+        seed: The seed that repeats this sweep.
+    """
+
+    verdicts: tuple[Verdict, ...]
+    max_errors: NDArray[np.float64]
+    worst_args: tuple[Any, ...]
+    notes: tuple[str, ...]
+    seed: int
+    _worst_index: int
+    _explain: Callable[[int], Report] | None
+    # After a hunt that found a fault: Python source that repeats it.
+    _snippet: str = ""
+    _reports: dict[int, Report] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def verdict(self) -> Verdict:
+        return gravest(set(self.verdicts))
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict.ok
+
+    @property
+    def pass_rate(self) -> float:
+        """The share of points whose verdict is ok."""
+        return sum(verdict.ok for verdict in self.verdicts) / len(self)
+
+    @property
+    def mean_max_error(self) -> float:
+        """The mean of `max_errors`, over the points that have one."""
+        known = self.max_errors[np.isfinite(self.max_errors)]
+        return float(known.mean()) if known.size else np.nan
+
+    @property
+    def worst(self) -> Report:
+        return self[self._worst_index]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __len__(self) -> int:
+        return len(self.verdicts)
+
+    def __iter__(self) -> Iterator[Report]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> Report:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"There is no point {index} in a sweep of {len(self):,}.")
+        index = operator.index(index) % len(self)
+        if index not in self._reports:
+            if self._explain is None:
+                raise UsageError(
+                    f"This sweep was pickled before the report for point {index} was made. "
+                    "Ask for it before pickling, or call check at that point."
+                )
+            self._reports[index] = self._explain(index)
+        return self._reports[index]
+
+    def __getstate__(self) -> dict[str, Any]:
+        reports = {self._worst_index: self.worst} | self._reports
+        return vars(self) | {"_explain": None, "_reports": reports}
+
+    def __str__(self) -> str:
+        return _text.render_sweep(self)
+
+    __repr__ = __str__
+
+    def to_dict(self) -> dict[str, Any]:
+        """The sweep as strict JSON data, with the full report of the worst point."""
+        names = "verdict", "ok", "pass_rate", "mean_max_error", "verdicts", "notes", "seed"
+        return {
+            "format_version": FORMAT_VERSION,
+            **{name: jsonable(getattr(self, name)) for name in names},
+            "max_errors": jsonable(tuple(self.max_errors.tolist())),
+            "worst_index": self._worst_index,
+            "worst": self.worst.to_dict(),
+            "snippet": self._snippet,
+        }

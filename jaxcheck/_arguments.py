@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxcheck import _leaves
+from jaxcheck._devices import to_host
 from jaxcheck._errors import UsageError
 from jaxcheck._leaves import Floats, Item, Leaf
 from jaxcheck._options import suggest
@@ -63,7 +64,7 @@ class Arguments:
     def point(self) -> Point:
         with np.errstate(over="ignore"):
             values = tuple(
-                leaf.flatten(np.asarray(value, leaf.dtype))
+                leaf.flatten(to_host(value, leaf.dtype))
                 for leaf, value in zip(self.leaves, self.originals(self.checked), strict=True)
             )
         return Point(values, tuple(self.originals(self.fixed)))

@@ -10,6 +10,8 @@ from jaxcheck._slopes import Lines, Recipe
 # Each round splits the few most suspect ranges into this many parts.
 PARTS, RANGES_KEPT = 4, 2
 COORDINATES_KEPT = 4
+# A range with less than this share of the largest gap is not followed.
+NEGLIGIBLE = 1e-3
 
 
 def suspects(site: Site, line: Lines, recipe: Recipe) -> Indices:
@@ -29,6 +31,7 @@ def suspects(site: Site, line: Lines, recipe: Recipe) -> Indices:
         )
         gaps = np.nan_to_num(np.abs(analytic - _slopes.by_one_step(site, parts, recipe).value))
         order = np.argsort(-gaps, kind="stable")
+        order = order[gaps[order] >= NEGLIGIBLE * gaps.max()][: 1 if site.is_costly else None]
         if (stops - starts == 1).all():
             found: Indices = np.sort(starts[order[:COORDINATES_KEPT]])
             return found

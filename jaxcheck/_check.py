@@ -12,6 +12,9 @@ from jaxcheck._options import OptionKeywords, Options, parse_options
 from jaxcheck._report import Report
 from jaxcheck._session import Session, environment
 
+# A Checker may spend as long compiling as that saves over this many calls.
+EXPECTED_CALLS = 20
+
 
 class Checker:
     """A check that is traced and compiled once, and then run at many points.
@@ -36,7 +39,9 @@ class Checker:
     ) -> None:
         self._options = parse_options(options)
         with environment(self._options):
-            self._session, self._compositions, arguments = _prepare(f, example_args, self._options)
+            self._session, self._compositions, arguments = _prepare(
+                f, example_args, self._options, EXPECTED_CALLS
+            )
             self._session.traced(arguments)
 
     def __call__(self, *args: Any) -> Report:
@@ -80,10 +85,10 @@ def assert_grads(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionK
 
 
 def _prepare(
-    f: Callable[..., Any], args: Sequence[Any], options: Options
+    f: Callable[..., Any], args: Sequence[Any], options: Options, points: int = 1
 ) -> tuple[Session, Compositions, Arguments]:
     if options.grad is None:
-        session = Session(f, options)
+        session = Session(f, options, points=points)
         return session, Compositions(f, session, options), session.arguments(args)
     is_summed = isinstance(options.cotangent, str)
     if not is_summed or options.order != 1 or options.modes != ("rev",):
@@ -97,5 +102,5 @@ def _prepare(
         originals = arguments.originals(arguments.checked), arguments.originals(arguments.fixed)
         if type(given.evaluate(arguments, *originals)) is not tuple:
             options = dataclasses.replace(options, wrt=0)  # Like jax.grad, it covers the first.
-    session = Session(f, options, given)
+    session = Session(f, options, given, points=points)
     return session, Compositions(f, session, options), session.arguments(args)

@@ -11,6 +11,7 @@ from jaxcheck._judge import Finding
 from jaxcheck._ladder import Flags
 from jaxcheck._leaves import Floats
 from jaxcheck._site import largest
+from jaxcheck._survey import Survey
 
 NEGLIGIBLE = 1e-3
 
@@ -29,6 +30,11 @@ def gradient_of(finding: Finding) -> Floats:
     """The gradient that the verdict is about."""
     site = finding.site
     return (site.native if finding.shows_native else site.wide).gradients[finding.leaf]
+
+
+def claimed(finding: Finding, survey: Survey) -> Floats:
+    """The slopes that this gradient claims for a survey's lines."""
+    return survey.along(gradient_of(finding)) if finding.shows_native else survey.analytic
 
 
 def elements(finding: Finding) -> Elements | None:
@@ -79,7 +85,7 @@ def _along_directions(finding: Finding) -> str:
     assert survey is not None
     if not gradient.any():
         return "has a gradient of all zeros, but the function depends on it."
-    analytic = survey.along(gradient)
+    analytic = claimed(finding, survey)
     if words := _patterns.relation(analytic, survey.slopes.value, survey.allowed):
         return f"is {words} along every direction tried."
     for words, region in _regions(finding):

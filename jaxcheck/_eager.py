@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcheck import _progress
+from jaxcheck import _devices, _progress
 from jaxcheck._arguments import Point
 from jaxcheck._call import FlatCall
 from jaxcheck._derivative import Derivative
@@ -143,7 +143,7 @@ class EagerProgram(Program):
         return jax.device_put(array.copy(), original.sharding if is_spread else None)
 
     def _setting(self) -> contextlib.AbstractContextManager[Any]:
-        return jax.enable_x64(True) if self._is_wide else contextlib.nullcontext()
+        return jax.enable_x64(True) if self._is_wide else _devices.natively()
 
 
 class EagerProbe:

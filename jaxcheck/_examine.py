@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from jaxcheck._arguments import Point
 from jaxcheck._freeze import Freezer
 from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._judge import Finding
+from jaxcheck._ladder import Flags
+from jaxcheck._leaves import Floats
 from jaxcheck._options import Options
 from jaxcheck._program import Arrays, Program, Pullback, ReplayError
 from jaxcheck._report import Verdict
@@ -18,7 +21,7 @@ from jaxcheck._site import Site, largest
 # A rule must be linear in its cotangent. A power of two keeps a linear one exact to the last bit,
 # and the sign shows a rule that clips the cotangent or takes its absolute value.
 SECOND_WEIGHT = -0.5
-LINEAR_RTOL = 1e-9
+LINEAR_RTOL, REORDERED = 1e-9, 1e-13
 # Two runs of one function agree to this share of its size, and to this many narrow roundings.
 VALUE_RTOL, VALUE_ROUNDINGS = 2e-6, 4
 # The compiler is at fault if the plain run is this many times better than rounding's limit.
@@ -124,10 +127,18 @@ def _judge_leaf(site: Site, second: Site, freezers: tuple[Freezer, Freezer], lea
 
 def is_linear(site: Site, second: Site, leaf: int) -> bool:
     gradient = site.wide.gradients[leaf]
-    gaps = np.abs(second.wide.gradients[leaf] / SECOND_WEIGHT - gradient)
-    if np.isnan(gaps).any():
-        return False
-    return bool(np.all(gaps <= LINEAR_RTOL * np.abs(gradient)))
+    return bool(
+        is_same(second.wide.gradients[leaf] / SECOND_WEIGHT, gradient, largest(gradient)).all()
+    )
+
+
+def is_same(again: Floats, gradient: Floats, scale: Any) -> Flags:
+    """Whether two runs agree, but for sums that a GPU may take in another order each time."""
+    if np.all(is_equal := again == gradient):
+        return np.asarray(is_equal)
+    return np.asarray(
+        np.abs(again - gradient) <= LINEAR_RTOL * np.abs(gradient) + REORDERED * scale
+    )
 
 
 def _judge_rounding(examination: Examination) -> None:

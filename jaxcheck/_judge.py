@@ -134,13 +134,17 @@ def _judge_here(site: Site, leaf: int, *, excuse_kinks: bool) -> Finding:
 def _trace_to_elements(site: Site, survey: Survey) -> Survey | None:
     """Bisect any real gap, even a tolerated one: it may all come from a few elements."""
     leaf = survey.lines[0].leaf
-    strict = _survey.project(survey, _tolerance.FORMULA_RTOL * site.wide.gradients[leaf])
-    is_gap = (survey.gaps > strict + survey.slopes.error) & ~survey.slopes.kink | survey.mismatched
+    if survey.recipe is None:
+        return None
+    is_gap = (survey.gaps > survey.slopes.error) & ~survey.slopes.kink
+    if is_gap.any():
+        strict = _tolerance.FORMULA_RTOL * survey.spread(site.wide.gradients[leaf])
+        is_gap &= (survey.gaps > strict + survey.slopes.error) | survey.mismatched
     if not is_gap.any():
         return None
     line = survey.line(int(survey.worst_first(is_gap)[0]))
-    assert survey.recipe is not None
-    recipe = survey.recipe if line is survey.lines[0] else _slopes.by_pilots(site, line)[1]
+    suits = line is survey.lines[0] or site.is_costly
+    recipe = survey.recipe if suits else _slopes.by_pilots(site, line)[1]
     return _survey.of_coordinates(site, leaf, _bisect.suspects(site, line, recipe))
 
 

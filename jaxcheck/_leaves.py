@@ -21,6 +21,8 @@ Floats: TypeAlias = NDArray[np.float64]
 Path: TypeAlias = tuple[Any, ...]
 Rebuild: TypeAlias = Callable[[Iterator[Any]], Any]
 
+ALIGNMENT = 64
+
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
@@ -43,14 +45,19 @@ class Leaf:
         return math.prod(self.shape) * (1 + self.is_complex)
 
     def flatten(self, array: Any) -> Floats:
-        wide = np.array(array, np.complex128 if self.is_complex else np.float64, order="C")
-        return wide.reshape(-1).view(np.float64)
+        """A new vector, aligned so that JAX can use it on a CPU without another copy."""
+        spare = np.empty(self.coordinates + ALIGNMENT // 8)
+        flat = spare[-spare.ctypes.data % ALIGNMENT // 8 :][: self.coordinates]
+        self.unflatten(flat)[...] = array
+        return flat
 
     def unflatten(self, flat: Floats) -> NDArray[Any]:
         return (flat.view(np.complex128) if self.is_complex else flat).reshape(self.shape)
 
     def flatten_gradient(self, array: Any) -> Floats:
         """JAX's gradient is d/dx - i d/dy, so the slopes along x and y are its conjugate."""
+        if array.dtype == np.float64 and not self.is_complex:
+            return np.asarray(array).reshape(-1)
         return self.flatten(np.conj(array) if self.is_complex else array)
 
     def unflatten_gradient(self, flat: Floats) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """The options of a check, validated once."""
 
+import contextlib
 import dataclasses
 import difflib
 import math
@@ -27,6 +28,7 @@ class OptionKeywords(TypedDict, total=False):
     method: Method
     modes: Sequence[str]
     order: int
+    points: int
     stop_gradient: StopGradient
     step: float | None
     rtol: float | None
@@ -53,12 +55,15 @@ class Options:
             each leaf, and `"auto"` chooses for each leaf by estimated cost.
         modes: `"rev"`, `"fwd"` or both.
         order: The highest derivative to check.
+        points: How many points to check in all: the given one, and others drawn near it. For
+            `hunt`, the most that it tries.
         stop_gradient: `"freeze"` holds stopped values constant in the differences too.
         step: Use the single step `step * max(1, abs(x))` in place of automatic ones.
         rtol: Accept `abs(a - n) <= atol + rtol * abs(n)` in place of the automatic tolerance.
         atol: See `rtol`.
         widen: Whether to take the differences in float64, whatever the function's dtypes.
-        device: A device, or a platform name such as `"cpu"`.
+        device: A device or a platform name such as `"cpu"`; or a list or a mesh of devices, over
+            which to spread the work.
         max_memory: Bytes that one batch of perturbations may take.
         seed: Seeds the cotangent, the directions and the nearby points.
         progress: Whether to show a bar. By default, on a terminal or notebook after 2 seconds.
@@ -72,6 +77,7 @@ class Options:
     method: Method = "auto"
     modes: Sequence[str] = ("rev",)
     order: int = 1
+    points: int = 1
     stop_gradient: StopGradient = "report"
     step: float | None = None
     rtol: float | None = None
@@ -98,7 +104,9 @@ class Options:
             _refuse("grad", self.grad, "a function of the same arguments as f")
         self._validate_numbers()
         self._validate_modes()
-        find_device(self.device)
+        devices = find_devices(self.device)
+        if isinstance(self.device, list | np.ndarray):
+            object.__setattr__(self, "device", tuple(devices))
 
     def _validate_numbers(self) -> None:
         for name in ("step", "max_memory", "rtol", "atol"):
@@ -109,7 +117,7 @@ class Options:
                 bound = "zero or more" if may_be_zero else "above zero"
                 _refuse(name, value, f"a finite number, {bound}, or None to have it chosen")
             object.__setattr__(self, name, int(value) if name == "max_memory" else float(value))
-        for name, least in (("seed", 0), ("order", 1)):
+        for name, least in (("seed", 0), ("order", 1), ("points", 1)):
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
                 _refuse(name, value, f"an integer, {least} or more")
@@ -147,17 +155,28 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
-def find_device(device: Any) -> Any:
-    """The `jax.Device` that the `device` option names, or None for JAX's default."""
-    if device is None or isinstance(device, jax.Device):
-        return device
+def find_devices(device: Any) -> list[Any]:
+    """The devices that the `device` option names; none for JAX's default."""
+    if device is None:
+        return []
     if isinstance(device, str):
-        try:
-            return jax.local_devices(backend=device or "none")[0]
-        except RuntimeError:
-            pass
-    platforms = " or ".join(map(repr, sorted({"cpu", jax.default_backend()})))
-    raise UsageError(f"Unknown device {device!r}. Pass one of jax.devices(), or {platforms}.")
+        with contextlib.suppress(RuntimeError):
+            return jax.local_devices(backend=device or "none")[:1]
+    devices = device.devices if isinstance(device, jax.sharding.Mesh) else device
+    devices = list(np.ravel(devices)) if isinstance(devices, np.ndarray) else devices
+    devices = list(devices) if isinstance(devices, list | tuple) else [devices]
+    if not devices or not all(isinstance(one, jax.Device) for one in devices):
+        platforms = " or ".join(map(repr, sorted({"cpu", jax.default_backend()})))
+        raise UsageError(
+            f"Unknown device {device!r}. "
+            f"Pass one or a list of jax.devices(), a Mesh, or {platforms}."
+        )
+    if len(set(devices)) < len(devices) or len({one.platform for one in devices}) > 1:
+        _refuse("device", device, "different devices of one platform")
+    processes = {one.process_index for one in devices}
+    if processes not in ({jax.process_index()}, set(range(jax.process_count()))):
+        _refuse("device", device, "devices of this process alone, or of every process")
+    return devices
 
 
 def _is_finite(value: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from jaxcheck._arguments import Point
 from jaxcheck._derivative import Derivative
+from jaxcheck._devices import to_host
 from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._leaves import Floats, Leaf
 
@@ -20,6 +21,10 @@ FLOAT64 = np.dtype(np.float64)
 
 class ReplayError(Exception):
     """A traced function could not be compiled or run, so it must be evaluated eagerly."""
+
+
+class OutOfMemory(ReplayError):
+    """The same, for want of memory, so that a smaller batch may succeed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Precision:
         rule_literals: Of rounded constants in functions that have a custom rule.
         has_series: Whether values come from series that are only as exact as `native`.
         iterative: Leaves whose effect is only as exact as a solver's stopping test.
+        matmuls: Of float32 matmuls, which a GPU or TPU rounds further unless told not to.
     """
 
     native: np.dtype[Any]
@@ -43,6 +49,12 @@ class Precision:
     rule_literals: np.dtype[Any] = FLOAT64
     has_series: bool = False
     iterative: frozenset[int] = frozenset()
+    matmuls: np.dtype[Any] = FLOAT64
+
+    @property
+    def native_unit(self) -> float:
+        """The largest relative error of one operation in the user's own run."""
+        return max(epsilon(self.native), epsilon(self.matmuls))
 
 
 def coarsest(dtypes: Any) -> np.dtype[Any]:
@@ -84,6 +96,7 @@ class Program(abc.ABC):
 
     Attributes:
         seconds: A rough, repeatable estimate of the time of one evaluation.
+        is_large: Whether one evaluation is enough to keep the device busy.
         unused: Leaves on which no output can depend.
         rule_free: Leaves whose gradient is known to come from JAX's own rules alone.
     """
@@ -95,6 +108,7 @@ class Program(abc.ABC):
     seconds: float
     notes: list[str]
     is_traced: bool = False
+    is_large: bool = False
     unused: frozenset[int] = frozenset()
     rule_free: frozenset[int] = frozenset()
 
@@ -118,9 +132,9 @@ class Program(abc.ABC):
         """The outputs as `jax.jit(f)` gives them, where there is reason to doubt those."""
         return None
 
-    def dithered_gradients(self, point: Point, cotangent: Arrays) -> list[Pullback]:
+    def dithered_gradients(self, point: Point, cotangent: Arrays) -> Iterator[Pullback]:
         """The wide gradient under several different roundings, if those can be had."""
-        return []
+        return iter(())
 
     def dithered_outputs(self, point: Point) -> list[Arrays]:
         """The wide outputs under several different roundings, if those can be had."""
@@ -142,4 +156,4 @@ def weighted_size(cotangent: Arrays, outputs: Arrays) -> float:
 
 def as_wide(arrays: Sequence[Any]) -> Arrays:
     """Copies on the host: a float64 JAX array decays to float32 outside `enable_x64`."""
-    return [np.array(x, np.complex128 if np.iscomplexobj(x) else np.float64) for x in arrays]
+    return [to_host(x).astype(np.complex128 if np.iscomplexobj(x) else np.float64) for x in arrays]

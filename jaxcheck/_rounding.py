@@ -20,7 +20,7 @@ FLAT, FAR_OUTSIDE = 1e3, 10
 
 
 def limit(site: Site) -> float:
-    unit = epsilon(site.program.precision.native)
+    unit = site.program.precision.native_unit
     if unit <= SINGLE_EPSILON:
         share = LIMIT_FULL
     else:
@@ -30,14 +30,16 @@ def limit(site: Site) -> float:
 
 def ruin(site: Site, leaf: int, native: Floats) -> float:
     """The share of a leaf's gradient that `native` gets wrong, or 0 if that is normal."""
-    wide, unit = site.wide.gradients[leaf], epsilon(site.program.precision.native)
+    wide, unit = site.wide.gradients[leaf], site.program.precision.native_unit
     is_half = unit > SINGLE_EPSILON
     # In half precision single elements are often far off, when a relu falls on the other side.
     size = norm if is_half else largest
-    errors = np.maximum(np.abs(native - wide) - (site.options.atol or 0), 0)
+    errors, allowed = native - wide, limit(site) * size(wide)
+    if size(errors) <= allowed and np.isfinite(errors.sum()):
+        return 0.0
+    errors = np.maximum(np.abs(errors) - (site.options.atol or 0), 0)
     if site.program.leaves[leaf].dtype != np.float16:  # There, underflow is a real hazard.
         errors[errors < np.finfo(np.float32).tiny * (unit >= SINGLE_EPSILON)] = 0
-    allowed = limit(site) * size(wide)
     if size(errors) <= allowed:
         return 0.0
     conditioning = site.sensitivity(leaf, unit * (ROUNDINGS_HALF if is_half else ROUNDINGS_FULL))
@@ -56,7 +58,7 @@ def is_step_choice(finding: Finding, share: float) -> bool:
     if not finding.stops or finding.leaf not in site.program.precision.iterative:
         return False
     pairs = zip(site.native.outputs, site.wide.outputs, strict=True)
-    rounding = ROUNDINGS_FULL * epsilon(site.program.precision.native)
+    rounding = ROUNDINGS_FULL * site.program.precision.native_unit
     return share <= LIMIT_COARSER and any(largest(y - z) > rounding * largest(z) for y, z in pairs)
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxcheck import _progress, _tracing
+from jaxcheck import _devices, _progress, _tracing
 from jaxcheck._arguments import Arguments, copied
 from jaxcheck._call import FlatCall
 from jaxcheck._derivative import Derivative, Reverse
@@ -17,7 +17,7 @@ from jaxcheck._eager import EagerProgram
 from jaxcheck._errors import UsageError
 from jaxcheck._examine import Examination, examine
 from jaxcheck._jaxpr.source import Place
-from jaxcheck._options import Options, find_device
+from jaxcheck._options import Options, find_devices
 from jaxcheck._program import Program, ReplayError
 from jaxcheck._traced import TracedProgram
 
@@ -37,8 +37,7 @@ def environment(options: Options) -> Iterator[None]:
         stack.enter_context(jax.transfer_guard("allow"))
         stack.enter_context(jax.numpy_rank_promotion("allow"))
         stack.enter_context(jax.numpy_dtype_promotion("standard"))
-        if options.device is not None:
-            stack.enter_context(jax.default_device(find_device(options.device)))
+        stack.enter_context(_devices.placing(find_devices(options.device)))
         stack.enter_context(_progress.showing(options.progress))
         yield
 
@@ -50,6 +49,7 @@ class Session:
         derivative: The derivative under test; by default, reverse mode.
         shared: Programs by their text, through which sessions for equal functions compile once.
         freezable: The calls of `stop_gradient` that may count as deliberate; by default, all.
+        points: How many points are expected to share the cost of compiling.
     """
 
     def __init__(
@@ -60,12 +60,14 @@ class Session:
         *,
         shared: dict[str, TracedProgram] | None = None,
         freezable: Collection[Place] | None = None,
+        points: int = 1,
     ) -> None:
         self._f = f
         self._options = options
         self._derivative = derivative or Reverse()
         self._shared = shared
         self._freezable = freezable
+        self._points = points
         self._lock = threading.RLock()
         # For each kind of arguments seen: a program, or the reason why there is none.
         self._traced: list[tuple[Arguments, TracedProgram | str]] = []
@@ -136,7 +138,7 @@ class Session:
         if self._shared is None or text is None:
             # A hand-written derivative owes nothing to stop_gradient or to custom rules.
             freezable = self._freezable if self._derivative.is_autodiff else ()
-            return TracedProgram(trace, self._options, freezable)
+            return TracedProgram(trace, self._options, freezable, self._points)
         if (known := self._shared.get(text)) is None:
             known = self._shared[text] = TracedProgram(trace, self._options)
         return known.closing_over(trace.closure)

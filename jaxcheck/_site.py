@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +19,12 @@ from jaxcheck._program import Arrays, Probe, Program, Pullback, weighted_size, w
 COORDINATE_SECONDS = 2.0
 # Evaluations in one ladder of steps, and lines in a leaf that always get one.
 LADDER_EVALUATIONS, PILOTS = 36, 4
-DIRECTIONS = 4
+# Where one evaluation takes this long, ladders are sparse and a fault is traced to one element.
+COSTLY_SECONDS = 0.01
+# Directions in each leaf; and the fewest, for when more would take longer than this in all.
+DIRECTIONS, FEWEST_DIRECTIONS, DIRECTION_SECONDS = 4, 2, 10.0
 NUDGES, BESIDE = 8, 1e-9
+MANY_VALUES = 4096
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,6 +80,19 @@ class Site:
                 methods[n] = "coordinates"
         return methods
 
+    @property
+    def is_costly(self) -> bool:
+        return self.program.is_large and self.program.seconds > COSTLY_SECONDS
+
+    @property
+    def direction_count(self) -> int:
+        seconds = 2 * DIRECTIONS * len(self.program.leaves) * self.program.seconds
+        return FEWEST_DIRECTIONS if self.is_costly and seconds > DIRECTION_SECONDS else DIRECTIONS
+
+    @functools.cached_property
+    def lessons(self) -> "Lessons":
+        return Lessons()
+
     @functools.cached_property
     def evaluations(self) -> list[int]:
         """How many evaluations each leaf needs if nothing is amiss."""
@@ -106,14 +125,9 @@ class Site:
     def formula_noise(self) -> list[Floats]:
         """How far rounding, of results and of constants, can move each wide gradient."""
         runs = self.program.dithered_gradients(self.point, self.cotangent)
-        runs = runs or self._nudged(4 * epsilon(self.program.precision.formula))
-        spreads = []
-        for n in range(len(self.program.leaves)):
-            gradients = np.stack([run.gradients[n] for run in runs])
-            # About the median, since the point itself may be a special value with a wrong slope.
-            spread = np.abs(gradients - np.median(gradients, axis=0)).max(axis=0)
-            spreads.append(np.nan_to_num(spread, nan=0, posinf=0))
-        return spreads
+        if not self.program.is_traced:
+            runs = self._nudged(4 * epsilon(self.program.precision.formula))
+        return spread_of(run.gradients for run in runs)
 
     def sensitivity(self, leaf: int, nudge: float) -> Floats:
         """How far a leaf's wide gradient moves when all inputs move by a relative `nudge`."""
@@ -161,14 +175,28 @@ class Site:
     def _sensitivities(self) -> dict[float, list[Floats]]:
         return {}
 
-    def _nudged(self, nudge: float) -> list[Pullback]:
-        rng, runs = self.rng(Purpose.NUDGE), []
+    def _nudged(self, nudge: float) -> Iterator[Pullback]:
+        rng = self.rng(Purpose.NUDGE)
         for _ in range(NUDGES // 2):
             shifts = [nudge * random_weights(rng, x.size) for x in self.point.values]
             for sign in (1, -1):
                 pairs = zip(self.point.values, shifts, strict=True)
-                runs.append(self.moved([x * (1 + sign * shift) for x, shift in pairs]).wide)
-        return runs
+                yield self.moved([x * (1 + sign * shift) for x, shift in pairs]).wide
+
+
+@dataclasses.dataclass
+class Lessons:
+    """What the leaves judged so far can spare the rest.
+
+    Attributes:
+        step: A single step that served a direction well, as a share of its leaf's scale.
+        noise: Its error, times that scale.
+        faults: How many leaves were found wrong along directions, after a full ladder.
+    """
+
+    step: float | None = None
+    noise: float = 0.0
+    faults: int = 0
 
 
 class Purpose:
@@ -183,14 +211,46 @@ def random_weights(rng: np.random.Generator, size: int) -> Floats:
     return draws + np.copysign(0.5, draws)
 
 
+def random_direction(rng: np.random.Generator, size: int) -> Any:
+    """The same in float32, and in place: a large model's directions would not fit otherwise."""
+    draws = rng.random(size, np.float32)
+    draws *= 2
+    draws += draws >= 1
+    draws -= 1.5
+    return draws
+
+
+def spread_of(runs: Iterator[list[Floats]]) -> list[Floats]:
+    """How far each element strays over some runs, of which only a few are held at once."""
+    first = list(itertools.islice(runs, 3))
+    # About a median, since one run may sit on a special value with a wrong slope.
+    centres = [
+        np.clip(a, np.minimum(b, c), np.maximum(b, c)) for a, b, c in zip(*first, strict=True)
+    ]
+    spreads = list(map(np.zeros_like, centres))
+    for run in itertools.chain((first.pop() for _ in range(3)), runs):
+        for spread, values, centre in zip(spreads, run, centres, strict=True):
+            np.maximum(spread, np.abs(values - centre), out=spread)
+    return [np.nan_to_num(spread, copy=False, nan=0, posinf=0) for spread in spreads]
+
+
 def largest(values: Floats) -> float:
     """The largest finite magnitude, or zero."""
+    if np.size(values) > MANY_VALUES and not np.iscomplexobj(values):
+        low, high = float(values.min()), float(values.max())
+        if math.isfinite(low) and math.isfinite(high):
+            return max(-low, high)
     return float(np.max(np.abs(values), where=np.isfinite(values), initial=0.0))
 
 
-def typical(values: Floats, sample: int = 4096) -> float:
-    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
-    return float(np.median(sizes[:: math.ceil(sizes.size / sample)])) if sizes.size else 1.0
+def typical(values: Floats) -> float:
+    """The median magnitude of the nonzero values, or 1."""
+    # An odd stride, so that the sample of a matrix is not all in a few columns.
+    for sample in (values[:: values.size // MANY_VALUES | 1], values):
+        sizes = np.abs(sample[np.isfinite(sample) & (sample != 0)])
+        if sizes.size:
+            return float(np.median(sizes))
+    return 1.0
 
 
 def _evaluations(method: str, coordinates: int) -> int:

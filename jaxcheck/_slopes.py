@@ -268,6 +268,8 @@ def _magnitudes(site: Site, lines: Lines) -> Floats:
 def _steps(site: Site, lines: Lines, *, full: bool) -> Floats:
     dtype = site.program.precision.reference[lines.leaf]
     ratio = WIDE_RATIO if dtype == FLOAT64 and not site.fine else NARROW_RATIO
+    if site.is_costly and ratio == WIDE_RATIO:
+        ratio **= 2
     share = LONGEST_FINE_STEP if site.fine else LONGEST_STEP
     longest, resolution = share * lines.scales, FEWEST_ULPS * epsilon(dtype)
     shortest = max(SHORTEST_STEP, min(resolution, epsilon(dtype) ** 0.5 / 8)) * lines.scales

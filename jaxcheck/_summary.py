@@ -124,14 +124,14 @@ def _leaf_report(finding: Finding, faulty: list[Finding]) -> LeafReport:
 def _samples(finding: Finding) -> Samples:
     survey, weight = finding.survey, finding.site.weight
     assert survey is not None
-    analytic = survey.along(_describe.gradient_of(finding))
+    analytic = _describe.claimed(finding, survey)
     return Samples(analytic / weight, survey.slopes.value / weight)
 
 
 def _curve(finding: Finding, leaf: Leaf) -> StepCurve | None:
     """The ladder of the worst line that had one."""
     survey, weight = finding.worst_line()[0], finding.site.weight
-    analytic, slopes = survey.along(_describe.gradient_of(finding)), survey.slopes
+    analytic, slopes = _describe.claimed(finding, survey), survey.slopes
     rows = _worst_rows(finding, survey)
     rows = rows[slopes.depth[rows] != slopes.ONE_STEP]
     if not rows.size:
@@ -152,7 +152,7 @@ def _curve(finding: Finding, leaf: Leaf) -> StepCurve | None:
 
 def _worst_rows(finding: Finding, survey: Survey) -> Indices:
     if finding.shows_native:
-        gaps = np.abs(survey.along(_describe.gradient_of(finding)) - survey.slopes.value)
+        gaps = np.abs(_describe.claimed(finding, survey) - survey.slopes.value)
         return np.argsort(-np.nan_to_num(gaps) * ~survey.slopes.kink)
     return survey.worst_first(survey.wrong if survey.wrong.any() else None)
 
@@ -166,7 +166,7 @@ def _measured_errors(finding: Finding) -> dict[str, Any]:
     surveys = [s for s in {id(s): s for s in (finding.survey, finding.elements)}.values() if s]
     slopes = [survey.slopes for survey in surveys]
     smooth = ~np.concatenate([part.kink for part in slopes])
-    analytic = np.concatenate([survey.along(_describe.gradient_of(finding)) for survey in surveys])
+    analytic = np.concatenate([_describe.claimed(finding, survey) for survey in surveys])
     numeric = np.concatenate([part.value for part in slopes])
     noise = np.concatenate([np.maximum(s.slopes.error, s.slack) for s in surveys])
     weight = abs(finding.site.weight)
@@ -191,7 +191,7 @@ def _worst(finding: Finding, leaf: Leaf) -> tuple[Mismatch, ...]:
     survey, weight = finding.elements, finding.site.weight
     if survey is None:
         return ()
-    analytic, slopes = survey.along(_describe.gradient_of(finding)), survey.slopes
+    analytic, slopes = _describe.claimed(finding, survey), survey.slopes
     rows = _worst_rows(finding, survey)
     if finding.verdict == Verdict.WRONG and not (finding.shows_native or survey.wrong.any()):
         return ()

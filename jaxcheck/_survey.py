@@ -4,19 +4,18 @@ import dataclasses
 
 import numpy as np
 
-from jaxcheck import _slopes, _tolerance
+from jaxcheck import _ladder, _slopes, _tolerance
 from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._ladder import Flags
 from jaxcheck._leaves import Floats
 from jaxcheck._program import FLOAT64, Indices
 from jaxcheck._site import (
-    DIRECTIONS,
     LADDER_EVALUATIONS,
     PILOTS,
     Purpose,
     Site,
     largest,
-    random_weights,
+    random_direction,
 )
 from jaxcheck._slopes import Lines, Recipe, Slopes
 
@@ -33,11 +32,21 @@ NOISE_MARGIN = 1.5
 BEYOND_ROUNDING = 1e3
 # Errors of independent sign add up along a direction like a random walk, to within this factor.
 RANDOM_WALK = 3
+# Another leaf's step will do if it resolves this share of the slope, and the one-sided slopes
+# differ by no more than this share.
+BORROWED_STEP, USUAL_GAP = 1e-5, 1e-2
+# Wrong leaves get their full due, about this many evaluations each, until this time is spent.
+FAULT_EVALUATIONS, FAULT_SECONDS = 150, 20.0
+GROSS_GAP = 10
 
 
 @dataclasses.dataclass
 class Survey:
-    """A gradient and the measured slopes, on the same lines."""
+    """A gradient and the measured slopes, on the same lines.
+
+    Attributes:
+        recipe: A step that suits the directions. None if there is no time to look any closer.
+    """
 
     lines: list[Lines]
     analytic: Floats
@@ -83,6 +92,10 @@ class Survey:
         """The slopes that a gradient claims for these lines."""
         return _along(self.lines, gradient)
 
+    def spread(self, errors: Floats) -> Floats:
+        """How far errors of these sizes and of random signs may add up along each direction."""
+        return RANDOM_WALK * np.array([norm(errors * d) for d in _directions(self.lines)])
+
     def line(self, row: int) -> Lines:
         return self.lines[row] if len(self.lines) > 1 else self.lines[0][[row]]
 
@@ -116,34 +129,72 @@ def of_coordinates(site: Site, leaf: int, indices: Indices | None = None) -> Sur
 def of_directions(site: Site, leaf: int, *, relative: bool) -> Survey:
     """Survey random directions, which move all coordinates alike or `relative` to their sizes."""
     values, rng = site.point.values[leaf], site.rng(Purpose.DIRECTION, leaf)
-    sizes: Floats | float = 1.0
+    directions = [random_direction(rng, values.size) for _ in range(site.direction_count)]
     if relative:
         sizes = np.where(np.isfinite(values) & (values != 0), np.abs(values) / site.scales[leaf], 1)
-    lines = [
-        _slopes.along(site, leaf, random_weights(rng, values.size) * sizes)
-        for _ in range(DIRECTIONS)
-    ]
-    slopes = Slopes.unknown(DIRECTIONS)
-    slopes[:1], recipe = _slopes.by_pilots(site, lines[0])
-    for row in range(1, DIRECTIONS):
-        slopes[row : row + 1] = (
-            _slopes.by_ladder(site, lines[row])
-            if site.options.step
-            else _slopes.by_one_step(site, lines[row], recipe)
-        )
-    analytic = _along(lines, site.wide.gradients[leaf])
-    survey = Survey(lines, analytic, slopes, np.zeros(DIRECTIONS), np.zeros(DIRECTIONS), recipe)
-    _pursue(site, survey)
+        directions = [direction * sizes for direction in directions]
+    lines, count = [_slopes.along(site, leaf, d) for d in directions], len(directions)
+    gradient = site.wide.gradients[leaf]
+    survey = Survey(lines, _along(lines, gradient), Slopes.unknown(count), *np.zeros((2, count)))
+    tolerance = _tolerance.for_leaf(site, leaf)
+    if tolerance.absolute:
+        # Exact zeros earn no allowance, or those of a large embedding would excuse anything.
+        survey.tolerance = project(survey, tolerance.of(gradient) * (gradient != 0))
+    else:
+        survey.tolerance = tolerance.relative * survey.spread(gradient)
+    if not _settled_without_pilot(site, survey):
+        survey.slopes[:1], survey.recipe = _slopes.by_pilots(site, lines[0])
+        _step_along(site, survey, range(1, count))
+        _pursue(site, survey)
+        site.lessons.faults += bool(survey.wrong.any())
+        if survey.slopes.error[0] < BLUNT_STEP * survey.scale:
+            site.lessons.step = survey.recipe.step
+            site.lessons.noise = survey.recipe.error * site.scales[leaf]
     return survey
+
+
+def _step_along(site: Site, survey: Survey, rows: range) -> None:
+    assert survey.recipe is not None
+    for row in rows:
+        survey.slopes[row : row + 1] = (
+            _slopes.by_ladder(site, survey.lines[row])
+            if site.options.step
+            else _slopes.by_one_step(site, survey.lines[row], survey.recipe)
+        )
+
+
+def _settled_without_pilot(site: Site, survey: Survey) -> bool:
+    """Try another leaf's step. In a large model, a ladder for each leaf would be most of the time.
+
+    All leaves move the same outputs, so the noise carries over. Curvature need not, but too much
+    of it shows as a mismatch, and the leaf then gets its own pilot.
+    """
+    lessons, leaf, slopes = site.lessons, survey.lines[0].leaf, survey.slopes
+    is_wide = set(site.program.precision.reference) == {FLOAT64}
+    if lessons.step is None or site.options.step or not (site.program.is_large and is_wide):
+        return False
+    error = lessons.noise / site.scales[leaf]
+    survey.recipe = Recipe(lessons.step, error, USUAL_GAP * largest(survey.analytic) + 4 * error)
+    _step_along(site, survey, range(len(survey.lines)))
+    if not survey.mismatched.any():
+        is_sharp = slopes.error < BORROWED_STEP * min(survey.scale, largest(survey.analytic))
+        return bool((is_sharp & ~slopes.kink).all())
+    if lessons.faults * FAULT_EVALUATIONS * site.program.seconds < FAULT_SECONDS:
+        return False
+    # The check has failed already, so a gross gap that a second step repeats is proof enough.
+    row = int(survey.worst_first()[0])
+    shorter = dataclasses.replace(survey.recipe, step=lessons.step / _slopes.WIDE_RATIO)
+    again = _slopes.by_one_step(site, survey.lines[row], shorter)
+    slopes.error += _ladder.SAFETY * abs(again.value[0] - slopes.value[row])
+    survey.recipe = None
+    return bool(survey.gaps[row] > GROSS_GAP * survey.allowed[row])
 
 
 def project(survey: Survey, bounds: Floats) -> Floats:
     """Turn bounds on the error of each coordinate into bounds along the survey's lines."""
     if survey.by_coordinate:
         return survey.along(bounds)
-    return np.array(
-        [RANDOM_WALK * norm(bounds * direction) for direction in _directions(survey.lines)]
-    )
+    return survey.spread(bounds)
 
 
 def _along(lines: list[Lines], gradient: Floats) -> Floats:
@@ -158,6 +209,8 @@ def _directions(lines: list[Lines]) -> list[Floats]:
 
 def norm(values: Floats) -> float:
     """The Euclidean norm, without overflow."""
+    if 1e-100 < (plain := float(np.linalg.norm(values))) < 1e100:
+        return plain
     scale = largest(values)
     return scale * float(np.linalg.norm(values / scale)) if scale else 0.0
 
@@ -166,10 +219,6 @@ def _pursue(site: Site, survey: Survey) -> None:
     """Look closer at suspects, worst first, until one is confirmed or none is left."""
     leaf, slopes = survey.lines[0].leaf, survey.slopes
     tolerance = _tolerance.for_leaf(site, leaf)
-    if not survey.by_coordinate:
-        # Exact zeros earn no allowance, or those of a large embedding would excuse anything.
-        gradient = site.wide.gradients[leaf]
-        survey.tolerance = project(survey, tolerance.of(gradient) * (gradient != 0))
     batch, has_slack = FIRST_SUSPECTS, False
     can_sharpen = np.array([True, True, False])  # By depth.
     while True:

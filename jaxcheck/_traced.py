@@ -2,137 +2,118 @@
 
 import copy
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxcheck import _devices, _precision
 from jaxcheck._arguments import Point
-from jaxcheck._batching import Batches, compile_guarded, guarded
+from jaxcheck._batching import BatchedProbe, Batches
+from jaxcheck._compiling import compile_guarded, guarded
 from jaxcheck._jaxpr import analysis, literals, source, structure
 from jaxcheck._jaxpr.dither import Dither
 from jaxcheck._jaxpr.replay import AsWritten, DeepReplay, Replay, placed
-from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
-from jaxcheck._jaxpr.widen import Widen, wide_aval, widened
+from jaxcheck._jaxpr.structure import Jaxpr, Value
+from jaxcheck._jaxpr.widen import Widen, run_widened, wide_aval, widened
 from jaxcheck._options import Options
-from jaxcheck._program import (
-    FLOAT64,
-    Arrays,
-    Precision,
-    Probe,
-    Program,
-    Pullback,
-    as_wide,
-    coarsest,
-)
+from jaxcheck._program import FLOAT64, Arrays, Probe, Program, Pullback, as_wide
 from jaxcheck._tracing import Trace
 
 # Unrelated angles, each of which gives another pattern of rounding errors.
 DITHER_PHASES = np.sqrt([2.0, 3.0, 5.0, 7.0, 13.0, 17.0, 23.0, 29.0])
-MOST_COMPILED_GRADIENTS = 64
+MOST_COMPILED_GRADIENTS, STEPWISE_SECONDS = 64, 0.01
 # A check runs the gradient a few times, and each run is worth a few of the function.
 GRADIENT_EVALUATIONS = 10
+_COMPILED = "_native", "_wide", "_alone", "_dither_pullback", "_dither_function"
 
 
 class TracedProgram(Program):
-    """Compiles what it needs on first use, and keeps it for later points."""
+    """Compiles what it needs on first use, and keeps it for later points.
+
+    Args:
+        freezable: The calls of `stop_gradient` that may count as deliberate; by default, all.
+        points: How many points are expected to share the cost of compiling.
+    """
 
     is_traced = True
 
     def __init__(
-        self, trace: Trace, options: Options, freezable: Collection[source.Place] | None = None
+        self,
+        trace: Trace,
+        options: Options,
+        freezable: Collection[source.Place] | None = None,
+        points: int = 1,
     ) -> None:
-        self.trace = trace
-        self.freezable = freezable
-        self.derivative = trace.derivative
-        self.leaves, self.outputs = trace.leaves, trace.outputs
+        self.trace, self.freezable = trace, freezable
+        self.derivative, self.leaves, self.outputs = trace.derivative, trace.leaves, trace.outputs
         self.frozen_places: frozenset[source.Place] = frozenset()
-        self._options = options
+        self._options, self._points = options, points
+        self._placement = _devices.current()
         self._variants: dict[Any, TracedProgram] = {}
-        self._cost = analysis.cost(trace.function, trace.dependence)
+        self._cost_of = functools.cache(
+            functools.partial(analysis.cost, trace.function, trace.dependence)
+        )
         self._unshared = literals.unshared(trace.function, trace.pullback)
-        self.unused = self._leaves_in(~analysis.union(trace.dependence.outputs))
+        self.seconds = self._cost_of(-1).seconds
+        self.unused = trace.leaves_in(~analysis.union(trace.dependence.outputs))
         if trace.derivative.is_autodiff:
             by_hand = filter(source.has_outside_rule, structure.walk(trace.function))
-            self.rule_free = self._leaves_in(~analysis.union(map(trace.dependence.of, by_hand)))
+            self.rule_free = trace.leaves_in(~analysis.union(map(trace.dependence.of, by_hand)))
 
-        narrow = self._prepare_batches(sequential=False)
-        self.seconds = self._batches.seconds
-        # XLA's compile time grows faster than the number of results, whereas one operation at a
-        # time it compiles each shape only once. A loop is still compiled whole, and not safely.
-        has_loop = any(
-            eqn.primitive.name in ("scan", "while") for eqn in structure.walk(trace.pullback)
-        )
-        stepwise = len(self.leaves) > MOST_COMPILED_GRADIENTS and not has_loop
-        self._compile = (
-            guarded
-            if stepwise
-            else functools.partial(compile_guarded, seconds=GRADIENT_EVALUATIONS * self.seconds)
-        )
-        self._native = guarded(self._run_as_written if stepwise else jax.jit(self._run_as_written))
-        self._alone = None
-        if structure.invites_miscompilation(trace.function):
-            self._alone = guarded(jax.jit(lambda *inputs: Replay().run(trace.function, inputs)))
-        native_dtype = self._native_dtype()
-        self._wide = None
-        narrow_in_pullback = []
-        if options.widen and native_dtype != FLOAT64:
-            widen = Widen()
-            self.wide_pullback = self._retrace(widen, trace.pullback)
-            self._wide = self._compile(functools.partial(_run_widened, self.wide_pullback))
-            narrow_in_pullback = _lossy(widen, trace.pullback_dependence)
-        in_solvers = analysis.leaves_in_solvers(trace.function, trace.dependence)
-        self.precision = Precision(
-            native=native_dtype,
-            formula=_rounding(narrow_in_pullback) if options.widen else native_dtype,
-            literals=coarsest(dtype for dtype, _ in self._unshared),
-            reference=tuple(
-                _rounding([eqn for eqn in narrow if trace.dependence.of(eqn) >> n & 1])
-                for n in range(len(self.leaves))
-            ),
-            rule_literals=coarsest(dtype for dtype, _ in literals.in_rules(trace.function)),
-            has_series=any(map(source.is_special_function, structure.walk(trace.function))),
-            iterative=self._leaves_in(in_solvers),
-        )
-        self._notes = _fallback_notes(narrow) if options.widen else []
+        in_function = self._prepare_batches(sequential=False)
+        self.is_large = self.batches.is_large
+        in_pullback = Widen() if options.widen else None
+        self.wide_pullback = None
+        if in_pullback and _precision.native_dtype(trace) != FLOAT64:
+            self.wide_pullback = self._retrace(in_pullback, trace.pullback)
+        self.precision = _precision.of(trace, in_function, in_pullback, self._unshared)
+        self._notes = _precision.notes(trace, in_function) if options.widen else []
 
     @property
     def notes(self) -> list[str]:  # type: ignore[override]
-        return self._notes + self._batches.notes
+        return self._placement.notes + self._notes + self.batches.notes
 
     def native(self, point: Point, cotangent: Arrays) -> Pullback:
-        return self._as_pullback(self._native(*self.trace.native_inputs(point, cotangent)))
+        with _devices.natively():
+            return self._as_pullback(self._native(*self.trace.native_inputs(point, cotangent)))
 
     def wide(self, point: Point, cotangent: Arrays) -> Pullback:
         if not self._options.widen:
             return self.native(point, cotangent)
         inputs = self.wide_inputs(point)
         with jax.enable_x64(True):
-            return self._as_pullback((self._wide or self._safe_native)(*inputs, *cotangent))
+            return self._as_pullback(self._wide(*inputs, *cotangent))
 
     def plain(self, point: Point, cotangent: Arrays) -> Pullback:
-        inputs = self.trace.native_inputs(point, cotangent)
-        return self._as_pullback(guarded(DeepReplay().run)(self.trace.pullback, inputs))
+        with _devices.natively():
+            inputs = self.trace.native_inputs(point, cotangent)
+            return self._as_pullback(guarded(DeepReplay().run)(self.trace.pullback, inputs))
 
     def compiled_alone(self, point: Point) -> Arrays | None:
-        return as_wide(self._alone(*self.trace.native_inputs(point))) if self._alone else None
+        with _devices.natively():
+            return as_wide(self._alone(*self.trace.native_inputs(point))) if self._alone else None
 
     def probe(self, point: Point, cotangent: Arrays, evaluations: Sequence[int]) -> Probe:
-        return self._batches.around(self.trace.held(point), point.values, cotangent, evaluations)
+        held = self.trace.held(point)
+        return BatchedProbe(self.batches, held, point.values, cotangent, evaluations)
 
-    def dithered_gradients(self, point: Point, cotangent: Arrays) -> list[Pullback]:
+    def dithered_gradients(self, point: Point, cotangent: Arrays) -> Iterator[Pullback]:
         inputs = [*self.wide_inputs(point), *cotangent]
-        with jax.enable_x64(True):
-            return [self._as_pullback(self._dither_pullback(p, *inputs)) for p in DITHER_PHASES]
+        for phase in DITHER_PHASES:
+            with jax.enable_x64(True):
+                run = self._as_pullback(self._dither_pullback(phase, *inputs))
+            yield run
 
     def dithered_outputs(self, point: Point) -> list[Arrays]:
         inputs = self.wide_inputs(point)
         with jax.enable_x64(True):
-            return [as_wide(self._dither_function(phase, *inputs)) for phase in DITHER_PHASES]
+            runs = [as_wide(self._dither_function(phase, *inputs)) for phase in DITHER_PHASES]
+        return list(self._placement.spread.agree(runs))
 
     def more_cautious(self) -> "TracedProgram | None":
-        return None if self._batches.sequential else self._variant(self.frozen_places, True)
+        return None if self.batches.sequential else self._variant(self.frozen_places, True)
 
     def frozen(self, places: frozenset[source.Place]) -> "TracedProgram":
         """The same program, whose differences hold the values stopped at `places` constant."""
@@ -140,37 +121,59 @@ class TracedProgram(Program):
 
     def closing_over(self, closure: list[Value]) -> "TracedProgram":
         """The same compiled program, for other values of the arrays that it closes over."""
-        program = copy.copy(self)
-        program.trace, program._variants = copy.copy(self.trace), {}
-        object.__setattr__(program.trace, "closure", closure)
-        return program
+        return self._twin(trace=self.trace.closing_over(closure), _variants={})
 
     def wide_inputs(self, point: Point) -> list[Value]:
         checked = [leaf.unflatten(x) for leaf, x in zip(self.leaves, point.values, strict=True)]
         return [*self.trace.held(point), *checked]
 
-    def _leaves_in(self, mask: int) -> frozenset[int]:
-        return frozenset(n for n in range(len(self.leaves)) if mask >> n & 1)
+    def trace_native(self, *inputs: Value) -> list[Value]:
+        """The outputs and the native gradients, for use under `jit`."""
+        return AsWritten().run(self.trace.pullback, placed(self.trace.pullback, inputs))
+
+    def trace_wide(self, *inputs: Value) -> list[Value]:
+        """The same, widened. A float64 gradient is its own wide form."""
+        if self.wide_pullback is None:
+            return self.trace_native(*inputs)
+        return run_widened(self.wide_pullback, *inputs)
+
+    def trace_dithered_pullback(self, phase: Value, *inputs: Value) -> list[Value]:
+        return self._dither(self.trace.pullback, self._unshared, phase, inputs)
+
+    def trace_dithered_function(self, phase: Value, *inputs: Value) -> list[Value]:
+        return self._dither(self.trace.function, (), phase, inputs)
+
+    def _dither(
+        self, jaxpr: Jaxpr, unshared: Any, phase: Value, inputs: Sequence[Value]
+    ) -> list[Value]:
+        dither = Dither(phase, unshared, enabled=self._options.widen)
+        return dither.run(jaxpr, placed(jaxpr, list(map(widened, inputs))))
+
+    def _twin(self, **changes: Any) -> "TracedProgram":
+        """A copy that shares the compiled gradients, whichever of the two first runs them."""
+        twin = copy.copy(self)
+        vars(twin).update({name: getattr(self, name) for name in _COMPILED} | changes)
+        return twin
 
     def _variant(self, places: frozenset[source.Place], sequential: bool) -> "TracedProgram":
         if (places, sequential) not in self._variants:
-            variant = copy.copy(self)
-            variant.frozen_places = places
+            variant = self._twin(frozen_places=places)
             variant._prepare_batches(sequential=sequential)
             self._variants[places, sequential] = variant
         return self._variants[places, sequential]
 
-    def _prepare_batches(self, *, sequential: bool) -> list[Equation]:
+    def _prepare_batches(self, *, sequential: bool) -> Widen:
         widen = Widen(self.frozen_places, enabled=self._options.widen)
-        self._batches = Batches(
-            functools.partial(_run_widened, self._retrace(widen, self.trace.function)),
+        self.batches = Batches(
+            self._retrace(widen, self.trace.function),
             self.leaves,
-            self._cost,
+            self._cost_of,
             max_memory=self._options.max_memory,
             sequential=sequential,
             needs_lanes=bool(self.frozen_places),
+            points=self._points,
         )
-        return _lossy(widen, self.trace.dependence)
+        return widen
 
     def _retrace(self, replay: Widen, jaxpr: Jaxpr) -> Jaxpr:
         extra = [var.aval for var in structure.opened(jaxpr).invars[len(self.trace.avals) :]]
@@ -178,74 +181,49 @@ class TracedProgram(Program):
             avals = map(wide_aval, [*self.trace.avals, *extra])
             return jax.make_jaxpr(lambda *inputs: replay.run(jaxpr, inputs))(*avals)
 
-    def _run_as_written(self, *inputs: Value) -> list[Value]:
-        return AsWritten().run(self.trace.pullback, placed(self.trace.pullback, inputs))
+    @functools.cached_property
+    def _is_stepwise(self) -> bool:
+        # XLA's compile time grows faster than the number of results, whereas one operation at a
+        # time it compiles each shape only once. A loop is still compiled whole, and not safely.
+        has_loop = structure.holds(self.trace.pullback, "scan", "while")
+        return len(self.leaves) > MOST_COMPILED_GRADIENTS and not (
+            has_loop or self.seconds > STEPWISE_SECONDS
+        )
+
+    def _compile(self, function: Callable[..., list[Value]]) -> Callable[..., list[Value]]:
+        if self._is_stepwise:
+            return guarded(function)
+        return compile_guarded(function, GRADIENT_EVALUATIONS * self._points * self.seconds)
 
     @functools.cached_property
-    def _safe_native(self) -> Callable[..., list[Value]]:
-        """A float64 gradient is its own wide form, and needs only to be compiled safely."""
-        is_exposed = any(
-            e.primitive.name == "dot_general" for e in structure.walk(self.trace.pullback)
-        )
-        if is_exposed and structure.safe_compiler_options():
-            return self._compile(self._run_as_written)
-        return self._native
+    def _native(self) -> Callable[..., list[Value]]:
+        return guarded(self.trace_native if self._is_stepwise else jax.jit(self.trace_native))
+
+    @functools.cached_property
+    def _wide(self) -> Callable[..., list[Value]]:
+        is_exposed = structure.holds(self.trace.pullback, "dot_general")
+        is_safe = not (is_exposed and structure.safe_compiler_options())
+        if self.wide_pullback is None and is_safe:
+            return self._native
+        return self._compile(self.trace_wide)
+
+    @functools.cached_property
+    def _alone(self) -> Callable[..., list[Value]] | None:
+        function = self.trace.function
+        if not structure.invites_miscompilation(function):
+            return None
+        return guarded(jax.jit(lambda *inputs: Replay().run(function, inputs)))
 
     @functools.cached_property
     def _dither_pullback(self) -> Callable[..., list[Value]]:
-        return self._compile(functools.partial(self._dither, self.trace.pullback, self._unshared))
+        return self._compile(self.trace_dithered_pullback)
 
     @functools.cached_property
     def _dither_function(self) -> Callable[..., list[Value]]:
-        return self._compile(functools.partial(self._dither, self.trace.function, ()))
-
-    def _dither(self, jaxpr: Jaxpr, unshared: Any, phase: Value, *inputs: Value) -> list[Value]:
-        dither = Dither(phase, unshared, enabled=self._options.widen)
-        return dither.run(jaxpr, placed(jaxpr, list(map(widened, inputs))))
+        return self._compile(self.trace_dithered_function)
 
     def _as_pullback(self, results: Sequence[Value]) -> Pullback:
-        count = len(self.outputs)
-        pairs = zip(self.leaves, results[count:], strict=True)
-        gradients = [leaf.flatten_gradient(np.asarray(gradient)) for leaf, gradient in pairs]
-        return Pullback(as_wide(results[:count]), gradients)
-
-    def _native_dtype(self) -> np.dtype[Any]:
-        dtypes = {leaf.dtype for leaf in (*self.leaves, *self.outputs)}
-        for jaxpr, dependence in (
-            (self.trace.function, self.trace.dependence),
-            (self.trace.pullback, self.trace.pullback_dependence),
-        ):
-            for eqn in filter(dependence.of, structure.walk(jaxpr)):
-                dtypes.update(
-                    var.aval.dtype for var in eqn.outvars if structure.is_inexact(var.aval)
-                )
-        return coarsest(dtypes)
-
-
-def _run_widened(jaxpr: Jaxpr, *inputs: Value) -> list[Value]:
-    return structure.evaluate(jaxpr, placed(jaxpr, list(map(widened, inputs))))
-
-
-def _lossy(widen: Widen, dependence: analysis.Dependence) -> list[Equation]:
-    """The operations that stayed narrow, and put their rounding into the differences."""
-    return [
-        eqn
-        for eqn in widen.narrow.values()
-        if dependence.of(eqn) and any(structure.is_inexact(var.aval) for var in eqn.outvars)
-    ]
-
-
-def _rounding(eqns: Sequence[Equation]) -> np.dtype[Any]:
-    avals = (atom.aval for eqn in eqns for atom in (*eqn.invars, *eqn.outvars))
-    return coarsest(aval.dtype for aval in avals if structure.is_inexact(aval))
-
-
-def _fallback_notes(narrow: list[Equation]) -> list[str]:
-    notes = []
-    for eqn in narrow:
-        what = f"{structure.operation_name(eqn)} at {source.user_place(eqn)}"
-        if (dtype := _rounding([eqn])) != FLOAT64:
-            notes.append(f"{what} cannot be widened, so steps and error bars are those of {dtype}.")
-        if eqn.primitive.name in structure.CALLBACKS:
-            notes.append(f"{what} runs on the host, for one perturbation at a time.")
-    return list(dict.fromkeys(notes))
+        arrays, count = list(map(_devices.to_host, results)), len(self.outputs)
+        pairs = zip(self.leaves, arrays[count:], strict=True)
+        gradients = [leaf.flatten_gradient(gradient) for leaf, gradient in pairs]
+        return Pullback(*self._placement.spread.agree((as_wide(arrays[:count]), gradients)))

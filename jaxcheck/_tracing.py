@@ -11,6 +11,7 @@ import numpy as np
 from jaxcheck._arguments import Point
 from jaxcheck._call import FlatCall
 from jaxcheck._derivative import Derivative
+from jaxcheck._devices import to_host
 from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.analysis import Dependence
 from jaxcheck._jaxpr.replay import Replay
@@ -53,6 +54,9 @@ class Trace:
             1 << n for n in range(len(self.leaves))
         ]
 
+    def leaves_in(self, mask: int) -> frozenset[int]:
+        return frozenset(n for n in range(len(self.leaves)) if mask >> n & 1)
+
     def text(self) -> str | None:
         """Text that is equal only for traces that compute the same, if the jaxprs say it all."""
         eqns = [*structure.walk(self.function), *structure.walk(self.pullback)]
@@ -60,6 +64,12 @@ class Trace:
         if any(map(structure.constants, inner)) or not all(map(structure.is_self_contained, eqns)):
             return None
         return f"{self.leaves} {self.outputs} {self.function} {self.pullback}"
+
+    def closing_over(self, closure: list[Value]) -> "Trace":
+        """The same trace, for other values of the arrays that it closes over."""
+        twin = dataclasses.replace(self, closure=closure)
+        vars(twin).update(dependence=self.dependence, pullback_dependence=self.pullback_dependence)
+        return twin
 
     def held(self, point: Point) -> list[Value]:
         """The inputs that come before the checked ones."""
@@ -125,6 +135,11 @@ def _cotangent_aval(aval: Any) -> Any:
 def _on_chosen_device(array: Any, aval: Any) -> Value:
     if not isinstance(array, jax.Array):
         return np.asarray(array, aval.dtype)
+    if not array.is_fully_addressable:
+        return to_host(array)
     # An array that is committed to a device would pull the whole computation there.
     device = structure.chosen_device()
-    return jax.device_put(array, device) if device and len(array.devices()) == 1 else array
+    first, *others = array.devices()
+    if device is None or (others and first.platform == device.platform):
+        return array
+    return jax.device_put(array, device)

@@ -163,14 +163,17 @@ def test_narrow_differences_in_bfloat16_raise_no_alarm():
 @pytest.fixture
 def chunks(monkeypatch):
     """The number of lanes and the device of every chunk that runs."""
-    seen, run = [], _batching.Batches.run
+    seen, chunk = [], _batching.BatchedProbe._chunk
 
-    def spy(self, *args):
-        result = run(self, *args)
-        seen.append((len(result[0]) + 1, *result[0].devices()))
-        return result
+    def spy(self, kernel, run, *rest):
+        def watched(moves):
+            result = run(moves)
+            seen.append((kernel.lanes + 1, *result[0].devices()))
+            return result
 
-    monkeypatch.setattr(_batching.Batches, "run", spy)
+        return chunk(self, kernel, watched, *rest)
+
+    monkeypatch.setattr(_batching.BatchedProbe, "_chunk", spy)
     return seen
 
 

@@ -57,7 +57,7 @@ def _wrong(examination: Examination) -> list[Culprit]:
     site, leaf = findings[0].site, findings[0].leaf
     plain = site.program.plain(site.point, site.cotangent).gradients[leaf]
     slope = survey.along(plain)[row]
-    noise = 100 * structure.epsilon(site.program.precision.native) * largest(plain)
+    noise = 100 * site.program.precision.native_unit * largest(plain)
     if 10 * max(abs(slope - survey.slopes.value[row]), noise) < survey.gaps[row]:
         return [_compiler()]
     return operations.blame(findings[0])

@@ -121,15 +121,15 @@ class Cost:
     equations: int
 
 
-def cost(jaxpr: Jaxpr, dependence: Dependence) -> Cost:
-    """The cost of the part that depends on the checked leaves; a batch shares the rest."""
+def cost(jaxpr: Jaxpr, dependence: Dependence, leaves: int = -1) -> Cost:
+    """The cost of the part that depends on a mask of leaves; a batch shares the rest."""
     seconds, size, equations = 0.0, 0, 0
     for eqn in structure.opened(jaxpr).eqns:
-        equations += 1
-        if not dependence.of(eqn):
+        if not dependence.of(eqn) & leaves:
             continue
+        equations += 1
         size += 8 * _elements(eqn.outvars)
-        inner = [cost(body, dependence) for body in structure.bodies(eqn)]
+        inner = [cost(body, dependence, leaves) for body in structure.bodies(eqn)]
         seconds += _repeats(eqn) * sum(part.seconds for part in inner)
         size += sum(part.bytes for part in inner)
         equations += sum(part.equations for part in inner)

@@ -1,7 +1,7 @@
 """Interpreters that run a jaxpr again, on arrays or under a new trace."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -34,7 +34,7 @@ class Replay:
             values.update(zip(eqn.outvars, outputs, strict=True))
         return values
 
-    def read(self, values: dict[Any, Value], atom: Any) -> Value:
+    def read(self, values: Mapping[Any, Value], atom: Any) -> Value:
         return self.constant(atom.val, atom.aval) if structure.is_literal(atom) else values[atom]
 
     def constant(self, value: Value, aval: Any) -> Value:

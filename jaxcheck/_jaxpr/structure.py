@@ -17,8 +17,11 @@ Value: TypeAlias = Any
 
 RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 CALLBACKS = frozenset({"pure_callback", "io_callback"})
+MATMULS = frozenset({"dot_general", "conv_general_dilated"})
 PRINTS = frozenset({"debug_callback", "debug_print"})
 
+_CONVOLUTIONS_ONLY = "LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+_SINGLE = np.dtype(np.float32), np.dtype(np.complex64)
 # Primitives that only call a jaxpr, and the parameter that holds it.
 _CALLS = {
     "jit": "jaxpr",
@@ -210,6 +213,11 @@ def walk(jaxpr: Jaxpr) -> Iterator[Equation]:
             yield from walk(body)
 
 
+def holds(jaxpr: Jaxpr, *names: str) -> bool:
+    """Whether any of these primitives occurs, at any depth."""
+    return any(eqn.primitive.name in names for eqn in walk(jaxpr))
+
+
 def is_error_callback(eqn: Equation) -> bool:
     """Whether this is the callback through which `equinox.error_if` raises."""
     function = getattr(eqn.params.get("callback"), "callback_func", None)
@@ -229,7 +237,8 @@ def is_frexp(eqn: Equation) -> bool:
 def safe_compiler_options() -> dict[str, Any]:
     """Options that avoid XLA's miscompilation of a matmul and a sum on CPU (JAX 0.10, 0.11)."""
     if jax.__version_info__ < (0, 12):
-        return {"xla_cpu_experimental_ynn_fusion_type": ""}
+        # Only convolutions keep that library: without it a float64 one is ten times slower.
+        return {"xla_cpu_experimental_ynn_fusion_type": _CONVOLUTIONS_ONLY}
     return {}
 
 
@@ -255,6 +264,14 @@ def quick_compiler_options() -> dict[str, Any]:
 
 def evaluate(jaxpr: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
     return list(core.jaxpr_as_fun(jaxpr)(*inputs))
+
+
+def matmul_dtype(eqn: Equation, default: np.dtype[Any]) -> np.dtype[Any] | None:
+    """A dtype as precise as a float32 matmul or convolution runs, if it may run coarser."""
+    if eqn.primitive.name not in MATMULS or eqn.outvars[0].aval.dtype not in _SINGLE:
+        return None
+    asked = str(eqn.params.get("precision"))
+    return None if default in _SINGLE or "HIGHEST" in asked or asked == "F32_F32_F32" else default
 
 
 def is_plain_call(eqn: Equation) -> bool:

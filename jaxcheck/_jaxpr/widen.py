@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxcheck._jaxpr import pallas, source, structure
-from jaxcheck._jaxpr.replay import DeepReplay
+from jaxcheck._jaxpr.replay import DeepReplay, placed
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 
 # A perturbed loop may never meet its condition, and compiled code cannot be interrupted.
@@ -74,7 +74,9 @@ class Widen(DeepReplay):
             except Exception:
                 if holds_refs:
                     raise
-        return self._narrowly(eqn, inputs, functools.partial(structure.bind, eqn))
+        # Differences of a TF32 matmul would be a staircase.
+        exact = {"precision": (lax.Precision.HIGHEST,) * 2} if name in structure.MATMULS else {}
+        return self._narrowly(eqn, inputs, functools.partial(structure.bind, eqn, **exact))
 
     def loop(
         self, proceed: Callable[[Any], Value], step: Callable[[Any], Any], carry: list[Value]
@@ -127,6 +129,11 @@ def widened(value: Value) -> Value:
     if not structure.is_inexact(value) or value.dtype == structure.wide_dtype(value.dtype):
         return value
     return lax.convert_element_type(value, structure.wide_dtype(value.dtype))
+
+
+def run_widened(jaxpr: Jaxpr, *inputs: Value) -> list[Value]:
+    """Run a jaxpr that was widened already, on inputs that may not be."""
+    return structure.evaluate(jaxpr, placed(jaxpr, list(map(widened, inputs))))
 
 
 def wide_aval(aval: Any) -> Any:

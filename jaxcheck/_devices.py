@@ -1,0 +1,181 @@
+"""Where a check runs: the native gradient, the float64 reference, and the batches of either."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from numpy.typing import NDArray
+
+from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.structure import Value
+
+PLATFORMS_WITH_FLOAT64 = ("cpu", "gpu", "cuda", "rocm")
+SHARE_OF_FREE_MEMORY = 0.25
+ASSUMED_FREE_MEMORY = 4 * 2**30
+_AXIS = "jaxcheck"
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """The devices that share a batch, each taking a part of its leading axis.
+
+    With none, arrays go to the default device and functions run as they are.
+    """
+
+    devices: tuple[Any, ...] = ()
+
+    @property
+    def count(self) -> int:
+        return len(self.devices) or 1
+
+    def each(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        """Run `function(common, part)` on each device. Its results are joined along axis 0."""
+        if not self.devices:
+            return function
+        specs = _spec(), _spec(_AXIS)
+        return jax.shard_map(
+            function, mesh=self._mesh, in_specs=specs, out_specs=specs[1], check_vma=False
+        )
+
+    def common(self, tree: Any) -> Any:
+        """Give every device the whole of each array."""
+        return self._put(tree) if self.devices else jax.device_put(tree)
+
+    def split(self, tree: Any) -> Any:
+        """Give every device its part of each array."""
+        return self._put(tree, _AXIS) if self.devices else tree
+
+    def repeated(self, array: NDArray[Any]) -> Value:
+        """An array whose part on each device is `array[None]`."""
+        if not self.devices:
+            return jax.device_put(array[None])
+        return self.split(np.broadcast_to(array, (self.count, *array.shape)))
+
+    def agree(self, tree: Any) -> Any:
+        """The first process's values of some host arrays, so that all take the same decisions."""
+        if len({device.process_index for device in self.devices}) < 2:
+            return tree
+        with jax.enable_x64(True):
+            return multihost_utils.broadcast_one_to_all(tree)
+
+    def memory(self) -> int:
+        """The bytes that a batch may take on each device."""
+        on_host = sum(
+            device.platform == "cpu" and device.process_index == jax.process_index()
+            for device in self.devices
+        )
+        return int(self.agree(np.array(SHARE_OF_FREE_MEMORY * _free_memory() / (on_host or 1))))
+
+    @functools.cached_property
+    def _mesh(self) -> Any:
+        return jax.sharding.Mesh(np.array(self.devices), (_AXIS,))
+
+    def _put(self, tree: Any, *axes: str) -> Any:
+        sharding = jax.NamedSharding(self._mesh, _spec(*axes))
+
+        def put(array: Any) -> Value:
+            if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+                data = put(jax.random.key_data(array))
+                return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+            array = to_host(array)
+            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+        return jax.tree.map(put, tree)
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """The devices of one check.
+
+    Attributes:
+        native: Where the user's own gradient runs, if that is not the default device.
+    """
+
+    spread: Spread = dataclasses.field(default_factory=Spread)
+    native: Any = None
+
+    @property
+    def notes(self) -> list[str]:
+        if self.native is None:
+            return []
+        return [f"{self.native} has no usable float64, so the differences ran on the host."]
+
+
+_placement: contextvars.ContextVar[Placement] = contextvars.ContextVar("jaxcheck_placement")
+
+
+@contextlib.contextmanager
+def placing(devices: Sequence[Any]) -> Iterator[None]:
+    """Run a check on these devices, or on the default one. It becomes that of the reference."""
+    local = [device for device in devices if device.process_index == jax.process_index()]
+    first = local[0] if local else current().native or structure.current_device()
+    if has_float64(first):
+        placement = Placement(Spread(tuple(devices) if devices[1:] else ()))
+        reference = first if local else None
+    else:
+        placement, reference = Placement(native=first), jax.local_devices(backend="cpu")[0]
+    token = _placement.set(placement)
+    try:
+        with _default(reference):
+            yield
+    finally:
+        _placement.reset(token)
+
+
+def current() -> Placement:
+    return _placement.get(Placement())
+
+
+def natively() -> contextlib.AbstractContextManager[Any]:
+    """Make the user's own device the default for a while."""
+    return _default(current().native)
+
+
+def has_float64(device: Any) -> bool:
+    return device.platform in PLATFORMS_WITH_FLOAT64
+
+
+def default_matmul_dtype() -> np.dtype[Any]:
+    """A dtype as precise as a float32 matmul is by default on the user's device."""
+    platform = (current().native or structure.current_device()).platform
+    # TF32, on a GPU, has the ten bits of float16.
+    return np.dtype({"cpu": np.float32, "tpu": jax.dtypes.bfloat16}.get(platform, np.float16))
+
+
+def to_host(array: Any, dtype: Any = None) -> NDArray[Any]:
+    """An array as NumPy's, even if other processes hold parts of it. It may be read-only."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array, dtype)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    words = str(error).partition("\n")[0].lower()
+    return (
+        isinstance(error, MemoryError) or "resource_exhausted" in words or "out of memory" in words
+    )
+
+
+def _spec(*axes: str) -> Any:
+    return jax.P(*axes)  # type: ignore[no-untyped-call]
+
+
+def _default(device: Any) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if device is None else jax.default_device(device)
+
+
+def _free_memory() -> int:
+    if stats := structure.current_device().memory_stats():
+        return int(stats["bytes_limit"] - stats["bytes_in_use"])
+    try:
+        # Half of all memory, since what is "free" leaves out the page cache and varies by run.
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    except (AttributeError, ValueError, OSError):
+        return ASSUMED_FREE_MEMORY

@@ -6,10 +6,13 @@ from jaxcheck._compare import compare
 from jaxcheck._dense import check_hessian, check_jacobian
 from jaxcheck._dropin import check_grads
 from jaxcheck._errors import GradientError, UsageError
+from jaxcheck._hunt import hunt
 from jaxcheck._numerical import numerical_grad
 from jaxcheck._options import Options
 from jaxcheck._report import Culprit, Estimate, LeafReport, Mismatch, Report, Verdict
 from jaxcheck._rules import check_rules
+from jaxcheck._sweep import sweep
+from jaxcheck._sweep_report import Sweep
 
 __all__ = [
     "Checker",
@@ -20,6 +23,7 @@ __all__ = [
     "Mismatch",
     "Options",
     "Report",
+    "Sweep",
     "UsageError",
     "Verdict",
     "assert_grads",
@@ -30,5 +34,7 @@ __all__ = [
     "check_rules",
     "compare",
     "compare_gradients",
+    "hunt",
     "numerical_grad",
+    "sweep",
 ]

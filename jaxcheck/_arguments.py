@@ -23,6 +23,11 @@ class Point:
     values: tuple[Floats, ...]
     fixed: tuple[Any, ...]
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Empty for one point. A stack of points has their number here."""
+        return self.values[0].shape[:-1]
+
 
 class Arguments:
     """One call's arguments: checked leaves, fixed arrays, and static values such as strings.
@@ -47,7 +52,7 @@ class Arguments:
         self.canonical = canonical
         self._wrt = wrt
         items = [item for item in self.tree.items if item.path[0].idx < len(args)]
-        roots = _leaves.argument_names(f, len(args))
+        self.names = roots = _leaves.argument_names(f, len(args))
         names = [_leaves.name_of(roots[item.path[0].idx], item.path[1:]) for item in items]
         self.checked = _select(wrt, args, items, names)
         self.leaves: list[Leaf] = [
@@ -186,10 +191,10 @@ def _masked(mask: Any, args: Sequence[Any], items: list[Item]) -> set[int]:
     flags = _leaves.flatten(mask).items
     if flags and all(isinstance(flag.value, bool | np.bool_) for flag in flags):
         for root in ((), ("0",)):
-            by_path = {root + _keys(flag.path): bool(flag.value) for flag in flags}
+            by_path = {root + _leaves.keys(flag.path): bool(flag.value) for flag in flags}
             covered = {
                 n: path[:length]
-                for n, path in enumerate(_keys(item.path) for item in items)
+                for n, path in enumerate(_leaves.keys(item.path) for item in items)
                 for length in range(len(path) + 1)
                 if path[:length] in by_path
             }
@@ -203,10 +208,6 @@ def _masked(mask: Any, args: Sequence[Any], items: list[Item]) -> set[int]:
         "wrt must be argument positions, leaf names, or a pytree of booleans with the structure "
         f"of the {len(args)} arguments (or of the first), not {mask!r}."
     )
-
-
-def _keys(path: _leaves.Path) -> tuple[str, ...]:
-    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
 def _float_names(items: list[Item], names: list[str], most: int = 8) -> str:

@@ -37,6 +37,7 @@ SHARE_LEFT_BY_PATCHES = 0.4
 BULK = 512
 
 IN_TURN = "Perturbations ran one at a time, without vmap."
+SMALLER_BATCHES = "The device ran out of memory, so the batches were made smaller."
 
 
 class Batches:
@@ -123,7 +124,7 @@ class Batches:
             if kernel.lanes == 1:
                 raise error
             self._kernels[leaf] = dataclasses.replace(kernel, lanes=kernel.lanes // 2)
-            self.notes.append("The device ran out of memory, so the batches were made smaller.")
+            self.notes.append(SMALLER_BATCHES)
             return
         if self.spread.devices:  # As when the function has a mesh of its own.
             self.spread = _devices.Spread()

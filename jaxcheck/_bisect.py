@@ -3,9 +3,10 @@
 import numpy as np
 
 from jaxcheck import _slopes
+from jaxcheck._lines import Lines
 from jaxcheck._program import Indices
 from jaxcheck._site import Site
-from jaxcheck._slopes import Lines, Recipe
+from jaxcheck._slopes import Recipe
 
 # Each round splits the few most suspect ranges into this many parts.
 PARTS, RANGES_KEPT = 4, 2

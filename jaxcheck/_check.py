@@ -11,6 +11,8 @@ from jaxcheck._modes import Compositions
 from jaxcheck._options import OptionKeywords, Options, parse_options
 from jaxcheck._report import Report
 from jaxcheck._session import Session, environment
+from jaxcheck._sweeping.nearby import with_nearby
+from jaxcheck._sweeping.sweeper import Sweeper
 
 # A Checker may spend as long compiling as that saves over this many calls.
 EXPECTED_CALLS = 20
@@ -37,16 +39,18 @@ class Checker:
     def __init__(
         self, f: Callable[..., Any], /, *example_args: Any, **options: Unpack[OptionKeywords]
     ) -> None:
-        self._options = parse_options(options)
-        with environment(self._options):
-            self._session, self._compositions, arguments = _prepare(
-                f, example_args, self._options, EXPECTED_CALLS
-            )
-            self._session.traced(arguments)
+        self._options = parsed = parse_options(options)
+        with environment(parsed):
+            points = EXPECTED_CALLS * parsed.points
+            self._compositions, arguments = prepare(f, example_args, parsed, points)
+            self._compositions.session.traced(arguments)
+        self._sweeper = Sweeper(f, self._compositions, parsed)
 
     def __call__(self, *args: Any) -> Report:
         with environment(self._options):
-            return self._compositions.check(self._session.arguments(args))
+            arguments = self._compositions.session.arguments(args)
+            report = self._compositions.check(arguments)
+            return with_nearby(report, self._sweeper, arguments, self._options)
 
 
 def check(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords]) -> Report:
@@ -71,8 +75,9 @@ def check(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords
     """
     parsed = parse_options(options)
     with environment(parsed):
-        _, compositions, arguments = _prepare(f, args, parsed)
-        return compositions.check(arguments)
+        compositions, arguments = prepare(f, args, parsed, parsed.points)
+        report = compositions.check(arguments)
+        return with_nearby(report, Sweeper(f, compositions, parsed), arguments, parsed)
 
 
 def assert_grads(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords]) -> Report:
@@ -84,12 +89,13 @@ def assert_grads(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionK
     return report
 
 
-def _prepare(
-    f: Callable[..., Any], args: Sequence[Any], options: Options, points: int = 1
-) -> tuple[Session, Compositions, Arguments]:
+def prepare(
+    f: Callable[..., Any], args: Sequence[Any], options: Options, points: int
+) -> tuple[Compositions, Arguments]:
+    """The derivatives to test, for about this many points, and the call as parsed."""
     if options.grad is None:
         session = Session(f, options, points=points)
-        return session, Compositions(f, session, options), session.arguments(args)
+        return Compositions(f, session, options), session.arguments(args)
     is_summed = isinstance(options.cotangent, str)
     if not is_summed or options.order != 1 or options.modes != ("rev",):
         raise UsageError(
@@ -103,4 +109,4 @@ def _prepare(
         if type(given.evaluate(arguments, *originals)) is not tuple:
             options = dataclasses.replace(options, wrt=0)  # Like jax.grad, it covers the first.
     session = Session(f, options, given, points=points)
-    return session, Compositions(f, session, options), session.arguments(args)
+    return Compositions(f, session, options), session.arguments(args)

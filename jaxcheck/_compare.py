@@ -17,7 +17,8 @@ from jaxcheck._options import OptionKeywords, parse_options
 from jaxcheck._program import Program
 from jaxcheck._report import LeafReport, Report, Verdict
 from jaxcheck._session import Session, environment
-from jaxcheck._site import Site, largest
+from jaxcheck._site import Site
+from jaxcheck._sizes import largest
 
 # A result that cancels to zero is left with this share of the size of its terms, in float64.
 CANCELLED = 1e-13
@@ -43,7 +44,7 @@ def compare(
     Returns:
         A `Report` with a leaf for each input, and after those, one for each output.
     """
-    parsed = parse_options(options, "compare", without=("grad", "modes", "order"))
+    parsed = parse_options(options, "compare", without=("grad", "modes", "order", "points"))
     with environment(parsed):
         ours, theirs = Session(f, parsed), Session(reference, parsed)
         theirs.arguments(args)  # Refuses a reference that is not a function.

@@ -1,17 +1,20 @@
 """The weights that turn a function's outputs into one number."""
 
-import math
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxcheck import _leaves
 from jaxcheck._arguments import Point
+from jaxcheck._draws import Purpose, random_weights
 from jaxcheck._errors import UsageError
 from jaxcheck._leaves import Leaf
 from jaxcheck._options import Options
 from jaxcheck._program import FLOAT64, Arrays, Program
-from jaxcheck._site import Purpose, Site, largest, random_weights
+from jaxcheck._site import AnySite, Site
+from jaxcheck._sizes import PerPoint, peak
 
 # An output that responds this much more than another is weighted down, so as not to drown it.
 IMBALANCE, LEAST_WEIGHT = 2.0**7, 2.0**-20
@@ -20,17 +23,27 @@ RESPONSE_NUDGE = 1e-6
 
 def site_for(program: Program, point: Point, options: Options) -> Site:
     """The point with the cotangent that the options ask for."""
-    outputs = program.outputs
-    if not isinstance(options.cotangent, str):
-        return Site(program, point, _given(options.cotangent, outputs), options)
-    site = Site(program, point, [_rounded(y, np.ones(y.shape)) for y in outputs], options)
-    if options.cotangent == "ones" or sum(y.coordinates for y in outputs) == 1:
+    return weighted(Site(program, point, [], options))
+
+
+def weighted(site: AnySite) -> AnySite:
+    """The site with the cotangent that its options ask for."""
+    outputs, wanted = site.program.outputs, site.options.cotangent
+
+    def having(weights: Sequence[Any]) -> AnySite:
+        pairs = zip(outputs, weights, strict=True)
+        cotangent = [_rounded(y, np.broadcast_to(w, site.point.shape + y.shape)) for y, w in pairs]
+        return dataclasses.replace(site, cotangent=cotangent)
+
+    if not isinstance(wanted, str):
+        return having(_given(wanted, outputs))
+    summed = having([1.0] * len(outputs))
+    if wanted == "ones" or sum(y.coordinates for y in outputs) == 1:
         # A scalar loss gets the 1 of `jax.grad`. The engine tries a second weight as well.
-        return site
+        return summed
     rng = site.rng(Purpose.COTANGENT)
     weights = [y.unflatten(random_weights(rng, y.coordinates)) for y in outputs]
-    triples = zip(outputs, weights, _balance(site), strict=True)
-    return Site(program, point, [_rounded(y, w * factor) for y, w, factor in triples], options)
+    return having(list(map(np.multiply.outer, _balance(summed), weights)))
 
 
 def _rounded(output: Leaf, weights: Any) -> Any:
@@ -38,27 +51,23 @@ def _rounded(output: Leaf, weights: Any) -> Any:
     return output.unflatten(output.flatten(np.asarray(weights).astype(output.dtype)))
 
 
-def _balance(site: Site) -> list[float]:
+def _balance(site: Site) -> Sequence[PerPoint]:
     outputs, precision = site.program.outputs, site.program.precision
     is_wide = all(dtype == FLOAT64 for dtype in precision.reference)
     if len(outputs) == 1 or not is_wide or precision.native == np.float16:
         return [1.0] * len(outputs)
     rng = site.rng(Purpose.NUDGE)
     moved = site.moved(
-        [x * (1 + RESPONSE_NUDGE * random_weights(rng, x.size)) for x in site.point.values]
+        [x * (1 + RESPONSE_NUDGE * random_weights(rng, x.shape[-1])) for x in site.point.values]
     )
     try:
         pairs = zip(moved.wide.outputs, site.wide.outputs, strict=True)
     except Exception:  # The function refuses the moved point; at the given one it will speak up.
         return [1.0] * len(outputs)
-    responses = [largest(y - z) for y, z in pairs]
-    least = min(filter(None, responses), default=0.0)
-    return [
-        max(math.ldexp(1, round(math.log2(least / r))), LEAST_WEIGHT)
-        if r > IMBALANCE * least
-        else 1.0
-        for r in responses
-    ]
+    responses = np.array(list(map(peak, site.flattened([y - z for y, z in pairs]))))
+    least = np.min(responses, axis=0, where=responses > 0, initial=np.inf)
+    evened = np.maximum(np.exp2(np.round(np.log2(least / responses))), LEAST_WEIGHT)
+    return list(np.where(responses > IMBALANCE * least, evened, 1.0))
 
 
 def _given(cotangent: Any, outputs: list[Leaf]) -> Arrays:

@@ -19,11 +19,12 @@ from jaxcheck._options import OptionKeywords, Options, parse_options
 from jaxcheck._program import Program
 from jaxcheck._report import Culprit, LeafReport, Report, Verdict
 from jaxcheck._session import Session, environment
-from jaxcheck._site import Site, largest
+from jaxcheck._site import Site
+from jaxcheck._sizes import largest
 
 # Each entry costs two evaluations, and each row a small check of its own.
 MOST_ENTRIES, MOST_ROWS = 1_000_000, 10_000
-_UNUSED = ("cotangent", "method", "modes", "order")
+_UNUSED = ("cotangent", "method", "modes", "order", "points")
 
 
 def check_jacobian(

@@ -10,7 +10,7 @@ from jaxcheck import _patterns, _slopes, _survey, _text, _tolerance
 from jaxcheck._judge import Finding
 from jaxcheck._ladder import Flags
 from jaxcheck._leaves import Floats
-from jaxcheck._site import largest
+from jaxcheck._sizes import largest, norm
 from jaxcheck._survey import Survey
 
 NEGLIGIBLE = 1e-3
@@ -132,7 +132,7 @@ def _holds_elsewhere(finding: Finding, region: Flags) -> bool:
     assert survey is not None and survey.lines[0].direction is not None
     direction, gradient = survey.lines[0].direction * ~region, gradient_of(finding)
     slopes = _slopes.by_ladder(site, _slopes.along(site, finding.leaf, direction))
-    tolerance = _survey.RANDOM_WALK * _survey.norm(
+    tolerance = _survey.RANDOM_WALK * norm(
         _tolerance.for_leaf(site, finding.leaf).of(gradient) * direction
     )
     return bool(abs(gradient @ direction - slopes.value[0]) <= tolerance + slopes.error[0] < np.inf)

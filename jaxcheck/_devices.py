@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from numpy.typing import NDArray
@@ -39,7 +40,7 @@ class Spread:
         """Run `function(common, part)` on each device. Its results are joined along axis 0."""
         if not self.devices:
             return function
-        specs = _spec(), _spec(_AXIS)
+        specs = jax.P(), jax.P(_AXIS)
         return jax.shard_map(
             function, mesh=self._mesh, in_specs=specs, out_specs=specs[1], check_vma=False
         )
@@ -78,10 +79,10 @@ class Spread:
         return jax.sharding.Mesh(np.array(self.devices), (_AXIS,))
 
     def _put(self, tree: Any, *axes: str) -> Any:
-        sharding = jax.NamedSharding(self._mesh, _spec(*axes))
+        sharding = jax.NamedSharding(self._mesh, jax.P(*axes))
 
         def put(array: Any) -> Value:
-            if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
                 data = put(jax.random.key_data(array))
                 return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
             array = to_host(array)
@@ -146,7 +147,7 @@ def default_matmul_dtype() -> np.dtype[Any]:
     """A dtype as precise as a float32 matmul is by default on the user's device."""
     platform = (current().native or structure.current_device()).platform
     # TF32, on a GPU, has the ten bits of float16.
-    return np.dtype({"cpu": np.float32, "tpu": jax.dtypes.bfloat16}.get(platform, np.float16))
+    return np.dtype({"cpu": "float32", "tpu": "bfloat16"}.get(platform, "float16"))
 
 
 def to_host(array: Any, dtype: Any = None) -> NDArray[Any]:
@@ -161,10 +162,6 @@ def is_out_of_memory(error: Exception) -> bool:
     return (
         isinstance(error, MemoryError) or "resource_exhausted" in words or "out of memory" in words
     )
-
-
-def _spec(*axes: str) -> Any:
-    return jax.P(*axes)  # type: ignore[no-untyped-call]
 
 
 def _default(device: Any) -> contextlib.AbstractContextManager[Any]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import numpy as np
 
@@ -11,21 +10,23 @@ from jaxcheck._arguments import Point
 from jaxcheck._freeze import Freezer
 from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._judge import Finding
-from jaxcheck._ladder import Flags
-from jaxcheck._leaves import Floats
 from jaxcheck._options import Options
 from jaxcheck._program import Arrays, Program, Pullback, ReplayError
 from jaxcheck._report import Verdict
-from jaxcheck._site import Site, largest
+from jaxcheck._site import Site
+from jaxcheck._sizes import PerPoint, largest, peak
 
 # A rule must be linear in its cotangent. A power of two keeps a linear one exact to the last bit,
 # and the sign shows a rule that clips the cotangent or takes its absolute value.
 SECOND_WEIGHT = -0.5
-LINEAR_RTOL, REORDERED = 1e-9, 1e-13
+LINEAR_RTOL = 1e-9
+# A GPU may take a sum in another order each time, which moves it by this share of its terms.
+REORDERED = 1e-13
 # Two runs of one function agree to this share of its size, and to this many narrow roundings.
 VALUE_RTOL, VALUE_ROUNDINGS = 2e-6, 4
 # The compiler is at fault if the plain run is this many times better than rounding's limit.
 PLAIN_MARGIN = 30
+UNDEFINED = "cannot be checked, since the value of f is not finite"
 
 
 @dataclasses.dataclass
@@ -79,7 +80,7 @@ def examine_site(site: Site) -> Examination:
     leaves = range(len(site.program.leaves))
     outputs = zip(site.program.outputs, native.outputs, strict=True)
     if bad := [f"{leaf.name} holds {_kind(y)}" for leaf, y in outputs if not np.isfinite(y).all()]:
-        why = f"cannot be checked, since the value of f is not finite: {bad[0]}."
+        why = f"{UNDEFINED}: {bad[0]}."
         examination.findings = [
             Finding(n, Verdict.NONFINITE, site, explanation=why) for n in leaves
         ]
@@ -125,20 +126,12 @@ def _judge_leaf(site: Site, second: Site, freezers: tuple[Freezer, Freezer], lea
     return finding
 
 
-def is_linear(site: Site, second: Site, leaf: int) -> bool:
-    gradient = site.wide.gradients[leaf]
-    return bool(
-        is_same(second.wide.gradients[leaf] / SECOND_WEIGHT, gradient, largest(gradient)).all()
-    )
-
-
-def is_same(again: Floats, gradient: Floats, scale: Any) -> Flags:
-    """Whether two runs agree, but for sums that a GPU may take in another order each time."""
-    if np.all(is_equal := again == gradient):
-        return np.asarray(is_equal)
-    return np.asarray(
-        np.abs(again - gradient) <= LINEAR_RTOL * np.abs(gradient) + REORDERED * scale
-    )
+def is_linear(site: Site, second: Site, leaf: int) -> PerPoint:
+    gradient, again = site.wide.gradients[leaf], second.wide.gradients[leaf] / SECOND_WEIGHT
+    if np.all(is_equal := (again == gradient).all(-1)):
+        return is_equal
+    allowed = LINEAR_RTOL * np.abs(gradient) + REORDERED * peak(gradient)[..., None]
+    return (np.abs(again - gradient) <= allowed).all(-1)
 
 
 def _judge_rounding(examination: Examination) -> None:
@@ -146,9 +139,11 @@ def _judge_rounding(examination: Examination) -> None:
     site, findings = examination.site, examination.findings
     plain = functools.cache(lambda: _plain(site))
     for leaf, finding in enumerate(findings):
-        if not finding.verdict.ok and finding.verdict != Verdict.INCONCLUSIVE:
+        is_ok = finding.verdict.ok
+        if finding.survey is None or not (is_ok or finding.verdict == Verdict.INCONCLUSIVE):
             continue
-        share = _rounding.native_ruin(finding, site)
+        facts = finding.survey, is_ok, finding.is_zero
+        share = float(_rounding.native_ruin(site, *facts))
         if share and _rounding.is_step_choice(finding, share):
             examination.notes.append(
                 "An adaptive solver takes other steps in float64, which moves the gradient by "
@@ -158,7 +153,7 @@ def _judge_rounding(examination: Examination) -> None:
             examination.miscompiled = True
             why = "The formula and a plain run are right; this is the gradient under jit."
             findings[leaf] = finding.ruled(Verdict.WRONG, why, shows_native=True)
-        elif share := share or _rounding.formula_ruin(finding):
+        elif share := share or float(_rounding.formula_ruin(finding.site, *facts)):
             dtype = site.program.precision.native
             why = f"has the right formula, but rounding in {dtype} puts it off by {_amount(share)}."
             findings[leaf] = finding.ruled(Verdict.IMPRECISE, why, shows_native=True)
@@ -178,19 +173,24 @@ def _plain(site: Site) -> Pullback:
 
 
 def _differing(site: Site, outputs: Arrays, expected: Arrays, share: float = 0.0) -> list[int]:
-    """The outputs that differ by more than `share`, or than two wide runs may."""
+    return [n for n, differs in enumerate(differences(site, outputs, expected, share)) if differs]
+
+
+def differences(site: Site, outputs: Arrays, expected: Arrays, share: float = 0.0) -> PerPoint:
+    """For each output, whether it differs by more than `share`, or than two wide runs may."""
     precision = site.program.precision
     narrow = max(map(epsilon, (*precision.reference, precision.formula)))
     share = max(share, VALUE_RTOL, VALUE_ROUNDINGS * max(_tolerance.automatic_rtol(site), narrow))
     if precision.iterative:
         share = max(share, _tolerance.SOLVER_RTOL)
+    flat = site.flattened
     # An output that nearly cancels is no more exact than its terms.
-    terms = site.variation / max(map(largest, site.cotangent))
-    return [
-        n
-        for n, (y, z) in enumerate(zip(outputs, expected, strict=True))
-        if not np.allclose(y, z, rtol=0, atol=share * max(largest(z), terms), equal_nan=True)
-    ]
+    terms = site.variation / np.max(list(map(peak, flat(site.cotangent))), axis=0)
+    differs = []
+    for y, z in zip(flat(outputs), flat(expected), strict=True):
+        is_close = np.abs(y - z) <= share * np.maximum(peak(z), terms)[..., None]
+        differs.append(~(is_close | (y == z) | (np.isnan(y) & np.isnan(z))).all(-1))
+    return np.array(differs)
 
 
 def _kind(array: np.ndarray) -> str:

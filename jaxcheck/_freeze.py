@@ -52,27 +52,26 @@ class Freezer:
         return findings
 
     def _choices(self, leaf: int) -> list[frozenset[Place]]:
-        """Sets of calls to freeze, likeliest first.
+        if isinstance(self._site.program, TracedProgram):
+            return choices_for(self._site.program, leaf)
+        if self._site.options.stop_gradient == "freeze":
+            self.notes.append("stop_gradient cannot be frozen in a function that is not traced.")
+        return []
 
-        Some libraries stop a value and restore its derivative by a rule, as lineax does with a
-        factorisation. Freezing that would break the function, so each is also tried unfrozen.
-        """
-        program = self._site.program
-        if not isinstance(program, TracedProgram):
-            if self._site.options.stop_gradient == "freeze":
-                self.notes.append(
-                    "stop_gradient cannot be frozen in a function that is not traced."
-                )
-            return []
-        places = stop_places(program)
-        reaching = {place for place, leaves in places.items() if leaves >> leaf & 1}
-        if not reaching:
-            return []
-        packages = sorted({place.package for place in reaching} - {""})
-        choices = [frozenset(places)]
-        choices += [frozenset(p for p in places if p.package != package) for package in packages]
-        choices.append(frozenset(place for place in places if not place.package))
-        return [choice for choice in dict.fromkeys(choices) if choice & reaching]
+
+def choices_for(program: TracedProgram, leaf: int) -> list[frozenset[Place]]:
+    """Sets of calls to freeze, likeliest first.
+
+    Some libraries stop a value and restore its derivative by a rule, as lineax does with a
+    factorisation. Freezing that would break the function, so each is also tried unfrozen.
+    """
+    places = stop_places(program)
+    reaching = {place for place, leaves in places.items() if leaves >> leaf & 1}
+    packages = sorted({place.package for place in reaching} - {""})
+    choices = [frozenset(places)]
+    choices += [frozenset(p for p in places if p.package != package) for package in packages]
+    choices.append(frozenset(place for place in places if not place.package))
+    return [choice for choice in dict.fromkeys(choices) if choice & reaching]
 
 
 def frozen_site(site: Site, places: frozenset[Place]) -> Site:

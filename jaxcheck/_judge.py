@@ -1,31 +1,27 @@
 """From surveys to a verdict for one leaf."""
 
 import dataclasses
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from jaxcheck import _bisect, _slopes, _survey, _tolerance
+from jaxcheck import _bisect, _directions, _slopes, _survey, _weighing
+from jaxcheck._draws import Purpose, random_weights
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._jaxpr.structure import epsilon
-from jaxcheck._leaves import Floats
+from jaxcheck._leaves import Floats, Leaf
+from jaxcheck._lines import Lines
 from jaxcheck._program import FLOAT64
+from jaxcheck._ranks import VERDICTS
 from jaxcheck._report import Verdict
-from jaxcheck._site import Purpose, Site, largest, random_weights
-from jaxcheck._slopes import Lines
+from jaxcheck._site import AnySite, Site
+from jaxcheck._sizes import largest
 from jaxcheck._survey import Survey
 
-# Differences must resolve this share of a leaf's largest slope for agreement to mean anything.
-SHARP_WIDE, SHARP_NARROW = 0.01, 0.05
-# A zero gradient has no scale of its own. Its error bar must be this small beside the function's
-# other variation, or failing that, in absolute terms.
-QUIET, FAINT = 1e-3, 1e-10
-# A gradient is zero if moving the inputs by this share changes it by as much as it is.
-ZERO_NUDGE = 1e-9
 # Nearby points lie this share of each coordinate away: clear of a kink, yet in the same regime.
 NEARBY, NEARBY_ROUNDINGS, FARTHEST = 1e-3, 3e4, 0.2
-# A slope this many times its error bar is small, but not zero.
-REAL_SLOPE = 3
 MOST_TIES = 32
 
 
@@ -87,6 +83,10 @@ def judge_formula(site: Site, leaf: int) -> Finding:
 
 def nearby_sites(site: Site) -> list[Site]:
     """Points on opposite sides of this one, or on one side at the edge of the domain."""
+    return list(itertools.islice(filter(_is_defined, sites_around(site)), 2))
+
+
+def sites_around(site: AnySite) -> Iterator[AnySite]:
     unit = max(map(epsilon, site.program.precision.reference))
     distance = min(max(NEARBY, NEARBY_ROUNDINGS * unit), FARTHEST)
     shifts, values = site.shifts(distance), site.point.values
@@ -95,15 +95,11 @@ def nearby_sites(site: Site) -> list[Site]:
         np.where(x == 0, np.abs(d), -np.sign(x) * np.abs(d))
         for x, d in zip(values, shifts, strict=True)
     ]
-    sites: list[Site] = []
     for moves in (shifts, [-shift for shift in shifts], inward):
         moved = [x + move for x, move in zip(values, moves, strict=True)]
         if unit > epsilon(FLOAT64):
-            pairs = zip(site.program.leaves, moved, strict=True)
-            moved = [leaf.flatten(leaf.cast(x)) for leaf, x in pairs]
-        if len(sites) < 2 and _is_defined(other := site.moved(moved)):
-            sites.append(other)
-    return sites
+            moved = list(map(Leaf.rounded, site.program.leaves, moved))
+        yield site.moved(moved)
 
 
 def _is_defined(site: Site) -> bool:
@@ -123,7 +119,7 @@ def _judge_here(site: Site, leaf: int, *, excuse_kinks: bool) -> Finding:
         survey = _survey.of_coordinates(site, leaf)
         return _weigh(Finding(leaf, Verdict.PASS, site, survey, survey), excuse_kinks)
     for relative in (False, True):
-        survey = _survey.of_directions(site, leaf, relative=relative)
+        survey = _directions.survey(site, leaf, relative=relative)
         finding = Finding(leaf, Verdict.PASS, site, survey, _trace_to_elements(site, survey))
         finding = _weigh(finding, excuse_kinks)
         if finding.verdict != Verdict.INCONCLUSIVE:
@@ -132,71 +128,25 @@ def _judge_here(site: Site, leaf: int, *, excuse_kinks: bool) -> Finding:
 
 
 def _trace_to_elements(site: Site, survey: Survey) -> Survey | None:
-    """Bisect any real gap, even a tolerated one: it may all come from a few elements."""
-    leaf = survey.lines[0].leaf
-    if survey.recipe is None:
-        return None
-    is_gap = (survey.gaps > survey.slopes.error) & ~survey.slopes.kink
-    if is_gap.any():
-        strict = _tolerance.FORMULA_RTOL * survey.spread(site.wide.gradients[leaf])
-        is_gap &= (survey.gaps > strict + survey.slopes.error) | survey.mismatched
-    if not is_gap.any():
+    """Bisect a direction that has a gap, and survey the coordinates that cause it."""
+    if survey.recipe is None or not (is_gap := _directions.real_gaps(site, survey)).any():
         return None
     line = survey.line(int(survey.worst_first(is_gap)[0]))
     suits = line is survey.lines[0] or site.is_costly
     recipe = survey.recipe if suits else _slopes.by_pilots(site, line)[1]
-    return _survey.of_coordinates(site, leaf, _bisect.suspects(site, line, recipe))
+    return _survey.of_coordinates(site, survey.leaf, _bisect.suspects(site, line, recipe))
 
 
 def _weigh(finding: Finding, excuse_kinks: bool) -> Finding:
     site, survey = finding.site, finding.survey
     assert survey is not None
-    if survey.wrong.any() or (finding.elements is not None and finding.elements.wrong.any()):
+    if finding.elements is not None and finding.elements.wrong.any():
         return finding.ruled(Verdict.WRONG)
-    if survey.mismatched.any():
-        is_staircase = np.isfinite(survey.slopes.rival[survey.mismatched]).any()
-        return finding.ruled(
-            Verdict.INCONCLUSIVE, _STAIRCASE if is_staircase else _too_blunt(finding)
-        )
-    slopes = survey.slopes
-    excused = slopes.kink & excuse_kinks
-    verdict = Verdict.NONSMOOTH if excused.any() else Verdict.PASS
-    error = float(np.max(slopes.error[~excused], initial=0.0))
-    is_wide = site.program.precision.reference[finding.leaf] == FLOAT64
-    sharp = max(SHARP_WIDE if is_wide else SHARP_NARROW, site.options.rtol or 0)
-    scale = max(survey.scale, largest(slopes.error[excused]))
-    if excused.all() or (scale > 0 and error <= sharp * scale + (site.options.atol or 0)):
-        return finding.ruled(verdict)
-    if error <= (site.options.atol or -1) or (_is_quiet(finding, error) and _vanishes(finding)):
-        is_real = (np.abs(slopes.value) > REAL_SLOPE * slopes.error).any()
-        return finding.ruled(verdict, is_zero=not is_real)
-    # A gradient that has vanished through many layers is zero as far as anyone can measure. That
-    # says nothing of a formula, so it is accepted only where nobody wrote one by hand.
-    if finding.leaf in site.program.rule_free and _is_quiet(finding, error, FAINT):
-        return finding.ruled(verdict, is_zero=True)
-    return finding.ruled(Verdict.INCONCLUSIVE, _too_blunt(finding))
-
-
-def _is_quiet(finding: Finding, error: float, share: float = QUIET) -> bool:
-    site, scale = finding.site, finding.site.scales[finding.leaf]
-    assert finding.survey is not None
-    variation = max(site.variation, largest(finding.survey.slopes.variation))
-    is_small = error * scale <= share * variation or error * max(scale, 1) <= share
-    return is_small or finding.leaf in site.program.unused
-
-
-def _vanishes(finding: Finding) -> bool:
-    """Whether the gradient is zero but for rounding, not real and too small to measure."""
-    site, survey = finding.site, finding.survey
-    assert survey is not None
-    wide = site.wide.gradients[finding.leaf]
-    size = largest(wide)
-    if (np.abs(survey.analytic) <= survey.slack).all():
-        return True
-    if size <= largest(site.native.gradients[finding.leaf] - wide):
-        return True
-    nudge = max(ZERO_NUDGE, 4 * epsilon(site.program.precision.formula))
-    return size <= 4 * largest(site.sensitivity(finding.leaf, nudge))
+    rank, is_zero = _weighing.weigh(site, survey, excuse_kinks=excuse_kinks)
+    if VERDICTS[rank] != Verdict.INCONCLUSIVE:
+        return finding.ruled(VERDICTS[rank], is_zero=bool(is_zero))
+    is_staircase = np.isfinite(survey.slopes.rival[survey.mismatched]).any()
+    return finding.ruled(Verdict.INCONCLUSIVE, _STAIRCASE if is_staircase else _too_blunt(finding))
 
 
 def _is_tied(finding: Finding) -> bool:
@@ -219,7 +169,7 @@ def _is_tied(finding: Finding) -> bool:
     joint = _slopes.by_ladder(site, line)
     gap = abs(joint.value[0] - direction[tied] @ single.value)
     margin = joint.error[0] + np.abs(direction[tied]) @ (
-        single.error + SHARP_WIDE * np.abs(single.value)
+        single.error + _weighing.SHARP_WIDE * np.abs(single.value)
     )
     return bool(joint.kink[0] or gap > margin)
 

@@ -29,6 +29,7 @@ class Leaf:
     """A float or complex array among the inputs or the outputs.
 
     The engine sees it as a flat float64 vector of coordinates, two for each complex element.
+    A stack of points has a first axis before those, and before the leaf's own shape.
     """
 
     path: str
@@ -46,17 +47,22 @@ class Leaf:
 
     def flatten(self, array: Any) -> Floats:
         """A new vector, aligned so that JAX can use it on a CPU without another copy."""
-        spare = np.empty(self.coordinates + ALIGNMENT // 8)
-        flat = spare[-spare.ctypes.data % ALIGNMENT // 8 :][: self.coordinates]
+        points = np.shape(array)[: np.ndim(array) - len(self.shape)]
+        size = math.prod(points) * self.coordinates
+        spare = np.empty(size + ALIGNMENT // 8)
+        flat = spare[-spare.ctypes.data % ALIGNMENT // 8 :][:size].reshape(
+            *points, self.coordinates
+        )
         self.unflatten(flat)[...] = array
         return flat
 
     def unflatten(self, flat: Floats) -> NDArray[Any]:
-        return (flat.view(np.complex128) if self.is_complex else flat).reshape(self.shape)
+        array = np.ascontiguousarray(flat).view(np.complex128) if self.is_complex else flat
+        return array.reshape((*flat.shape[:-1], *self.shape))
 
     def flatten_gradient(self, array: Any) -> Floats:
         """JAX's gradient is d/dx - i d/dy, so the slopes along x and y are its conjugate."""
-        if array.dtype == np.float64 and not self.is_complex:
+        if array.dtype == np.float64 and array.shape == self.shape and not self.is_complex:
             return np.asarray(array).reshape(-1)
         return self.flatten(np.conj(array) if self.is_complex else array)
 
@@ -67,6 +73,10 @@ class Leaf:
     def cast(self, flat: Floats) -> NDArray[Any]:
         with np.errstate(over="ignore"):
             return self.unflatten(flat).astype(self.dtype)
+
+    def rounded(self, flat: Floats) -> Floats:
+        """The nearest coordinates that the leaf's own dtype holds."""
+        return self.flatten(self.cast(flat))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,12 +190,16 @@ def _flatten_nnx(module: Any, path: Path) -> Tree:
     )
 
 
+def keys(path: Path) -> tuple[str, ...]:
+    return tuple(tree_util.keystr((key,), simple=True) for key in path)
+
+
 def name_of(root: str, path: Path) -> str:
     """A leaf's name for people: `params/dense/w`."""
-    keys = [tree_util.keystr((key,), simple=True) for key in path]
+    parts = list(keys(path))
     if len(path) > 1 and path[-1] == tree_util.GetAttrKey("value"):  # A boxed Flax variable.
-        keys.pop()
-    return "/".join([root, *keys])
+        parts.pop()
+    return "/".join([root, *parts])
 
 
 def argument_names(f: Callable[..., Any], count: int) -> list[str]:

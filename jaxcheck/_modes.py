@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,18 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcheck import _freeze, _summary
+from jaxcheck import _cotangent, _freeze, _summary
 from jaxcheck._arguments import Arguments
 from jaxcheck._blame.diagnose import diagnose
 from jaxcheck._call import FlatCall
 from jaxcheck._derivative import Forward, Function, Reverse
+from jaxcheck._draws import Purpose, random_weights
 from jaxcheck._errors import UsageError
 from jaxcheck._jaxpr.structure import Value, float_info
 from jaxcheck._leaves import Leaf
 from jaxcheck._options import Options
+from jaxcheck._program import Program
 from jaxcheck._report import LeafReport, Report, Verdict, rank
 from jaxcheck._session import Session
-from jaxcheck._site import DIRECTIONS, Purpose, random_weights, typical
+from jaxcheck._site import DIRECTIONS, Site
+from jaxcheck._sizes import typical
 from jaxcheck._traced import TracedProgram
 
 # Forward mode costs a pass for each coordinate, so larger leaves get a few random directions.
@@ -34,25 +38,51 @@ class Compositions:
     """Checks every composition of the modes up to the order, and keeps what it compiled."""
 
     def __init__(self, f: Callable[..., Any], session: Session, options: Options) -> None:
-        self._f, self._session, self._options = f, session, options
+        self._f, self.session, self._options = f, session, options
         self._latest: Arguments | None = None
         self._derived: dict[Composition, Session] = {}
 
-    def check(self, arguments: Arguments) -> Report:
-        reports = dict(self._extend((), arguments))
+    def check(self, arguments: Arguments, *, explain: bool = True) -> Report:
+        reports = dict(self._extend((), arguments, explain))
         return (
             reports["rev",]
             if list(reports) == [("rev",)] and self._options.order == 1
             else _merge(reports)
         )
 
+    def site(self, arguments: Arguments) -> Site:
+        """The function itself at a point, with its gradient computed."""
+
+        def computed(program: Program) -> Site:
+            site = _cotangent.site_for(program, arguments.point(), self._options)
+            _ = site.wide  # Here, where a failure can still fall back on the eager program.
+            return site
+
+        return self.session.use(arguments, computed)
+
+    def programs(self, arguments: Arguments) -> Iterator[tuple[Composition, TracedProgram | str]]:
+        """Each composition, shortest first, and its program for these leaves or why it has none."""
+        for order in range(1, self._options.order + 1):
+            for composition in itertools.product(self._options.modes, repeat=order):
+                session, derived, directions = self._derive(composition, arguments)
+                too_large = "Forward mode needs directions in a large leaf"
+                yield composition, too_large if directions else session.traced(derived)
+
+    def options_for(self, composition: Composition) -> Options:
+        if composition == ("rev",):
+            return self._options
+        options = dataclasses.replace(self._options, wrt=0, kwargs=None)
+        if len(composition) > 1:
+            return dataclasses.replace(options, cotangent="random", has_aux=False)
+        return options
+
     def _extend(
-        self, inner: Composition, arguments: Arguments
+        self, inner: Composition, arguments: Arguments, explain: bool
     ) -> Iterator[tuple[Composition, Report]]:
         for mode in self._options.modes:
             composition = (*inner, mode)
             try:
-                report = self._check_one(composition, arguments)
+                report = self._check_one(composition, arguments, explain)
             except TypeError as error:
                 if "forward-mode autodiff (jvp) to a custom_vjp" not in str(error):
                     raise
@@ -63,12 +93,24 @@ class Compositions:
             yield composition, report
             # Beyond a wrong derivative there is nothing to learn.
             if report.ok and len(composition) < self._options.order:
-                yield from self._extend(composition, arguments)
+                yield from self._extend(composition, arguments, explain)
 
-    def _check_one(self, composition: Composition, arguments: Arguments) -> Report:
+    def _check_one(self, composition: Composition, arguments: Arguments, explain: bool) -> Report:
+        session, derived, directions = self._derive(composition, arguments)
+        examination = session.examine(derived)
+        report = _summary.report(examination, diagnose(examination) if explain else [])
+        restored = [
+            _along_directions(found, arguments.leaves[n]) if n in directions else found
+            for n, found in enumerate(report.leaves)
+        ]
+        return dataclasses.replace(report, leaves=tuple(restored))
+
+    def _derive(
+        self, composition: Composition, arguments: Arguments
+    ) -> tuple[Session, Arguments, list[int]]:
+        """The derived function, its arguments, and the leaves that it moves along directions."""
         if composition == ("rev",):
-            examination = self._session.examine(arguments)
-            return _summary.report(examination, diagnose(examination))
+            return self.session, arguments, []
         point, leaves = arguments.point(), arguments.leaves
         checked = [
             jnp.asarray(x) if type(x) in (float, complex) else x
@@ -93,13 +135,7 @@ class Compositions:
             dataclasses.replace(new, path=leaf.path, name=leaf.name)
             for new, leaf in zip(derived.leaves, leaves, strict=True)
         ]
-        examination = session.examine(derived)
-        report = _summary.report(examination, diagnose(examination))
-        restored = [
-            _along_directions(found, leaves[n]) if n in directions else found
-            for n, found in enumerate(report.leaves)
-        ]
-        return dataclasses.replace(report, leaves=tuple(restored))
+        return session, derived, list(directions)
 
     def _is_large(self, leaf: Leaf) -> bool:
         if self._options.method == "auto":
@@ -114,11 +150,9 @@ class Compositions:
         if composition not in derived:
             call = FlatCall(self._f, arguments, has_aux=self._options.has_aux)
             function = functools.partial(_derived, call, composition[:-1], self._options.seed)
-            options = dataclasses.replace(self._options, wrt=0, kwargs=None)
-            if len(composition) > 1:
-                options = dataclasses.replace(options, cotangent="random", has_aux=False)
+            options = self.options_for(composition)
             # A stop_gradient that only a rule holds is no choice of the function's, but a fault.
-            program = self._session.traced(arguments) if len(composition) > 1 else None
+            program = self.session.traced(arguments) if len(composition) > 1 else None
             freezable = _freeze.stop_places(program) if isinstance(program, TracedProgram) else None
             derivative = Forward() if composition[-1] == "fwd" else Reverse()
             derived[composition] = Session(function, options, derivative, freezable=freezable)

@@ -49,7 +49,7 @@ def numerical_grad(
         >>> print(f"{slope:.10f}")
         -3.0000000000
     """
-    unused = ("grad", "method", "modes", "order", "rtol", "atol", "stop_gradient")
+    unused = ("grad", "method", "modes", "order", "points", "rtol", "atol", "stop_gradient")
     parsed = parse_options({"cotangent": "ones"} | dict(options), "numerical_grad", without=unused)
     with environment(parsed):
         session = Session(f, parsed, Absent(), shared=_programs_of(f, parsed))

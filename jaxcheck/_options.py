@@ -161,7 +161,7 @@ def find_devices(device: Any) -> list[Any]:
         return []
     if isinstance(device, str):
         with contextlib.suppress(RuntimeError):
-            return jax.local_devices(backend=device or "none")[:1]
+            return [jax.local_devices(backend=device or "none")[0]]
     devices = device.devices if isinstance(device, jax.sharding.Mesh) else device
     devices = list(np.ravel(devices)) if isinstance(devices, np.ndarray) else devices
     devices = list(devices) if isinstance(devices, list | tuple) else [devices]

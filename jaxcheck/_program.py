@@ -13,6 +13,7 @@ from jaxcheck._derivative import Derivative
 from jaxcheck._devices import to_host
 from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._leaves import Floats, Leaf
+from jaxcheck._sizes import PerPoint
 
 Arrays: TypeAlias = list[NDArray[Any]]
 Indices: TypeAlias = NDArray[np.int64]
@@ -145,13 +146,14 @@ class Program(abc.ABC):
         return None
 
 
-def weighted_sum(cotangent: Arrays, outputs: Arrays) -> float:
+def weighted_sum(cotangent: Arrays, outputs: Arrays, points: tuple[int, ...] = ()) -> PerPoint:
     """JAX pairs a cotangent with an output without conjugating either."""
-    return sum(float(np.sum(c * y).real) for c, y in zip(cotangent, outputs, strict=True))
+    pairs = zip(cotangent, outputs, strict=True)
+    return sum(np.reshape(c * y, (*points, -1)).sum(-1).real for c, y in pairs)
 
 
-def weighted_size(cotangent: Arrays, outputs: Arrays) -> float:
-    return sum(float(np.sum(np.abs(c * y))) for c, y in zip(cotangent, outputs, strict=True))
+def weighted_size(cotangent: Arrays, outputs: Arrays, points: tuple[int, ...] = ()) -> PerPoint:
+    return weighted_sum(list(map(np.abs, cotangent)), list(map(np.abs, outputs)), points)
 
 
 def as_wide(arrays: Sequence[Any]) -> Arrays:

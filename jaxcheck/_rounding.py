@@ -6,8 +6,9 @@ from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._judge import Finding
 from jaxcheck._leaves import Floats
 from jaxcheck._program import FLOAT64
-from jaxcheck._site import Site, largest
-from jaxcheck._survey import norm
+from jaxcheck._site import Site
+from jaxcheck._sizes import PerPoint, largest, norm, peak
+from jaxcheck._survey import Survey
 from jaxcheck._tolerance import SINGLE_EPSILON
 
 # Shares of the gradient that rounding may cost. Healthy bfloat16 models lose a few percent.
@@ -28,24 +29,24 @@ def limit(site: Site) -> float:
     return max(share, site.options.rtol or 0)
 
 
-def ruin(site: Site, leaf: int, native: Floats) -> float:
+def ruin(site: Site, leaf: int, native: Floats, among: PerPoint = True) -> PerPoint:
     """The share of a leaf's gradient that `native` gets wrong, or 0 if that is normal."""
     wide, unit = site.wide.gradients[leaf], site.program.precision.native_unit
     is_half = unit > SINGLE_EPSILON
     # In half precision single elements are often far off, when a relu falls on the other side.
-    size = norm if is_half else largest
+    size = norm if is_half else peak
     errors, allowed = native - wide, limit(site) * size(wide)
-    if size(errors) <= allowed and np.isfinite(errors.sum()):
-        return 0.0
-    errors = np.maximum(np.abs(errors) - (site.options.atol or 0), 0)
-    if site.program.leaves[leaf].dtype != np.float16:  # There, underflow is a real hazard.
-        errors[errors < np.finfo(np.float32).tiny * (unit >= SINGLE_EPSILON)] = 0
-    if size(errors) <= allowed:
-        return 0.0
+    is_ruined = among & ~(size(errors) <= allowed)
+    if is_ruined.any():
+        errors = np.maximum(np.abs(errors) - (site.options.atol or 0), 0)
+        if site.program.leaves[leaf].dtype != np.float16:  # There, underflow is a real hazard.
+            errors[errors < np.finfo(np.float32).tiny * (unit >= SINGLE_EPSILON)] = 0
+        is_ruined &= ~(size(errors) <= allowed)
+    if not is_ruined.any():
+        return np.zeros(site.point.shape)
     conditioning = site.sensitivity(leaf, unit * (ROUNDINGS_HALF if is_half else ROUNDINGS_FULL))
-    if size(np.maximum(errors - conditioning, 0)) <= allowed:
-        return 0.0
-    return size(errors) / size(wide) if size(wide) else np.inf
+    is_ruined &= ~(size(np.maximum(errors - conditioning, 0)) <= allowed)
+    return np.where(is_ruined, size(errors) / size(wide), 0.0)
 
 
 def is_step_choice(finding: Finding, share: float) -> bool:
@@ -62,35 +63,34 @@ def is_step_choice(finding: Finding, share: float) -> bool:
     return share <= LIMIT_COARSER and any(largest(y - z) > rounding * largest(z) for y, z in pairs)
 
 
-def native_ruin(finding: Finding, site: Site) -> float:
+def native_ruin(site: Site, survey: Survey, is_ok: PerPoint, is_zero: PerPoint) -> PerPoint:
     """The share of the gradient that the user's own run gets wrong, or 0 if that is normal."""
-    survey, native = finding.survey, site.native.gradients[finding.leaf]
-    if survey is None:
-        return 0.0
-    error = largest(survey.slopes.error)
-    if finding.is_zero:
-        # A zero has no scale of its own, so it borrows that of the function, unless that is flat.
-        scale = site.scales[finding.leaf]
-        variation = max(site.variation, largest(survey.slopes.variation), site.size)
-        is_flat = variation < FLAT * error * scale
-        if is_flat or largest(native) * scale <= limit(site) * variation:
-            return 0.0
-    elif not finding.verdict.ok:
+    leaf, errors = survey.leaf, survey.slopes.error
+    native, is_telling = site.native.gradients[leaf], np.asarray(is_ok)
+    if not is_telling.all():
         # However blunt the differences, the native gradient may lie far outside them.
-        gap = largest(native - site.wide.gradients[finding.leaf])
-        if survey.mismatched.any() or not gap > FAR_OUTSIDE * np.max(survey.slopes.error):
-            return 0.0
-    return ruin(site, finding.leaf, native)
+        is_outside = peak(native - site.wide.gradients[leaf]) > FAR_OUTSIDE * errors.max(-1)
+        is_telling = is_telling | (is_outside & ~survey.mismatched.any(-1))
+    if np.any(is_zero):
+        # A zero has no scale of its own, so it borrows that of the function, unless that is flat.
+        scale = site.scales[leaf]
+        variation = np.max([site.variation, peak(survey.slopes.variation), site.size], axis=0)
+        is_flat = variation < FLAT * peak(errors) * scale
+        is_slight = is_flat | (peak(native) * scale <= limit(site) * variation)
+        is_telling = is_telling & ~(is_zero & is_slight)
+    return ruin(site, leaf, native, is_telling)
 
 
-def formula_ruin(finding: Finding) -> float:
+def formula_ruin(site: Site, survey: Survey, is_ok: PerPoint, is_zero: PerPoint) -> PerPoint:
     """The same for the wide gradient, whose own rounding was excused when it was judged."""
-    survey, site = finding.survey, finding.site
-    if survey is None or not survey.slack.any() or not finding.verdict.ok:
-        return 0.0
-    excess = (survey.gaps - survey.slopes.error - survey.tolerance)[~survey.slopes.kink]
-    if finding.is_zero and site.program.precision.literals != FLOAT64:
-        return 0.0  # Rounded constants leave a small residue where the gradient should vanish.
-    scale = survey.scale or FAR_OUTSIDE * largest(survey.slopes.error)
-    share = largest(np.maximum(excess, 0)) / scale if scale else 0.0
-    return share if share > (limit(site) if survey.scale else 1) else 0.0
+    is_excused = is_ok & survey.slack.any(-1)
+    if site.program.precision.literals != FLOAT64:
+        # Rounded constants leave a small residue where the gradient should vanish.
+        is_excused &= ~np.asarray(is_zero)
+    if not is_excused.any():
+        return np.zeros(site.point.shape)
+    slopes, has_scale = survey.slopes, survey.scale > 0
+    excess = np.where(slopes.kink, 0, np.maximum(survey.gaps - slopes.error - survey.tolerance, 0))
+    scale = np.where(has_scale, survey.scale, FAR_OUTSIDE * peak(slopes.error))
+    share = np.where(is_excused & (scale > 0), peak(excess) / scale, 0.0)
+    return np.where(share > np.where(has_scale, limit(site), 1), share, 0.0)

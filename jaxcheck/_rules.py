@@ -26,7 +26,7 @@ def check_rules(
     Raises:
         UsageError: If `f` cannot be traced, since its rules cannot then be found.
     """
-    parsed = parse_options(options, "check_rules", without=("grad", "modes", "order"))
+    parsed = parse_options(options, "check_rules", without=("grad", "modes", "order", "points"))
     with environment(parsed):
         session = Session(f, parsed)
         arguments = session.arguments(args)

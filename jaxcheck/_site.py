@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
-import itertools
-import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Self, TypeVar
 
 import numpy as np
 
 from jaxcheck._arguments import Point
+from jaxcheck._draws import Purpose, random_weights
 from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._leaves import Floats
+from jaxcheck._lines import Lines
 from jaxcheck._options import Options
 from jaxcheck._program import Arrays, Probe, Program, Pullback, weighted_size, weighted_sum
+from jaxcheck._sizes import PerPoint, peak, spread_of, typical
 
 # `method="auto"` checks every coordinate of the smallest leaves until this much time is spent.
 COORDINATE_SECONDS = 2.0
@@ -24,12 +25,13 @@ COSTLY_SECONDS = 0.01
 # Directions in each leaf; and the fewest, for when more would take longer than this in all.
 DIRECTIONS, FEWEST_DIRECTIONS, DIRECTION_SECONDS = 4, 2, 10.0
 NUDGES, BESIDE = 8, 1e-9
-MANY_VALUES = 4096
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Site:
     """Computes each quantity when it is first needed, and only once.
+
+    For a sweep, the point, the cotangent and every quantity have a first axis over the points.
 
     Attributes:
         weight: The factor between this cotangent and the one in whose terms results are reported.
@@ -60,13 +62,27 @@ class Site:
         return next(iter(self.probe.bases.values()))
 
     @functools.cached_property
-    def size(self) -> float:
+    def size(self) -> PerPoint:
         """The weighted size of the outputs, which sets their rounding error."""
-        return weighted_size(self.cotangent, self.plain_outputs if self.fine else self.wide.outputs)
+        outputs = self.plain_outputs if self.fine else self.wide.outputs
+        return weighted_size(self.cotangent, outputs, self.point.shape)
 
     @functools.cached_property
     def probe(self) -> Probe:
         return self.program.probe(self.point, self.cotangent, self.evaluations)
+
+    def measure(self, lines: Lines, steps: Floats) -> tuple[Floats, Floats, Floats]:
+        """The changes for each step up and down each line, and the size of what changed."""
+        rows, columns = np.nonzero(~np.isnan(steps))
+        signed = np.stack([steps[rows, columns], -steps[rows, columns]], axis=1).ravel()
+        twice = np.repeat(rows, 2)
+        changes, sizes = self.probe.changes(
+            lines.leaf, lines.direction, lines.starts[twice], lines.stops[twice], signed
+        )
+        up, down, size = np.full((3, *steps.shape), np.nan)
+        up[rows, columns], down[rows, columns] = changes[0::2], changes[1::2]
+        size[rows, columns] = np.fmax(sizes[0::2], sizes[1::2])
+        return up, down, size
 
     @functools.cached_property
     def methods(self) -> list[str]:
@@ -96,30 +112,31 @@ class Site:
     @functools.cached_property
     def evaluations(self) -> list[int]:
         """How many evaluations each leaf needs if nothing is amiss."""
+        sizes = [leaf.coordinates for leaf in self.program.leaves]
         if self.fine:
-            return [LADDER_EVALUATIONS * x.size for x in self.point.values]
-        return list(map(_evaluations, self.methods, (x.size for x in self.point.values)))
+            return [LADDER_EVALUATIONS * size for size in sizes]
+        return list(map(_evaluations, self.methods, sizes))
 
     @functools.cached_property
-    def scales(self) -> list[float]:
+    def scales(self) -> list[PerPoint]:
         """The typical size of each leaf's nonzero coordinates."""
         return list(map(typical, self.point.values))
 
     @functools.cached_property
-    def variation(self) -> float:
+    def variation(self) -> PerPoint:
         """How much the output moves when the most telling coordinate moves by its own size."""
         pairs = zip(self.wide.gradients, self.scales, strict=True)
-        return max(largest(gradient) * scale for gradient, scale in pairs)
+        return np.max([peak(gradient) * scale for gradient, scale in pairs], axis=0)
 
     @functools.cached_property
-    def rounding_noise(self) -> float | None:
+    def rounding_noise(self) -> PerPoint | None:
         """How far rounding inside the function can move its output, if that can be measured."""
         # Just beside the point, which may be on a jump, or take a branch that computes nothing.
         runs = self.program.dithered_outputs(self.shifted(self.shifts(BESIDE)).point)
         if not runs:
             return None
         gaps = ([y - z for y, z in zip(run, runs[0], strict=True)] for run in runs)
-        return largest(np.array([weighted_sum(self.cotangent, gap) for gap in gaps]))
+        return peak(np.stack([weighted_sum(self.cotangent, g, self.point.shape) for g in gaps], -1))
 
     @functools.cached_property
     def formula_noise(self) -> list[Floats]:
@@ -141,11 +158,15 @@ class Site:
             self._sensitivities[nudge] = shifts
         return self._sensitivities[nudge][leaf]
 
+    def flattened(self, outputs: Arrays) -> Arrays:
+        """Arrays shaped like the outputs, as one vector for each point."""
+        return [np.reshape(y, (*self.point.shape, -1)) for y in outputs]
+
     def rng(self, *purpose: int) -> np.random.Generator:
         """A stream of its own for each purpose, so that no draw depends on what ran before."""
         return np.random.default_rng([self.options.seed, *purpose])
 
-    def moved(self, values: Sequence[Floats]) -> "Site":
+    def moved(self, values: Sequence[Floats]) -> Self:
         return dataclasses.replace(self, point=Point(tuple(values), self.point.fixed))
 
     def shifts(self, share: float) -> list[Floats]:
@@ -153,19 +174,19 @@ class Site:
         rng = self.rng(Purpose.NEARBY)
         return [
             share
-            * random_weights(rng, x.size)
-            * np.where(np.isfinite(x) & (x != 0), np.abs(x), scale)
+            * random_weights(rng, x.shape[-1])
+            * np.where(np.isfinite(x) & (x != 0), np.abs(x), scale[..., None])
             for x, scale in zip(self.point.values, self.scales, strict=True)
         ]
 
-    def shifted(self, shifts: Sequence[Floats]) -> "Site":
+    def shifted(self, shifts: Sequence[Floats]) -> Self:
         return self.moved([x + shift for x, shift in zip(self.point.values, shifts, strict=True)])
 
-    def reweighted(self, factor: float) -> "Site":
+    def reweighted(self, factor: float) -> Self:
         cotangent = [factor * weights for weights in self.cotangent]
         return dataclasses.replace(self, cotangent=cotangent, weight=factor * self.weight)
 
-    def under(self, program: Program) -> "Site":
+    def under(self, program: Program) -> Self:
         """The same site with the same gradients, and another program for the differences."""
         site = dataclasses.replace(self, program=program)
         vars(site).update(wide=self.wide, native=self.native)
@@ -178,10 +199,13 @@ class Site:
     def _nudged(self, nudge: float) -> Iterator[Pullback]:
         rng = self.rng(Purpose.NUDGE)
         for _ in range(NUDGES // 2):
-            shifts = [nudge * random_weights(rng, x.size) for x in self.point.values]
+            shifts = [nudge * random_weights(rng, x.shape[-1]) for x in self.point.values]
             for sign in (1, -1):
                 pairs = zip(self.point.values, shifts, strict=True)
                 yield self.moved([x * (1 + sign * shift) for x, shift in pairs]).wide
+
+
+AnySite = TypeVar("AnySite", bound=Site)
 
 
 @dataclasses.dataclass
@@ -197,60 +221,6 @@ class Lessons:
     step: float | None = None
     noise: float = 0.0
     faults: int = 0
-
-
-class Purpose:
-    """Keys of the random streams."""
-
-    COTANGENT, NUDGE, DIRECTION, NEARBY, TIES = range(5)
-
-
-def random_weights(rng: np.random.Generator, size: int) -> Floats:
-    """Random signs and sizes between 1/2 and 3/2: none is so small that it hides an element."""
-    draws = rng.uniform(-1, 1, size)
-    return draws + np.copysign(0.5, draws)
-
-
-def random_direction(rng: np.random.Generator, size: int) -> Any:
-    """The same in float32, and in place: a large model's directions would not fit otherwise."""
-    draws = rng.random(size, np.float32)
-    draws *= 2
-    draws += draws >= 1
-    draws -= 1.5
-    return draws
-
-
-def spread_of(runs: Iterator[list[Floats]]) -> list[Floats]:
-    """How far each element strays over some runs, of which only a few are held at once."""
-    first = list(itertools.islice(runs, 3))
-    # About a median, since one run may sit on a special value with a wrong slope.
-    centres = [
-        np.clip(a, np.minimum(b, c), np.maximum(b, c)) for a, b, c in zip(*first, strict=True)
-    ]
-    spreads = list(map(np.zeros_like, centres))
-    for run in itertools.chain((first.pop() for _ in range(3)), runs):
-        for spread, values, centre in zip(spreads, run, centres, strict=True):
-            np.maximum(spread, np.abs(values - centre), out=spread)
-    return [np.nan_to_num(spread, copy=False, nan=0, posinf=0) for spread in spreads]
-
-
-def largest(values: Floats) -> float:
-    """The largest finite magnitude, or zero."""
-    if np.size(values) > MANY_VALUES and not np.iscomplexobj(values):
-        low, high = float(values.min()), float(values.max())
-        if math.isfinite(low) and math.isfinite(high):
-            return max(-low, high)
-    return float(np.max(np.abs(values), where=np.isfinite(values), initial=0.0))
-
-
-def typical(values: Floats) -> float:
-    """The median magnitude of the nonzero values, or 1."""
-    # An odd stride, so that the sample of a matrix is not all in a few columns.
-    for sample in (values[:: values.size // MANY_VALUES | 1], values):
-        sizes = np.abs(sample[np.isfinite(sample) & (sample != 0)])
-        if sizes.size:
-            return float(np.median(sizes))
-    return 1.0
 
 
 def _evaluations(method: str, coordinates: int) -> int:

@@ -10,8 +10,10 @@ from jaxcheck import _ladder
 from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._ladder import Flags
 from jaxcheck._leaves import Floats
+from jaxcheck._lines import Lines
 from jaxcheck._program import FLOAT64, Indices
-from jaxcheck._site import Site, largest
+from jaxcheck._site import Site
+from jaxcheck._sizes import PerPoint, largest
 
 # Ratios between steps. Not powers of two, which fall into step with periodic functions and with
 # rounding. A narrow dtype leaves a short range of useful steps, so they lie closer together.
@@ -32,30 +34,6 @@ PILOT_MARGIN = 3
 # Steps above this share of the scale are out of reach of noise that is local to the point.
 CLEAR_OF_NOISE = 1e-4
 LINES_PER_BLOCK = 1024
-
-
-@dataclasses.dataclass(frozen=True)
-class Lines:
-    """Lines through the point. Each moves the coordinates `start:stop` of one leaf.
-
-    Attributes:
-        direction: The speed of each coordinate, or None if each line is a single coordinate.
-        scales: How far along each line it takes to change a coordinate by its own size.
-    """
-
-    leaf: int
-    direction: Floats | None
-    starts: Indices
-    stops: Indices
-    scales: Floats
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    def __getitem__(self, rows: Any) -> "Lines":
-        return Lines(
-            self.leaf, self.direction, self.starts[rows], self.stops[rows], self.scales[rows]
-        )
 
 
 def coordinates(site: Site, leaf: int, indices: Indices) -> Lines:
@@ -94,7 +72,7 @@ class Slopes:
     ONE_STEP, LADDER, FULL_LADDER = range(3)
 
     @classmethod
-    def unknown(cls, count: int) -> "Slopes":
+    def unknown(cls, count: int | tuple[int, ...]) -> "Slopes":
         def filled(value: float) -> Floats:
             return np.full(count, value)
 
@@ -164,7 +142,7 @@ def by_pilots(site: Site, lines: Lines) -> tuple[Slopes, Recipe]:
 def by_one_step(site: Site, lines: Lines, recipe: Recipe) -> Slopes:
     """Measure with two evaluations a line. `kink` then means only that one is suspected."""
     steps = _representable(site, lines, recipe.step * lines.scales[:, None])
-    up, down, sizes = (array[:, 0] for array in _evaluate(site, lines, steps))
+    up, down, sizes = (array[:, 0] for array in site.measure(lines, steps))
     steps = steps[:, 0]
     slopes = Slopes.unknown(len(lines))
     slopes.value = (up - down) / (2 * steps)
@@ -179,12 +157,12 @@ def _climb(
 ) -> tuple[Slopes, _ladder.Ladder, _ladder.Reading]:
     unit = epsilon(site.program.precision.reference[lines.leaf])
     steps = _steps(site, lines, full=full)[:, rungs]
-    up, down, sizes = _evaluate(site, lines, steps)
+    up, down, sizes = site.measure(lines, steps)
     # An output that a short step leaves unchanged may only have rounded back to itself.
     size = np.nanmax(np.nan_to_num(sizes), axis=1, keepdims=True)
     changes = np.nan_to_num(np.fmax(np.abs(up), np.abs(down)), posinf=0)
     if not (has_changed := changes.any(axis=1, keepdims=True)).all():
-        size = np.where(has_changed, size, site.size)
+        size = np.where(has_changed, size, site.size[lines.owners][..., None])
     rounding = unit * (size + changes)
     if not (site.fine and unit == epsilon(FLOAT64)):
         # Scaling an input rounds it. That is assumed for a verdict, and left to show itself as
@@ -194,12 +172,14 @@ def _climb(
     ladder = _ladder.Ladder(steps, up, down, rounding)
     extrapolations = FINE_EXTRAPOLATIONS if site.fine else EXTRAPOLATIONS
     reading = _ladder.read(ladder, extrapolations)
-    noise: float | None = 0.0
+    noise: PerPoint | None = 0.0
     variation = np.max(changes, axis=1, where=steps <= lines.scales[:, None], initial=0.0)
     if full and reading.contested.any():
         # Short steps can vanish in a sum such as x + 1000, and then look perfectly converged.
         noise = site.rounding_noise
-        extra = np.where(reading.contested, noise or 0.0, 0.0)[:, None]
+        extra = np.where(reading.contested, 0.0 if noise is None else noise[lines.owners], 0.0)[
+            :, None
+        ]
         ladder = _allow_for(ladder, extra, lines.scales[:, None])
         reading = _ladder.read(ladder, extrapolations)
 
@@ -250,7 +230,7 @@ def _allow_for(ladder: _ladder.Ladder, noise: Floats, scales: Floats) -> _ladder
 def _use_given_step(site: Site, lines: Lines, slopes: Slopes, step: float) -> None:
     """Report the classic difference. Its distance from the ladder's slope joins the error bar."""
     steps = _representable(site, lines, step * np.maximum(1, _magnitudes(site, lines))[:, None])
-    up, down, _ = _evaluate(site, lines, steps)
+    up, down, _ = site.measure(lines, steps)
     value = ((up - down) / (2 * steps))[:, 0]
     slopes.error = np.nan_to_num(
         slopes.error + np.abs(value - slopes.value), nan=np.inf, posinf=np.inf
@@ -262,7 +242,8 @@ def _magnitudes(site: Site, lines: Lines) -> Floats:
     """The size of the coordinate that each line moves, or a typical one."""
     if lines.direction is not None:
         return lines.scales
-    return np.nan_to_num(np.abs(site.point.values[lines.leaf][lines.starts]), nan=0, posinf=0)
+    values: Floats = site.point.values[lines.leaf][*lines.owners, lines.starts]
+    return np.nan_to_num(np.abs(values), nan=0, posinf=0)
 
 
 def _steps(site: Site, lines: Lines, *, full: bool) -> Floats:
@@ -296,16 +277,3 @@ def _representable(site: Site, lines: Lines, steps: Floats) -> Floats:
     taken: Floats = (sizes + steps).astype(dtype).astype(float) - sizes.astype(dtype).astype(float)
     taken[:, 1:][taken[:, 1:] >= taken[:, :-1]] = np.nan
     return np.where(np.isfinite(taken) & (taken > 0), taken, np.nan)
-
-
-def _evaluate(site: Site, lines: Lines, steps: Floats) -> tuple[Floats, Floats, Floats]:
-    rows, columns = np.nonzero(~np.isnan(steps))
-    signed = np.stack([steps[rows, columns], -steps[rows, columns]], axis=1).ravel()
-    twice = np.repeat(rows, 2)
-    changes, sizes = site.probe.changes(
-        lines.leaf, lines.direction, lines.starts[twice], lines.stops[twice], signed
-    )
-    up, down, size = np.full((3, *steps.shape), np.nan)
-    up[rows, columns], down[rows, columns] = changes[0::2], changes[1::2]
-    size[rows, columns] = np.fmax(sizes[0::2], sizes[1::2])
-    return up, down, size

@@ -12,7 +12,7 @@ from jaxcheck._judge import Finding
 from jaxcheck._leaves import Floats, Leaf
 from jaxcheck._program import Indices
 from jaxcheck._report import Culprit, LeafReport, Mismatch, Report, Samples, StepCurve, Verdict
-from jaxcheck._site import largest
+from jaxcheck._sizes import largest, relative_errors
 from jaxcheck._survey import Survey
 
 MOST_MISMATCHES, MOST_LISTED_VALUES = 5, 1000
@@ -174,9 +174,7 @@ def _measured_errors(finding: Finding) -> dict[str, Any]:
 
 
 def _errors(analytic: NDArray[Any], numeric: NDArray[Any], noise: Floats) -> dict[str, Any]:
-    gaps, sizes = np.abs(analytic - numeric), np.maximum(np.abs(analytic), np.abs(numeric))
-    # Two numbers that are both zero to within the noise do not differ by 100%.
-    relative = np.where(sizes <= noise, 0, gaps / sizes)
+    gaps, relative = np.abs(analytic - numeric), relative_errors(analytic, numeric, noise)
     if not gaps.size:
         gaps = relative = np.array(np.nan)
     return {

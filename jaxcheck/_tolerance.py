@@ -7,7 +7,8 @@ import numpy as np
 from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._leaves import Floats
 from jaxcheck._program import FLOAT64
-from jaxcheck._site import Site, largest
+from jaxcheck._site import Site
+from jaxcheck._sizes import PerPoint, peak
 
 # Far above float64 rounding, and below any fault that could matter in training.
 FORMULA_RTOL = 2e-7
@@ -24,10 +25,12 @@ class Tolerance:
     """Accepts `abs(analytic - numeric) <= absolute + relative * abs(numeric)`."""
 
     relative: float
-    absolute: float
+    absolute: PerPoint
 
     def of(self, numeric: Floats) -> Floats:
-        return np.asarray(self.absolute + self.relative * np.nan_to_num(np.abs(numeric)))
+        return np.asarray(
+            np.expand_dims(self.absolute, -1) + self.relative * np.nan_to_num(np.abs(numeric))
+        )
 
 
 def automatic_rtol(site: Site) -> float:
@@ -54,5 +57,5 @@ def for_leaf(site: Site, leaf: int) -> Tolerance:
         # Such a constant may move the function and not the gradient, so dithering cannot show it,
         # and its error does not shrink where the terms of an element cancel.
         share = max(share, epsilon(precision.rule_literals))
-    floor = share * largest(site.wide.gradients[leaf])
-    return Tolerance(automatic_rtol(site), max(floor, options.atol or 0.0))
+    floor = share * peak(site.wide.gradients[leaf]) if share else 0.0
+    return Tolerance(automatic_rtol(site), np.maximum(floor, options.atol or 0.0))

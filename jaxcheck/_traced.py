@@ -77,19 +77,19 @@ class TracedProgram(Program):
 
     def native(self, point: Point, cotangent: Arrays) -> Pullback:
         with _devices.natively():
-            return self._as_pullback(self._native(*self.trace.native_inputs(point, cotangent)))
+            return self.as_pullback(self._native(*self.trace.native_inputs(point, cotangent)))
 
     def wide(self, point: Point, cotangent: Arrays) -> Pullback:
         if not self._options.widen:
             return self.native(point, cotangent)
         inputs = self.wide_inputs(point)
         with jax.enable_x64(True):
-            return self._as_pullback(self._wide(*inputs, *cotangent))
+            return self.as_pullback(self._wide(*inputs, *cotangent))
 
     def plain(self, point: Point, cotangent: Arrays) -> Pullback:
         with _devices.natively():
             inputs = self.trace.native_inputs(point, cotangent)
-            return self._as_pullback(guarded(DeepReplay().run)(self.trace.pullback, inputs))
+            return self.as_pullback(guarded(DeepReplay().run)(self.trace.pullback, inputs))
 
     def compiled_alone(self, point: Point) -> Arrays | None:
         with _devices.natively():
@@ -103,7 +103,7 @@ class TracedProgram(Program):
         inputs = [*self.wide_inputs(point), *cotangent]
         for phase in DITHER_PHASES:
             with jax.enable_x64(True):
-                run = self._as_pullback(self._dither_pullback(phase, *inputs))
+                run = self.as_pullback(self._dither_pullback(phase, *inputs))
             yield run
 
     def dithered_outputs(self, point: Point) -> list[Arrays]:
@@ -222,7 +222,7 @@ class TracedProgram(Program):
     def _dither_function(self) -> Callable[..., list[Value]]:
         return self._compile(self.trace_dithered_function)
 
-    def _as_pullback(self, results: Sequence[Value]) -> Pullback:
+    def as_pullback(self, results: Sequence[Value]) -> Pullback:
         arrays, count = list(map(_devices.to_host, results)), len(self.outputs)
         pairs = zip(self.leaves, arrays[count:], strict=True)
         gradients = [leaf.flatten_gradient(gradient) for leaf, gradient in pairs]

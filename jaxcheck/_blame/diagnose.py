@@ -7,7 +7,7 @@ from jaxcheck._errors import one_line
 from jaxcheck._examine import Examination
 from jaxcheck._jaxpr import structure
 from jaxcheck._report import Culprit, Verdict
-from jaxcheck._site import largest
+from jaxcheck._sizes import largest
 from jaxcheck._traced import TracedProgram
 
 Diagnosis = Callable[[Examination], list[Culprit]]

@@ -16,7 +16,7 @@ from jaxcheck._judge import Finding, judge_formula
 from jaxcheck._options import Options
 from jaxcheck._report import Culprit, Verdict, gravest, rank
 from jaxcheck._session import Session
-from jaxcheck._site import largest
+from jaxcheck._sizes import largest
 from jaxcheck._traced import TracedProgram
 
 # A rule in a long loop is checked on this many of its calls, and on those with extreme inputs.

@@ -61,7 +61,7 @@ def element(base: Value, position: Value, change: Value) -> Patch:
 
 
 def is_patchable(jaxpr: Jaxpr) -> bool:
-    """Whether every value can be kept and read again, which is not so of mutable or sharded ones."""
+    """Whether every value can be kept and read again, unlike a mutable or sharded one."""
     avals = [var.aval for var in _results(jaxpr)]
     return all(
         hasattr(aval, "sharding") and not structure.is_ref(aval) and aval.sharding.mesh.empty
@@ -82,7 +82,7 @@ def _results(jaxpr: Jaxpr) -> list[Any]:
 def rerun(
     jaxpr: Jaxpr, inputs: Sequence[Value], results: Sequence[Value], position: int, patch: Patch
 ) -> list[Patch]:
-    """The outputs when the input at `position` is patched, given `all_values` for when it is not."""
+    """The outputs when one input is patched, given `all_values` for when it is not."""
     body, replay = structure.opened(jaxpr), Replay()
     variables = [*body.constvars, *body.invars]
     values = dict(zip(variables, [*structure.constants(jaxpr), *inputs], strict=True))

@@ -292,6 +292,10 @@ def is_self_contained(eqn: Equation) -> bool:
     return is_known and not has_array and eqn.primitive.name not in CALLBACKS
 
 
+def is_x64() -> bool:
+    return bool(jax.dtypes.canonicalize_dtype(float) == np.float64)
+
+
 def chosen_device() -> Any:
     """The device of an enclosing `jax.default_device`, if there is one."""
     device = jax.config.jax_default_device  # type: ignore[attr-defined]

@@ -1,0 +1,102 @@
+"""Surveying a leaf along a few random directions, whatever its size."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxcheck import _ladder, _slopes, _survey, _tolerance
+from jaxcheck._draws import Purpose, random_direction
+from jaxcheck._ladder import Flags
+from jaxcheck._leaves import Floats
+from jaxcheck._program import FLOAT64
+from jaxcheck._site import Site
+from jaxcheck._sizes import largest
+from jaxcheck._slopes import Recipe, Slopes
+from jaxcheck._survey import BLUNT_STEP, Survey
+
+# Another leaf's step will do if it resolves this share of the slope, and the one-sided slopes
+# differ by no more than this share.
+BORROWED_STEP, USUAL_GAP = 1e-5, 1e-2
+# Wrong leaves get their full due, about this many evaluations each, until this time is spent.
+FAULT_EVALUATIONS, FAULT_SECONDS = 150, 20.0
+GROSS_GAP = 10
+
+
+def drawn(site: Site, leaf: int) -> list[Floats]:
+    rng, size = site.rng(Purpose.DIRECTION, leaf), site.program.leaves[leaf].coordinates
+    return [random_direction(rng, size) for _ in range(site.direction_count)]
+
+
+def tolerance(site: Site, survey: Survey) -> Floats:
+    """The tolerance of each element, added up along each direction."""
+    each, gradient = _tolerance.for_leaf(site, survey.leaf), site.wide.gradients[survey.leaf]
+    if not np.any(each.absolute):
+        return each.relative * survey.spread(gradient)
+    # Exact zeros earn no allowance, or those of a large embedding would excuse anything.
+    return survey.spread(each.of(gradient) * (gradient != 0))
+
+
+def real_gaps(site: Site, survey: Survey) -> Flags:
+    """Directions with any real gap, even a tolerated one: it may all come from a few elements."""
+    is_gap = (survey.gaps > survey.slopes.error) & ~survey.slopes.kink
+    if is_gap.any():
+        strict = _tolerance.FORMULA_RTOL * survey.spread(site.wide.gradients[survey.leaf])
+        is_gap &= (survey.gaps > strict + survey.slopes.error) | survey.mismatched
+    return is_gap
+
+
+def survey(site: Site, leaf: int, *, relative: bool) -> Survey:
+    """Survey random directions, which move all coordinates alike or `relative` to their sizes."""
+    values, directions = site.point.values[leaf], drawn(site, leaf)
+    if relative:
+        sizes = np.where(np.isfinite(values) & (values != 0), np.abs(values) / site.scales[leaf], 1)
+        directions = [direction * sizes for direction in directions]
+    lines, count = [_slopes.along(site, leaf, d) for d in directions], len(directions)
+    survey = Survey.of(site, lines, Slopes.unknown(count))
+    survey.tolerance = tolerance(site, survey)
+    if not _settled_without_pilot(site, survey):
+        survey.slopes[:1], survey.recipe = _slopes.by_pilots(site, lines[0])
+        _step_along(site, survey, range(1, count))
+        _survey.pursue(site, survey)
+        site.lessons.faults += bool(survey.wrong.any())
+        if survey.slopes.error[0] < BLUNT_STEP * survey.scale:
+            site.lessons.step = survey.recipe.step
+            site.lessons.noise = survey.recipe.error * site.scales[leaf]
+    return survey
+
+
+def _step_along(site: Site, survey: Survey, rows: range) -> None:
+    assert survey.recipe is not None
+    for row in rows:
+        survey.slopes[row : row + 1] = (
+            _slopes.by_ladder(site, survey.lines[row])
+            if site.options.step
+            else _slopes.by_one_step(site, survey.lines[row], survey.recipe)
+        )
+
+
+def _settled_without_pilot(site: Site, survey: Survey) -> bool:
+    """Try another leaf's step. In a large model, a ladder for each leaf would be most of the time.
+
+    All leaves move the same outputs, so the noise carries over. Curvature need not, but too much
+    of it shows as a mismatch, and the leaf then gets its own pilot.
+    """
+    lessons, leaf, slopes = site.lessons, survey.leaf, survey.slopes
+    is_wide = set(site.program.precision.reference) == {FLOAT64}
+    if lessons.step is None or site.options.step or not (site.program.is_large and is_wide):
+        return False
+    error = lessons.noise / site.scales[leaf]
+    survey.recipe = Recipe(lessons.step, error, USUAL_GAP * largest(survey.analytic) + 4 * error)
+    _step_along(site, survey, range(len(survey.lines)))
+    if not survey.mismatched.any():
+        is_sharp = slopes.error < BORROWED_STEP * min(survey.scale, largest(survey.analytic))
+        return bool((is_sharp & ~slopes.kink).all())
+    if lessons.faults * FAULT_EVALUATIONS * site.program.seconds < FAULT_SECONDS:
+        return False
+    # The check has failed already, so a gross gap that a second step repeats is proof enough.
+    row = int(survey.worst_first()[0])
+    shorter = dataclasses.replace(survey.recipe, step=lessons.step / _slopes.WIDE_RATIO)
+    again = _slopes.by_one_step(site, survey.lines[row], shorter)
+    slopes.error += _ladder.SAFETY * abs(again.value[0] - slopes.value[row])
+    survey.recipe = None
+    return bool(survey.gaps[row] > GROSS_GAP * survey.allowed[row])

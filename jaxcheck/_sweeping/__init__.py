@@ -1,0 +1,1 @@
+"""Checking many points at once, and choosing the points."""

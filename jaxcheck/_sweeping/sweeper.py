@@ -1,0 +1,198 @@
+"""Taking any number of points through the screen, and the few that it leaves through a check."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcheck import _cotangent, _devices, _progress
+from jaxcheck._errors import UsageError, one_line
+from jaxcheck._examine import UNDEFINED
+from jaxcheck._jaxpr import structure
+from jaxcheck._ladder import Flags
+from jaxcheck._modes import Composition, Compositions
+from jaxcheck._options import Options
+from jaxcheck._program import Indices, ReplayError
+from jaxcheck._ranks import VERDICTS, Rank, is_ok
+from jaxcheck._report import Report, rank
+from jaxcheck._session import environment
+from jaxcheck._site import Site
+from jaxcheck._sweep_report import Sweep
+from jaxcheck._sweeping.points import Points
+from jaxcheck._sweeping.screen import Outcomes, screen
+from jaxcheck._sweeping.stack import PointError, Stack, StackedProgram
+from jaxcheck._traced import TracedProgram
+
+# The host holds some dozens of numbers for each coordinate of a stack.
+COORDINATES_PER_STACK = 2**18
+# A point that takes this long fills the device alone, with kernels that a stack cannot use.
+LONG_POINT_SECONDS = 0.25
+# A stack that raises is halved to find the points at fault, at most this many times.
+MOST_SPLITS = 64
+
+
+class Sweeper:
+    """Checks batches of points for one function, and keeps what it compiled.
+
+    Use it inside `environment`. The reports of its sweeps may be asked for outside.
+    """
+
+    def __init__(self, f: Callable[..., Any], compositions: Compositions, options: Options) -> None:
+        self._f, self._compositions, self._options = f, compositions, options
+        self._programs: dict[Composition, StackedProgram] = {}
+        self._notes: list[str] = []
+        self._raised: list[Exception] = []
+        self._splits = 0
+
+    def outcomes(self, points: Points, *, made_up: bool = False) -> Outcomes:
+        """Judge every point. At those that we made up, `f` may well raise or never end."""
+        outcomes = Outcomes.unsettled(len(points), len(points.values))
+        self._raised, self._splits = [], 0
+        programs = self._stacked(points)
+        for rows in _parts(points):
+            if made_up and not (ends := self._ends(points, rows)).all():
+                outcomes.ranks[rows[~ends]] = Rank.NONFINITE
+                outcomes.is_defined[rows[~ends]], rows = False, rows[ends]
+            if programs and rows.size:
+                outcomes[rows] = self._screen(programs, points, rows)
+        if (unusual := np.flatnonzero(outcomes.is_unusual)).size:
+            # The compiler treats all points alike, so one full check speaks for the rest.
+            screened = outcomes.ranks[unusual[0]].min()
+            self._settle(points, unusual[0], outcomes)
+            if (outcomes.ranks[unusual[0]].min() == Rank.WRONG) != (screened == Rank.WRONG):
+                outcomes.ranks[unusual[1:]] = Rank.UNSETTLED
+        for row in np.flatnonzero(outcomes.ranks.min(1) == Rank.UNSETTLED):
+            self._settle(points, row, outcomes)
+        if len(self._raised) == len(points) and not made_up:
+            raise self._raised[0]
+        return outcomes
+
+    def result(self, points: Points, outcomes: Outcomes, worst: int | None = None) -> Sweep:
+        ranks, errors = outcomes.ranks.min(1), np.fmax.reduce(outcomes.errors, axis=1)
+        if worst is None:
+            worst = int(np.lexsort((-np.nan_to_num(errors), ranks))[0])
+        notes = [*_devices.current().notes, *self._notes]
+        notes += [note for program in self._programs.values() for note in program.notes]
+        x64, device = structure.is_x64(), _devices.current().native or structure.chosen_device()
+
+        def explain(row: int) -> Report:
+            with jax.enable_x64(x64), jax.default_device(device), environment(self._options):
+                return self._report(points, row, explain=True)
+
+        verdicts, args = tuple(VERDICTS[n] for n in ranks.tolist()), tuple(points.call(worst)[0])
+        notes = list(dict.fromkeys(notes))
+        return Sweep(verdicts, errors, args, tuple(notes), self._options.seed, worst, explain)
+
+    def _ends(self, points: Points, rows: Indices) -> Flags:
+        """Whether the function's own loops end at each point. Compiled code cannot be stopped."""
+        ends = np.ones(len(rows), bool)
+        program = self._compositions.session.traced(points.example)
+        if not isinstance(program, str) and structure.holds(program.trace.function, "while"):
+            with contextlib.suppress(ReplayError):
+                for y in self._program((), program, points).bounded_outputs(points.stacked(rows)):
+                    ends &= np.isfinite(y.reshape(len(rows), -1)).all(1)
+        return ends
+
+    def _stacked(self, points: Points) -> dict[Composition, StackedProgram] | None:
+        """A program for each derivative under test, or None if points must go one at a time."""
+        programs = {}
+        for composition, program in self._compositions.programs(points.example):
+            if isinstance(program, str):
+                reason = program
+            elif program.trace.holds_fixed and any(points.mapped):
+                reason = "f can be traced only for fixed values of an array that is swept"
+            elif self._fills_the_device(program, points):
+                reason = "Each point fills the device by itself"
+            else:
+                programs[composition] = self._program(composition, program, points)
+                continue
+            self._notes.append(f"{reason}, so the points were checked in turn.")
+            return None
+        return programs
+
+    def _fills_the_device(self, program: TracedProgram, points: Points) -> bool:
+        site, batches = Site(program, points.example.point(), [], self._options), program.batches
+        seconds = sum(site.evaluations) * batches.seconds / batches.speedup
+        return program.is_large or seconds > LONG_POINT_SECONDS
+
+    def _program(
+        self, composition: Composition, single: TracedProgram, points: Points
+    ) -> StackedProgram:
+        known = self._programs.get(composition)
+        if known is None or known.single is not single:
+            count = len(next(_parts(points)))
+            known = self._programs[composition] = StackedProgram(single, points.mapped, count)
+        return known
+
+    def _screen(
+        self, programs: dict[Composition, StackedProgram], points: Points, rows: Indices
+    ) -> Outcomes:
+        try:
+            return self._screen_all(programs, points, rows)
+        except ReplayError as error:
+            outcomes = Outcomes.unsettled(len(rows), len(points.values))
+            self._splits += 1
+            if not isinstance(error, PointError) or self._splits > MOST_SPLITS:
+                self._notes.append(f"A batch failed ({error}), so its points were checked in turn.")
+            elif len(rows) > 1:
+                for half in np.array_split(np.arange(len(rows)), 2):
+                    outcomes[half] = self._screen(programs, points, rows[half])
+            return outcomes
+
+    def _screen_all(
+        self, programs: dict[Composition, StackedProgram], points: Points, rows: Indices
+    ) -> Outcomes:
+        """Each leaf's gravest result. Beyond a wrong derivative there is nothing to learn."""
+        merged = Outcomes.unsettled(len(rows), len(points.values))
+        merged.ranks[:] = Rank.PASS
+        sound: dict[Composition, Indices] = {(): np.arange(len(rows))}
+        for composition, program in programs.items():
+            sound[composition] = wanted = sound[composition[:-1]]
+            if not wanted.size:
+                continue
+            options = self._compositions.options_for(composition)
+            stack = Stack(program, points.stacked(rows[wanted]), [], options)
+            _progress.expect(len(wanted) * sum(stack.evaluations) // 2)
+            found, known = screen(_cotangent.weighted(stack)), merged[wanted]
+            merged[wanted] = Outcomes(
+                np.minimum(known.ranks, found.ranks),
+                np.fmax(known.gaps, found.gaps),
+                np.fmax(known.errors, found.errors),
+                known.overflows | found.overflows,
+                known.is_defined & (found.is_defined | (len(composition) > 1)),
+                known.is_unusual | found.is_unusual,
+            )
+            sound[composition] = wanted[is_ok(found.ranks.min(1))]
+        return merged
+
+    def _settle(self, points: Points, row: Any, outcomes: Outcomes) -> None:
+        report, count = self._report(points, int(row), explain=False), len(points.values)
+        outcomes.ranks[row] = rank(report.verdict)
+        outcomes.is_defined[row] = bool(report.leaves)
+        if leaves := report.leaves[:count]:
+            others = min((rank(leaf.verdict) for leaf in report.leaves[count:]), default=Rank.PASS)
+            outcomes.ranks[row] = [min(rank(leaf.verdict), others) for leaf in leaves]
+            outcomes.gaps[row] = [leaf.max_abs_error for leaf in leaves]
+            outcomes.errors[row] = [leaf.max_rel_error for leaf in leaves]
+            outcomes.is_defined[row] = not leaves[0].explanation.startswith(UNDEFINED)
+
+    def _report(self, points: Points, row: int, *, explain: bool) -> Report:
+        arguments = points.example.like(self._f, *points.call(row))
+        try:
+            return self._compositions.check(arguments, explain=explain)
+        except UsageError:
+            raise
+        except Exception as error:  # One bad point must not spoil the others.
+            self._raised.append(error)
+            note = f"f raised {one_line(error)}"
+            if len(self._raised) == 1:
+                self._notes.append(f"At some points {note}")
+            return Report((), notes=(f"At this point {note}",), seed=self._options.seed)
+
+
+def _parts(points: Points) -> Iterator[Indices]:
+    most = max(1, COORDINATES_PER_STACK // sum(x.shape[1] for x in points.values))
+    return iter(np.array_split(np.arange(len(points)), math.ceil(len(points) / most)))

@@ -1,0 +1,62 @@
+"""Which failures at made-up points are the gradient's fault, and which are only the point's."""
+
+import numpy as np
+
+from jaxcheck import _text
+from jaxcheck._ladder import Flags
+from jaxcheck._leaves import Floats
+from jaxcheck._ranks import Rank
+from jaxcheck._rounding import ROUNDINGS_FULL, ROUNDINGS_HALF
+from jaxcheck._site import Site
+from jaxcheck._sizes import peak
+from jaxcheck._sweeping.points import Points
+from jaxcheck._sweeping.screen import Outcomes
+from jaxcheck._tolerance import SINGLE_EPSILON
+
+
+class Triage:
+    """Judges outcomes against the gradient at the user's own, ordinary point."""
+
+    def __init__(self, example: Site) -> None:
+        self._example = example
+        unit = example.program.precision.native_unit
+        # An error of a few roundings of that gradient is lost in any sum with it.
+        self._share = unit * (ROUNDINGS_FULL if unit <= SINGLE_EPSILON else ROUNDINGS_HALF)
+
+    def sort_out(self, points: Points, outcomes: Outcomes) -> tuple[Flags, list[str]]:
+        """Which points count, and notes on the rest. Excused leaves become inconclusive."""
+        ranks = outcomes.ranks
+        is_slight = (ranks == Rank.IMPRECISE) & (outcomes.gaps <= self._negligible(points))
+        is_excused = is_slight | ((ranks == Rank.NONFINITE) & outcomes.overflows)
+        is_excused[0] &= not self._is_first(points)
+        ranks[is_excused] = Rank.INCONCLUSIVE
+        is_blunt = outcomes.is_defined & (ranks.min(1) == Rank.INCONCLUSIVE)
+        reasons = {
+            "f is not finite": ~outcomes.is_defined,
+            "the true gradient is too large for its dtype, or too small to matter": (
+                is_blunt & is_excused.any(1)
+            ),
+            "the differences cannot tell": is_blunt & ~is_excused.any(1),
+        }
+        counts = [
+            f"{skipped.sum():,} where {why}" for why, skipped in reasons.items() if skipped.any()
+        ]
+        note = f"Tried {_text.count(len(points), 'point')}, and left out {'; '.join(counts)}."
+        return outcomes.is_defined & ~is_blunt, [note] if counts else []
+
+    def _is_first(self, points: Points) -> bool:
+        pairs = zip(points.values, self._example.point.values, strict=True)
+        return all(np.array_equal(x[0], given, equal_nan=True) for x, given in pairs)
+
+    def _negligible(self, points: Points) -> Floats:
+        """As `tanh` saturates, rounding takes all of a gradient that no longer matters.
+
+        A gradient that falls only as fast as its input grows, like that of `log`, still does.
+        """
+        example, columns = self._example, []
+        for values, gradient, scale in zip(
+            points.values, example.wide.gradients, example.scales, strict=True
+        ):
+            growth = np.maximum(peak(values) / np.maximum(scale, 1), 1)
+            columns.append(self._share * peak(gradient) / growth)
+        return np.stack(columns, axis=1)

@@ -2,14 +2,18 @@
 
 import dataclasses
 import enum
+import importlib
 import math
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxcheck import _text
+from jaxcheck import _html, _text
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
 
@@ -163,6 +167,30 @@ class Report:
 
     __repr__ = __str__
 
+    def _repr_html_(self) -> str:
+        return _html.render(self)
+
+    def plot(self, leaf: str | None = None) -> "Figure":
+        """Draw a leaf's error against the step, its gradient against the differences, and a map.
+
+        A panel that the check has no data for is left out, and the caption says why.
+
+        Args:
+            leaf: The `name` or `path` of a leaf. By default, the worst.
+
+        Returns:
+            A matplotlib figure, of which pyplot knows nothing. Call its `savefig`, or make it the
+            last line of a notebook cell.
+
+        Raises:
+            ImportError: If matplotlib is not installed.
+            UsageError: If there is no such leaf.
+        """
+        require_matplotlib()
+        from jaxcheck import _plot
+
+        return _plot.draw(self, leaf)
+
     def to_dict(self) -> dict[str, Any]:
         """The report as strict JSON data, without the `analytic` and `numeric` arrays."""
         summary = {"format_version": FORMAT_VERSION, "verdict": str(self.verdict), "ok": self.ok}
@@ -183,6 +211,15 @@ class Estimate:
 
     value: tuple[Any, ...]
     error: tuple[Any, ...]
+
+
+def require_matplotlib() -> None:
+    """It is optional, so the modules that draw are imported only after this."""
+    try:
+        importlib.import_module("matplotlib")
+    except ModuleNotFoundError as error:
+        message = "plot() needs matplotlib. Install it with: pip install matplotlib"
+        raise ModuleNotFoundError(message, name=error.name) from error
 
 
 def jsonable(value: Any) -> Any:

@@ -4,14 +4,17 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxcheck import _text
+from jaxcheck import _html, _text
 from jaxcheck._errors import UsageError
-from jaxcheck._report import FORMAT_VERSION, Report, Verdict, gravest, jsonable
+from jaxcheck._report import FORMAT_VERSION, Report, Verdict, gravest, jsonable, require_matplotlib
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -93,6 +96,22 @@ class Sweep:
         return _text.render_sweep(self)
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return _html.render_sweep(self)
+
+    def plot(self) -> "Figure":
+        """Draw the verdict and the error at each point, as a matplotlib figure.
+
+        For the details of one point, call `sweep.worst.plot()` or `sweep[i].plot()`.
+
+        Raises:
+            ImportError: If matplotlib is not installed.
+        """
+        require_matplotlib()
+        from jaxcheck import _plot_sweep
+
+        return _plot_sweep.draw(self)
 
     def to_dict(self) -> dict[str, Any]:
         """The sweep as strict JSON data, with the full report of the worst point."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import textwrap
+import unicodedata
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -17,10 +20,22 @@ MOST_CULPRITS = 3
 LONGEST_NAME = 60
 WIDTH = 96
 
+COLUMNS = ("leaf", "shape", "verdict", "max rel error", "resolution")
+# For HTML and plots. Each bears white text, and shows on a white page and on a black one.
+COLOURS = {
+    "nonfinite": "#8f4bd1",
+    "wrong": "#d1242f",
+    "stopped": "#bf3989",
+    "imprecise": "#b35900",
+    "inconclusive": "#6a737d",
+    "nonsmooth": "#1f6feb",
+    "pass": "#1f8040",
+}
+
 
 def render(report: Report) -> str:
     """The verdict, a table of the worst leaves, what is wrong with them, and why."""
-    ranked = sorted(report.leaves, key=_rank)
+    ranked = worst_first(report.leaves)
     flagged = [leaf for leaf in ranked if leaf.verdict != "pass"]
     blocks = [_headline(report), _table(ranked, len(flagged))]
     blocks += [_details(leaf) for leaf in flagged[:MOST_DETAILS]]
@@ -48,8 +63,9 @@ def sweep_headline(sweep: Sweep) -> str:
     points = count(len(sweep), "point")
     if sweep.verdict != "pass":
         points = f"{sweep.verdicts.count(sweep.verdict):,} of {points}"
-    error = _figure(sweep.mean_max_error, 1)
-    return f"{sweep.verdict}: {points} (mean of the largest errors {error}, seed {sweep.seed})"
+    mean = sweep.mean_max_error
+    error = f"mean of the largest errors {mean:.1e}, " if math.isfinite(mean) else ""
+    return f"{sweep.verdict}: {points} ({error}seed {sweep.seed})"
 
 
 def sweep_tally(sweep: Sweep) -> str:
@@ -65,6 +81,10 @@ def count(number: int, singular: str, plural: str = "") -> str:
 
 def subscript(index: tuple[int, ...]) -> str:
     return f"[{', '.join(map(str, index))}]" if index else ""
+
+
+def worst_first(leaves: Iterable[LeafReport]) -> list[LeafReport]:
+    return sorted(leaves, key=_rank)
 
 
 def _rank(leaf: LeafReport) -> tuple[int, float]:
@@ -83,25 +103,42 @@ def _headline(report: Report) -> str:
     facts.append(report.reference)
     if not report.ok and any(leaf.method != "values" for leaf in report.leaves):
         facts.append(f"seed {report.seed}")
-    return f"{report.verdict}: {leaves} ({', '.join(filter(None, facts))})"
+    known = ", ".join(filter(None, facts))
+    return f"{report.verdict}: {leaves}" + (f" ({known})" if known else "")
 
 
 def _table(ranked: list[LeafReport], flagged: int) -> str:
     shown = min(flagged, MOST_ROWS) or MOST_DETAILS
-    rows = [("leaf", "shape", "verdict", "max rel error", "resolution")]
-    for leaf in ranked[:shown]:
-        figures = _figure(leaf.max_rel_error, 1), _figure(leaf.resolution, 0)
-        rows.append((_name(leaf), str(leaf.shape), str(leaf.verdict), *figures))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    folded = [leaf.verdict for leaf in ranked[shown:]]
-    for verdict in dict.fromkeys(folded):
-        number = folded.count(verdict)
-        if verdict == "pass":
-            lines.append(count(number, "other leaf passes", "other leaves pass"))
-        else:
-            lines.append(f"{count(number, 'more leaf is', 'more leaves are')} {verdict}")
-    return "\n".join(f"  {line}" for line in lines)
+    rows = [COLUMNS, *map(cells, ranked[:shown])]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(_padded, row, widths)).rstrip() for row in rows]
+    return "\n".join(f"  {line}" for line in lines + folded(ranked[shown:]))
+
+
+def cells(leaf: LeafReport) -> tuple[str, ...]:
+    """A leaf's row of the table, in the order of `COLUMNS`."""
+    figures = _figure(leaf.max_rel_error, 1), _figure(leaf.resolution, 0)
+    return _name(leaf), str(leaf.shape), str(leaf.verdict), *figures
+
+
+def folded(leaves: list[LeafReport]) -> list[str]:
+    """A line for each verdict among the leaves that got no row."""
+    return [
+        count(number, "other leaf passes", "other leaves pass")
+        if verdict == "pass"
+        else f"{count(number, 'more leaf is', 'more leaves are')} {verdict}"
+        for verdict, number in collections.Counter(leaf.verdict for leaf in leaves).items()
+    ]
+
+
+def _width(text: str) -> int:
+    """Columns on a terminal, where a CJK character takes two and an accent none."""
+    spacing = (char for char in text if not unicodedata.combining(char))
+    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in spacing)
+
+
+def _padded(text: str, width: int) -> str:
+    return text + " " * (width - _width(text))
 
 
 def _figure(value: float, digits: int) -> str:
@@ -109,10 +146,15 @@ def _figure(value: float, digits: int) -> str:
 
 
 def _details(leaf: LeafReport) -> str:
+    return "\n".join(map(_paragraph, sentences(leaf)))
+
+
+def sentences(leaf: LeafReport) -> list[str]:
+    """What is the matter with a leaf, and its worst element."""
     lines = [f"{_name(leaf)} {leaf.explanation}"] if leaf.explanation else []
     if not leaf.ok:
         lines += [_element(leaf, mismatch) for mismatch in leaf.worst[:1]]
-    return "\n".join(map(_paragraph, lines))
+    return lines
 
 
 def _element(leaf: LeafReport, mismatch: Mismatch) -> str:
@@ -120,13 +162,18 @@ def _element(leaf: LeafReport, mismatch: Mismatch) -> str:
     place = ("Entry " if is_entry else _name(leaf)) + subscript(mismatch.index)
     if leaf.verdict == "nonfinite":
         return f"{place}: {mismatch.analytic:.5g}"
-    digits = 5
-    while digits < 15 and f"{mismatch.analytic:.{digits}g}" == f"{mismatch.numeric:.{digits}g}":
-        digits += 2
-    analytic, numeric = f"{mismatch.analytic:.{digits}g}", f"{mismatch.numeric:.{digits}g}"
+    analytic, numeric = told_apart(mismatch)
     if leaf.method == "values":
         return f"{place}: {analytic}, expected {numeric}"
     return f"{place}: gradient {analytic}, differences {numeric} ± {mismatch.error_bar:.0e}"
+
+
+def told_apart(mismatch: Mismatch) -> tuple[str, str]:
+    """The two values, with enough digits to show that they differ."""
+    digits = 5
+    while digits < 15 and f"{mismatch.analytic:.{digits}g}" == f"{mismatch.numeric:.{digits}g}":
+        digits += 2
+    return f"{mismatch.analytic:.{digits}g}", f"{mismatch.numeric:.{digits}g}"
 
 
 def _name(leaf: LeafReport) -> str:

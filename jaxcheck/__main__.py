@@ -1,0 +1,8 @@
+"""`python -m jaxcheck`."""
+
+import sys
+
+from jaxcheck._cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,198 @@
+"""The `jaxcheck` command. JAX is imported late, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.metadata
+import json
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import jaxcheck
+from jaxcheck import _cli_output, _cli_target, _html, _text
+from jaxcheck._cli_output import STDOUT, Destination
+from jaxcheck._errors import UsageError
+
+if TYPE_CHECKING:
+    from jaxcheck._report import Report
+    from jaxcheck._sweep_report import Sweep
+
+OK, FAILED, BAD_CALL, INTERRUPTED = 0, 1, 2, 130
+OPTIONS = (
+    "wrt",
+    "has_aux",
+    "method",
+    "modes",
+    "order",
+    "points",
+    "stop_gradient",
+    "rtol",
+    "atol",
+    "seed",
+)
+
+_EPILOG = """\
+example, for `jaxcheck model.py:case`:
+
+  def case():
+      return loss, (params, batch)
+
+exit status: 0 if the gradient is ok, 1 if the check failed, 2 if it could not be run."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    flags = argparse.Namespace(traceback=False)
+    try:
+        try:
+            _parse(argv, flags)
+        except SystemExit:  # After --help or --version.
+            return OK
+        return _run(flags, owns_process=argv is None)
+    except KeyboardInterrupt:
+        _complain("interrupted", flags.traceback)
+        return INTERRUPTED
+    except UsageError as error:
+        _complain(f"error: {error}", flags.traceback)
+    except Exception as error:  # Python's own status for it, 1, would read as a failed check.
+        _complain(f"error: {_cli_target.describe(error)}", flags.traceback)
+    finally:
+        _cli_output.settle()
+    return BAD_CALL
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See jaxcheck --help.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="jaxcheck",
+        usage="%(prog)s TARGET [options]",
+        description="Check the gradient of a JAX function against finite differences.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # A later flag could make an abbreviation ambiguous.
+    )
+    add = parser.add_argument
+    add(
+        "target",
+        nargs="?",
+        metavar="TARGET",
+        help="path/to/file.py:name or package.module:name, where name() returns (f, args)",
+    )
+    add("--version", action="version", version=f"jaxcheck {_version()}")
+    add("--hunt", action="store_true", help="look for a point where the gradient fails")
+    add("--x64", action="store_true", help="enable float64 in JAX before TARGET is imported")
+
+    add = parser.add_argument_group("options of the check").add_argument
+    add(
+        "--wrt",
+        action="append",
+        type=_selector,
+        metavar="LEAF",
+        help="an argument's position, a leaf's name or a glob; may be repeated (default: all)",
+    )
+    add("--has-aux", action="store_true", default=None, help="f returns (output, aux)")
+    add(
+        "--method",
+        choices=("auto", "coordinates", "directions"),
+        help="every element, or a few random directions in each leaf (default: auto)",
+    )
+    add("--modes", type=_modes, metavar="MODES", help="rev, fwd or rev,fwd (default: rev)")
+    add("--order", type=int, metavar="N", help="the highest derivative to check (default: 1)")
+    add("--points", type=int, metavar="N", help="points to check, or with --hunt, the most to try")
+    add(
+        "--stop-gradient",
+        choices=("report", "freeze"),
+        help="freeze accepts stop_gradient as deliberate (default: report)",
+    )
+    add("--rtol", type=float, metavar="X", help="relative tolerance (default: automatic)")
+    add("--atol", type=float, metavar="X", help="absolute tolerance (default: automatic)")
+    add("--seed", type=int, metavar="N", help="seeds every random choice (default: 0)")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--json", nargs="?", const=STDOUT, metavar="PATH", help="write JSON; alone or -, to stdout")
+    add("--html", metavar="PATH", help="write a self-contained page; with -, to stdout")
+    add("--traceback", action="store_true", help="show the traceback of an error")
+    return parser
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("jaxcheck")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed, so its version is unknown)"
+
+
+def _selector(text: str) -> int | str:
+    return int(text) if text.removeprefix("-").isdecimal() else text
+
+
+def _modes(text: str) -> tuple[str, ...]:
+    return tuple(mode.strip() for mode in text.split(","))
+
+
+def _parse(argv: Sequence[str] | None, flags: argparse.Namespace) -> None:
+    parser = _parser()
+    parser.parse_args(argv, flags)
+    if flags.target is None and _cli_target.looks_like_one(flags.json or ""):
+        flags.target, flags.json = flags.json, STDOUT  # As in `jaxcheck --json model.py:case`.
+    if flags.target is None:
+        parser.error("Name what to check, as path/to/file.py:name or package.module:name")
+
+
+def _options(flags: argparse.Namespace) -> dict[str, Any]:
+    """Only those that were given, so that each default has one home."""
+    return {name: value for name in OPTIONS if (value := getattr(flags, name)) is not None}
+
+
+def _run(flags: argparse.Namespace, *, owns_process: bool) -> int:
+    target = _cli_target.parse(flags.target)
+    paths = {"--json": flags.json, "--html": flags.html}
+    outputs = {flag: Destination(flag, path) for flag, path in paths.items() if path is not None}
+    _cli_output.require_distinct(list(outputs.values()), target.file)
+    is_piped = any(output.is_stdout for output in outputs.values())
+    if flags.x64:
+        _enable_x64()
+    with _cli_output.stdout_reserved(owns_process) if is_piped else contextlib.nullcontext():
+        result, text = _check(target, flags)
+    if not is_piped:
+        _cli_output.show(text, result.verdict)
+    if output := outputs.get("--json"):
+        output.write(json.dumps(result.to_dict(), indent=2, allow_nan=False) + "\n")
+    if output := outputs.get("--html"):
+        output.write(_html.page(result._repr_html_(), f"{result.verdict}: {flags.target}"))
+    return OK if result.ok else FAILED
+
+
+def _check(target: _cli_target.Target, flags: argparse.Namespace) -> tuple[Report | Sweep, str]:
+    with _cli_target.loaded(target) as (f, args), _cli_target.blaming("The check"):
+        entry = jaxcheck.hunt if flags.hunt else jaxcheck.check
+        result = entry(f, *args, **_options(flags))
+        if not isinstance(result, jaxcheck.Report) and (flags.json or flags.html):
+            _ = result.worst  # Made on demand, by running the user's code, which may print.
+        text = str(result)
+        importlib.import_module("jax").effects_barrier()  # jax.debug.print may lag behind.
+    return result, text
+
+
+def _enable_x64() -> None:
+    if jax := sys.modules.get("jax"):
+        jax.config.update("jax_enable_x64", True)
+    else:  # The target may set variables of its own before it imports JAX.
+        os.environ["JAX_ENABLE_X64"] = "1"
+
+
+def _complain(message: str, with_traceback: bool) -> None:
+    if sys.stderr is None:
+        return
+    with contextlib.suppress(OSError, ValueError):  # With stderr gone, the status must do.
+        if with_traceback:
+            traceback.print_exc()
+        print(f"jaxcheck: {_text._printable(message)}", file=sys.stderr)

@@ -14,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.textpath import text_to_path
 from numpy.typing import ArrayLike, NDArray
 
 from jaxcheck import _text
@@ -22,8 +23,10 @@ from jaxcheck import _text
 MOST_EXPONENT = 280
 # Beyond this many markers, a vector file is smaller with a bitmap of them.
 MOST_VECTOR_MARKERS = 2000
-# In inches. A character is taken as wider than the mean, so that a line of digits fits too.
-MARGIN, LINE_HEIGHT, CHARACTER_WIDTH = 0.12, 0.2, 0.08
+# In inches. The width of a character is a first guess at how many fit a line.
+MARGIN, LINE_HEIGHT, CHARACTER_WIDTH = 0.12, 0.2, 0.072
+# Of one paragraph of the caption; the printed report has the rest.
+MOST_LINES = 4
 # Sizes are fixed, since the layout is: a style with large fonts would leave the panels no room.
 SMALL, NORMAL, LARGE = 8.5, 9.5, 10.5
 GREY = "#808080"
@@ -42,8 +45,9 @@ def new(width: float, height: float, verdict: str, headline: str, caption: Seque
     """A figure with words at the top, and `height` inches below them for panels."""
     texts = [_drawable(_text._printable(text)) for text in (headline, *caption)]
     families = list(dict.fromkeys(family for _, needed in texts for family in needed))
-    title, *rest = (_wrapped(text, width - 2 * MARGIN) for text, _ in texts)
-    lines = [line for paragraph in rest for line in paragraph]
+    room = width - 4 * MARGIN  # With some to spare, since hinting widens text.
+    title = _wrapped(texts[0][0], families, LARGE, room)
+    lines = [line for text, _ in texts[1:] for line in _wrapped(text, families, NORMAL, room)]
     header = 2.5 * MARGIN + LINE_HEIGHT * (len(title) + len(lines))
     total = height + header
     figure = Picture(figsize=(width, total))
@@ -60,11 +64,16 @@ def new(width: float, height: float, verdict: str, headline: str, caption: Seque
     return figure
 
 
-def _wrapped(text: str, inches: float) -> list[str]:
-    if not text:
-        return []
-    columns = inches / CHARACTER_WIDTH * min(len(text) / _text._width(text), 1)
-    return textwrap.wrap(text, int(columns), max_lines=4, placeholder=" ...")
+def _wrapped(text: str, families: list[str], size: float, inches: float) -> list[str]:
+    """matplotlib can wrap text too, but it then reads dollar signs as TeX."""
+    font = font_manager.FontProperties(family=families, size=size)
+    columns = int(inches / CHARACTER_WIDTH)
+    while True:
+        lines = textwrap.wrap(text, columns, max_lines=MOST_LINES, placeholder=" ...")
+        sizes = (text_to_path.get_text_width_height_descent(line, font, False) for line in lines)
+        if all(points <= 72 * inches for points, _, _ in sizes):
+            return lines
+        columns = int(0.9 * columns)
 
 
 def _drawable(text: str) -> tuple[str, list[str]]:
@@ -102,7 +111,7 @@ def _family_with(char: str) -> str | None:
 
 
 def label(axes: Axes, title: str, x: str, y: str) -> None:
-    axes.set_title(title, size=LARGE, usetex=False)
+    axes.set_title(title, size=LARGE, usetex=False, pad=13)  # Above an axis's power of ten.
     axes.set_xlabel(x, size=NORMAL, usetex=False)
     axes.set_ylabel(y, size=NORMAL, usetex=False)
     axes.tick_params(labelsize=SMALL)

@@ -32,7 +32,7 @@ def why_not(leaf: LeafReport) -> str | None:
     if (leaf.analytic is not None and leaf.numeric is not None) or _faulty(leaf):
         return None
     if leaf.method == "directions" and leaf.verdict != "nonfinite":
-        return "A map needs every element: check with method='coordinates'."
+        return "There is no map, since the leaf was checked along directions, not by coordinates."
     return ""
 
 

@@ -206,6 +206,11 @@ def test_names_stay_text(name):
     assert literal in shown or ascii(name)[1:-1] in shown
 
 
+def test_a_long_name_stays_inside_the_figure():
+    figure = compare_gradients({"W" * 300: 1.0}, {"W" * 300: 2.0}).plot()
+    assert all(text.get_window_extent().x1 < figure.bbox.x1 for text in figure.texts)
+
+
 def test_another_font_supplies_a_missing_character():
     name = "\N{SCRIPT SMALL G}"  # matplotlib ships it in STIX, and not in DejaVu Sans.
     assert name in words(drawn(compare_gradients({name: 1.0}, {name: 2.0})))

@@ -7,11 +7,13 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import jaxcheck
 from jaxcheck import _cli_target
 from jaxcheck._cli import main
+from jaxcheck._sweep_report import Sweep
 
 ROOT = pathlib.Path(__file__).parents[1]
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
@@ -124,6 +126,18 @@ def test_hunt(run):
     assert "nonfinite" in pathlib.Path("hunt.html").read_text()
     status, out, _ = run("model.py:good", "--hunt", "--points", "20")
     assert status == 0 and out.startswith("pass: ")
+
+
+def test_a_report_made_on_demand_cannot_print_into_the_json(run, monkeypatch):
+    def explain(index):
+        print("from f")
+        return jaxcheck.compare_gradients(1.0, 1.0)
+
+    sweep = Sweep((jaxcheck.Verdict.PASS,), np.zeros(1), (), (), 0, 0, explain)
+    monkeypatch.setattr(jaxcheck, "hunt", lambda f, *args: sweep, raising=False)
+    status, out, err = run("model.py:good", "--hunt", "--json", "--html", "r.html")
+    assert (status, json.loads(out)["verdicts"], err) == (0, ["pass"], "from f\n")
+    assert "1 point" in pathlib.Path("r.html").read_text()
 
 
 def test_points(run, refused):

@@ -1,18 +1,23 @@
 """Check the gradient of any JAX function, with no tuning."""
 
-from jaxcheck._arrays import compare_gradients
-from jaxcheck._check import Checker, assert_grads, check
-from jaxcheck._compare import compare
-from jaxcheck._dense import check_hessian, check_jacobian
-from jaxcheck._dropin import check_grads
-from jaxcheck._errors import GradientError, UsageError
-from jaxcheck._hunt import hunt
-from jaxcheck._numerical import numerical_grad
-from jaxcheck._options import Options
-from jaxcheck._report import Culprit, Estimate, LeafReport, Mismatch, Report, Verdict
-from jaxcheck._rules import check_rules
-from jaxcheck._sweep import sweep
-from jaxcheck._sweep_report import Sweep
+import importlib as _importlib
+import typing as _typing
+
+if _typing.TYPE_CHECKING:
+    from jaxcheck._arrays import compare_gradients
+    from jaxcheck._check import Checker, assert_grads, check
+    from jaxcheck._compare import compare
+    from jaxcheck._dense import check_hessian, check_jacobian
+    from jaxcheck._dropin import check_grads
+    from jaxcheck._errors import GradientError, UsageError
+    from jaxcheck._hunt import hunt
+    from jaxcheck._numerical import numerical_grad
+    from jaxcheck._options import Options
+    from jaxcheck._report import Culprit, Estimate, LeafReport, Mismatch, Report, Verdict
+    from jaxcheck._rules import check_rules
+    from jaxcheck._sweep import sweep
+    from jaxcheck._sweep_report import Sweep
+    from jaxcheck._watch import watch
 
 __all__ = [
     "Checker",
@@ -37,4 +42,36 @@ __all__ = [
     "hunt",
     "numerical_grad",
     "sweep",
+    "watch",
 ]
+
+# Each name is imported on first use: pytest loads the plugin in every run, and must not load JAX.
+_NAMES_BY_MODULE = {
+    "_arrays": "compare_gradients",
+    "_check": "Checker assert_grads check",
+    "_compare": "compare",
+    "_dense": "check_hessian check_jacobian",
+    "_dropin": "check_grads",
+    "_errors": "GradientError UsageError",
+    "_hunt": "hunt",
+    "_numerical": "numerical_grad",
+    "_options": "Options",
+    "_report": "Culprit Estimate LeafReport Mismatch Report Verdict",
+    "_rules": "check_rules",
+    "_sweep": "sweep",
+    "_sweep_report": "Sweep",
+    "_watch": "watch",
+}
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names.split():
+                globals()[name] = getattr(_importlib.import_module(f"jaxcheck.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'jaxcheck' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

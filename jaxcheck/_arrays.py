@@ -8,12 +8,14 @@ import numpy as np
 
 from jaxcheck import _leaves, _summary
 from jaxcheck._errors import UsageError
+from jaxcheck._harness import entry_point
 from jaxcheck._leaves import Item
 from jaxcheck._options import Options
 from jaxcheck._program import as_wide
 from jaxcheck._report import LeafReport, Report, Verdict
 
 
+@entry_point
 def compare_gradients(
     analytic: Any, numeric: Any, *, rtol: float = 1e-5, atol: float = 0.0
 ) -> Report:

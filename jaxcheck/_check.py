@@ -7,6 +7,7 @@ from typing import Any, Unpack
 from jaxcheck._arguments import Arguments
 from jaxcheck._derivative import Given
 from jaxcheck._errors import GradientError, UsageError
+from jaxcheck._harness import entry_point
 from jaxcheck._modes import Compositions
 from jaxcheck._options import OptionKeywords, Options, parse_options
 from jaxcheck._report import Report
@@ -46,6 +47,7 @@ class Checker:
             self._compositions.session.traced(arguments)
         self._sweeper = Sweeper(f, self._compositions, parsed)
 
+    @entry_point
     def __call__(self, *args: Any) -> Report:
         with environment(self._options):
             arguments = self._compositions.session.arguments(args)
@@ -53,6 +55,7 @@ class Checker:
             return with_nearby(report, self._sweeper, arguments, self._options)
 
 
+@entry_point
 def check(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords]) -> Report:
     """Check the gradient of `f` at `args` against finite differences.
 

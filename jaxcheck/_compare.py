@@ -10,6 +10,7 @@ from jaxcheck import _cotangent, _patterns, _rounding, _summary, _tolerance
 from jaxcheck._blame.diagnose import diagnose
 from jaxcheck._errors import UsageError
 from jaxcheck._examine import SECOND_WEIGHT, Examination, examine_site
+from jaxcheck._harness import entry_point
 from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._judge import nearby_sites
 from jaxcheck._leaves import Leaf
@@ -24,6 +25,7 @@ from jaxcheck._sizes import largest
 CANCELLED = 1e-13
 
 
+@entry_point
 def compare(
     f: Callable[..., Any],
     reference: Callable[..., Any],

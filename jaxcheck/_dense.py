@@ -14,6 +14,7 @@ from jaxcheck._call import FlatCall
 from jaxcheck._derivative import Absent, Derivative, Given, Reverse
 from jaxcheck._errors import UsageError
 from jaxcheck._examine import Examination, examine_site
+from jaxcheck._harness import entry_point
 from jaxcheck._leaves import Leaf
 from jaxcheck._options import OptionKeywords, Options, parse_options
 from jaxcheck._program import Program
@@ -27,6 +28,7 @@ MOST_ENTRIES, MOST_ROWS = 1_000_000, 10_000
 _UNUSED = ("cotangent", "method", "modes", "order", "points")
 
 
+@entry_point
 def check_jacobian(
     f: Callable[..., Any],
     /,
@@ -55,6 +57,7 @@ def check_jacobian(
         return _check_rows(session, session.arguments(args), parsed, "Jacobian")[0]
 
 
+@entry_point
 def check_hessian(
     f: Callable[..., Any],
     /,

@@ -4,15 +4,16 @@ import dataclasses
 
 import numpy as np
 
-from jaxcheck import _ladder, _slopes, _survey, _tolerance
+from jaxcheck import _ladder, _pursuit, _slopes, _tolerance
 from jaxcheck._draws import Purpose, random_direction
 from jaxcheck._ladder import Flags
 from jaxcheck._leaves import Floats
 from jaxcheck._program import FLOAT64
+from jaxcheck._pursuit import BLUNT_STEP
 from jaxcheck._site import Site
 from jaxcheck._sizes import largest
 from jaxcheck._slopes import Recipe, Slopes
-from jaxcheck._survey import BLUNT_STEP, Survey
+from jaxcheck._survey import Survey
 
 # Another leaf's step will do if it resolves this share of the slope, and the one-sided slopes
 # differ by no more than this share.
@@ -57,7 +58,7 @@ def survey(site: Site, leaf: int, *, relative: bool) -> Survey:
     if not _settled_without_pilot(site, survey):
         survey.slopes[:1], survey.recipe = _slopes.by_pilots(site, lines[0])
         _step_along(site, survey, range(1, count))
-        _survey.pursue(site, survey)
+        _pursuit.pursue(site, survey)
         site.lessons.faults += bool(survey.wrong.any())
         if survey.slopes.error[0] < BLUNT_STEP * survey.scale:
             site.lessons.step = survey.recipe.step

@@ -11,10 +11,10 @@ from jaxcheck._freeze import Freezer
 from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._judge import Finding
 from jaxcheck._options import Options
-from jaxcheck._program import Arrays, Program, Pullback, ReplayError
+from jaxcheck._program import FLOAT64, Arrays, Program, Pullback, ReplayError
 from jaxcheck._report import Verdict
 from jaxcheck._site import Site
-from jaxcheck._sizes import PerPoint, largest, peak
+from jaxcheck._sizes import PerPoint, largest, peak, spread_of
 
 # A rule must be linear in its cotangent. A power of two keeps a linear one exact to the last bit,
 # and the sign shows a rule that clips the cotangent or takes its absolute value.
@@ -149,7 +149,7 @@ def _judge_rounding(examination: Examination) -> None:
                 "An adaptive solver takes other steps in float64, which moves the gradient by "
                 "percents. Its tolerance, not rounding, limits the gradient."
             )
-        elif share and _is_exact(site, leaf, plain()):
+        elif share and _is_exact(site, leaf, plain()) and is_beyond_rounding(site, leaf):
             examination.miscompiled = True
             why = "The formula and a plain run are right; this is the gradient under jit."
             findings[leaf] = finding.ruled(Verdict.WRONG, why, shows_native=True)
@@ -163,6 +163,17 @@ def _is_exact(site: Site, leaf: int, run: Pullback) -> bool:
     wide = site.wide.gradients[leaf]
     allowed = _rounding.limit(site) / PLAIN_MARGIN * largest(wide)
     return bool(np.abs(run.gradients[leaf] - wide).max() <= allowed)
+
+
+def is_beyond_rounding(site: Site, leaf: int) -> bool:
+    """Whether the native gradient is off by more than any way of rounding could explain.
+
+    The compiler may round otherwise than a plain run, which is then right only by luck.
+    """
+    runs = site.program.dithered_gradients(site.point, site.cotangent, constants=False)
+    spread = spread_of([run.gradients[leaf]] for run in runs)[0]
+    noise = largest(spread) * site.program.precision.native_unit / epsilon(FLOAT64)
+    return largest(site.native.gradients[leaf] - site.wide.gradients[leaf]) > PLAIN_MARGIN * noise
 
 
 def _plain(site: Site) -> Pullback:

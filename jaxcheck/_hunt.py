@@ -1,5 +1,6 @@
 """The entry point `hunt`."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
@@ -9,6 +10,8 @@ import numpy as np
 from jaxcheck._arguments import Arguments
 from jaxcheck._check import prepare
 from jaxcheck._draws import Purpose
+from jaxcheck._harness import entry_point
+from jaxcheck._jaxpr import replay
 from jaxcheck._options import OptionKeywords, Options, parse_options
 from jaxcheck._ranks import Rank
 from jaxcheck._report import rank
@@ -22,10 +25,13 @@ from jaxcheck._sweeping.triage import Triage
 
 # By default a hunt tries this many points, or as many as take about this long or this much memory.
 MOST_POINTS, FEWEST_POINTS, HUNT_SECONDS, MOST_COORDINATES = 512, 16, 30.0, 2**27
+# Extreme inputs often keep a loop from ending. This limit holds if the example is within it.
+FEW_ITERATIONS = 2**12
 # The screen and a full check can differ on a borderline point, so this many are tried.
 MOST_CONFIRMATIONS = 8
 
 
+@entry_point
 def hunt(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords]) -> Sweep:
     """Look for a point at which the gradient of `f` fails, and make it as plain as possible.
 
@@ -49,9 +55,13 @@ def hunt(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords]
         nonfinite [0. 0.]
     """
     parsed = parse_options(options)
-    with environment(parsed):
-        compositions, example = prepare(f, args, parsed, MOST_POINTS)
-        site = compositions.site(example)
+    with environment(parsed), contextlib.ExitStack() as limits:
+        for iterations in (FEW_ITERATIONS, replay.MOST_ITERATIONS):
+            limits.enter_context(replay.giving_up_after(iterations))
+            compositions, example = prepare(f, args, parsed, MOST_POINTS)
+            site = compositions.site(example)
+            if all(np.isfinite(x).all() for x in (*site.wide.outputs, *site.wide.gradients)):
+                break
         coordinates = sum(x.size for x in site.point.values)
         seconds = sum(site.evaluations) * site.program.seconds
         affordable = int(min(HUNT_SECONDS / max(seconds, 1e-9), MOST_COORDINATES / coordinates))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcheck import _bisect, _directions, _slopes, _survey, _weighing
+from jaxcheck import _bisect, _directions, _pursuit, _slopes, _weighing
 from jaxcheck._draws import Purpose, random_weights
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._jaxpr.structure import epsilon
@@ -116,7 +116,7 @@ def _judge_here(site: Site, leaf: int, *, excuse_kinks: bool) -> Finding:
             "has a gradient that is finite only thanks to rounding. Try another point.",
         )
     if site.methods[leaf] == "coordinates":
-        survey = _survey.of_coordinates(site, leaf)
+        survey = _pursuit.of_coordinates(site, leaf)
         return _weigh(Finding(leaf, Verdict.PASS, site, survey, survey), excuse_kinks)
     for relative in (False, True):
         survey = _directions.survey(site, leaf, relative=relative)
@@ -134,7 +134,7 @@ def _trace_to_elements(site: Site, survey: Survey) -> Survey | None:
     line = survey.line(int(survey.worst_first(is_gap)[0]))
     suits = line is survey.lines[0] or site.is_costly
     recipe = survey.recipe if suits else _slopes.by_pilots(site, line)[1]
-    return _survey.of_coordinates(site, survey.leaf, _bisect.suspects(site, line, recipe))
+    return _pursuit.of_coordinates(site, survey.leaf, _bisect.suspects(site, line, recipe))
 
 
 def _weigh(finding: Finding, excuse_kinks: bool) -> Finding:

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypedDict
 import jax
 import numpy as np
 
+from jaxcheck import _harness
 from jaxcheck._errors import UsageError
 
 Method = Literal["auto", "coordinates", "directions"]
@@ -147,7 +148,7 @@ def parse_options(
                 f"Unknown option {name!r}.{suggest(name, known)} "
                 f"To pass it to your function, write kwargs={{{name!r}: ...}}."
             )
-    return Options(**keywords)
+    return Options(**{"seed": _harness.current.seed, **keywords})
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

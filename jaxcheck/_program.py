@@ -98,6 +98,7 @@ class Program(abc.ABC):
     Attributes:
         seconds: A rough, repeatable estimate of the time of one evaluation.
         is_large: Whether one evaluation is enough to keep the device busy.
+        is_elementwise: Whether each element of a leaf is known to move one element of an output.
         unused: Leaves on which no output can depend.
         rule_free: Leaves whose gradient is known to come from JAX's own rules alone.
     """
@@ -110,6 +111,7 @@ class Program(abc.ABC):
     notes: list[str]
     is_traced: bool = False
     is_large: bool = False
+    is_elementwise: bool = False
     unused: frozenset[int] = frozenset()
     rule_free: frozenset[int] = frozenset()
 
@@ -133,8 +135,10 @@ class Program(abc.ABC):
         """The outputs as `jax.jit(f)` gives them, where there is reason to doubt those."""
         return None
 
-    def dithered_gradients(self, point: Point, cotangent: Arrays) -> Iterator[Pullback]:
-        """The wide gradient under several different roundings, if those can be had."""
+    def dithered_gradients(
+        self, point: Point, cotangent: Arrays, *, constants: bool = True
+    ) -> Iterator[Pullback]:
+        """The wide gradient under other roundings of its results, and perhaps of its constants."""
         return iter(())
 
     def dithered_outputs(self, point: Point) -> list[Arrays]:

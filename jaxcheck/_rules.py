@@ -7,11 +7,13 @@ from typing import Any, Unpack
 from jaxcheck import _summary
 from jaxcheck._blame import diagnose, rules
 from jaxcheck._errors import UsageError, one_line
+from jaxcheck._harness import entry_point
 from jaxcheck._options import OptionKeywords, parse_options
 from jaxcheck._report import Report, rank
 from jaxcheck._session import Session, environment
 
 
+@entry_point
 def check_rules(
     f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords]
 ) -> dict[str, Report]:

@@ -146,6 +146,12 @@ class Site:
             runs = self._nudged(4 * epsilon(self.program.precision.formula))
         return spread_of(run.gradients for run in runs)
 
+    def roughness(self, leaf: int, nudge: float) -> Floats:
+        """Like `sensitivity`, but among the nudged points alone: this one may be a special case."""
+        if nudge not in self._roughnesses:
+            self._roughnesses[nudge] = spread_of(run.gradients for run in self._nudged(nudge))
+        return self._roughnesses[nudge][leaf]
+
     def sensitivity(self, leaf: int, nudge: float) -> Floats:
         """How far a leaf's wide gradient moves when all inputs move by a relative `nudge`."""
         if nudge not in self._sensitivities:
@@ -194,6 +200,10 @@ class Site:
 
     @functools.cached_property
     def _sensitivities(self) -> dict[float, list[Floats]]:
+        return {}
+
+    @functools.cached_property
+    def _roughnesses(self) -> dict[float, list[Floats]]:
         return {}
 
     def _nudged(self, nudge: float) -> Iterator[Pullback]:

@@ -27,6 +27,8 @@ SHORTEST_STEP_FROM_ZERO, FEWEST_ULPS = 1e-30, 4
 MOST_RUNGS = 160
 # Detail finer than the noise is invisible, so no slope is known better than noise over this reach.
 REACH = 0.1
+# A slope this many times its error bar is clearly measured.
+CLEAR = 10
 # Long steps that agree to this relative error are a serious rival to the short ones.
 RIVAL_SHARPNESS = 1e-2
 # Other lines may be this much noisier or more curved than the pilots, and not become suspects.
@@ -52,6 +54,7 @@ class Slopes:
 
     Attributes:
         doubt: A wider error bar, which a gradient must leave before it is called wrong.
+        reach: The longest step that says anything about it.
         rival: A slope that long steps agree on, though short ones do not; else NaN.
         variation: The largest change of the function within the line's own scale.
         depth: How hard it was looked at: one step, a ladder, or the full ladder.
@@ -61,6 +64,7 @@ class Slopes:
     value: Floats
     error: Floats
     doubt: Floats
+    reach: Floats
     kink: Flags
     rival: Floats
     rival_error: Floats
@@ -80,6 +84,7 @@ class Slopes:
             value=filled(np.nan),
             error=filled(np.inf),
             doubt=filled(0.0),
+            reach=filled(np.inf),
             kink=np.zeros(count, bool),
             rival=filled(np.nan),
             rival_error=filled(np.inf),
@@ -191,7 +196,8 @@ def _climb(
     slopes = Slopes(
         value=reading.slope,
         error=error,
-        doubt=np.where(np.abs(reading.slope) > 10 * error, 0, floor / lines.scales),
+        doubt=np.where(np.abs(reading.slope) > CLEAR * error, 0, floor / lines.scales),
+        reach=REACH * np.maximum(lines.scales, 1),
         kink=reading.kink,
         rival=np.where(has_rival, reading.rival, np.nan),
         rival_error=reading.rival_error,

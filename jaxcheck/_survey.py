@@ -1,30 +1,17 @@
-"""Comparing one leaf's gradient with measured slopes, spending effort only on the suspects."""
+"""One leaf's gradient beside the measured slopes."""
 
 import dataclasses
 
 import numpy as np
 
-from jaxcheck import _slopes, _tolerance
-from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._ladder import Flags
 from jaxcheck._leaves import Floats
 from jaxcheck._lines import Lines
-from jaxcheck._program import FLOAT64, Indices
-from jaxcheck._site import LADDER_EVALUATIONS, PILOTS, Site
+from jaxcheck._program import Indices
+from jaxcheck._site import Site
 from jaxcheck._sizes import PerPoint, norm, peak
 from jaxcheck._slopes import Recipe, Slopes
 
-# Every coordinate gets a ladder if that takes no longer than this, and every suspect likewise.
-ALL_LADDERS_SECONDS, ALL_SUSPECTS_SECONDS, LEAST_SECONDS = 0.03, 0.5, 1e-6
-# Error bars above these shares of the leaf's largest slope are worth a closer look.
-BLUNT_STEP, BLUNT_LADDER = 1e-5, 1e-7
-# A closer look that does not shrink an error bar this much is not worth repeating on others.
-WORTHWHILE_GAIN, KINK_CLEARED = 4, 100
-FIRST_SUSPECTS = 4
-# A formula is as noisy as the spread of a few dithered runs, and perhaps this much more.
-NOISE_MARGIN = 1.5
-# A gap this many times the native gradient's own error is not rounding, so needs no dithering.
-BEYOND_ROUNDING = 1e3
 # Errors of independent sign add up along a direction like a random walk, to within this factor.
 RANDOM_WALK = 3
 
@@ -94,6 +81,10 @@ class Survey:
         """How far errors of these sizes and of random signs may add up along each direction."""
         return np.stack([RANDOM_WALK * norm(errors * d) for d in _directions(self.lines)], -1)
 
+    def project(self, bounds: Floats) -> Floats:
+        """Turn bounds on the error of each coordinate into bounds along the lines."""
+        return self.along(bounds) if self.by_coordinate else self.spread(bounds)
+
     def line(self, row: int) -> Lines:
         return self.lines[row] if len(self.lines) > 1 else self.lines[0][[row]]
 
@@ -101,34 +92,6 @@ class Survey:
         rows = np.arange(len(self.analytic)) if among is None else np.flatnonzero(among)
         gaps, mismatched = np.nan_to_num(self.gaps[rows]), self.mismatched[rows]
         return rows[np.lexsort((-gaps, self.slopes.kink[rows], ~mismatched))]
-
-
-def of_coordinates(site: Site, leaf: int, indices: Indices | None = None) -> Survey:
-    """Survey these coordinates of a leaf, or all of them."""
-    gradient = site.wide.gradients[leaf]
-    lines = _slopes.coordinates(
-        site, leaf, np.arange(gradient.size) if indices is None else indices
-    )
-    analytic = gradient[lines.starts]
-    if _affords(site, len(lines), ALL_LADDERS_SECONDS) or len(lines) <= PILOTS or site.options.step:
-        slopes = _slopes.by_ladder(site, lines)
-    else:
-        # Pilots span the steeper half of the leaf, since flat lines say little about steps.
-        ranks = np.linspace(len(lines) // 2, len(lines) - 1, PILOTS).astype(int)
-        pilots = np.argpartition(np.abs(analytic), ranks)[ranks]
-        piloted, recipe = _slopes.by_pilots(site, lines[pilots])
-        slopes = _slopes.by_one_step(site, lines, recipe)
-        slopes[pilots] = piloted
-    survey = Survey.of(site, [lines], slopes)
-    pursue(site, survey)
-    return survey
-
-
-def project(survey: Survey, bounds: Floats) -> Floats:
-    """Turn bounds on the error of each coordinate into bounds along the survey's lines."""
-    if survey.by_coordinate:
-        return survey.along(bounds)
-    return survey.spread(bounds)
 
 
 def _along(lines: list[Lines], gradient: Floats) -> Floats:
@@ -139,92 +102,3 @@ def _along(lines: list[Lines], gradient: Floats) -> Floats:
 
 def _directions(lines: list[Lines]) -> list[Floats]:
     return [line.direction for line in lines if line.direction is not None]
-
-
-def pursue(site: Site, survey: Survey) -> None:
-    """Look closer at suspects, worst first, until one is confirmed or none is left."""
-    leaf, slopes = survey.leaf, survey.slopes
-    tolerance = _tolerance.for_leaf(site, leaf)
-    batch, has_slack = FIRST_SUSPECTS, False
-    can_sharpen = np.array([True, True, False])  # By depth.
-    while True:
-        if survey.by_coordinate:
-            survey.tolerance = tolerance.of(slopes.value)
-        is_final = slopes.depth == Slopes.FULL_LADDER
-        if (survey.mismatched & is_final).any() and not has_slack:
-            has_slack = True
-            allow_for_rounding(site, survey)
-        if (survey.wrong & is_final).any():
-            # The rest only sharpen the description of the fault.
-            rest = np.flatnonzero(survey.mismatched & (slopes.depth == Slopes.ONE_STEP))
-            if not rest.size or not _affords(site, rest.size, ALL_SUSPECTS_SECONDS):
-                return
-            _deepen(site, survey, rest)
-            continue
-        unconfirmed_kinks = slopes.kink & (slopes.depth == Slopes.ONE_STEP)
-        if not (slopes.kink & is_final).any():
-            unconfirmed_kinks = slopes.kink
-        suspects = (survey.mismatched | unconfirmed_kinks | np.isinf(slopes.error)) & ~is_final
-        if suspects.any():
-            rows = survey.worst_first(suspects)
-            # The worst go all the way first: one confirmed fault settles the verdict.
-            _deepen(site, survey, rows[np.argsort(-slopes.depth[rows], kind="stable")][:batch])
-        else:
-            limits = np.array([BLUNT_STEP, BLUNT_LADDER, np.inf]) * survey.scale
-            blunt = (slopes.error > limits[slopes.depth]) & can_sharpen[slopes.depth] & ~slopes.kink
-            if not blunt.any():
-                return
-            rows = np.flatnonzero(blunt)
-            rows = rows[np.argsort(-slopes.error[rows], kind="stable")][:batch]
-            depths, before = slopes.depth[rows], slopes.error[rows]
-            _deepen(site, survey, rows)
-            gained = slopes.error[rows] * WORTHWHILE_GAIN < before
-            for depth in np.unique(depths):
-                can_sharpen[depth] = gained[depths == depth].any()
-        batch *= 2
-
-
-def _deepen(site: Site, survey: Survey, rows: Indices) -> None:
-    """Take each of these lines one depth further."""
-    slopes = survey.slopes
-    is_laddered = slopes.depth[rows] == Slopes.LADDER
-    for full, chosen in ((False, rows[~is_laddered]), (True, rows[is_laddered])):
-        groups = [chosen] if len(survey.lines) == 1 else list(chosen[:, None])
-        for group in filter(len, groups):
-            lines = survey.lines[0][group] if len(survey.lines) == 1 else survey.lines[group[0]]
-            measured = _slopes.by_ladder(site, lines, full=full)
-            slopes[group] = reconcile(slopes[group], measured) if full else measured
-
-
-def reconcile(usual: Slopes, full: Slopes) -> Slopes:
-    """The full ladder's result, except where it rests on extremely short steps alone."""
-    is_new_kink = full.kink & ~usual.kink & (usual.error < np.abs(usual.value))
-    full[is_new_kink] = usual[is_new_kink]
-    full.depth[:] = Slopes.FULL_LADDER
-    # A kink is cleared only by a much sharper slope, from steps that stop short of it.
-    full.kink |= usual.kink & ~(full.error * KINK_CLEARED < usual.error)
-    # Such steps may cast doubt on a clean slope, but are not trusted in its place.
-    is_overruled = np.abs(full.rival - usual.value) <= full.rival_error + usual.error
-    is_overruled &= np.isfinite(usual.error) & ~usual.kink
-    full.error += np.where(is_overruled, np.abs(full.rival - full.value), 0)
-    return full
-
-
-def allow_for_rounding(site: Site, survey: Survey) -> None:
-    """Measure how noisy the formula itself is, unless the mismatch is plainly beyond that."""
-    leaf, precision = survey.leaf, site.program.precision
-    wide = site.wide.gradients[leaf]
-    is_wanted = (survey.mismatched & (survey.slopes.depth == Slopes.FULL_LADDER)).any(-1)
-    if is_wanted.any() and precision.native != FLOAT64 and precision.formula == FLOAT64:
-        rounding = epsilon(precision.native) * peak(wide)
-        if leaf not in precision.iterative:  # There the native run may have taken other steps.
-            rounding += peak(site.native.gradients[leaf] - wide)
-        bounds = project(survey, np.broadcast_to(BEYOND_ROUNDING * rounding[..., None], wide.shape))
-        is_wanted &= ~((survey.gaps > bounds) & survey.mismatched).any(-1)
-    if is_wanted.any():
-        slack = project(survey, NOISE_MARGIN * site.formula_noise[leaf])
-        survey.slack = np.where(np.expand_dims(is_wanted, -1), slack, survey.slack)
-
-
-def _affords(site: Site, ladders: int, seconds: float) -> bool:
-    return ladders * LADDER_EVALUATIONS * max(site.program.seconds, LEAST_SECONDS) <= seconds

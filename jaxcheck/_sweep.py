@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 from jaxcheck import _leaves
 from jaxcheck._check import prepare
+from jaxcheck._harness import entry_point
 from jaxcheck._options import OptionKeywords, parse_options
 from jaxcheck._session import environment
 from jaxcheck._sweep_report import Sweep
@@ -12,6 +13,7 @@ from jaxcheck._sweeping.points import Batch
 from jaxcheck._sweeping.sweeper import Sweeper
 
 
+@entry_point
 def sweep(
     f: Callable[..., Any], /, *args: Any, in_axes: Any = 0, **options: Unpack[OptionKeywords]
 ) -> Sweep:

@@ -57,6 +57,7 @@ class TracedProgram(Program):
         )
         self._unshared = literals.unshared(trace.function, trace.pullback)
         self.seconds = self._cost_of(-1).seconds
+        self.is_elementwise = analysis.is_elementwise(trace.function, trace.dependence)
         self.unused = trace.leaves_in(~analysis.union(trace.dependence.outputs))
         if trace.derivative.is_autodiff:
             by_hand = filter(source.has_outside_rule, structure.walk(trace.function))
@@ -99,11 +100,14 @@ class TracedProgram(Program):
         held = self.trace.held(point)
         return BatchedProbe(self.batches, held, point.values, cotangent, evaluations)
 
-    def dithered_gradients(self, point: Point, cotangent: Arrays) -> Iterator[Pullback]:
+    def dithered_gradients(
+        self, point: Point, cotangent: Arrays, *, constants: bool = True
+    ) -> Iterator[Pullback]:
         inputs = [*self.wide_inputs(point), *cotangent]
+        dither = self._dither_pullback if constants or not self._unshared else self._dither_results
         for phase in DITHER_PHASES:
             with jax.enable_x64(True):
-                run = self.as_pullback(self._dither_pullback(phase, *inputs))
+                run = self.as_pullback(dither(phase, *inputs))
             yield run
 
     def dithered_outputs(self, point: Point) -> list[Arrays]:
@@ -217,6 +221,10 @@ class TracedProgram(Program):
     @functools.cached_property
     def _dither_pullback(self) -> Callable[..., list[Value]]:
         return self._compile(self.trace_dithered_pullback)
+
+    @functools.cached_property
+    def _dither_results(self) -> Callable[..., list[Value]]:
+        return self._compile(lambda phase, *xs: self._dither(self.trace.pullback, (), phase, xs))
 
     @functools.cached_property
     def _dither_function(self) -> Callable[..., list[Value]]:

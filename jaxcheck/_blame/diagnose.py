@@ -6,6 +6,7 @@ from jaxcheck._blame import nonfinite, operations, precision, rules, stops
 from jaxcheck._errors import one_line
 from jaxcheck._examine import Examination
 from jaxcheck._jaxpr import structure
+from jaxcheck._program import FLOAT64
 from jaxcheck._report import Culprit, Verdict
 from jaxcheck._sizes import largest
 from jaxcheck._traced import TracedProgram
@@ -58,7 +59,9 @@ def _wrong(examination: Examination) -> list[Culprit]:
     plain = site.program.plain(site.point, site.cotangent).gradients[leaf]
     slope = survey.along(plain)[row]
     noise = 100 * site.program.precision.native_unit * largest(plain)
-    if 10 * max(abs(slope - survey.slopes.value[row]), noise) < survey.gaps[row]:
+    # A narrow run can agree with the differences by underflow or luck, so it must be informative.
+    is_informative = site.program.precision.native == FLOAT64 or plain.any()
+    if is_informative and 10 * max(abs(slope - survey.slopes.value[row]), noise) < survey.gaps[row]:
         return [_compiler()]
     return operations.blame(findings[0])
 

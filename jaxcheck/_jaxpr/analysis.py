@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr import axes, structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr
 
 # Rough times on one CPU core. They only choose between methods that are all correct.
@@ -174,6 +174,14 @@ def _seconds(eqn: Equation) -> float:
         terms = 50 if name in _SLOW_PER_ELEMENT else 500
     touched = max(outputs, _elements(eqn.invars) if name.startswith("reduce") else 0)
     return (touched + 1) * SECONDS_PER_ELEMENT + outputs * terms * SECONDS_PER_MULTIPLY_ADD
+
+
+def is_elementwise(jaxpr: Jaxpr, dependence: Dependence) -> bool:
+    """Whether no operation on a checked leaf mixes its elements."""
+    return all(
+        eqn.primitive.name in axes.ELEMENTWISE or structure.as_call(eqn)
+        for eqn in filter(dependence.of, structure.walk(jaxpr))
+    )
 
 
 def leaves_in_solvers(jaxpr: Jaxpr, dependence: Dependence) -> int:

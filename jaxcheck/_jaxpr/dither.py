@@ -11,7 +11,8 @@ from jaxcheck._jaxpr.structure import Equation, Value
 from jaxcheck._jaxpr.widen import Widen
 
 # Operations whose result may dwarf, and so absorb, a small change of an input.
-_ABSORBING = frozenset({"add", "add_any", "sub", "exp", "cos", "cosh", "dot_general", "reduce_sum"})
+_ABSORBING = frozenset({"exp", "cos", "cosh", "dot_general", "reduce_sum"})
+_CANCELLING = frozenset({"add", "add_any", "sub"})
 _GOLDEN_RATIO = 0.618034
 
 
@@ -42,6 +43,9 @@ class Dither(Widen):
                 Widen.constant(self, atom.val, atom.aval) if structure.is_literal(atom) else value
                 for atom, value in zip(eqn.invars, inputs, strict=True)
             ]
+        if name in _CANCELLING:
+            # What is left of a cancellation is the rounding of its terms, as in 1 - tanh(x) ** 2.
+            inputs = [*self._shaken(inputs[:1], inputs[:1]), *inputs[1:]]
         if structure.bodies(eqn):  # A kernel or a reducer may not close over the phase.
             plain = Widen(enabled=self._enabled)
             outputs = plain.primitive(eqn, inputs)

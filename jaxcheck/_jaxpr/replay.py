@@ -1,15 +1,34 @@
 """Interpreters that run a jaxpr again, on arrays or under a new trace."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 
 from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
+
+# At a perturbed point a loop may never meet its condition, and compiled code cannot be
+# interrupted. So a replayed loop gives NaN after this many rounds.
+MOST_ITERATIONS = 2**20
+_most_iterations = contextvars.ContextVar("jaxcheck_iterations", default=MOST_ITERATIONS)
+
+
+@contextlib.contextmanager
+def giving_up_after(iterations: int) -> Iterator[None]:
+    """Another limit for the loops that are traced meanwhile."""
+    token = _most_iterations.set(iterations)
+    try:
+        yield
+    finally:
+        _most_iterations.reset(token)
 
 
 class Replay:
@@ -73,7 +92,14 @@ class DeepReplay(Replay):
     def loop(
         self, proceed: Callable[[Any], Value], step: Callable[[Any], Any], carry: list[Value]
     ) -> list[Value]:
-        return list(lax.while_loop(proceed, step, carry))
+        limit = _most_iterations.get()
+        count, carry = lax.while_loop(
+            lambda state: proceed(state[1]) & (state[0] < limit),
+            lambda state: (state[0] + 1, step(state[1])),
+            (np.int32(0), carry),
+        )
+        gave_up = count >= limit
+        return [jnp.where(gave_up, jnp.nan, x) if structure.is_inexact(x) else x for x in carry]
 
     def _as_function(self, jaxpr: Jaxpr) -> Callable[..., tuple[Value, ...]]:
         return lambda *args: tuple(self.run(jaxpr, args))
@@ -142,8 +168,10 @@ class AsWritten(Replay):
     _REWRITTEN = frozenset({"exp", "log", "sqrt", "rsqrt", "pow", "convert_element_type"})
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
-        outputs = structure.bind(eqn, inputs)
         name = eqn.primitive.name
+        if name == "while" or any(structure.holds(body, "while") for body in structure.bodies(eqn)):
+            return DeepReplay().equation(eqn, inputs)
+        outputs = structure.bind(eqn, inputs)
         shifts = name in ("add", "sub") and any(map(structure.is_literal, eqn.invars))
         if (shifts or name in self._REWRITTEN) and structure.is_inexact(eqn.outvars[0].aval):
             return list(lax.optimization_barrier(outputs))

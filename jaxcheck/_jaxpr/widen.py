@@ -13,9 +13,6 @@ from jaxcheck._jaxpr import pallas, source, structure
 from jaxcheck._jaxpr.replay import DeepReplay, placed
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 
-# A perturbed loop may never meet its condition, and compiled code cannot be interrupted.
-MOST_ITERATIONS = 2**20
-
 # Their results depend on the bits or on the dtype of their inputs.
 _ALWAYS_NARROW = frozenset({"bitcast_convert_type", "random_gamma", "rng_uniform", "ffi_call"})
 _DTYPE_PARAMETERS = ("new_dtype", "dtype", "preferred_element_type")
@@ -77,17 +74,6 @@ class Widen(DeepReplay):
         # Differences of a TF32 matmul would be a staircase.
         exact = {"precision": (lax.Precision.HIGHEST,) * 2} if name in structure.MATMULS else {}
         return self._narrowly(eqn, inputs, functools.partial(structure.bind, eqn, **exact))
-
-    def loop(
-        self, proceed: Callable[[Any], Value], step: Callable[[Any], Any], carry: list[Value]
-    ) -> list[Value]:
-        count, carry = lax.while_loop(
-            lambda state: proceed(state[1]) & (state[0] < MOST_ITERATIONS),
-            lambda state: (state[0] + 1, step(state[1])),
-            (np.int32(0), carry),
-        )
-        gave_up = count >= MOST_ITERATIONS
-        return [jnp.where(gave_up, jnp.nan, x) if structure.is_inexact(x) else x for x in carry]
 
     def _widely(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         name = eqn.primitive.name

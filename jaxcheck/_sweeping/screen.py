@@ -23,7 +23,7 @@ class Outcomes:
 
     Attributes:
         ranks: Of the verdicts, with a column for each leaf.
-        gaps: The largest absolute error of each leaf.
+        gaps: The largest absolute error of each leaf, times the `reach` of its element.
         errors: The largest relative error of each leaf.
         overflows: Whether the true gradient of each leaf is too large for its dtype.
         is_defined: Whether the function's value is finite.
@@ -70,6 +70,11 @@ class Judgement:
         self.ranks[rows], self.is_zero[rows] = other.ranks[among], other.is_zero[among]
         for name in ("analytic", "slopes", "tolerance", "slack"):
             getattr(self.survey, name)[rows] = getattr(other.survey, name)[among]
+
+
+def reach(values: Any) -> Floats:
+    """How far each element may be expected to move, so that small slopes at large ones count."""
+    return np.asarray(np.fmax(np.abs(values), 1.0))
 
 
 def screen(stack: Stack) -> Outcomes:
@@ -205,7 +210,8 @@ def _errors(stack: Stack, survey: Survey, is_ruined: Flags) -> tuple[Floats, Flo
         analytic = np.where(is_ruined[:, None], native, analytic)
     relative = relative_errors(analytic, slopes.value, np.maximum(slopes.error, survey.slack))
     gaps = np.where(slopes.kink, np.nan, np.abs(analytic - slopes.value))
-    is_known = np.isfinite(gaps)
+    is_known, reaches = np.isfinite(gaps), reach(stack.point.values[survey.leaf])
+    gaps *= reaches if survey.by_coordinate else peak(reaches)[:, None]
     errors = np.where(is_known.any(1), [peak(gaps), peak(np.where(is_known, relative, 0))], np.nan)
     return errors[0], errors[1]
 

@@ -13,10 +13,9 @@ import numpy as np
 from jaxcheck import _batching, _devices, _directions, _kernels, _progress
 from jaxcheck._arguments import Point
 from jaxcheck._compiling import compile_guarded
-from jaxcheck._jaxpr.replay import placed
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._jaxpr.structure import Value
-from jaxcheck._jaxpr.widen import Widen, run_widened, widened
+from jaxcheck._jaxpr.widen import run_widened
 from jaxcheck._leaves import Floats
 from jaxcheck._lines import Lines
 from jaxcheck._program import (
@@ -62,7 +61,7 @@ class StackedProgram(Program):
         )
         self.precision, self.seconds = single.precision, single.seconds
         self.unused, self.rule_free = single.unused, single.rule_free
-        self.notes = []
+        self.is_elementwise, self.notes = single.is_elementwise, []
         self._spread, self._sequential = single.batches.spread, False
         self._varies = [False] * len(single.trace.closure) + list(mapped)
         self._compiled: dict[str, Callable[..., Any]] = {}
@@ -83,7 +82,9 @@ class StackedProgram(Program):
         results = self._widely("wide", self.single.trace_wide, point, cotangent)
         return self.single.as_pullback(results)
 
-    def dithered_gradients(self, point: Point, cotangent: Arrays) -> Iterator[Pullback]:
+    def dithered_gradients(
+        self, point: Point, cotangent: Arrays, *, constants: bool = True
+    ) -> Iterator[Pullback]:
         function = self.single.trace_dithered_pullback
         for phase in DITHER_PHASES:
             yield self.single.as_pullback(self._widely("noise", function, point, cotangent, phase))
@@ -91,15 +92,6 @@ class StackedProgram(Program):
     def dithered_outputs(self, point: Point) -> list[Arrays]:
         function = self.single.trace_dithered_function
         return [as_wide(self._widely("dither", function, point, [], p)) for p in DITHER_PHASES]
-
-    def bounded_outputs(self, point: Point) -> Arrays:
-        """The outputs in the function's own dtypes, or NaN where one of its loops does not end."""
-        jaxpr = self.single.trace.function
-
-        def function(*inputs: Value) -> list[Value]:
-            return Widen(enabled=False).run(jaxpr, placed(jaxpr, list(map(widened, inputs))))
-
-        return self._widely("bounded", function, point, [])
 
     def probe(self, point: Point, cotangent: Arrays, evaluations: Sequence[int]) -> Probe:
         raise TypeError("A stack is measured through `changes`.")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxcheck import _directions, _ladder, _slopes, _survey, _tolerance
+from jaxcheck import _allowances, _directions, _ladder, _pursuit, _slopes, _tolerance
 from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._ladder import Flags
 from jaxcheck._leaves import Floats
@@ -57,11 +57,11 @@ def pursue(stack: Stack, survey: Survey) -> None:
     urgency = np.where(survey.mismatched, survey.gaps, -1.0 - slopes.kink)
     worst = np.argmax(np.where(suspects, urgency, -np.inf), axis=1)
     _climb(stack, survey, suspects & (np.arange(suspects.shape[1]) == worst[:, None]))
-    _survey.allow_for_rounding(stack, survey)
+    _allowances.allow_for_rounding(stack, survey)
     is_settled = (survey.wrong & (slopes.depth == Slopes.FULL_LADDER)).any(1, keepdims=True)
     is_open = _suspects(survey) & (slopes.depth == Slopes.ONE_STEP) & ~is_settled
     _climb(stack, survey, is_open)
-    _survey.allow_for_rounding(stack, survey)
+    _allowances.allow_for_rounding(stack, survey)
 
 
 def _suspects(survey: Survey) -> Flags:
@@ -77,7 +77,7 @@ def _climb(stack: Stack, survey: Survey, chosen: Flags) -> None:
     for full in (False, True):
         for lines, rows in _chosen_lines(stack, survey, chosen):
             measured = _slopes.by_ladder(stack, lines, full=full)
-            slopes[rows] = _survey.reconcile(slopes[rows], measured) if full else measured
+            slopes[rows] = _pursuit.reconcile(slopes[rows], measured) if full else measured
         _update_tolerance(stack, survey)
         chosen = chosen & _suspects(survey)
 

@@ -1,6 +1,5 @@
 """Taking any number of points through the screen, and the few that it leaves through a check."""
 
-import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,17 +11,18 @@ from jaxcheck import _cotangent, _devices, _progress
 from jaxcheck._errors import UsageError, one_line
 from jaxcheck._examine import UNDEFINED
 from jaxcheck._jaxpr import structure
-from jaxcheck._ladder import Flags
+from jaxcheck._leaves import Floats, Leaf
 from jaxcheck._modes import Composition, Compositions
 from jaxcheck._options import Options
 from jaxcheck._program import Indices, ReplayError
 from jaxcheck._ranks import VERDICTS, Rank, is_ok
-from jaxcheck._report import Report, rank
+from jaxcheck._report import LeafReport, Report, rank
 from jaxcheck._session import environment
 from jaxcheck._site import Site
+from jaxcheck._sizes import largest
 from jaxcheck._sweep_report import Sweep
 from jaxcheck._sweeping.points import Points
-from jaxcheck._sweeping.screen import Outcomes, screen
+from jaxcheck._sweeping.screen import Outcomes, reach, screen
 from jaxcheck._sweeping.stack import PointError, Stack, StackedProgram
 from jaxcheck._traced import TracedProgram
 
@@ -48,15 +48,11 @@ class Sweeper:
         self._splits = 0
 
     def outcomes(self, points: Points, *, made_up: bool = False) -> Outcomes:
-        """Judge every point. At those that we made up, `f` may well raise or never end."""
+        """Judge every point. At those that we made up, `f` may well raise."""
         outcomes = Outcomes.unsettled(len(points), len(points.values))
         self._raised, self._splits = [], 0
-        programs = self._stacked(points)
-        for rows in _parts(points):
-            if made_up and not (ends := self._ends(points, rows)).all():
-                outcomes.ranks[rows[~ends]] = Rank.NONFINITE
-                outcomes.is_defined[rows[~ends]], rows = False, rows[ends]
-            if programs and rows.size:
+        if programs := self._stacked(points):
+            for rows in _parts(points):
                 outcomes[rows] = self._screen(programs, points, rows)
         if (unusual := np.flatnonzero(outcomes.is_unusual)).size:
             # The compiler treats all points alike, so one full check speaks for the rest.
@@ -85,16 +81,6 @@ class Sweeper:
         verdicts, args = tuple(VERDICTS[n] for n in ranks.tolist()), tuple(points.call(worst)[0])
         notes = list(dict.fromkeys(notes))
         return Sweep(verdicts, errors, args, tuple(notes), self._options.seed, worst, explain)
-
-    def _ends(self, points: Points, rows: Indices) -> Flags:
-        """Whether the function's own loops end at each point. Compiled code cannot be stopped."""
-        ends = np.ones(len(rows), bool)
-        program = self._compositions.session.traced(points.example)
-        if not isinstance(program, str) and structure.holds(program.trace.function, "while"):
-            with contextlib.suppress(ReplayError):
-                for y in self._program((), program, points).bounded_outputs(points.stacked(rows)):
-                    ends &= np.isfinite(y.reshape(len(rows), -1)).all(1)
-        return ends
 
     def _stacked(self, points: Points) -> dict[Composition, StackedProgram] | None:
         """A program for each derivative under test, or None if points must go one at a time."""
@@ -175,7 +161,9 @@ class Sweeper:
         if leaves := report.leaves[:count]:
             others = min((rank(leaf.verdict) for leaf in report.leaves[count:]), default=Rank.PASS)
             outcomes.ranks[row] = [min(rank(leaf.verdict), others) for leaf in leaves]
-            outcomes.gaps[row] = [leaf.max_abs_error for leaf in leaves]
+            outcomes.gaps[row] = list(
+                map(_gap, leaves, points.example.leaves, points.stacked(row).values)
+            )
             outcomes.errors[row] = [leaf.max_rel_error for leaf in leaves]
             outcomes.is_defined[row] = not leaves[0].explanation.startswith(UNDEFINED)
 
@@ -191,6 +179,12 @@ class Sweeper:
             if len(self._raised) == 1:
                 self._notes.append(f"At some points {note}")
             return Report((), notes=(f"At this point {note}",), seed=self._options.seed)
+
+
+def _gap(found: LeafReport, leaf: Leaf, values: Floats) -> float:
+    if found.analytic is None or found.numeric is None:
+        return found.max_abs_error * largest(reach(values))
+    return largest((found.analytic - found.numeric) * reach(leaf.unflatten(values)))
 
 
 def _parts(points: Points) -> Iterator[Indices]:

@@ -4,14 +4,11 @@ import numpy as np
 
 from jaxcheck import _text
 from jaxcheck._ladder import Flags
-from jaxcheck._leaves import Floats
 from jaxcheck._ranks import Rank
-from jaxcheck._rounding import ROUNDINGS_FULL, ROUNDINGS_HALF
 from jaxcheck._site import Site
 from jaxcheck._sizes import peak
 from jaxcheck._sweeping.points import Points
-from jaxcheck._sweeping.screen import Outcomes
-from jaxcheck._tolerance import SINGLE_EPSILON
+from jaxcheck._sweeping.screen import Outcomes, reach
 
 
 class Triage:
@@ -19,14 +16,16 @@ class Triage:
 
     def __init__(self, example: Site) -> None:
         self._example = example
-        unit = example.program.precision.native_unit
-        # An error of a few roundings of that gradient is lost in any sum with it.
-        self._share = unit * (ROUNDINGS_FULL if unit <= SINGLE_EPSILON else ROUNDINGS_HALF)
+        # As `tanh` saturates, rounding takes all of a gradient that no longer matters. An error
+        # counts only if it would also take half the digits of the gradient at the example.
+        pairs = zip(example.wide.gradients, example.point.values, strict=True)
+        effects = np.array([peak(gradient * reach(x)) for gradient, x in pairs])
+        self._negligible = example.program.precision.native_unit**0.5 * effects
 
     def sort_out(self, points: Points, outcomes: Outcomes) -> tuple[Flags, list[str]]:
         """Which points count, and notes on the rest. Excused leaves become inconclusive."""
         ranks = outcomes.ranks
-        is_slight = (ranks == Rank.IMPRECISE) & (outcomes.gaps <= self._negligible(points))
+        is_slight = (ranks == Rank.IMPRECISE) & (outcomes.gaps <= self._negligible)
         is_excused = is_slight | ((ranks == Rank.NONFINITE) & outcomes.overflows)
         is_excused[0] &= not self._is_first(points)
         ranks[is_excused] = Rank.INCONCLUSIVE
@@ -47,16 +46,3 @@ class Triage:
     def _is_first(self, points: Points) -> bool:
         pairs = zip(points.values, self._example.point.values, strict=True)
         return all(np.array_equal(x[0], given, equal_nan=True) for x, given in pairs)
-
-    def _negligible(self, points: Points) -> Floats:
-        """As `tanh` saturates, rounding takes all of a gradient that no longer matters.
-
-        A gradient that falls only as fast as its input grows, like that of `log`, still does.
-        """
-        example, columns = self._example, []
-        for values, gradient, scale in zip(
-            points.values, example.wide.gradients, example.scales, strict=True
-        ):
-            growth = np.maximum(peak(values) / np.maximum(scale, 1), 1)
-            columns.append(self._share * peak(gradient) / growth)
-        return np.stack(columns, axis=1)

@@ -1,0 +1,79 @@
+"""Before a mismatch is believed: measuring what rounding could have done to either side of it."""
+
+import numpy as np
+
+from jaxcheck._jaxpr.structure import epsilon
+from jaxcheck._program import FLOAT64
+from jaxcheck._site import Site
+from jaxcheck._sizes import PerPoint, peak
+from jaxcheck._slopes import CLEAR, Slopes
+from jaxcheck._survey import Survey
+from jaxcheck._tolerance import SINGLE_EPSILON
+
+# A quantity is as noisy as the spread of a few disturbed runs, and perhaps this much more.
+NOISE_MARGIN = 1.5
+# A gap this many times the native gradient's own error is not rounding, so needs no dithering;
+# unless it is so small that terms of ordinary size may have cancelled in both gradients alike.
+BEYOND_ROUNDING, CANCELLED = 1e3, 1e-12
+# As a share of a coordinate, the finest detail that the shortest steps can resolve.
+UNRESOLVED = 1e-12
+# A rounded constant or a shortened series acts like this many roundings of the input.
+INPUT_ROUNDINGS = 2
+MARGINAL = 2
+
+
+def allow_for_rounding(site: Site, survey: Survey) -> None:
+    """Widen the survey's slack, error bars and doubt at the points where it has a mismatch."""
+    if not site.is_costly and _is_open(survey).any():
+        _allow_for_absorption(site, survey)
+    if (is_open := _is_open(survey) & ~_is_gross(site, survey)).any():
+        _add_slack(survey, site.formula_noise[survey.leaf], is_open)
+    if site.is_costly:
+        return
+    precision = site.program.precision
+    is_approximate = precision.has_series or precision.rule_literals != FLOAT64
+    unit = epsilon(precision.native)
+    if is_approximate and unit <= SINGLE_EPSILON and (is_open := _is_open(survey)).any():
+        _add_slack(survey, site.roughness(survey.leaf, INPUT_ROUNDINGS * unit), is_open)
+    if _is_open(survey).any():
+        roughness = survey.project(NOISE_MARGIN * site.roughness(survey.leaf, UNRESOLVED))
+        survey.slopes.doubt = np.maximum(survey.slopes.doubt, roughness)
+
+
+def _is_open(survey: Survey) -> PerPoint:
+    return (survey.mismatched & (survey.slopes.depth == Slopes.FULL_LADDER)).any(-1)
+
+
+def _add_slack(survey: Survey, noise: PerPoint, among: PerPoint) -> None:
+    slack = np.where(among[..., None], survey.project(NOISE_MARGIN * noise), 0)
+    survey.slack = np.maximum(survey.slack, slack)
+
+
+def _allow_for_absorption(site: Site, survey: Survey) -> None:
+    """A change that rounding swallows, in a large term or a large output, looks like no change."""
+    slopes = survey.slopes
+    if site.program.precision.reference[survey.leaf] != FLOAT64:
+        return
+    # An error bar is itself an estimate, and a gap barely outside it proves nothing.
+    is_marginal = survey.gaps <= survey.allowed + MARGINAL * slopes.error
+    slopes.error = slopes.error * np.where(survey.mismatched & is_marginal, 1 + MARGINAL, 1)
+    is_candidate = survey.mismatched
+    if site.program.is_elementwise:  # The other outputs, however large, hide nothing.
+        is_candidate &= np.abs(slopes.value) <= CLEAR * slopes.error
+    if is_candidate.any():
+        noise = site.rounding_noise
+        noise = np.maximum(0.0 if noise is None else noise, epsilon(FLOAT64) * site.size)
+        hidden = noise[..., None] / slopes.reach
+        is_hidden = is_candidate & (survey.gaps <= survey.allowed + hidden)
+        slopes.error = slopes.error + np.where(is_hidden, hidden, 0)
+
+
+def _is_gross(site: Site, survey: Survey) -> PerPoint:
+    precision, wide = site.program.precision, site.wide.gradients[survey.leaf]
+    if precision.native == FLOAT64 or precision.formula != FLOAT64 or not _is_open(survey).any():
+        return np.False_
+    rounding = epsilon(precision.native) * peak(wide)
+    if survey.leaf not in precision.iterative:  # There the native run may have taken other steps.
+        rounding += peak(site.native.gradients[survey.leaf] - wide)
+    bounds = survey.project(np.broadcast_to(BEYOND_ROUNDING * rounding[..., None], wide.shape))
+    return ((survey.gaps > np.maximum(bounds, CANCELLED)) & survey.mismatched).any(-1)

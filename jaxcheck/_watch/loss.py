@@ -1,0 +1,163 @@
+"""The loss of one training step: traced where `update` is called, and replayed in the check.
+
+In the check a point or a gradient is a list with one real float64 array for each watched leaf.
+A complex leaf has its real and imaginary parts along a new first axis.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcheck._errors import UsageError
+from jaxcheck._jaxpr import source, structure
+from jaxcheck._jaxpr.analysis import Dependence
+from jaxcheck._jaxpr.enclave import Quiet, Wide
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
+from jaxcheck._jaxpr.widen import widened
+
+Arrays: TypeAlias = list[Value]
+
+DOUBLE_EPSILON = structure.epsilon(np.float64)
+# These stop a value and restore its derivative by a rule, so freezing it would break the loss.
+_RESTORING_PACKAGES = ("lineax", "optimistix")
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """The jaxprs of the loss, and of its value and gradient if reverse mode can give one."""
+
+    function: Jaxpr
+    derivative: Jaxpr | None
+
+    @classmethod
+    def of(cls, function: Callable[[Arrays], Value], leaves: Arrays) -> "Trace":
+        traced = jax.make_jaxpr(function)(leaves)
+        if any(structure.is_ref(jax.typeof(value)) for value in structure.constants(traced)):
+            raise UsageError(
+                "value_fn uses a mutable Ref, which a check could change. Give it plain arrays."
+            )
+        try:
+            return cls(traced, jax.make_jaxpr(jax.value_and_grad(function))(leaves))
+        except Exception:  # The user's gradient may be made by hand, or in forward mode.
+            return cls(traced, None)
+
+    @property
+    def jaxprs(self) -> list[Jaxpr]:
+        return [self.function] if self.derivative is None else [self.function, self.derivative]
+
+    @property
+    def constants(self) -> Arrays:
+        """What the jaxprs close over: the batch, keys and parameters that are not watched."""
+        return [jnp.asarray(x) for jaxpr in self.jaxprs for x in structure.constants(jaxpr)]
+
+
+class Loss:
+    """A trace with its constants, to be evaluated under x64.
+
+    Attributes:
+        magnitude: The root mean square of each leaf.
+        stops: The lines that call `stop_gradient` on something that the leaves reach.
+        native_unit: The epsilon of the coarsest dtype that the leaves reach.
+        wide_unit: The same after widening, which leaves callbacks and some kernels narrow.
+    """
+
+    def __init__(self, trace: Trace, constants: Arrays, leaves: Arrays, *, freeze: bool) -> None:
+        self._trace = trace
+        self._dtypes = [leaf.dtype for leaf in leaves]
+        split = len(structure.constants(trace.function))
+        self._for_function, self._for_derivative = constants[:split], constants[split:]
+        self.is_differentiable = trace.derivative is not None
+        self.point = [_split(leaf) for leaf in leaves]
+        finite = (jnp.where(jnp.isfinite(x), x, 0) for x in self.point)  # A mask may hold -inf.
+        self.magnitude = norms(finite) / np.sqrt([x.size for x in self.point])
+
+        dependence = Dependence(trace.function, [1] * len(leaves))
+        reached = [eqn for eqn in structure.walk(trace.function) if dependence.of(eqn)]
+        self.stops = {
+            source.place(eqn)
+            for eqn in reached
+            if eqn.primitive.name == "stop_gradient"
+            and not source.is_from_jax_library(eqn)
+            and source.place(eqn).package not in _RESTORING_PACKAGES
+        }
+        self._frozen = self.stops if freeze else set()
+        trial = Wide()
+        jax.eval_shape(functools.partial(self._value, trial), self.point)
+        self.native_unit = _coarsest(reached, dependence)
+        self.wide_unit = _coarsest(trial.narrow.values(), dependence)
+
+    def value(self, point: Arrays, move: Arrays) -> Value:
+        """The widened loss at `point + move`, with frozen values as they are at `point`."""
+        moved = [x + dx for x, dx in zip(point, move, strict=True)]
+        evaluate = functools.partial(self._value, Wide(self._frozen))
+        if not self._frozen:
+            return evaluate(moved)
+        return jax.vmap(evaluate)([jnp.stack(pair) for pair in zip(point, moved, strict=True)])[1]
+
+    def wide(self, point: Arrays) -> tuple[Value, Arrays]:
+        """The value and autodiff's gradient, without their rounding."""
+        inputs = [*map(widened, self._for_derivative), *self._joined(point)]
+        value, *gradient = Wide().run(self._trace.derivative, inputs)
+        return jnp.asarray(value), as_slopes(gradient)
+
+    def native(self, point: Arrays) -> Arrays:
+        """Autodiff's gradient in the user's dtypes."""
+        leaves = [x.astype(t) for x, t in zip(self._joined(point), self._dtypes, strict=True)]
+        _, *gradient = Quiet().run(self._trace.derivative, [*self._for_derivative, *leaves])
+        return as_slopes(gradient)
+
+    def _value(self, replay: Wide, point: Arrays) -> Value:
+        inputs = [*map(widened, self._for_function), *self._joined(point)]
+        return jnp.asarray(replay.run(self._trace.function, inputs)[0])
+
+    def _joined(self, point: Arrays) -> Arrays:
+        return [
+            jax.lax.complex(x[0], x[1]) if dtype.kind == "c" else x
+            for x, dtype in zip(point, self._dtypes, strict=True)
+        ]
+
+
+def as_slopes(gradient: Sequence[Value]) -> Arrays:
+    """JAX's gradient is d/dx - i d/dy, so the slopes along x and y are its conjugate."""
+    return [_split(jnp.conj(x) if jnp.iscomplexobj(x) else x) for x in gradient]
+
+
+def norms(arrays: Iterable[Value]) -> Value:
+    return jnp.sqrt(jnp.stack([_dot(x, x) for x in arrays]))
+
+
+def distances(first: Arrays, second: Arrays) -> Value:
+    return norms(a - b for a, b in zip(first, second, strict=True))
+
+
+def dots(first: Arrays, second: Arrays) -> Value:
+    return jnp.stack([_dot(a, b) for a, b in zip(first, second, strict=True)])
+
+
+def _dot(first: Value, second: Value) -> Value:
+    # On CPU every reduction in a program costs allocations on every call, even in a branch that
+    # is not taken. A dot does not, but refuses to contract an explicitly sharded axis.
+    if any(jax.typeof(x).sharding.mesh.explicit_axes for x in (first, second)):
+        return jnp.sum(first * second)
+    axes = tuple(range(first.ndim))
+    return jax.lax.dot_general(first, second, ((axes, axes), ((), ())))
+
+
+def _split(array: Value) -> Value:
+    wide = widened(jnp.asarray(array))
+    return jnp.stack([wide.real, wide.imag]) if jnp.iscomplexobj(wide) else wide
+
+
+def _coarsest(eqns: Iterable[Equation], dependence: Dependence) -> float:
+    avals: list[Any] = []
+    for eqn in filter(dependence.of, eqns):
+        pairs = zip(eqn.invars, dependence.of_inputs(eqn), strict=True)
+        avals += [atom.aval for atom, is_reached in pairs if is_reached]
+        avals += [var.aval for var in eqn.outvars]
+    units = (structure.epsilon(aval.dtype) for aval in avals if structure.is_inexact(aval))
+    return max(units, default=DOUBLE_EPSILON)

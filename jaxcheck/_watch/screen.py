@@ -1,0 +1,117 @@
+"""The cheap check: one central difference, through all leaves at once, vouches for a gradient.
+
+The gradient on trial is autodiff's, widened. It has no rounding to speak of, so the tolerance is
+tight enough for a small fault in one leaf to show among all the others. Once vouched for, it
+stands in for the truth in every element. A mismatch here accuses nobody: it calls for ladders.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxcheck._jaxpr.structure import Value
+from jaxcheck._watch import directions
+from jaxcheck._watch.loss import DOUBLE_EPSILON, Arrays, Loss, dots, norms
+
+# Each leaf changes the loss by this share: too little to cross many kinks, and 5e6 roundings.
+CHANGE = 1e-9
+# The mismatch allowed, as a share of one leaf's change. It is 45 roundings of the loss, and a
+# fault of 1% in one leaf hides under it for about one random direction in 1,000.
+TOLERANCE = 1e-5
+# A leaf with hardly any gradient moves no further than this share of its reach.
+LONGEST_STEP = 1e-4
+# If that leaves it less than this share of the change, a fault in it could hide.
+LEAST_SHARE = 1e-2
+# A gradient below this share of the loss is float64's own rounding: a true zero. It is believed
+# if a slope of BLIND_SHARE of the steepest leaf's would have shown.
+ZERO, BLIND_SHARE = 1e-13, 1e-6
+# Kinks bend the line about as much as they move its slope, but several may partly cancel.
+KINK_BENDS = 100
+# At a kink the formula is tried at this many other points, this far away relative to each leaf.
+NEARBY_POINTS, NEARBY = 2, 1e-3
+
+
+class Screening(NamedTuple):
+    """The loss, the gradient on trial, and for each leaf whether the differences bear it out."""
+
+    value: Value
+    gradient: Arrays
+    vouched: Value
+
+
+def screen(loss: Loss, received: Arrays, key: Value, rtol: float) -> Screening:
+    """Try the point itself, and if it is on a kink, others nearby.
+
+    The tries are loops, even the first, so that the loss is compiled as few times as may be.
+    """
+
+    def evaluate(point: Arrays) -> tuple[Value, Arrays]:
+        if loss.is_differentiable:
+            return loss.wide(point)
+        return loss.value(point, [jnp.zeros_like(x) for x in point]), received
+
+    nobody = jnp.zeros(len(received), bool)
+    if loss.wide_unit > DOUBLE_EPSILON:  # A narrow operation would swallow steps this short.
+        return Screening(*evaluate(loss.point), nobody)
+    distance = NEARBY * jnp.where(loss.magnitude > 0, loss.magnitude, 1)
+
+    def attempt(state: tuple[Value, Value, Screening]) -> tuple[Value, Value, Screening]:
+        number, _, first = state
+        move = directions.draw(directions.fold(key, 2 * number), loss.point)
+        move = directions.scaled(jnp.where(number > 0, distance, 0), move)
+        point = [x + dx for x, dx in zip(loss.point, move, strict=True)]
+        value, gradient = evaluate(point)
+        may_move = loss.is_differentiable & (number < NEARBY_POINTS)
+        fresh, tolerance = directions.fold(key, 2 * number + 1), min(TOLERANCE, rtol)
+        vouched, moves = _vouch(loss, point, value, gradient, fresh, tolerance, may_move)
+        value, gradient = jax.tree.map(
+            lambda new, old: jnp.where(number == 0, new, old), (value, gradient), first[:2]
+        )
+        return number + 1, moves, Screening(value, gradient, vouched)
+
+    start = (np.int32(0), np.True_, Screening(np.float64(0), received, nobody))
+    screening: Screening = lax.while_loop(lambda state: state[1], attempt, start)[2]
+    return screening
+
+
+def _vouch(
+    loss: Loss,
+    point: Arrays,
+    value: Value,
+    gradient: Arrays,
+    key: Value,
+    tolerance: float,
+    may_move: Value,
+) -> tuple[Value, Value]:
+    """Try all leaves together, and after a mismatch each alone, unless a kink says to move on."""
+    count, sizes, reach = len(point), norms(gradient), directions.reach(loss.magnitude)
+    scale = directions.loss_scale(value, sizes, loss.magnitude)
+    change, allowed = CHANGE * scale, tolerance * CHANGE * scale
+    # Steps in inverse proportion to the gradient give a small bias the weight of a large matrix.
+    steps = jnp.fmin(change / sizes, LONGEST_STEP * reach)
+    steepest = directions.largest(sizes * reach)
+    is_zero = (sizes * reach <= ZERO * scale) & (allowed < BLIND_SHARE * steepest * LONGEST_STEP)
+    is_seen = (steps * sizes > LEAST_SHARE * change) | is_zero
+    direction = directions.draw(key, point)
+    predicted = steps * dots(gradient, direction)
+
+    def probe(state: tuple[Value, Value, Value]) -> tuple[Value, Value, Value]:
+        leaf, vouched, _ = state
+        chosen = (leaf < 0) | (jnp.arange(count) == leaf)
+        own = jnp.where(chosen, steps, 0)
+        up, down = lax.map(
+            lambda sign: loss.value(point, directions.scaled(sign * own, direction)),
+            np.array([1.0, -1.0]),
+        )
+        mismatch = jnp.abs((up - down) / 2 - jnp.sum(jnp.where(chosen, predicted, 0)))
+        agrees, is_kinked = mismatch < allowed, mismatch < KINK_BENDS * abs(up + down - 2 * value)
+        moves = (leaf < 0) & ~agrees & is_kinked & may_move
+        following = jnp.where(moves | ((leaf < 0) & agrees), count, leaf + 1)
+        return following, vouched | (chosen & agrees & is_seen), moves
+
+    start = (np.int32(-1), jnp.zeros(count, bool), np.False_)
+    _, vouched, moves = lax.while_loop(lambda state: state[0] < count, probe, start)
+    return vouched, moves

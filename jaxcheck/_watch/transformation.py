@@ -1,0 +1,167 @@
+"""The optax transformation: its state, and when a check runs."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxcheck._errors import UsageError
+from jaxcheck._jaxpr.enclave import Enclave, fingerprint
+from jaxcheck._options import OptionKeywords, Options, parse_options
+from jaxcheck._watch import alarm, directions, inputs
+from jaxcheck._watch.judge import Outcome, judge
+from jaxcheck._watch.loss import Arrays, Loss
+
+if TYPE_CHECKING:
+    import optax  # type: ignore[import-untyped]
+
+_UNUSED_OPTIONS = (
+    *("cotangent", "grad", "method", "modes", "order", "points"),
+    *("step", "widen", "device", "max_memory", "progress"),
+)
+MOST_STEPS = np.iinfo(np.int32).max
+# Compiled checks kept for unjitted use: enough for a few models, each with a ragged last batch.
+MOST_COMPILED = 16
+_compiled: dict[Hashable, Callable[..., Arrays]] = {}
+
+
+class WatchState(NamedTuple):
+    """The state of `watch`. No field is called `count`, so `tree_get` still finds Adam's.
+
+    Attributes:
+        watched_steps: The number of updates so far.
+        inconclusive_checks: Checks in which no leaf failed, and some leaf could not be judged.
+        errors: For each leaf by name, its relative error at the latest check.
+    """
+
+    watched_steps: jax.Array
+    passed_checks: jax.Array
+    failed_checks: jax.Array
+    inconclusive_checks: jax.Array
+    errors: dict[str, jax.Array]
+
+
+def watch(
+    every: int = 100, **options: Unpack[OptionKeywords]
+) -> optax.GradientTransformationExtraArgs:
+    """Check the gradient that an optimiser receives against differences of the loss.
+
+    Put it first in an `optax.chain`, and give `update` the parameters and `value_fn=`. Other extra
+    arguments go to `value_fn` if it takes them. The updates pass through unchanged. A failure
+    raises a `RuntimeWarning` that names the step and the leaves.
+
+    Args:
+        every: Check on steps 0, `every`, `2 * every` and so on.
+        **options: `wrt`, `kwargs`, `has_aux`, `stop_gradient`, `rtol`, `atol` and `seed`, as in
+            `Options`. The tolerances apply to the norm of each leaf.
+
+    Returns:
+        A transformation whose state has the counts `failed_checks`, `passed_checks` and
+        `inconclusive_checks`, and the latest `errors` by leaf name.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxcheck, optax
+        >>> def loss(w, x):
+        ...     return jnp.mean(jnp.tanh(x @ w) ** 2)
+        >>> w, x = jnp.array([0.5, -1.0]), jnp.eye(2)
+        >>> optimiser = optax.chain(jaxcheck.watch(every=100), optax.adam(1e-3))
+        >>> gradient, state = jax.grad(loss)(w, x), optimiser.init(w)
+        >>> updates, state = optimiser.update(gradient, state, w, value_fn=loss, x=x)
+        >>> int(optax.tree_utils.tree_get(state, "passed_checks"))
+        1
+    """
+    import optax
+
+    is_integer = isinstance(every, numbers.Integral) and not isinstance(every, bool)
+    if not is_integer or not 1 <= every <= MOST_STEPS:
+        advice = " Under inject_hyperparams, list it in static_args."
+        raise UsageError(
+            f"every must be an integer from 1 to {MOST_STEPS:,}, not {every!r}."
+            + (advice if isinstance(every, jax.Array) else "")
+        )
+    parsed, period = parse_options(options, "watch", without=_UNUSED_OPTIONS), int(every)
+
+    def init(params: Any) -> WatchState:
+        # Each is an array of its own, so that the state can be donated.
+        steps, passed, failed, unsure = (jnp.zeros((), np.int32) for _ in range(4))
+        names = inputs.watched_names(params, parsed.wrt)
+        errors = {name: jnp.zeros((), np.float32) for name in names}
+        return WatchState(steps, passed, failed, unsure, errors)
+
+    def update(
+        updates: Any, state: WatchState, params: Any = None, *, value_fn: Any = None, **extra: Any
+    ) -> tuple[Any, WatchState]:
+        if params is None or not callable(value_fn):
+            raise UsageError(
+                f"watch needs {'params' if params is None else 'the loss as a function, value_fn'}."
+                " Call update(gradient, state, params, value_fn=loss)."
+            )
+        steps = state.watched_steps
+        if isinstance(steps, jax.core.Tracer) or int(steps) % period == 0:
+            step = inputs.read_step(state.errors, updates, params, value_fn, extra, parsed)
+            state = _checked(state, step, jnp.asarray(steps % period == 0), parsed)
+        # It wraps round where it would overflow, so that the checks go on.
+        following = jnp.where(steps < MOST_STEPS, steps + 1, 0).astype(np.int32)
+        return updates, state._replace(watched_steps=following)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _checked(state: WatchState, step: inputs.Step, due: jax.Array, options: Options) -> WatchState:
+    counts = [state.passed_checks, state.failed_checks, state.inconclusive_checks]
+    kept = [jnp.asarray(count, np.int32) for count in counts]
+    kept += [jnp.asarray(state.errors[name], np.float32) for name in step.names]
+    operands = [jnp.asarray(state.watched_steps, np.int32)]
+    operands += [*step.leaves, *step.updates, *step.trace.constants]
+
+    def build() -> Enclave:
+        return Enclave.trace(functools.partial(_check, step, options), due, kept, operands)
+
+    run: Callable[..., Arrays]
+    if any(isinstance(x, jax.core.Tracer) for x in (due, *kept, *operands)):
+        run = build()
+    else:
+        # Keyed by what the loss computes, since an unjitted loop makes a new closure every step.
+        key = (
+            *map(fingerprint, step.trace.jaxprs),
+            *map(jax.typeof, operands),
+            (step.names, options.stop_gradient, options.rtol, options.atol, options.seed),
+        )
+        run = _compiled[key] = _compiled.pop(key, None) or jax.jit(build())
+        for stale in list(_compiled)[:-MOST_COMPILED]:
+            _compiled.pop(stale, None)
+    passed, failed, unsure, *errors = run(due, kept, operands)
+    latest = state.errors | dict(zip(step.names, errors, strict=True))
+    return WatchState(state.watched_steps, passed, failed, unsure, latest)
+
+
+def _check(step: inputs.Step, options: Options, kept: Arrays, operands: Arrays) -> Arrays:
+    """New counts and errors. This runs in the enclave, with x64 on."""
+    count, freeze = len(step.names), options.stop_gradient == "freeze"
+    number, *arrays = operands
+    leaves, updates, constants = arrays[:count], arrays[count : 2 * count], arrays[2 * count :]
+    loss = Loss(step.trace, constants, leaves, freeze=freeze)
+    seed = np.random.SeedSequence(options.seed).generate_state(1)[0]
+    judgement = judge(loss, updates, directions.fold(seed, number), options)
+
+    gravest = judgement.outcomes.max()
+    passes, fails = gravest == int(Outcome.PASS), gravest >= int(Outcome.WRONG)
+    # Doubt is normal as training converges, but from the start it means that nothing is watched.
+    is_news = fails | ((gravest > int(Outcome.DUST)) & (number == 0))
+    warn = functools.partial(alarm.warn, step.names, bool(loss.stops) and not freeze)
+    # A callback with effects would take every step off jit's fast dispatch. This one is pure, and
+    # is kept alive by adding its result, zero, to a count.
+    zero = lax.cond(
+        is_news,
+        lambda: jax.pure_callback(warn, jax.ShapeDtypeStruct((), np.int32), number, judgement),
+        lambda: np.int32(0),
+    )
+    counts = [kept[0] + passes, kept[1] + fails + zero, kept[2] + (~passes & ~fails)]
+    return [*counts, *judgement.errors.astype(np.float32)]

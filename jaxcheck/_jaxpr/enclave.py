@@ -138,6 +138,19 @@ class Quiet(DeepReplay):
         return [x.astype(var.aval.dtype) for x, var in zip(outputs, eqn.outvars, strict=True)]
 
 
+def runs_in_step(jaxpr: Jaxpr, arrays: Sequence[Value]) -> bool:
+    """Whether a check of `jaxpr` at `arrays` is sure to branch alike on devices that must talk.
+
+    Inside `pmap` or `shard_map`, a collective in a branch that only some devices take would hang.
+    Only types that track which values vary can rule that out.
+    """
+    avals = [*jaxpr.out_avals, *map(jax.typeof, arrays)]
+    if any(aval.manual_axis_type.varying for aval in avals):
+        return False
+    talks = any(type(effect).__name__ == "NamedAxisEffect" for effect in jaxpr.effects)
+    return not talks or any(e.primitive.name == "psum_invariant" for e in structure.walk(jaxpr))
+
+
 def fingerprint(jaxpr: Jaxpr) -> Hashable:
     """Equal for two jaxprs only if they compute the same, given the same outermost constants."""
     unprinted: list[Hashable] = []

@@ -12,6 +12,7 @@ import numpy as np
 from jaxcheck import _leaves
 from jaxcheck._arguments import Arguments
 from jaxcheck._errors import UsageError, one_line
+from jaxcheck._jaxpr.enclave import runs_in_step
 from jaxcheck._jaxpr.structure import Value, is_inexact
 from jaxcheck._options import Options
 from jaxcheck._watch.loss import Arrays, Trace
@@ -95,6 +96,12 @@ def read_step(
                 "Put watch before them, and choose its leaves with wrt."
             )
         raise
+    if not runs_in_step(trace.function, [*leaves, *received]):
+        raise UsageError(
+            "watch cannot tell that every device has the same parameters, gradient and loss. "
+            "Call update outside pmap or shard_map, or inside a shard_map with check_vma=True, "
+            "replicated parameters and a value_fn that ends in pmean."
+        )
     return Step(tuple(names[n] for n in positions), leaves, received, trace)
 
 

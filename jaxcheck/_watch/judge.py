@@ -146,7 +146,10 @@ def _outcomes(
         Outcome.FLAT: (high <= allowed + SAFETY * rounding.spread) | is_stationary,
         Outcome.IMPRECISE: low > allowed,
     }
-    return jnp.select(list(cases.values()), list(map(int, cases)), int(Outcome.BLUNT))
+    found = jnp.full(size.shape, int(Outcome.BLUNT))
+    for outcome, holds in reversed(cases.items()):  # The first that holds wins.
+        found = jnp.where(holds, int(outcome), found)
+    return found
 
 
 def _steepest(evidence: Evidence, magnitude: Value) -> Value:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxcheck._errors import UsageError
 from jaxcheck._jaxpr import source, structure
@@ -23,6 +24,8 @@ from jaxcheck._jaxpr.widen import widened
 Arrays: TypeAlias = list[Value]
 
 DOUBLE_EPSILON = structure.epsilon(np.float64)
+# Padding a leaf to this many elements takes microseconds, and only on steps that are checked.
+SMALL_LEAF = 2048
 # These stop a value and restore its derivative by a rule, so freezing it would break the loss.
 _RESTORING_PACKAGES = ("lineax", "optimistix")
 
@@ -117,7 +120,7 @@ class Loss:
 
     def _joined(self, point: Arrays) -> Arrays:
         return [
-            jax.lax.complex(x[0], x[1]) if dtype.kind == "c" else x
+            lax.complex(x[0], x[1]) if dtype.kind == "c" else x
             for x, dtype in zip(point, self._dtypes, strict=True)
         ]
 
@@ -128,7 +131,7 @@ def as_slopes(gradient: Sequence[Value]) -> Arrays:
 
 
 def norms(arrays: Iterable[Value]) -> Value:
-    return jnp.sqrt(jnp.stack([_dot(x, x) for x in arrays]))
+    return jnp.sqrt(_sums([x * x for x in arrays]))
 
 
 def distances(first: Arrays, second: Arrays) -> Value:
@@ -136,16 +139,24 @@ def distances(first: Arrays, second: Arrays) -> Value:
 
 
 def dots(first: Arrays, second: Arrays) -> Value:
-    return jnp.stack([_dot(a, b) for a, b in zip(first, second, strict=True)])
+    return _sums([a * b for a, b in zip(first, second, strict=True)])
 
 
-def _dot(first: Value, second: Value) -> Value:
-    # On CPU every reduction in a program costs allocations on every call, even in a branch that
-    # is not taken. A dot does not, but refuses to contract an explicitly sharded axis.
-    if any(jax.typeof(x).sharding.mesh.explicit_axes for x in (first, second)):
-        return jnp.sum(first * second)
-    axes = tuple(range(first.ndim))
-    return jax.lax.dot_general(first, second, ((axes, axes), ((), ())))
+def _sums(arrays: Arrays) -> Value:
+    """The sum of each array. Small ones are padded and summed together.
+
+    On CPU each reduction in a program costs allocations on every call, even in a branch that is
+    not taken, and that shows in the step of a small model.
+    """
+    is_sharded = any(jax.typeof(x).sharding.mesh.explicit_axes for x in arrays)
+    small = [n for n, x in enumerate(arrays) if x.size <= SMALL_LEAF and not is_sharded]
+    large = sorted(set(range(len(arrays))) - set(small))
+    sums = [jnp.sum(arrays[n])[None] for n in large]
+    if small:
+        width = max(arrays[n].size for n in small)
+        rows = [lax.pad(arrays[n].ravel(), 0.0, [(0, width - arrays[n].size, 0)]) for n in small]
+        sums.append(jnp.stack(rows).sum(axis=1))
+    return jnp.concatenate(sums)[np.argsort(large + small)]
 
 
 def _split(array: Value) -> Value:

@@ -134,7 +134,7 @@ def _checked(state: WatchState, step: inputs.Step, due: jax.Array, options: Opti
             *map(jax.typeof, operands),
             (step.names, options.stop_gradient, options.rtol, options.atol, options.seed),
         )
-        run = _compiled[key] = _compiled.pop(key, None) or jax.jit(build())
+        run = _compiled[key] = _compiled.pop(key) if key in _compiled else jax.jit(build())
         for stale in list(_compiled)[:-MOST_COMPILED]:
             _compiled.pop(stale, None)
     passed, failed, unsure, *errors = run(due, kept, operands)

@@ -17,6 +17,7 @@ from flax import serialization
 from optax.tree_utils import tree_get
 
 import jaxcheck
+from benchmarks.watch import problem
 from examples import watch_training
 from jaxcheck._jaxpr.structure import quick_compiler_options
 
@@ -151,6 +152,38 @@ def test_training_to_convergence_raises_no_alarm():
     assert passed > 40
     assert unsure > 0  # At the minimum the gradient is all rounding, and that is no pass.
     assert tree_get(state, "count") == 1000
+
+
+def test_a_relu_classifier_that_overfits_raises_no_alarm():
+    params, xs, ys = problem((4, 24, 24, 2), 32)
+    optimiser = optax.chain(jaxcheck.watch(every=1), optax.adam(3e-2))
+
+    def loss(params, x=xs[1]):
+        for layer in params[:-1]:
+            x = jax.nn.relu(x @ layer["w"] + layer["b"])
+        logits = x @ params[-1]["w"] + params[-1]["b"]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, ys[1].argmax(1)).mean()
+
+    def step(_, carry):
+        params, state = carry
+        updates, state = optimiser.update(jax.grad(loss)(params), state, params, value_fn=loss)
+        return optax.apply_updates(params, updates), state
+
+    train = jit(lambda carry: jax.lax.fori_loop(0, 700, step, carry))
+    passed, failed, _ = counts(train((params, optimiser.init(params)))[1])
+    assert failed == 0
+    assert passed > 100
+
+
+def test_a_saturated_cross_entropy_raises_no_alarm():
+    def loss(logits):
+        return optax.softmax_cross_entropy_with_integer_labels(logits, np.zeros(3, int)).mean()
+
+    check, gradient = checker(loss), jit(jax.grad(loss))
+    for margin in range(2, 50):
+        logits = np.stack([W + margin, W / 2], axis=1)
+        found = check(gradient(logits), logits)[0]
+        assert found == PASSED if margin < 10 else found != FAILED, margin
 
 
 @jax.custom_jvp

@@ -17,8 +17,8 @@ from jaxcheck._watch.screen import Screening, screen
 # Of a leaf's norm: above the 1e-3 that TF32 matmuls lose, and well below a fault of 1%.
 RTOL = 3e-3
 # Shares of a gradient that measured rounding may cost in a pass, by the epsilon of the dtype.
-# Healthy bfloat16 models lose a few percent.
-LIMIT_FULL, LIMIT_FLOAT16, LIMIT_COARSER = 0.01, 0.1, 0.25
+# A fault of 1% must not pass in float32, and healthy bfloat16 models lose a few percent.
+LIMIT_FULL, LIMIT_FLOAT16, LIMIT_COARSER = 0.005, 0.1, 0.25
 # The received gradient may be summed in another order than ours, and so have other errors. It
 # passes within ALIKE times our rounding error, and is not accused within SAFETY times the worst.
 ALIKE, SAFETY = 2.0, 3.0

@@ -90,26 +90,35 @@ def _climb(
         jnp.arange(count * LINES),
     )
     shape = (len(Evidence._fields), count)
-    return on_host(_read, shape, steps, rows, loss.wide_unit * scale)
+    return on_host(_read, shape, steps, rows, loss.wide_unit * scale, norms(screening.gradient))
 
 
-def _read(steps: Floats, rows: Floats, rounding: Floats) -> Evidence:
+def _read(steps: Floats, rows: Floats, rounding: Floats, expected: Floats) -> Evidence:
     """Each row holds the slope that the received gradient claims, and the changes of the loss."""
     steps = np.repeat(steps, LINES, axis=0)
     claimed, up, down = rows[:, 0], rows[:, 1 : 1 + RUNGS], rows[:, 1 + RUNGS :]
-    reading = _ladder.read(_ladder.Ladder(steps, up, down, np.full_like(steps, rounding)))
+    # A loss that is a small difference of large terms, like a cross entropy near zero, moves in
+    # quanta far above its own rounding. Steps that it does not feel give them away.
+    changes = np.abs(rows[:, 1:])
+    is_unfelt = changes == 0
+    quantum = np.fmin.reduce(np.where(is_unfelt, np.nan, changes), axis=1, keepdims=True)
+    rounding = np.fmax(rounding, quantum * is_unfelt.any(axis=1, keepdims=True))
+    is_lost = is_unfelt.all(axis=1) & np.repeat(expected > 0, LINES)
+    reading = _ladder.read(_ladder.Ladder(steps, up, down, rounding * np.ones_like(steps)))
     slope = np.nan_to_num(reading.slope)
     miss = np.abs(claimed - slope)
     # Where long steps side with the gradient, the short ones may only be seeing a staircase.
-    has_rival = np.abs(claimed - reading.rival) <= reading.rival_error
+    has_rival = np.abs(claimed - reading.rival) < miss
     error = np.where(has_rival, np.maximum(miss, reading.error), reading.error)
-    error = np.where(np.isnan(reading.slope), np.inf, error).reshape(-1, LINES)
+    error = np.where(np.isnan(reading.slope) | is_lost, np.inf, error).reshape(-1, LINES)
     is_kinked = reading.kink.reshape(-1, LINES).any(axis=1, keepdims=True)
     error = np.where(is_kinked, KINK_ERROR_BARS * error.max(axis=1, keepdims=True), error).ravel()
+    # Among many kinks the error bar can be too short. A line accuses only if every step does.
+    nearest = np.fmin.reduce(np.abs(claimed[:, None] - (up - down) / (2 * steps)), axis=1)
     bends = np.fmin.reduce((np.abs(up + down) + rounding) / steps**2, axis=1)
     return Evidence(
         gap=_norm(miss),
-        low=_norm(np.maximum(miss - error, 0)),
+        low=_norm(np.fmin(np.maximum(miss - error, 0), nearest)),
         high=_norm(miss + error, LUCK),
         size=_norm(slope),
         factor=(claimed / slope)[::LINES],

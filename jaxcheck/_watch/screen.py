@@ -30,8 +30,12 @@ LEAST_SHARE = 1e-2
 ZERO, BLIND_SHARE = 1e-13, 1e-6
 # Kinks bend the line about as much as they move its slope, but several may partly cancel.
 KINK_BENDS = 100
-# At a kink the formula is tried at this many other points, this far away relative to each leaf.
-NEARBY_POINTS, NEARBY = 2, 1e-3
+# At a kink the formula is tried at other points, this far away relative to each leaf.
+NEARBY = 1e-3
+# A loss whose terms cancel is noisier than its size says. So the second try stretches the steps
+# until the first mismatch would fit CLEARANCE times into the tolerance: a fault grows with them,
+# and noise does not. The third is short again, in case the trouble was a kink.
+TRIES, CLEARANCE, MOST_STRETCH = 3, 30, 1e4
 
 
 class Screening(NamedTuple):
@@ -42,8 +46,17 @@ class Screening(NamedTuple):
     vouched: Value
 
 
+class _Attempt(NamedTuple):
+    """`excess` is the mismatch over what is allowed. `is_kinked` is said of the point itself."""
+
+    number: Value
+    excess: Value
+    is_kinked: Value
+    screening: Screening
+
+
 def screen(loss: Loss, received: Arrays, key: Value, rtol: float) -> Screening:
-    """Try the point itself, and if it is on a kink, others nearby.
+    """Try the point, and after a mismatch try again: nearby, if it is on a kink.
 
     The tries are loops, even the first, so that the loss is compiled as few times as may be.
     """
@@ -58,23 +71,30 @@ def screen(loss: Loss, received: Arrays, key: Value, rtol: float) -> Screening:
         return Screening(*evaluate(loss.point), nobody)
     distance = NEARBY * jnp.where(loss.magnitude > 0, loss.magnitude, 1)
 
-    def attempt(state: tuple[Value, Value, Screening]) -> tuple[Value, Value, Screening]:
-        number, _, first = state
+    def attempt(last: _Attempt) -> _Attempt:
+        number = last.number + 1
         move = directions.draw(directions.fold(key, 2 * number), loss.point)
-        move = directions.scaled(jnp.where(number > 0, distance, 0), move)
+        move = directions.scaled(jnp.where(last.is_kinked, distance, 0), move)
         point = [x + dx for x, dx in zip(loss.point, move, strict=True)]
         value, gradient = evaluate(point)
-        may_move = loss.is_differentiable & (number < NEARBY_POINTS)
+        stretch = jnp.where(number == 1, jnp.fmin(CLEARANCE * last.excess, MOST_STRETCH), 1)
         fresh, tolerance = directions.fold(key, 2 * number + 1), min(TOLERANCE, rtol)
-        vouched, moves = _vouch(loss, point, value, gradient, fresh, tolerance, may_move)
-        value, gradient = jax.tree.map(
-            lambda new, old: jnp.where(number == 0, new, old), (value, gradient), first[:2]
+        vouched, excess, is_kinked = _vouch(
+            loss, point, value, gradient, fresh, tolerance, stretch, is_last=number == TRIES - 1
         )
-        return number + 1, moves, Screening(value, gradient, vouched)
+        value, gradient, is_kinked = jax.tree.map(
+            lambda new, old: jnp.where(number == 0, new, old),
+            (value, gradient, is_kinked & loss.is_differentiable),
+            (last.screening.value, last.screening.gradient, last.is_kinked),
+        )
+        return _Attempt(number, excess, is_kinked, Screening(value, gradient, vouched))
 
-    start = (np.int32(0), np.True_, Screening(np.float64(0), received, nobody))
-    screening: Screening = lax.while_loop(lambda state: state[1], attempt, start)[2]
-    return screening
+    nothing = Screening(np.float64(0), received, nobody)
+    return lax.while_loop(
+        lambda last: ~(last.excess < 1) & (last.number < TRIES - 1),
+        attempt,
+        _Attempt(np.int32(-1), np.float64(np.inf), np.False_, nothing),
+    ).screening
 
 
 def _vouch(
@@ -84,12 +104,15 @@ def _vouch(
     gradient: Arrays,
     key: Value,
     tolerance: float,
-    may_move: Value,
-) -> tuple[Value, Value]:
-    """Try all leaves together, and after a mismatch each alone, unless a kink says to move on."""
+    stretch: Value,
+    *,
+    is_last: Value,
+) -> tuple[Value, Value, Value]:
+    """Try all leaves together, and if the last such try fails, each alone."""
     count, sizes, reach = len(point), norms(gradient), directions.reach(loss.magnitude)
     scale = directions.loss_scale(value, sizes, loss.magnitude)
-    change, allowed = CHANGE * scale, tolerance * CHANGE * scale
+    change = CHANGE * stretch * scale
+    allowed = tolerance * change
     # Steps in inverse proportion to the gradient give a small bias the weight of a large matrix.
     steps = jnp.fmin(change / sizes, LONGEST_STEP * reach)
     steepest = directions.largest(sizes * reach)
@@ -98,8 +121,8 @@ def _vouch(
     direction = directions.draw(key, point)
     predicted = steps * dots(gradient, direction)
 
-    def probe(state: tuple[Value, Value, Value]) -> tuple[Value, Value, Value]:
-        leaf, vouched, _ = state
+    def probe(state: tuple[Value, ...]) -> tuple[Value, ...]:
+        leaf, vouched, _, _ = state
         chosen = (leaf < 0) | (jnp.arange(count) == leaf)
         own = jnp.where(chosen, steps, 0)
         up, down = lax.map(
@@ -108,10 +131,9 @@ def _vouch(
         )
         mismatch = jnp.abs((up - down) / 2 - jnp.sum(jnp.where(chosen, predicted, 0)))
         agrees, is_kinked = mismatch < allowed, mismatch < KINK_BENDS * abs(up + down - 2 * value)
-        moves = (leaf < 0) & ~agrees & is_kinked & may_move
-        following = jnp.where(moves | ((leaf < 0) & agrees), count, leaf + 1)
-        return following, vouched | (chosen & agrees & is_seen), moves
+        following = jnp.where((leaf < 0) & (agrees | ~is_last), count, leaf + 1)
+        return following, vouched | (chosen & agrees & is_seen), mismatch / allowed, is_kinked
 
-    start = (np.int32(-1), jnp.zeros(count, bool), np.False_)
-    _, vouched, moves = lax.while_loop(lambda state: state[0] < count, probe, start)
-    return vouched, moves
+    start: tuple[Value, ...] = (np.int32(-1), jnp.zeros(count, bool), np.float64(0), np.False_)
+    _, vouched, excess, is_kinked = lax.while_loop(lambda state: state[0] < count, probe, start)
+    return vouched, excess, is_kinked

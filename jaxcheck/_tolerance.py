@@ -15,6 +15,9 @@ FORMULA_RTOL = 2e-7
 # Roundings allowed in float32 for a constant, and for a whole computation that stays narrow.
 # Half precision gets just one: more would hide real faults, and the rest is measured.
 CONSTANT_ROUNDINGS, SINGLE_ROUNDINGS = 4, 16
+# A polynomial of degree n that fits a function to half a rounding may miss its slope by n**2 times
+# that (Markov's inequality), and those of `jax.scipy` have up to about eleven terms.
+SERIES_ROUNDINGS = 64
 # An implicit rule gives the slope of the exact solution, and the differences that of the iterate.
 SOLVER_RTOL = 1e-4
 SINGLE_EPSILON = epsilon(np.float32)
@@ -37,7 +40,9 @@ def automatic_rtol(site: Site) -> float:
     precision = site.program.precision
     unit = epsilon(precision.literals)
     constants = unit * (CONSTANT_ROUNDINGS if unit <= SINGLE_EPSILON else 1)
-    series = roundings(max(unit, epsilon(precision.native))) if precision.has_series else 0
+    coarsest = max(unit, epsilon(precision.native))
+    series = coarsest * (SERIES_ROUNDINGS if coarsest <= SINGLE_EPSILON else 1)
+    series *= precision.has_series
     return max(FORMULA_RTOL, constants, series, roundings(epsilon(precision.formula)))
 
 

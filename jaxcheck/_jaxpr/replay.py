@@ -19,6 +19,8 @@ from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 # interrupted. So a replayed loop gives NaN after this many rounds.
 MOST_ITERATIONS = 2**20
 _most_iterations = contextvars.ContextVar("jaxcheck_iterations", default=MOST_ITERATIONS)
+_GAMMA_SERIES = "igamma", "igammac", "igamma_grad_a"
+_LOOPS = "while", *_GAMMA_SERIES
 
 
 @contextlib.contextmanager
@@ -84,6 +86,9 @@ class DeepReplay(Replay):
             return self._shard_map(eqn, inputs)
         if name in structure.PRINTS or (name in structure.CALLBACKS and not eqn.outvars):
             return []  # Logging should not be repeated for every perturbation.
+        if name in _GAMMA_SERIES:  # XLA sums about sqrt(a) terms, with no limit of its own.
+            is_endless = jnp.minimum(*inputs) > float(_most_iterations.get()) ** 2
+            inputs = [jnp.where(is_endless, jnp.nan, x) for x in inputs]
         return self.primitive(eqn, inputs)
 
     def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
@@ -169,7 +174,7 @@ class AsWritten(Replay):
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         name = eqn.primitive.name
-        if name == "while" or any(structure.holds(body, "while") for body in structure.bodies(eqn)):
+        if name in _LOOPS or any(structure.holds(body, *_LOOPS) for body in structure.bodies(eqn)):
             return DeepReplay().equation(eqn, inputs)
         outputs = structure.bind(eqn, inputs)
         shifts = name in ("add", "sub") and any(map(structure.is_literal, eqn.invars))

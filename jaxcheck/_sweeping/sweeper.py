@@ -19,7 +19,7 @@ from jaxcheck._ranks import VERDICTS, Rank, is_ok
 from jaxcheck._report import LeafReport, Report, rank
 from jaxcheck._session import environment
 from jaxcheck._site import Site
-from jaxcheck._sizes import largest
+from jaxcheck._sizes import largest, peak
 from jaxcheck._sweep_report import Sweep
 from jaxcheck._sweeping.points import Points
 from jaxcheck._sweeping.screen import Outcomes, reach, screen
@@ -32,6 +32,7 @@ COORDINATES_PER_STACK = 2**18
 LONG_POINT_SECONDS = 0.25
 # A stack that raises is halved to find the points at fault, at most this many times.
 MOST_SPLITS = 64
+MOST_CONFIRMATIONS = 3
 
 
 class Sweeper:
@@ -54,12 +55,7 @@ class Sweeper:
         if programs := self._stacked(points):
             for rows in _parts(points):
                 outcomes[rows] = self._screen(programs, points, rows)
-        if (unusual := np.flatnonzero(outcomes.is_unusual)).size:
-            # The compiler treats all points alike, so one full check speaks for the rest.
-            screened = outcomes.ranks[unusual[0]].min()
-            self._settle(points, unusual[0], outcomes)
-            if (outcomes.ranks[unusual[0]].min() == Rank.WRONG) != (screened == Rank.WRONG):
-                outcomes.ranks[unusual[1:]] = Rank.UNSETTLED
+        self._confirm(points, outcomes)
         for row in np.flatnonzero(outcomes.ranks.min(1) == Rank.UNSETTLED):
             self._settle(points, row, outcomes)
         if len(self._raised) == len(points) and not made_up:
@@ -153,6 +149,20 @@ class Sweeper:
             )
             sound[composition] = wanted[is_ok(found.ranks.min(1))]
         return merged
+
+    def _confirm(self, points: Points, outcomes: Outcomes) -> None:
+        """Ask a full check about the failures that may be the compiler's, or vmap's own rounding.
+
+        Both treat all points alike, so the first that it confirms speaks for the rest.
+        """
+        rows = np.flatnonzero(outcomes.is_unusual)
+        rows = rows[np.argsort(-peak(outcomes.errors[rows]), kind="stable")]
+        for row in rows[:MOST_CONFIRMATIONS]:
+            screened = outcomes.ranks[row].min()
+            self._settle(points, row, outcomes)
+            if outcomes.ranks[row].min() == screened:
+                return
+        outcomes.ranks[rows[MOST_CONFIRMATIONS:]] = Rank.UNSETTLED
 
     def _settle(self, points: Points, row: Any, outcomes: Outcomes) -> None:
         report, count = self._report(points, int(row), explain=False), len(points.values)

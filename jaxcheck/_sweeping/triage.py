@@ -10,6 +10,9 @@ from jaxcheck._sizes import peak
 from jaxcheck._sweeping.points import Points
 from jaxcheck._sweeping.screen import Outcomes, reach
 
+# Beyond this, even float64 has no fractions: an oscillation looks flat, and x + 1 is x.
+NO_FRACTIONS = 2.0**50
+
 
 class Triage:
     """Judges outcomes against the gradient at the user's own, ordinary point."""
@@ -27,8 +30,12 @@ class Triage:
         ranks = outcomes.ranks
         is_slight = (ranks == Rank.IMPRECISE) & (outcomes.gaps <= self._negligible)
         is_excused = is_slight | ((ranks == Rank.NONFINITE) & outcomes.overflows)
-        is_excused[0] &= not self._is_first(points)
-        ranks[is_excused] = Rank.INCONCLUSIVE
+        pairs = zip(points.values, self._example.point.values, strict=True)
+        is_given = np.all([(values == given).all(1) for values, given in pairs], axis=0)
+        is_excused &= ~is_given[:, None]
+        is_coarse = np.max(list(map(peak, points.values)), axis=0) > NO_FRACTIONS
+        is_unresolved = (ranks == Rank.WRONG) & (is_coarse & ~is_given)[:, None]
+        ranks[is_excused | is_unresolved] = Rank.INCONCLUSIVE
         is_blunt = outcomes.is_defined & (ranks.min(1) == Rank.INCONCLUSIVE)
         reasons = {
             "f is not finite": ~outcomes.is_defined,
@@ -42,7 +49,3 @@ class Triage:
         ]
         note = f"Tried {_text.count(len(points), 'point')}, and left out {'; '.join(counts)}."
         return outcomes.is_defined & ~is_blunt, [note] if counts else []
-
-    def _is_first(self, points: Points) -> bool:
-        pairs = zip(points.values, self._example.point.values, strict=True)
-        return all(np.array_equal(x[0], given, equal_nan=True) for x, given in pairs)

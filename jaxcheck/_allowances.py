@@ -6,9 +6,9 @@ from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._program import FLOAT64
 from jaxcheck._site import Site
 from jaxcheck._sizes import PerPoint, peak
-from jaxcheck._slopes import CLEAR, Slopes
+from jaxcheck._slopes import CLEAR, REACH, Slopes
 from jaxcheck._survey import Survey
-from jaxcheck._tolerance import SINGLE_EPSILON
+from jaxcheck._tolerance import SINGLE_EPSILON, series_error
 
 # A quantity is as noisy as the spread of a few disturbed runs, and perhaps this much more.
 NOISE_MARGIN = 1.5
@@ -57,15 +57,20 @@ def _allow_for_absorption(site: Site, survey: Survey) -> None:
     # An error bar is itself an estimate, and a gap barely outside it proves nothing.
     is_marginal = survey.gaps <= survey.allowed + MARGINAL * slopes.error
     slopes.error = slopes.error * np.where(survey.mismatched & is_marginal, 1 + MARGINAL, 1)
-    is_candidate = survey.mismatched
-    if site.program.is_elementwise:  # The other outputs, however large, hide nothing.
-        is_candidate &= np.abs(slopes.value) <= CLEAR * slopes.error
-    if is_candidate.any():
-        noise = site.rounding_noise
-        noise = np.maximum(0.0 if noise is None else noise, epsilon(FLOAT64) * site.size)
-        hidden = noise[..., None] / slopes.reach
-        is_hidden = is_candidate & (survey.gaps <= survey.allowed + hidden)
-        slopes.error = slopes.error + np.where(is_hidden, hidden, 0)
+    is_unclear = np.abs(slopes.value) <= CLEAR * slopes.error
+    unit, precision = epsilon(FLOAT64), site.program.precision
+    if precision.has_series and survey.leaf in site.program.rule_free:
+        unit = series_error(site)  # A series stops at the terms that its own dtype would swallow.
+    elif site.program.is_elementwise and not (survey.mismatched & is_unclear).any():
+        return
+    noise = site.rounding_noise
+    noise = np.maximum(0.0 if noise is None else noise, unit * site.size)[..., None]
+    hidden = noise / (REACH * np.maximum(slopes.scale, 1))
+    is_hidden = survey.mismatched & (survey.gaps <= survey.allowed + hidden)
+    if site.program.is_elementwise and unit == epsilon(FLOAT64):
+        is_hidden &= is_unclear  # The other outputs, however large, hide nothing.
+    slopes.error = slopes.error + np.where(is_hidden, hidden, 0)
+    slopes.doubt = np.maximum(slopes.doubt, np.where(is_unclear, noise / (REACH * slopes.scale), 0))
 
 
 def _is_gross(site: Site, survey: Survey) -> PerPoint:

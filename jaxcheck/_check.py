@@ -1,17 +1,14 @@
 """The main entry points: `check`, `assert_grads` and `Checker`."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Unpack
 
-from jaxcheck._arguments import Arguments
-from jaxcheck._derivative import Given
-from jaxcheck._errors import GradientError, UsageError
+from jaxcheck._errors import GradientError
 from jaxcheck._harness import entry_point
-from jaxcheck._modes import Compositions
-from jaxcheck._options import OptionKeywords, Options, parse_options
+from jaxcheck._modes import prepare
+from jaxcheck._options import OptionKeywords, parse_options
 from jaxcheck._report import Report
-from jaxcheck._session import Session, environment
+from jaxcheck._session import environment
 from jaxcheck._sweeping.nearby import with_nearby
 from jaxcheck._sweeping.sweeper import Sweeper
 
@@ -90,26 +87,3 @@ def assert_grads(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionK
     if not report.ok:
         raise GradientError(report)
     return report
-
-
-def prepare(
-    f: Callable[..., Any], args: Sequence[Any], options: Options, points: int
-) -> tuple[Compositions, Arguments]:
-    """The derivatives to test, for about this many points, and the call as parsed."""
-    if options.grad is None:
-        session = Session(f, options, points=points)
-        return Compositions(f, session, options), session.arguments(args)
-    is_summed = isinstance(options.cotangent, str)
-    if not is_summed or options.order != 1 or options.modes != ("rev",):
-        raise UsageError(
-            "grad is the gradient of the summed outputs, so it takes no cotangent, modes or order. "
-            "Leave them out, or use check_jacobian or check_hessian."
-        )
-    given, options = Given(options.grad, "grad"), dataclasses.replace(options, cotangent="ones")
-    arguments = Session(f, options, given).arguments(args)
-    if options.wrt is None and len(args) > 1:
-        originals = arguments.originals(arguments.checked), arguments.originals(arguments.fixed)
-        if type(given.evaluate(arguments, *originals)) is not tuple:
-            options = dataclasses.replace(options, wrt=0)  # Like jax.grad, it covers the first.
-    session = Session(f, options, given, points=points)
-    return Compositions(f, session, options), session.arguments(args)

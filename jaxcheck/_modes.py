@@ -14,7 +14,7 @@ from jaxcheck import _cotangent, _freeze, _summary
 from jaxcheck._arguments import Arguments
 from jaxcheck._blame.diagnose import diagnose
 from jaxcheck._call import FlatCall
-from jaxcheck._derivative import Forward, Function, Reverse
+from jaxcheck._derivative import Forward, Function, Given, Reverse
 from jaxcheck._draws import Purpose, random_weights
 from jaxcheck._errors import UsageError
 from jaxcheck._jaxpr.structure import Value, float_info
@@ -157,6 +157,29 @@ class Compositions:
             derivative = Forward() if composition[-1] == "fwd" else Reverse()
             derived[composition] = Session(function, options, derivative, freezable=freezable)
         return derived[composition]
+
+
+def prepare(
+    f: Callable[..., Any], args: Sequence[Any], options: Options, points: int
+) -> tuple[Compositions, Arguments]:
+    """The derivatives to test, for about this many points, and the call as parsed."""
+    if options.grad is None:
+        session = Session(f, options, points=points)
+        return Compositions(f, session, options), session.arguments(args)
+    is_summed = isinstance(options.cotangent, str)
+    if not is_summed or options.order != 1 or options.modes != ("rev",):
+        raise UsageError(
+            "grad is the gradient of the summed outputs, so it takes no cotangent, modes or order. "
+            "Leave them out, or use check_jacobian or check_hessian."
+        )
+    given, options = Given(options.grad, "grad"), dataclasses.replace(options, cotangent="ones")
+    arguments = Session(f, options, given).arguments(args)
+    if options.wrt is None and len(args) > 1:
+        originals = arguments.originals(arguments.checked), arguments.originals(arguments.fixed)
+        if type(given.evaluate(arguments, *originals)) is not tuple:
+            options = dataclasses.replace(options, wrt=0)  # Like jax.grad, it covers the first.
+    session = Session(f, options, given, points=points)
+    return Compositions(f, session, options), session.arguments(args)
 
 
 def _derived(

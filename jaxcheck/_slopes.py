@@ -54,7 +54,7 @@ class Slopes:
 
     Attributes:
         doubt: A wider error bar, which a gradient must leave before it is called wrong.
-        reach: The longest step that says anything about it.
+        scale: That of the line.
         rival: A slope that long steps agree on, though short ones do not; else NaN.
         variation: The largest change of the function within the line's own scale.
         depth: How hard it was looked at: one step, a ladder, or the full ladder.
@@ -64,7 +64,7 @@ class Slopes:
     value: Floats
     error: Floats
     doubt: Floats
-    reach: Floats
+    scale: Floats
     kink: Flags
     rival: Floats
     rival_error: Floats
@@ -84,7 +84,7 @@ class Slopes:
             value=filled(np.nan),
             error=filled(np.inf),
             doubt=filled(0.0),
-            reach=filled(np.inf),
+            scale=filled(np.inf),
             kink=np.zeros(count, bool),
             rival=filled(np.nan),
             rival_error=filled(np.inf),
@@ -197,7 +197,7 @@ def _climb(
         value=reading.slope,
         error=error,
         doubt=np.where(np.abs(reading.slope) > CLEAR * error, 0, floor / lines.scales),
-        reach=REACH * np.maximum(lines.scales, 1),
+        scale=lines.scales,
         kink=reading.kink,
         rival=np.where(has_rival, reading.rival, np.nan),
         rival_error=reading.rival_error,

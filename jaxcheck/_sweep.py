@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, Unpack
 
 from jaxcheck import _leaves
-from jaxcheck._check import prepare
 from jaxcheck._harness import entry_point
+from jaxcheck._modes import prepare
 from jaxcheck._options import OptionKeywords, parse_options
 from jaxcheck._session import environment
 from jaxcheck._sweep_report import Sweep

@@ -40,10 +40,14 @@ def automatic_rtol(site: Site) -> float:
     precision = site.program.precision
     unit = epsilon(precision.literals)
     constants = unit * (CONSTANT_ROUNDINGS if unit <= SINGLE_EPSILON else 1)
-    coarsest = max(unit, epsilon(precision.native))
-    series = coarsest * (SERIES_ROUNDINGS if coarsest <= SINGLE_EPSILON else 1)
-    series *= precision.has_series
+    series = series_error(site) if precision.has_series else 0
     return max(FORMULA_RTOL, constants, series, roundings(epsilon(precision.formula)))
+
+
+def series_error(site: Site) -> float:
+    precision = site.program.precision
+    unit = max(epsilon(precision.literals), epsilon(precision.native))
+    return unit * (SERIES_ROUNDINGS if unit <= SINGLE_EPSILON else 1)
 
 
 def roundings(unit: float) -> float:

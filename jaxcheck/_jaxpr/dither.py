@@ -52,6 +52,8 @@ class Dither(Widen):
             self.narrow |= plain.narrow
         else:
             outputs = super().primitive(eqn, inputs)
+        if name == "igammac":  # For small inputs XLA takes it as 1 - igamma.
+            return [y + 1 - self._shaken([jnp.ones_like(y)], outputs)[0] for y in outputs]
         if id(eqn) in self.narrow and name != "bitcast_convert_type":
             return self._shaken(outputs, [var.aval for var in eqn.outvars])
         return self._shaken(outputs, outputs) if name in _ABSORBING else outputs

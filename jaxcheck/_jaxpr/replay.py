@@ -33,6 +33,10 @@ def giving_up_after(iterations: int) -> Iterator[None]:
         _most_iterations.reset(token)
 
 
+def may_not_end(jaxpr: Jaxpr) -> bool:
+    return structure.holds(jaxpr, *_LOOPS)
+
+
 class Replay:
     """Runs each equation as it is. Subclasses change what an equation or a constant means."""
 
@@ -174,7 +178,7 @@ class AsWritten(Replay):
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         name = eqn.primitive.name
-        if name in _LOOPS or any(structure.holds(body, *_LOOPS) for body in structure.bodies(eqn)):
+        if name in _LOOPS or any(map(may_not_end, structure.bodies(eqn))):
             return DeepReplay().equation(eqn, inputs)
         outputs = structure.bind(eqn, inputs)
         shifts = name in ("add", "sub") and any(map(structure.is_literal, eqn.invars))

@@ -9,14 +9,13 @@ import numpy as np
 from jaxcheck._jaxpr.structure import float_info
 from jaxcheck._ladder import Flags
 from jaxcheck._leaves import Floats, Leaf
+from jaxcheck._sweeping.candidates import Values
 
 MOST_ROUNDS, TRIES_PER_ROUND = 12, 64
 # Only so many values are changed one at a time; a larger leaf is changed in this many runs.
 MOST_RUNS = 16
 DIGITS = 1, 2, 4
 LONGEST_LITERAL = 64
-
-Values = list[Floats]
 
 
 def simplified(

@@ -57,7 +57,7 @@ class Sweeper:
                 outcomes[rows] = self._screen(programs, points, rows)
         self._confirm(points, outcomes)
         for row in np.flatnonzero(outcomes.ranks.min(1) == Rank.UNSETTLED):
-            self._settle(points, row, outcomes)
+            self.settle(points, row, outcomes)
         if len(self._raised) == len(points) and not made_up:
             raise self._raised[0]
         return outcomes
@@ -66,8 +66,6 @@ class Sweeper:
         ranks, errors = outcomes.ranks.min(1), np.fmax.reduce(outcomes.errors, axis=1)
         if worst is None:
             worst = int(np.lexsort((-np.nan_to_num(errors), ranks))[0])
-        notes = [*_devices.current().notes, *self._notes]
-        notes += [note for program in self._programs.values() for note in program.notes]
         x64, device = structure.is_x64(), _devices.current().native or structure.chosen_device()
 
         def explain(row: int) -> Report:
@@ -75,8 +73,13 @@ class Sweeper:
                 return self._report(points, row, explain=True)
 
         verdicts, args = tuple(VERDICTS[n] for n in ranks.tolist()), tuple(points.call(worst)[0])
-        notes = list(dict.fromkeys(notes))
-        return Sweep(verdicts, errors, args, tuple(notes), self._options.seed, worst, explain)
+        return Sweep(verdicts, errors, args, tuple(self.notes), self._options.seed, worst, explain)
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [*_devices.current().notes, *self._notes]
+        notes += [note for program in self._programs.values() for note in program.notes]
+        return list(dict.fromkeys(notes))
 
     def _stacked(self, points: Points) -> dict[Composition, StackedProgram] | None:
         """A program for each derivative under test, or None if points must go one at a time."""
@@ -159,12 +162,13 @@ class Sweeper:
         rows = rows[np.argsort(-peak(outcomes.errors[rows]), kind="stable")]
         for row in rows[:MOST_CONFIRMATIONS]:
             screened = outcomes.ranks[row].min()
-            self._settle(points, row, outcomes)
+            self.settle(points, row, outcomes)
             if outcomes.ranks[row].min() == screened:
                 return
         outcomes.ranks[rows[MOST_CONFIRMATIONS:]] = Rank.UNSETTLED
 
-    def _settle(self, points: Points, row: Any, outcomes: Outcomes) -> None:
+    def settle(self, points: Points, row: Any, outcomes: Outcomes) -> None:
+        """Replace what is known of one point by the result of a full check."""
         report, count = self._report(points, int(row), explain=False), len(points.values)
         outcomes.ranks[row] = rank(report.verdict)
         outcomes.is_defined[row] = bool(report.leaves)

@@ -25,27 +25,26 @@ class Triage:
         effects = np.array([peak(gradient * reach(x)) for gradient, x in pairs])
         self._negligible = example.program.precision.native_unit**0.5 * effects
 
-    def sort_out(self, points: Points, outcomes: Outcomes) -> tuple[Flags, list[str]]:
-        """Which points count, and notes on the rest. Excused leaves become inconclusive."""
+    def excuse(self, points: Points, outcomes: Outcomes) -> None:
+        """Make inconclusive the failures that say nothing against the gradient."""
         ranks = outcomes.ranks
-        is_slight = (ranks == Rank.IMPRECISE) & (outcomes.gaps <= self._negligible)
-        is_excused = is_slight | ((ranks == Rank.NONFINITE) & outcomes.overflows)
+        is_coarse = np.max(list(map(peak, points.values)), axis=0) > NO_FRACTIONS
+        is_excused = (
+            ((ranks == Rank.IMPRECISE) & (outcomes.gaps <= self._negligible))
+            | ((ranks == Rank.NONFINITE) & outcomes.overflows)
+            | ((ranks == Rank.WRONG) & is_coarse[:, None])
+        )
         pairs = zip(points.values, self._example.point.values, strict=True)
         is_given = np.all([(values == given).all(1) for values, given in pairs], axis=0)
-        is_excused &= ~is_given[:, None]
-        is_coarse = np.max(list(map(peak, points.values)), axis=0) > NO_FRACTIONS
-        is_unresolved = (ranks == Rank.WRONG) & (is_coarse & ~is_given)[:, None]
-        ranks[is_excused | is_unresolved] = Rank.INCONCLUSIVE
-        is_blunt = outcomes.is_defined & (ranks.min(1) == Rank.INCONCLUSIVE)
+        ranks[is_excused & ~is_given[:, None]] = Rank.INCONCLUSIVE
+
+    def kept(self, outcomes: Outcomes) -> tuple[Flags, list[str]]:
+        """Which points count, and a note on the rest."""
+        is_blunt = outcomes.is_defined & (outcomes.ranks.min(1) == Rank.INCONCLUSIVE)
         reasons = {
-            "f is not finite": ~outcomes.is_defined,
-            "the true gradient is too large for its dtype, or too small to matter": (
-                is_blunt & is_excused.any(1)
-            ),
-            "the differences cannot tell": is_blunt & ~is_excused.any(1),
+            "f is not finite": ~outcomes.is_defined[1:],
+            "the gradient is too large for its dtype, or too faint to judge": is_blunt[1:],
         }
-        counts = [
-            f"{skipped.sum():,} where {why}" for why, skipped in reasons.items() if skipped.any()
-        ]
-        note = f"Tried {_text.count(len(points), 'point')}, and left out {'; '.join(counts)}."
+        counts = [f"{rows.sum():,} where {why}" for why, rows in reasons.items() if rows.any()]
+        note = f"Tried {_text.count(len(is_blunt), 'point')}, and left out {'; '.join(counts)}."
         return outcomes.is_defined & ~is_blunt, [note] if counts else []

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcheck import _session
+
 
 def randn(*shape, seed=0, scale=1.0, dtype="float32"):
     return jnp.asarray(scale * np.random.default_rng(seed).standard_normal(shape), dtype)
@@ -55,3 +57,10 @@ def verdicts(report):
 def flat(report):
     """The report's text without its line breaks."""
     return " ".join(str(report).split())
+
+
+def full_checks(monkeypatch):
+    """A list that grows by one whenever a single point is examined."""
+    calls, examine = [], _session.examine
+    monkeypatch.setattr(_session, "examine", lambda *args: calls.append(1) or examine(*args))
+    return calls

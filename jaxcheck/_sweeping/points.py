@@ -165,7 +165,7 @@ def _like(original: Any, array: Any) -> Any:
     """An array as the same kind of value as the original."""
     if type(original) in (float, complex):
         return array.item()
-    if not isinstance(original, jax.Array):
+    if not isinstance(original, jax.Array) or _is_key(original):
         return array.copy()
     if original.weak_type and not array.shape:
         return jnp.asarray(array.item())

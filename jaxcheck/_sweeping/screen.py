@@ -16,6 +16,9 @@ from jaxcheck._survey import Survey
 from jaxcheck._sweeping import survey as surveying
 from jaxcheck._sweeping.stack import Stack
 
+# Activations saturate within this range. Beyond it, an input is large.
+ORDINARY_SIZE = 10
+
 
 @dataclasses.dataclass
 class Outcomes:
@@ -74,7 +77,7 @@ class Judgement:
 
 def reach(values: Any) -> Floats:
     """How far each element may be expected to move, so that small slopes at large ones count."""
-    return np.asarray(np.fmax(np.abs(values), 1.0))
+    return np.asarray(np.fmax(np.abs(values) / ORDINARY_SIZE, 1.0))
 
 
 def screen(stack: Stack) -> Outcomes:

@@ -1,0 +1,155 @@
+"""`hunt`: what it finds, what it leaves alone, and the code that it prints."""
+
+import dataclasses
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxcheck
+from tests.helpers import array, distorted, flat, randn, scaled, wave, with_rule
+
+X = array(0.3, -1.2, 0.7)
+
+
+def even_with_a_slope_at_zero(x):
+    """The fault of `jax.scipy.special.i0` in JAX 0.10."""
+    return jnp.exp(jnp.abs(x)) * with_rule(scaled_cosh, scaled_cosh_slope)(x)
+
+
+def scaled_cosh(x):
+    return (1 + jnp.exp(-2 * jnp.abs(x))) / 2
+
+
+def scaled_cosh_slope(g, x):
+    return -g * jnp.sign(x) * jnp.exp(-2 * jnp.abs(x))
+
+
+def shift_that_keeps_zeros(x):
+    """The fault of `jnp.ldexp` in JAX 0.10."""
+    return jnp.where(x == 0, x, 8 * x)
+
+
+def top_vector(a):
+    return jnp.linalg.eigh(a + a.T)[1][:, -1] ** 2
+
+
+def wrong_on_ties(x, y):
+    return jnp.where(x == y, 0, x - y)
+
+
+@pytest.mark.parametrize(
+    ("f", "args", "verdict", "is_it"),
+    [
+        (lambda x: jnp.linalg.norm(x) ** 2, (X,), "nonfinite", lambda x: not x.any()),
+        (lambda x: 1 / (1 + jnp.exp(-x)), (0.3,), "nonfinite", lambda x: x == -100),
+        (even_with_a_slope_at_zero, (0.7,), "wrong", lambda x: x == 0),
+        (shift_that_keeps_zeros, (X,), "wrong", lambda x: not x.any()),
+        (top_vector, (randn(3, 3),), "nonfinite", lambda a: len(set(np.linalg.eigvals(a))) < 3),
+        (wrong_on_ties, (X, 2 * X), "wrong", lambda x, y: (x == y).any()),
+        (lambda x: jnp.tanh(1e7 * (1 - jnp.cos(x / 99))), (50.0,), "imprecise", lambda x: x < 1),
+        (
+            distorted(jnp.square, lambda g, x: jnp.where(abs(x) > 5, jnp.sign(x) * g / x, g)),
+            (X,),
+            "wrong",
+            lambda x: 5 < abs(x).max() <= 10,
+        ),
+    ],
+    ids=["norm", "sigmoid", "i0", "ldexp", "eigh", "ties", "cancellation", "clip"],
+)
+def test_it_finds_and_simplifies_a_fault_and_prints_a_test(f, args, verdict, is_it):
+    assert jaxcheck.check(f, *args).ok
+    found = jaxcheck.hunt(f, *args)
+    assert not found.ok
+    assert found.worst.verdict == verdict
+    assert is_it(*found.worst_args), found
+    assert pasted(found, **{"f": f, f.__name__: f}).verdict == verdict
+
+
+def pasted(found, **names):
+    """The report of the failure that the printed code raises."""
+    code = "\n".join(line[4:] for line in str(found).partition("To repeat it:\n\n")[2].split("\n"))
+    scope = {"jax": jax, "jnp": jnp, "np": np, "jaxcheck": jaxcheck, "dataclasses": dataclasses}
+    with pytest.raises(jaxcheck.GradientError) as caught:
+        exec(code, scope | names)
+    return caught.value.report
+
+
+@pytest.mark.parametrize("f", [jax.nn.relu, jnp.sin, jnp.tanh, jax.nn.softmax, jnp.log])
+def test_it_leaves_sound_functions_alone(f, dtype):
+    found = jaxcheck.hunt(f, jnp.abs(X).astype(dtype))
+    assert found.ok, found
+    assert len(found) > 100
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: 1 / x,
+        lambda x: optax.losses.huber_loss(x[:2], x[1:]),
+        lambda x: optax.losses.softmax_cross_entropy_with_integer_labels(x, 1),
+        lambda x: x + jnp.sin(x),
+    ],
+    ids=["the true gradient overflows", "terms cancel", "the value vanishes", "unresolved"],
+)
+def test_no_false_alarm_where_floats_run_out(f):
+    assert (found := jaxcheck.hunt(f, X)).ok, found
+
+
+def test_points_where_f_is_not_finite_are_left_out():
+    found = jaxcheck.hunt(jnp.log, 2.0, points=40)
+    assert found.ok
+    assert 5 < len(found) < 40
+    assert f"Tried 40 points, and left out {40 - len(found)} where f is not finite" in flat(found)
+
+
+def test_a_fault_at_the_example_counts_and_the_seed_repeats_a_hunt():
+    first, again, other = (
+        jaxcheck.hunt(scaled(wave, 1.1), X, seed=n, points=99) for n in (1, 1, 2)
+    )
+    assert first.verdicts[0] == "wrong"
+    np.testing.assert_array_equal(first.max_errors, again.max_errors)
+    assert not np.array_equal(first.max_errors, other.max_errors)
+
+
+def test_loops_that_never_end_at_some_inputs():
+    def root(x):
+        return jax.lax.while_loop(
+            lambda y: jnp.abs(y * y - x) > 1e-6 * jnp.abs(x), lambda y: (y + x / y) / 2, x + 1
+        )
+
+    f = with_rule(root, lambda g, x: g / (2 * root(x)))
+    found = jaxcheck.hunt(f, 2.0, points=60)
+    assert "where f is not finite" in flat(found)
+    assert found.verdicts[0] == "pass"
+
+
+@dataclasses.dataclass
+class Box:
+    w: jax.Array
+    label: str = "box"
+
+
+@pytest.mark.parametrize(
+    ("params", "pick"),
+    [
+        ({"big": randn(20, 20), "w": X, "n": jnp.arange(2), "on": True}, lambda p: p["w"]),
+        ([randn(20, 20), (np.asarray(X),)], lambda p: p[1][0]),
+        (randn(20, 20), lambda p: p[0, :1]),
+        (Box(X), lambda p: p.w),
+        (eqx.nn.Linear(3, 2, key=jax.random.key(0)), lambda p: p.bias),
+    ],
+    ids=["dict", "list", "large", "dataclass", "module"],
+)
+def test_the_printed_code_serves_any_arguments(params, pick):
+    def loss(params, key, *, power):
+        return jnp.linalg.norm(pick(params)) ** power + jax.random.normal(key)
+
+    options = {"kwargs": {"power": 2}, "seed": 3, "points": 30}
+    found = jaxcheck.hunt(loss, params, jax.random.key(1), **options)
+    assert len(str(found)) < 2000
+    report = pasted(found, loss=loss, params=params)
+    assert (report.verdict, report.seed) == ("nonfinite", 3)

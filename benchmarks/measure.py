@@ -1,8 +1,11 @@
 """What the benchmarks share: timing, and a line on where they ran."""
 
+import json
 import os
 import platform
 import statistics
+import subprocess
+import sys
 import time
 
 import jax
@@ -23,3 +26,24 @@ def machine():
         f"JAX {jax.__version__}, Python {platform.python_version()}, "
         f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {platform.machine()}"
     )
+
+
+def without_compiling(function):
+    """A call's result, its time, and the part of that which XLA did not spend compiling."""
+    compiling = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            compiling.append(duration)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    start = time.perf_counter()
+    result = function()
+    total = time.perf_counter() - start
+    return result, total, total - sum(compiling)
+
+
+def in_new_process(module, *args):
+    """What `python -m module args` prints last, as JSON. Nothing is compiled there beforehand."""
+    output = subprocess.check_output([sys.executable, "-m", module, *args], text=True)
+    return json.loads(output.splitlines()[-1])

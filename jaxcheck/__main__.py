@@ -2,7 +2,7 @@
 
 import sys
 
-from jaxcheck._cli import main
+from jaxcheck._cli.command import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -15,9 +15,9 @@ from jaxcheck._sizes import largest
 from jaxcheck._slopes import Recipe, Slopes
 from jaxcheck._survey import Survey
 
-# Another leaf's step will do if it resolves this share of the slope, and the one-sided slopes
-# differ by no more than this share.
-BORROWED_STEP, USUAL_GAP = 1e-5, 1e-2
+# Another leaf's step will do if it shows a fault of this share in one typical element, as far as
+# any single step can, and if the one-sided slopes differ by no more than the usual share.
+ONE_ELEMENT, SHARPEST_STEP, USUAL_GAP = 1e-3, 5e-7, 1e-2
 # Wrong leaves get their full due, about this many evaluations each, until this time is spent.
 FAULT_EVALUATIONS, FAULT_SECONDS = 150, 20.0
 GROSS_GAP = 10
@@ -90,7 +90,9 @@ def _settled_without_pilot(site: Site, survey: Survey) -> bool:
     survey.recipe = Recipe(lessons.step, error, USUAL_GAP * largest(survey.analytic) + 4 * error)
     _step_along(site, survey, range(len(survey.lines)))
     if not survey.mismatched.any():
-        is_sharp = slopes.error < BORROWED_STEP * min(survey.scale, largest(survey.analytic))
+        size = site.program.leaves[leaf].coordinates
+        share = np.clip(ONE_ELEMENT / size**0.5, SHARPEST_STEP, BLUNT_STEP)
+        is_sharp = slopes.error < share * min(survey.scale, largest(survey.analytic))
         return bool((is_sharp & ~slopes.kink).all())
     if lessons.faults * FAULT_EVALUATIONS * site.program.seconds < FAULT_SECONDS:
         return False

@@ -58,7 +58,12 @@ def examine(program: Program, point: Point, options: Options) -> Examination:
     is_noisy = examination.with_verdict(Verdict.INCONCLUSIVE) and not program.is_traced
     if (examination.changed_outputs or is_noisy) and (careful := program.more_cautious()):
         second = examine_site(_cotangent.site_for(careful, point, options))
-        if second.ok or len(second.changed_outputs) < len(examination.changed_outputs):
+        is_clearer = is_noisy and not second.with_verdict(Verdict.INCONCLUSIVE)
+        if (
+            is_clearer
+            or second.ok
+            or len(second.changed_outputs) < len(examination.changed_outputs)
+        ):
             return second
     return examination
 

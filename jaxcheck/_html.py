@@ -68,7 +68,7 @@ def _report(report: Report) -> str:
     ranked = _text.worst_first(report.leaves)
     flagged = [leaf for leaf in ranked if leaf.verdict != "pass"]
     shown = min(len(flagged), _text.MOST_ROWS) or _text.MOST_DETAILS
-    parts = [_headline(report.verdict, _text._headline(report)), _leaves(ranked[:shown])]
+    parts = [_headline(report.verdict, _text.headline(report)), _leaves(ranked[:shown])]
     if rest := ranked[shown:]:
         unlisted = "".join(map(_paragraph, _text.folded(rest[MOST_FOLDED_ROWS:])))
         parts.append(
@@ -122,8 +122,8 @@ def _elements(leaf: LeafReport) -> str:
         [
             _text.subscript(mismatch.index),
             *_text.told_apart(mismatch),
-            _text._figure(mismatch.error_bar, 0),
-            _text._figure(mismatch.tolerance, 0),
+            _text.figure(mismatch.error_bar, 0),
+            _text.figure(mismatch.tolerance, 0),
         ]
         for mismatch in leaf.worst[:MOST_ELEMENTS]
     ]
@@ -199,4 +199,4 @@ def _tag(name: str, markup: str, style: str = "", title: str = "") -> str:
 
 
 def _escape(text: str) -> str:
-    return html.escape(_text._printable(text))
+    return html.escape(_text.printable(text))

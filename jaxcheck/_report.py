@@ -187,9 +187,9 @@ class Report:
             UsageError: If there is no such leaf.
         """
         require_matplotlib()
-        from jaxcheck import _plot
+        from jaxcheck._plots.report import draw
 
-        return _plot.draw(self, leaf)
+        return draw(self, leaf)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as strict JSON data, without the `analytic` and `numeric` arrays."""

@@ -109,9 +109,9 @@ class Sweep:
             ImportError: If matplotlib is not installed.
         """
         require_matplotlib()
-        from jaxcheck import _plot_sweep
+        from jaxcheck._plots.sweep import draw
 
-        return _plot_sweep.draw(self)
+        return draw(self)
 
     def to_dict(self) -> dict[str, Any]:
         """The sweep as strict JSON data, with the full report of the worst point."""

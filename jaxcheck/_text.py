@@ -37,7 +37,7 @@ def render(report: Report) -> str:
     """The verdict, a table of the worst leaves, what is wrong with them, and why."""
     ranked = worst_first(report.leaves)
     flagged = [leaf for leaf in ranked if leaf.verdict != "pass"]
-    blocks = [_headline(report), _table(ranked, len(flagged))]
+    blocks = [headline(report), _table(ranked, len(flagged))]
     blocks += [_details(leaf) for leaf in flagged[:MOST_DETAILS]]
     for position, culprit in enumerate(report.culprits[:MOST_CULPRITS]):
         blocks.append(_paragraph(f"{'Also' if position else 'Cause'}: {culprit.explanation}"))
@@ -54,7 +54,7 @@ def render_sweep(sweep: Sweep) -> str:
     if not sweep.ok:
         blocks.append(f"At point {sweep._worst_index}, the worst:\n\n{sweep.worst}")
     if sweep._snippet:
-        lines = (f"    {_printable(line)}" for line in sweep._snippet.splitlines())
+        lines = (f"    {printable(line)}" for line in sweep._snippet.splitlines())
         blocks.append("To repeat it:\n\n" + "\n".join(lines))
     return "\n\n".join(block for block in blocks if block)
 
@@ -92,7 +92,7 @@ def _rank(leaf: LeafReport) -> tuple[int, float]:
     return list(type(leaf.verdict)).index(leaf.verdict), -error
 
 
-def _headline(report: Report) -> str:
+def headline(report: Report) -> str:
     leaves = count(len(report.leaves), "leaf", "leaves")
     if report.verdict != "pass":
         leaves = f"{sum(leaf.verdict == report.verdict for leaf in report.leaves):,} of {leaves}"
@@ -117,7 +117,7 @@ def _table(ranked: list[LeafReport], flagged: int) -> str:
 
 def cells(leaf: LeafReport) -> tuple[str, ...]:
     """A leaf's row of the table, in the order of `COLUMNS`."""
-    figures = _figure(leaf.max_rel_error, 1), _figure(leaf.resolution, 0)
+    figures = figure(leaf.max_rel_error, 1), figure(leaf.resolution, 0)
     return _name(leaf), str(leaf.shape), str(leaf.verdict), *figures
 
 
@@ -141,7 +141,7 @@ def _padded(text: str, width: int) -> str:
     return text + " " * (width - _width(text))
 
 
-def _figure(value: float, digits: int) -> str:
+def figure(value: float, digits: int) -> str:
     return f"{value:.{digits}e}" if math.isfinite(value) else "-"
 
 
@@ -177,15 +177,15 @@ def told_apart(mismatch: Mismatch) -> tuple[str, str]:
 
 
 def _name(leaf: LeafReport) -> str:
-    name = _printable(leaf.name)
+    name = printable(leaf.name)
     return name if len(name) <= LONGEST_NAME else "..." + name[3 - LONGEST_NAME :]
 
 
 def _paragraph(text: str) -> str:
-    lines = textwrap.wrap(_printable(text), WIDTH, break_long_words=False, break_on_hyphens=False)
+    lines = textwrap.wrap(printable(text), WIDTH, break_long_words=False, break_on_hyphens=False)
     return "\n".join(f"  {line}" for line in lines)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Escape control characters, so that a leaf's name cannot drive the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import jaxcheck
-from jaxcheck import _cli_target
-from jaxcheck._cli import main
+from jaxcheck._cli import loading
+from jaxcheck._cli.command import main
 from jaxcheck._sweep_report import Sweep
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -219,7 +219,7 @@ def test_targets(run, calls, layout):
 @posix
 def test_a_drive_letter_is_not_a_separator(refused):
     write(r"C:\work\m.py", CASE)  # Here it is just an odd name.
-    target = _cli_target.parse(r"C:\work\m.py:case")
+    target = loading.parse(r"C:\work\m.py:case")
     assert (target.source, target.name) == (r"C:\work\m.py", "case")
     assert "names no function" in refused(r"C:\work\m.py")
     assert "names no function" in refused("C:m.py")

@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import re
+import sys
 import sysconfig
 from collections.abc import Sequence
 from typing import Any
@@ -31,12 +32,19 @@ class Place:
     line: int | None = None
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}" if self.file else "an unknown line"
+        return f"{_short_name(self.file)}:{self.line}" if self.file else "an unknown line"
 
     @property
     def package(self) -> str:
         """The installed package that holds the line; empty for the user's own code."""
         return _package(self.file or "")
+
+
+def _short_name(file: str) -> str:
+    """A file's name, or for a notebook's cell the `In[3]` that its tracebacks show."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cell = getattr(getattr(shell, "compile", None), "format_code_name", lambda file: None)(file)
+    return str(cell[1]) if cell else os.path.basename(file)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """A hunt from start to end: try points, sort out the failures, confirm one and simplify it."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,15 +16,17 @@ from jaxcheck._ranks import Rank
 from jaxcheck._sweep_report import Sweep
 from jaxcheck._sweeping import snippet
 from jaxcheck._sweeping.candidates import Values, candidates
-from jaxcheck._sweeping.points import Points
+from jaxcheck._sweeping.points import Points, most_at_once
 from jaxcheck._sweeping.screen import Outcomes
 from jaxcheck._sweeping.simplify import simplified
 from jaxcheck._sweeping.sweeper import Sweeper
 from jaxcheck._sweeping.triage import Triage
 from jaxcheck._traced import TracedProgram
 
-# By default a hunt tries this many points, or as many as take about this long or this much memory.
-MOST_POINTS, FEWEST_POINTS, HUNT_SECONDS, MOST_COORDINATES = 512, 16, 30.0, 2**26
+# By default a hunt tries this many points, or as many as take about this long and fit in memory.
+MOST_POINTS, FEWEST_POINTS, HUNT_SECONDS = 512, 16, 30.0
+# Each round of simplifying may try this share of those.
+TRIES_SHARE = 1 / 8
 # Extreme inputs often keep a loop from ending. This limit holds if the example is within it.
 FEW_ITERATIONS = 2**12
 
@@ -49,8 +52,8 @@ class Hunter:
     def affordable_points(self) -> int:
         site = self._site
         seconds = max(sum(site.evaluations) * site.program.seconds, 1e-9)
-        by_memory = MOST_COORDINATES / sum(x.size for x in site.point.values)
-        return int(np.clip(min(HUNT_SECONDS / seconds, by_memory), FEWEST_POINTS, MOST_POINTS))
+        by_time = int(np.clip(HUNT_SECONDS / seconds, FEWEST_POINTS, MOST_POINTS))
+        return min(by_time, max(2, most_at_once(self._example)))
 
     def run(self, budget: int) -> Sweep:
         rng = np.random.default_rng([self._options.seed, Purpose.POINTS])
@@ -99,7 +102,11 @@ class Hunter:
             self._triage.excuse(points, found)
             return np.asarray(found.is_defined & (found.ranks.min(1) == wanted))
 
-        plainest = simplified(self._example.leaves, tried[row], self._site.point.values, still_fail)
+        given, most_tries = (
+            self._site.point.values,
+            math.ceil(TRIES_SHARE * self.affordable_points()),
+        )
+        plainest = simplified(self._example.leaves, tried[row], given, still_fail, most_tries)
         points, last = self._points([*tried, plainest]), len(tried)
         if plainest is not tried[row]:
             extended = outcomes[[*range(last), row]]

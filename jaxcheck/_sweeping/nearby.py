@@ -11,7 +11,7 @@ from jaxcheck._options import Options
 from jaxcheck._report import Report
 from jaxcheck._sizes import typical
 from jaxcheck._sweeping import snippet
-from jaxcheck._sweeping.points import Points
+from jaxcheck._sweeping.points import Points, most_at_once
 from jaxcheck._sweeping.sweeper import Sweeper
 
 # Each coordinate moves by up to the first of these shares of its size, or of its leaf's if that is
@@ -24,23 +24,25 @@ def with_nearby(report: Report, sweeper: Sweeper, example: Arguments, options: O
     if options.points == 1 or not report.ok:
         return report
     rng, checked = np.random.default_rng([options.seed, Purpose.POINTS]), 1
+    given, most = example.point().values, most_at_once(example)
     for distance in DISTANCES:
-        count = options.points - checked
-        drawn = [_drawn(rng, x, count, distance) for x in example.point().values]
-        points = Points.around(example, drawn)
-        outcomes = sweeper.outcomes(points, made_up=True)
-        points, outcomes = points[outcomes.is_defined], outcomes[outcomes.is_defined]
-        checked += len(points)
-        if len(points) and not ((sweep := sweeper.result(points, outcomes)).ok or sweep.worst):
-            failures = sum(not verdict.ok for verdict in sweep.verdicts)
-            where = " ".join(snippet.arguments(points, sweep._worst_index).split())
-            note = (
-                f"The given point passes, but {failures:,} of {checked - 1:,} drawn near it fail. "
-                f"This is the worst, where {where}"
-            )
-            return _noting(sweep.worst, note)
-        if checked == options.points:
-            return _noting(report, f"Checked {checked:,} points: this one, and others near it.")
+        wanted = options.points - checked
+        for first in range(0, wanted, most):
+            drawn = [_drawn(rng, x, min(most, wanted - first), distance) for x in given]
+            points = Points.around(example, drawn)
+            outcomes = sweeper.outcomes(points, made_up=True)
+            points, outcomes = points[outcomes.is_defined], outcomes[outcomes.is_defined]
+            checked += len(points)
+            if len(points) and not ((sweep := sweeper.result(points, outcomes)).ok or sweep.worst):
+                failures = sum(not verdict.ok for verdict in sweep.verdicts)
+                where = " ".join(snippet.arguments(points, sweep._worst_index).split())
+                return _noting(
+                    sweep.worst,
+                    f"The given point passes, but {failures:,} of {checked - 1:,} drawn near it "
+                    f"fail. This is the worst, where {where}",
+                )
+    if checked == options.points:
+        return _noting(report, f"Checked {checked:,} points: this one, and others near it.")
     return _noting(
         report,
         f"Checked {checked:,} of {options.points:,} points: f is not finite at the others drawn.",

@@ -14,6 +14,8 @@ from jaxcheck._devices import to_host
 from jaxcheck._errors import UsageError
 from jaxcheck._leaves import Floats, Item
 
+MOST_COORDINATES = 2**26
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Points:
@@ -54,6 +56,11 @@ class Points:
             list(map(_like, example.originals(example.checked), arrays)),
             list(map(_like, example.originals(example.fixed), point.fixed)),
         )
+
+
+def most_at_once(example: Arguments) -> int:
+    """How many points like this one may be made up and held together."""
+    return max(1, MOST_COORDINATES // sum(leaf.coordinates for leaf in example.leaves))
 
 
 def take(point: Point, mapped: Sequence[bool], rows: Any) -> Point:

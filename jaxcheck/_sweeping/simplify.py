@@ -1,5 +1,7 @@
 """Making a failing point as plain as it can be while it still fails."""
 
+import functools
+import heapq
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,7 +13,7 @@ from jaxcheck._ladder import Flags
 from jaxcheck._leaves import Floats, Leaf
 from jaxcheck._sweeping.candidates import Values
 
-MOST_ROUNDS, TRIES_PER_ROUND = 12, 64
+MOST_ROUNDS = 12
 # Only so many values are changed one at a time; a larger leaf is changed in this many runs.
 MOST_RUNS = 16
 DIGITS = 1, 2, 4
@@ -23,25 +25,26 @@ def simplified(
     start: Values,
     example: Sequence[Floats],
     still_fail: Callable[[list[Values]], Flags],
+    most_tries: int,
 ) -> Values:
     """Take the plainest change that still fails, round after round. Each round is one batch."""
-    best = start
+    best, cost = start, functools.partial(_complexity, leaves, example)
     for _ in range(MOST_ROUNDS):
-        limit = complexity(leaves, best, example)
-        tries = [
-            x for x in _changed(leaves, best, example) if complexity(leaves, x, example) < limit
-        ]
-        tries = sorted(tries, key=lambda x: complexity(leaves, x, example))[:TRIES_PER_ROUND]
+        limit = cost(best)
+        plainest = heapq.nsmallest(most_tries, _changed(leaves, best, example), key=cost)
+        tries = [point for point in plainest if cost(point) < limit]
         if not tries or not (fails := still_fail(tries)).any():
             break
         best = tries[int(np.argmax(fails))]
     return best
 
 
-def complexity(leaves: Sequence[Leaf], point: Values, example: Sequence[Floats]) -> float:
-    """Roughly how much there is to read. A large leaf that is the example's need not be shown."""
+def _complexity(leaves: Sequence[Leaf], example: Sequence[Floats], point: Values) -> float:
+    """Roughly how much there is to read. A leaf that is the example's has no part in it."""
     total = 0.0
     for leaf, values, given in zip(leaves, point, example, strict=True):
+        if np.array_equal(values, given):
+            continue
         if values.size > LONGEST_LITERAL:
             changed = values != given
             if not (values == values[0]).all():
@@ -49,7 +52,7 @@ def complexity(leaves: Sequence[Leaf], point: Values, example: Sequence[Floats])
                 values = values[changed][:LONGEST_LITERAL]
         distinct = np.unique(values[np.isfinite(values)])
         digits = sum(
-            to_digits(distinct, n).astype(float_info(leaf.dtype).dtype) != distinct for n in DIGITS
+            _to_digits(distinct, n).astype(float_info(leaf.dtype).dtype) != distinct for n in DIGITS
         )
         decades = np.abs(np.log10(np.abs(distinct), where=distinct != 0, out=0 * distinct))
         total += float(
@@ -59,7 +62,7 @@ def complexity(leaves: Sequence[Leaf], point: Values, example: Sequence[Floats])
     return total
 
 
-def to_digits(values: Floats, digits: int) -> Floats:
+def _to_digits(values: Floats, digits: int) -> Floats:
     unit = 10 ** (np.floor(np.log10(np.abs(values))) - digits + 1)
     rounded: Floats = np.where(
         np.isfinite(values) & (values != 0), np.round(values / unit) * unit, values
@@ -68,14 +71,13 @@ def to_digits(values: Floats, digits: int) -> Floats:
 
 
 def _changed(leaves: Sequence[Leaf], point: Values, example: Sequence[Floats]) -> Iterator[Values]:
-    for digits in DIGITS:
-        yield [leaf.rounded(to_digits(x, digits)) for leaf, x in zip(leaves, point, strict=True)]
-    yield [
-        x if np.array_equal(x, y) else np.zeros_like(x) for x, y in zip(point, example, strict=True)
-    ]
-    for n, leaf in enumerate(leaves):
+    """One leaf made plainer; or, in a model with many, all restored but one or a half."""
+    changed = [n for n, x in enumerate(point) if not np.array_equal(x, example[n])]
+    for kept in (changed[::2], changed[1::2], *([n] for n in changed)):
+        yield [point[n] if n in kept else given for n, given in enumerate(example)]
+    for n in changed:
         for values in _plainer(point[n], example[n]):
-            yield [*point[:n], leaf.rounded(values), *point[n + 1 :]]
+            yield [*point[:n], leaves[n].rounded(values), *point[n + 1 :]]
 
 
 def _plainer(values: Floats, given: Floats) -> Iterator[Floats]:
@@ -87,7 +89,7 @@ def _plainer(values: Floats, given: Floats) -> Iterator[Floats]:
     decades = np.round(
         np.log10(sizes, where=(sizes > 0) & np.isfinite(sizes), out=np.zeros(sizes.size))
     )
-    others: list[Any] = [to_digits(values, digits) for digits in DIGITS]
+    others: list[Any] = [_to_digits(values, digits) for digits in DIGITS]
     others += [
         np.sign(values) * 10**power
         for power in (decades, np.trunc(decades / 2), decades - np.sign(decades))

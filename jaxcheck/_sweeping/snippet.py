@@ -14,6 +14,7 @@ from jaxcheck._options import Options
 from jaxcheck._sweeping.points import Points
 from jaxcheck._sweeping.simplify import LONGEST_LITERAL
 
+_UNPRINTABLE = "<a large array>"
 _HUNT_ONLY = "points", "device", "max_memory", "progress"
 
 
@@ -30,7 +31,9 @@ def for_test(f: Callable[..., Any], points: Points, row: int, options: Options) 
     call = (
         f"jaxcheck.assert_grads({name if name.isidentifier() else 'f'}, *args{''.join(keywords)})"
     )
-    return f"{arguments(points, row)}\n{call}"
+    if _UNPRINTABLE in (assignment := arguments(points, row)):
+        assignment = "args = jaxcheck.hunt(...).worst_args  # Too large to write out."
+    return f"{assignment}\n{call}"
 
 
 def arguments(points: Points, row: int) -> str:
@@ -63,7 +66,7 @@ def _changed(value: Any, given: Any, name: str) -> str:
     if _is_array(value):
         places = np.flatnonzero(np.asarray(value) != np.asarray(given))
         if places.size > LONGEST_LITERAL:
-            return "sweep.worst_args[...]"
+            return _UNPRINTABLE
         index = tuple(part.tolist() for part in np.unravel_index(places, value.shape))
         index_source = ", ".join(f"jnp.array({part})" for part in index)
         return f"jnp.asarray({name}).at[{index_source}].set({_source(jnp.ravel(value)[places])})"

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcheck import _batching, _devices, _directions, _kernels, _progress
+from jaxcheck import _batching, _devices, _directions, _kernels
 from jaxcheck._arguments import Point
 from jaxcheck._compiling import compile_guarded
 from jaxcheck._jaxpr.source import Place
@@ -53,7 +53,7 @@ class StackedProgram(Program):
     is_traced = True
 
     def __init__(self, single: TracedProgram, mapped: Sequence[bool], count: int) -> None:
-        self.single, self.mapped, self._count = single, mapped, count
+        self.single, self.mapped, self.count = single, mapped, count
         self.derivative, self.leaves, self.outputs = (
             single.derivative,
             single.leaves,
@@ -62,7 +62,8 @@ class StackedProgram(Program):
         self.precision, self.seconds = single.precision, single.seconds
         self.unused, self.rule_free = single.unused, single.rule_free
         self.is_elementwise, self.notes = single.is_elementwise, []
-        self._spread, self._sequential = single.batches.spread, False
+        self._spread = single.batches.spread
+        self._sequential: set[str] = set()
         self._varies = [False] * len(single.trace.closure) + list(mapped)
         self._compiled: dict[str, Callable[..., Any]] = {}
         self._rows: dict[str, int] = {}
@@ -99,7 +100,7 @@ class StackedProgram(Program):
     def frozen(self, places: frozenset[Place]) -> "StackedProgram":
         if places not in self._variants:
             frozen = self.single.frozen(places)
-            self._variants[places] = StackedProgram(frozen, self.mapped, self._count)
+            self._variants[places] = StackedProgram(frozen, self.mapped, self.count)
         return self._variants[places]
 
     def changes(
@@ -123,14 +124,13 @@ class StackedProgram(Program):
                 return run_widened(function, *held, *_kernels.split(self.leaves, flat))
 
             lanes = [jnp.pad(part, (1, 0)) for part in moves]
-            outputs = jax.lax.optimization_barrier(self._over(evaluate)(lanes))
+            outputs = jax.lax.optimization_barrier(self._over("changes", evaluate)(lanes))
             return [*_kernels.weigh_lanes(weights, outputs), *(y[0] for y in outputs)]
 
         with jax.enable_x64(True):
             change, size, *bases = self._map(
                 "changes", row, point, [joined, cotangent], speeds, rows=rows, moves=[list(moves)]
             )
-        _progress.advance(change.size)
         return change, size, bases
 
     def _widely(
@@ -176,7 +176,7 @@ class StackedProgram(Program):
         """How many rows each device takes at a time."""
         batches = self.single.batches
         by_time = _batching.BLOCK_SECONDS * batches.speedup / (lanes * batches.seconds)
-        needed = math.ceil(self._count * (2 if lanes > LANES else 1) / self._spread.count)
+        needed = math.ceil(self.count * (2 if lanes > LANES else 1) / self._spread.count)
         return max(1, int(min(max(by_time, 2), batches.memory / (lanes * batches.bytes), needed)))
 
     def _compile(self, name: str, function: Callable[..., list[Value]]) -> Callable[..., Any]:
@@ -186,7 +186,7 @@ class StackedProgram(Program):
                 held = [next(varying) if x is None else x for x in shared[1]]
                 return function(*shared[0], *held, *row[1], *row[2])
 
-            return list(self._over(one)(part))
+            return list(self._over(name, one)(part))
 
         def batch(*inputs: Any) -> Any:
             results = self._spread.each(on_device)(*inputs)
@@ -194,12 +194,14 @@ class StackedProgram(Program):
             return results
 
         if name not in self._compiled:
-            seconds = self._count * LANES * self.single.batches.seconds
+            seconds = self.count * LANES * self.single.batches.seconds
             self._compiled[name] = compile_guarded(batch, seconds)
         return self._compiled[name]
 
-    def _over(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        return functools.partial(jax.lax.map, function) if self._sequential else jax.vmap(function)
+    def _over(self, name: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        if name in self._sequential:
+            return functools.partial(jax.lax.map, function)
+        return jax.vmap(function)
 
     def _recover(self, name: str, error: ReplayError) -> None:
         if isinstance(error, OutOfMemory) and self._rows[name] > 1:
@@ -211,12 +213,13 @@ class StackedProgram(Program):
         if self._spread.devices:
             self._spread = _devices.Spread()
             self.notes.append(f"The points could not be spread over the devices ({error}).")
-        elif not (self._sequential or self.single.frozen_places):
-            self._sequential = True
+            self._compiled, self._traced = {}, set()
+        elif not (name in self._sequential or (name == "changes" and self.single.frozen_places)):
+            self._sequential.add(name)
+            del self._compiled[name]
             self.notes.append(f"vmap failed ({error}), so the points ran under lax.map.")
         else:
             raise error
-        self._compiled, self._traced = {}, set()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

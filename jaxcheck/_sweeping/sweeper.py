@@ -1,7 +1,7 @@
 """Taking any number of points through the screen, and the few that it leaves through a check."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,8 +26,9 @@ from jaxcheck._sweeping.screen import Outcomes, reach, screen
 from jaxcheck._sweeping.stack import PointError, Stack, StackedProgram
 from jaxcheck._traced import TracedProgram
 
-# The host holds some dozens of numbers for each coordinate of a stack.
-COORDINATES_PER_STACK = 2**18
+# The host holds some dozens of numbers for each coordinate of a stack, and progress shows
+# between stacks.
+COORDINATES_PER_STACK, STACK_SECONDS = 2**18, 5.0
 # A point that takes this long fills the device alone, with kernels that a stack cannot use.
 LONG_POINT_SECONDS = 0.25
 # A stack that raises is halved to find the points at fault, at most this many times.
@@ -53,11 +54,17 @@ class Sweeper:
         outcomes = Outcomes.unsettled(len(points), len(points.values))
         self._raised, self._splits = [], 0
         if programs := self._stacked(points):
-            for rows in _parts(points):
-                outcomes[rows] = self._screen(programs, points, rows)
+            size = min(program.count for program in programs.values())
+            with _progress.counting(len(points), "points") as advance:
+                for rows in np.split(np.arange(len(points)), range(size, len(points), size)):
+                    outcomes[rows] = self._screen(programs, points, rows)
+                    advance(len(rows))
         self._confirm(points, outcomes)
-        for row in np.flatnonzero(outcomes.ranks.min(1) == Rank.UNSETTLED):
-            self.settle(points, row, outcomes)
+        unsettled = np.flatnonzero(outcomes.ranks.min(1) == Rank.UNSETTLED)
+        with _progress.counting(len(unsettled), "points") as advance:
+            for row in unsettled:
+                self.settle(points, row, outcomes)
+                advance(1)
         if len(self._raised) == len(points) and not made_up:
             raise self._raised[0]
         return outcomes
@@ -89,7 +96,7 @@ class Sweeper:
                 reason = program
             elif program.trace.holds_fixed and any(points.mapped):
                 reason = "f can be traced only for fixed values of an array that is swept"
-            elif self._fills_the_device(program, points):
+            elif program.is_large or self._seconds(program, points) > LONG_POINT_SECONDS:
                 reason = "Each point fills the device by itself"
             else:
                 programs[composition] = self._program(composition, program, points)
@@ -98,17 +105,19 @@ class Sweeper:
             return None
         return programs
 
-    def _fills_the_device(self, program: TracedProgram, points: Points) -> bool:
-        site, batches = Site(program, points.example.point(), [], self._options), program.batches
-        seconds = sum(site.evaluations) * batches.seconds / batches.speedup
-        return program.is_large or seconds > LONG_POINT_SECONDS
+    def _seconds(self, program: TracedProgram, points: Points) -> float:
+        """A rough time for one point."""
+        site = Site(program, points.example.point(), [], self._options)
+        return sum(site.evaluations) * program.batches.seconds / program.batches.speedup
 
     def _program(
         self, composition: Composition, single: TracedProgram, points: Points
     ) -> StackedProgram:
         known = self._programs.get(composition)
         if known is None or known.single is not single:
-            count = len(next(_parts(points)))
+            by_memory = COORDINATES_PER_STACK / sum(x.shape[1] for x in points.values)
+            most = max(1, min(by_memory, STACK_SECONDS / self._seconds(single, points)))
+            count = math.ceil(len(points) / math.ceil(len(points) / most))
             known = self._programs[composition] = StackedProgram(single, points.mapped, count)
         return known
 
@@ -140,7 +149,6 @@ class Sweeper:
                 continue
             options = self._compositions.options_for(composition)
             stack = Stack(program, points.stacked(rows[wanted]), [], options)
-            _progress.expect(len(wanted) * sum(stack.evaluations) // 2)
             found, known = screen(_cotangent.weighted(stack)), merged[wanted]
             merged[wanted] = Outcomes(
                 np.minimum(known.ranks, found.ranks),
@@ -199,8 +207,3 @@ def _gap(found: LeafReport, leaf: Leaf, values: Floats) -> float:
     if found.analytic is None or found.numeric is None:
         return found.max_abs_error * largest(reach(values))
     return largest((found.analytic - found.numeric) * reach(leaf.unflatten(values)))
-
-
-def _parts(points: Points) -> Iterator[Indices]:
-    most = max(1, COORDINATES_PER_STACK // sum(x.shape[1] for x in points.values))
-    return iter(np.array_split(np.arange(len(points)), math.ceil(len(points) / most)))

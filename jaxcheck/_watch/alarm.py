@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcheck._text import MOST_ROWS, _printable, count
+from jaxcheck._text import MOST_ROWS, count, printable
 from jaxcheck._watch.judge import Judgement, Outcome
 
 _DOUBTS = {
@@ -34,7 +34,7 @@ def _message(names: Sequence[str], may_be_stopped: bool, step: int, found: Judge
     flagged = np.flatnonzero(found.outcomes >= (Outcome.WRONG if has_failed else Outcome.FLAT))
     flagged = flagged[np.argsort(-found.errors[flagged], kind="stable")]
     lines = [f"{head} ({len(flagged):,} of {count(len(names), 'leaf', 'leaves')})."]
-    lines += [f"{_printable(names[n])} {_describe(found, n)}." for n in flagged[:MOST_ROWS]]
+    lines += [f"{printable(names[n])} {_describe(found, n)}." for n in flagged[:MOST_ROWS]]
     if len(flagged) > MOST_ROWS:
         lines.append(f"And {len(flagged) - MOST_ROWS:,} more: see errors in the state.")
     return "\n  ".join([*lines, _advice(found, may_be_stopped)])

@@ -10,9 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from jaxcheck import _figure, _plot_map, _text
+from jaxcheck import _text
 from jaxcheck._errors import UsageError
 from jaxcheck._options import suggest
+from jaxcheck._plots import canvas, error_map
 
 if TYPE_CHECKING:
     from jaxcheck._report import LeafReport, Report
@@ -28,19 +29,19 @@ MOST_LISTED_NAMES = 8
 
 def draw(report: Report, name: str | None) -> Figure:
     leaf = _choose(report, name)
-    headline = _text._headline(report)
+    headline = _text.headline(report)
     if leaf is None:
-        return _figure.new(LEAST_WIDTH, 0, report.verdict, headline, ["No leaf was checked."])
+        return canvas.new(LEAST_WIDTH, 0, report.verdict, headline, ["No leaf was checked."])
     with np.errstate(all="ignore"):
         views = (
             (_steps, _why_no_steps(leaf)),
             (_agreement, None if _pairs(leaf)[0].size else ""),
-            (_plot_map.draw, _plot_map.why_not(leaf)),
+            (error_map.draw, error_map.why_not(leaf)),
         )
         panels = [panel for panel, excuse in views if excuse is None]
         caption = [*_caption(report, leaf), " ".join(excuse for _, excuse in views if excuse)]
         width = max(PANEL_WIDTH * len(panels), LEAST_WIDTH)
-        figure = _figure.new(width, PANEL_HEIGHT * bool(panels), report.verdict, headline, caption)
+        figure = canvas.new(width, PANEL_HEIGHT * bool(panels), report.verdict, headline, caption)
         for position, panel in enumerate(panels):
             panel(figure.add_subplot(1, len(panels), position + 1), leaf)
     return figure
@@ -90,8 +91,8 @@ def _steps(axes: Axes, leaf: LeafReport) -> None:
     assert curve is not None
     errors = np.abs(curve.differences - curve.analytic)
     steps, errors = np.abs(curve.steps)[np.isfinite(errors)], errors[np.isfinite(errors)]
-    steps = np.clip(steps, *_figure.log_axis(axes, "x", steps))
-    low, high = _figure.log_axis(axes, "y", [*errors, curve.tolerance])
+    steps = np.clip(steps, *canvas.log_axis(axes, "x", steps))
+    low, high = canvas.log_axis(axes, "y", [*errors, curve.tolerance])
     colour, is_exact = _text.COLOURS[leaf.verdict], errors == 0
     heights = np.where(is_exact, np.nan, np.clip(errors, low, high))
     if not is_exact.all():
@@ -100,16 +101,16 @@ def _steps(axes: Axes, leaf: LeafReport) -> None:
         floor = np.full(is_exact.sum(), low)
         axes.plot(steps[is_exact], floor, "v", color=colour, ms=5, clip_on=False, label="exactly 0")
     if low <= curve.tolerance <= high:
-        axes.axhline(curve.tolerance, color=_figure.GREY, ls="--", lw=1, label="tolerance")
-        axes.axhspan(low, curve.tolerance, color=_figure.GREY, alpha=0.12, lw=0)
+        axes.axhline(curve.tolerance, color=canvas.GREY, ls="--", lw=1, label="tolerance")
+        axes.axhspan(low, curve.tolerance, color=canvas.GREY, alpha=0.12, lw=0)
     title = "Error by step"
     # At a higher order, an index is into the derived function's argument, not into the leaf.
     if curve.index is None or (leaf.method == "directions" and not leaf.worst):
         title += ", along a direction"
     elif curve.index:
         title += f", at {_text.subscript(curve.index)}"
-    _figure.label(axes, title, "step", "|gradient - differences|")
-    _figure.legend(axes)
+    canvas.label(axes, title, "step", "|gradient - differences|")
+    canvas.legend(axes)
 
 
 def _pairs(leaf: LeafReport) -> tuple[NDArray[Any], NDArray[Any], str]:
@@ -131,7 +132,7 @@ def _agreement(axes: Axes, leaf: LeafReport) -> None:
     kept = _thinned(gaps)
     dots = np.stack([numeric[kept], analytic[kept]])
     size = max(np.abs(dots.real).max(), np.abs(dots.imag).max())
-    exponent = max(math.floor(math.log10(size)), -_figure.MOST_EXPONENT) if size else 0
+    exponent = max(math.floor(math.log10(size)), -canvas.MOST_EXPONENT) if size else 0
     unit = ""
     if abs(exponent) > MOST_PLAIN_EXPONENT:
         dots, unit = dots / 10.0**exponent, f" / 1e{exponent}"
@@ -145,7 +146,7 @@ def _agreement(axes: Axes, leaf: LeafReport) -> None:
     style: dict[str, Any] = {"ms": 5, "alpha": 0.8} if total < 100 else {"ms": 2.5, "alpha": 0.6}
     style |= {
         "color": _text.COLOURS[leaf.verdict],
-        "rasterized": total > _figure.MOST_VECTOR_MARKERS,
+        "rasterized": total > canvas.MOST_VECTOR_MARKERS,
     }
     for (x, y), marker, words in series:
         axes.plot(x, y, marker, label=words, **style)
@@ -154,19 +155,19 @@ def _agreement(axes: Axes, leaf: LeafReport) -> None:
         parts = (points[:, worst] for points, _, _ in series)
         x, y = max(parts, key=lambda pair: abs(pair[0] - pair[1]))
         # With its size, since a fault of a percent is lost in the width of the diagonal.
-        _figure.ring(axes, x, y, f"largest gap, {gaps.max():.1e}")
+        canvas.ring(axes, x, y, f"largest gap, {gaps.max():.1e}")
 
     # One range for both axes, from zero, so that agreement is the diagonal and a factor a slope.
     everything = np.concatenate([points.ravel() for points, _, _ in series] + [np.zeros(1)])
     room = 0.08 * float(np.ptp(everything)) or 1.0
     limits = float(everything.min() - room), float(everything.max() + room)
-    axes.plot(limits, limits, color=_figure.GREY, lw=1, zorder=1, label="equal")
+    axes.plot(limits, limits, color=canvas.GREY, lw=1, zorder=1, label="equal")
     axes.set(xlim=limits, ylim=limits)
     axes.locator_params(nbins=5)
     axes.ticklabel_format(scilimits=(-3, 4))
     y, x = ("value", "expected") if leaf.method == "values" else ("gradient", "differences")
-    _figure.label(axes, f"{y.capitalize()} against {x}", x + unit, y + unit)
-    _figure.legend(axes)
+    canvas.label(axes, f"{y.capitalize()} against {x}", x + unit, y + unit)
+    canvas.legend(axes)
 
 
 def _thinned(gaps: NDArray[np.float64]) -> NDArray[np.intp]:

@@ -21,7 +21,7 @@ from jaxcheck._errors import UsageError
 # JAX's messages run to pages. The cause comes first, and --traceback has the rest.
 LONGEST_MESSAGE = 240
 
-_JAXCHECK = os.path.dirname(__file__) + os.sep
+_JAXCHECK = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 

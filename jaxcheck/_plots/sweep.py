@@ -9,7 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from jaxcheck import _figure, _text
+from jaxcheck import _text
+from jaxcheck._plots import canvas
 
 if TYPE_CHECKING:
     from jaxcheck._sweep_report import Sweep
@@ -42,20 +43,20 @@ def draw(sweep: Sweep) -> Figure:
         caption += f" No error was measured at {_text.count(missing, 'point')}."
     heights = [ROW_HEIGHT * (len(groups) + 0.4)] + [ERRORS_HEIGHT] * (missing < len(sweep))
     headline = _text.sweep_headline(sweep)
-    figure = _figure.new(WIDTH, sum(heights) + LABELS_HEIGHT, sweep.verdict, headline, [caption])
+    figure = canvas.new(WIDTH, sum(heights) + LABELS_HEIGHT, sweep.verdict, headline, [caption])
     panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     _verdicts(panels[0], sweep, groups)
     if missing < len(sweep):
         _errors(panels[1], sweep, groups)
     room = max(0.5, 0.015 * len(sweep))
     panels[-1].set_xlim(-room, len(sweep) - 1 + room)
-    panels[-1].set_xlabel("point", size=_figure.NORMAL)
-    _figure.whole_numbers(panels[-1].xaxis)
+    panels[-1].set_xlabel("point", size=canvas.NORMAL)
+    canvas.whole_numbers(panels[-1].xaxis)
     if not sweep.ok:
         figure.legend(
             *panels[0].get_legend_handles_labels(),
             loc="lower right",
-            fontsize=_figure.SMALL,
+            fontsize=canvas.SMALL,
             frameon=False,
         )
     return figure
@@ -67,23 +68,23 @@ def _verdicts(axes: Axes, sweep: Sweep, groups: dict[str, NDArray[np.intp]]) -> 
         axes.plot(points, np.full(points.size, row), **_style(verdict, points.size))
     axes.set_yticks(range(len(groups)), list(groups))
     axes.set_ylim(len(groups) - 0.3, -0.7)
-    _figure.label(axes, "", "", "")
+    canvas.label(axes, "", "", "")
     if not sweep.ok:
         worst = sweep._worst_index
         row = list(groups).index(sweep.verdicts[worst])
-        _figure.ring(axes, worst, row, f"the worst, point {worst}")
+        canvas.ring(axes, worst, row, f"the worst, point {worst}")
 
 
 def _errors(axes: Axes, sweep: Sweep, groups: dict[str, NDArray[np.intp]]) -> None:
-    low, high = _figure.log_axis(axes, "y", sweep.max_errors)
+    low, high = canvas.log_axis(axes, "y", sweep.max_errors)
     errors = np.clip(sweep.max_errors, low, high)
     for verdict, points in reversed(groups.items()):  # The gravest is drawn last, on top.
         axes.plot(points, errors[points], clip_on=False, **_style(verdict, points.size))
     if not sweep.ok and np.isfinite(errors[sweep._worst_index]):
-        _figure.ring(axes, sweep._worst_index, errors[sweep._worst_index], "")
+        canvas.ring(axes, sweep._worst_index, errors[sweep._worst_index], "")
     zeros = "\n(0 is on the lower edge)" if (sweep.max_errors == 0).any() else ""
-    _figure.label(axes, "", "", "max rel error" + zeros)
-    axes.grid(True, axis="y", color=_figure.GREY, alpha=0.2)
+    canvas.label(axes, "", "", "max rel error" + zeros)
+    axes.grid(True, axis="y", color=canvas.GREY, alpha=0.2)
 
 
 def _style(verdict: str, count: int) -> dict[str, Any]:
@@ -93,5 +94,5 @@ def _style(verdict: str, count: int) -> dict[str, Any]:
         "markersize": 6 if count <= MOST_LARGE_MARKERS else 2.5,
         "markeredgewidth": 0,
         "color": _text.COLOURS[verdict],
-        "rasterized": count > _figure.MOST_VECTOR_MARKERS,
+        "rasterized": count > canvas.MOST_VECTOR_MARKERS,
     }

@@ -13,8 +13,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import jaxcheck
-from jaxcheck import _cli_output, _cli_target, _html, _text
-from jaxcheck._cli_output import STDOUT, Destination
+from jaxcheck import _html, _text
+from jaxcheck._cli import loading, writing
+from jaxcheck._cli.writing import STDOUT, Destination
 from jaxcheck._errors import UsageError
 
 if TYPE_CHECKING:
@@ -59,9 +60,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         _complain(f"error: {error}", flags.traceback)
     except Exception as error:  # Python's own status for it, 1, would read as a failed check.
-        _complain(f"error: {_cli_target.describe(error)}", flags.traceback)
+        _complain(f"error: {loading.describe(error)}", flags.traceback)
     finally:
-        _cli_output.settle()
+        writing.settle()
     return BAD_CALL
 
 
@@ -141,7 +142,7 @@ def _modes(text: str) -> tuple[str, ...]:
 def _parse(argv: Sequence[str] | None, flags: argparse.Namespace) -> None:
     parser = _parser()
     parser.parse_args(argv, flags)
-    if flags.target is None and _cli_target.looks_like_one(flags.json or ""):
+    if flags.target is None and loading.looks_like_one(flags.json or ""):
         flags.target, flags.json = flags.json, STDOUT  # As in `jaxcheck --json model.py:case`.
     if flags.target is None:
         parser.error("Name what to check, as path/to/file.py:name or package.module:name")
@@ -153,17 +154,17 @@ def _options(flags: argparse.Namespace) -> dict[str, Any]:
 
 
 def _run(flags: argparse.Namespace, *, owns_process: bool) -> int:
-    target = _cli_target.parse(flags.target)
+    target = loading.parse(flags.target)
     paths = {"--json": flags.json, "--html": flags.html}
     outputs = {flag: Destination(flag, path) for flag, path in paths.items() if path is not None}
-    _cli_output.require_distinct(list(outputs.values()), target.file)
+    writing.require_distinct(list(outputs.values()), target.file)
     is_piped = any(output.is_stdout for output in outputs.values())
     if flags.x64:
         _enable_x64()
-    with _cli_output.stdout_reserved(owns_process) if is_piped else contextlib.nullcontext():
+    with writing.stdout_reserved(owns_process) if is_piped else contextlib.nullcontext():
         result, text = _check(target, flags)
     if not is_piped:
-        _cli_output.show(text, result.verdict)
+        writing.show(text, result.verdict)
     if output := outputs.get("--json"):
         output.write(json.dumps(result.to_dict(), indent=2, allow_nan=False) + "\n")
     if output := outputs.get("--html"):
@@ -171,8 +172,8 @@ def _run(flags: argparse.Namespace, *, owns_process: bool) -> int:
     return OK if result.ok else FAILED
 
 
-def _check(target: _cli_target.Target, flags: argparse.Namespace) -> tuple[Report | Sweep, str]:
-    with _cli_target.loaded(target) as (f, args), _cli_target.blaming("The check"):
+def _check(target: loading.Target, flags: argparse.Namespace) -> tuple[Report | Sweep, str]:
+    with loading.loaded(target) as (f, args), loading.blaming("The check"):
         entry = jaxcheck.hunt if flags.hunt else jaxcheck.check
         result = entry(f, *args, **_options(flags))
         if not isinstance(result, jaxcheck.Report) and (flags.json or flags.html):
@@ -195,4 +196,4 @@ def _complain(message: str, with_traceback: bool) -> None:
     with contextlib.suppress(OSError, ValueError):  # With stderr gone, the status must do.
         if with_traceback:
             traceback.print_exc()
-        print(f"jaxcheck: {_text._printable(message)}", file=sys.stderr)
+        print(f"jaxcheck: {_text.printable(message)}", file=sys.stderr)

@@ -43,7 +43,7 @@ class Picture(Figure):
 
 def new(width: float, height: float, verdict: str, headline: str, caption: Sequence[str]) -> Figure:
     """A figure with words at the top, and `height` inches below them for panels."""
-    texts = [_drawable(_text._printable(text)) for text in (headline, *caption)]
+    texts = [_drawable(_text.printable(text)) for text in (headline, *caption)]
     families = list(dict.fromkeys(family for _, needed in texts for family in needed))
     room = width - 4 * MARGIN  # With some to spare, since hinting widens text.
     title = _wrapped(texts[0][0], families, LARGE, room)

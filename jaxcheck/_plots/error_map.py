@@ -11,7 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, LogNorm
 from numpy.typing import NDArray
 
-from jaxcheck import _figure, _text
+from jaxcheck import _text
+from jaxcheck._plots import canvas
 
 if TYPE_CHECKING:
     from jaxcheck._report import LeafReport, Mismatch
@@ -46,14 +47,14 @@ def draw(axes: Axes, leaf: LeafReport) -> None:
         title = _found_elements(axes, leaf)
     axes.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
     axes.grid(False)
-    _figure.whole_numbers(axes.xaxis)
-    _figure.whole_numbers(axes.yaxis)
+    canvas.whole_numbers(axes.xaxis)
+    canvas.whole_numbers(axes.yaxis)
     last = len(leaf.shape) - 1
     down = ("", "axis 0")[last] if last < 2 else f"axes 0 to {last - 1}, flattened"
-    _figure.label(axes, title, f"axis {last}" if last else "index", down)
+    canvas.label(axes, title, f"axis {last}" if last else "index", down)
     if not last:
         axes.set_yticks([])
-    _figure.legend(axes)
+    canvas.legend(axes)
 
 
 def _every_element(axes: Axes, leaf: LeafReport, errors: NDArray[np.float64]) -> str:
@@ -72,17 +73,17 @@ def _every_element(axes: Axes, leaf: LeafReport, errors: NDArray[np.float64]) ->
     mesh = axes.pcolormesh(across, down, shown, cmap=colours, norm=LogNorm(low, high))
     mesh.set_rasterized(True)
     bar = axes.figure.colorbar(mesh, ax=axes, extend="min", pad=0.02, ticks=[low, high])
-    _figure.log_ticks(bar.ax.yaxis, low, high)
-    bar.ax.tick_params(labelsize=_figure.SMALL)
+    canvas.log_ticks(bar.ax.yaxis, low, high)
+    bar.ax.tick_params(labelsize=canvas.SMALL)
     words = "absolute error" + (", largest in each cell" if height * width > 1 else "")
-    bar.set_label(words, size=_figure.NORMAL)
-    axes.plot([], [], "s", color=QUIET, mec=_figure.GREY, mew=0.5, label=f"below {low:.0e}")
+    bar.set_label(words, size=canvas.NORMAL)
+    axes.plot([], [], "s", color=QUIET, mec=canvas.GREY, mew=0.5, label=f"below {low:.0e}")
     if not is_finite.all():
         axes.plot([], [], "s", color=_text.COLOURS["nonfinite"], label="NaN or inf")
     if not leaf.ok and leaf.worst:
         index = _index(leaf, leaf.worst[0])
         row, column = _place(leaf, index)
-        _figure.ring(axes, column, row, f"worst, {_text.subscript(index)}")
+        canvas.ring(axes, column, row, f"worst, {_text.subscript(index)}")
     return "Where the error lies"
 
 
@@ -107,7 +108,7 @@ def _colour_range(leaf: LeafReport, largest: float) -> tuple[float, float]:
         low = max(low, leaf.resolution * scale)
     elif not leaf.ok and largest:
         low = min(low, largest / 2)
-    limit = 10.0**_figure.MOST_EXPONENT
+    limit = 10.0**canvas.MOST_EXPONENT
     low = min(max(low, 1 / limit), limit / LEAST_RANGE)
     return low, min(max(largest, LEAST_RANGE * low, scale if leaf.ok else 0), limit)
 

@@ -1,0 +1,1 @@
+"""Figures of results. Only this package imports matplotlib."""

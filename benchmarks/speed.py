@@ -92,7 +92,7 @@ def scaling():
     small, large = (fresh("one_wrong_element", width) for width in ("512", "1600"))
     for found in small, large:
         work = f"One wrong element named in {found['size'] / 1e6:.1f}M, first call"
-        row(work, found["total"], "one jitted gradient", found["gradient"])
+        row(work, found["total"], "1,000 jitted gradients", 1000 * found["gradient"])
     growth = {key: large[key] / small[key] for key in small}
     print(
         f"| Growth between those two | {growth['total']:.1f}x; less compiling, "

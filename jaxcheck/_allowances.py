@@ -15,10 +15,13 @@ NOISE_MARGIN = 1.5
 # A gap this many times the native gradient's own error is not rounding, so needs no dithering;
 # unless it is so small that terms of ordinary size may have cancelled in both gradients alike.
 BEYOND_ROUNDING, CANCELLED = 1e3, 1e-12
+# Where dithering is costly, the native error of each element is taken as a closer guide.
+COSTLY_MARGIN = 10
 # As a share of a coordinate, the finest detail that the shortest steps can resolve.
 UNRESOLVED = 1e-12
 # A rounded constant or a shortened series acts like this many roundings of the input.
 INPUT_ROUNDINGS = 2
+# Error bars beyond the first that a gap must clear.
 MARGINAL = 2
 
 
@@ -77,6 +80,12 @@ def _is_gross(site: Site, survey: Survey) -> PerPoint:
     precision, wide = site.program.precision, site.wide.gradients[survey.leaf]
     if precision.native == FLOAT64 or precision.formula != FLOAT64 or not _is_open(survey).any():
         return np.False_
+    if site.is_costly:
+        errors = np.abs(site.native.gradients[survey.leaf] - wide)
+        # Rounded constants do about what the native run's rounding does, and float64 far less.
+        margin = COSTLY_MARGIN if precision.literals != FLOAT64 else 1 / BEYOND_ROUNDING
+        if ((survey.gaps > margin * survey.project(errors)) & survey.mismatched).any():
+            return np.True_
     rounding = epsilon(precision.native) * peak(wide)
     if survey.leaf not in precision.iterative:  # There the native run may have taken other steps.
         rounding += peak(site.native.gradients[survey.leaf] - wide)

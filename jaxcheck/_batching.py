@@ -14,7 +14,7 @@ from jaxcheck._jaxpr import analysis, patch, structure
 from jaxcheck._jaxpr.structure import Jaxpr, Value
 from jaxcheck._kernels import Inputs, Joined, Kernel, Patched, Single, all_values
 from jaxcheck._leaves import Floats, Leaf
-from jaxcheck._program import Arrays, Indices, OutOfMemory, ReplayError, as_wide
+from jaxcheck._program import Arrays, Moves, OutOfMemory, ReplayError, as_wide
 
 # A block of lanes should outlast its dispatch and stay in cache.
 BLOCK_SECONDS = 0.004
@@ -33,8 +33,6 @@ MOST_PATCHED_LEAVES = 16
 SECONDS_PER_BATCHED_COORDINATE = 3e-9
 COMPILE_SECONDS, COMPILE_SECONDS_PER_EQUATION = 0.1, 0.006
 SHARE_LEFT_BY_PATCHES = 0.4
-# Fewer moves than this are pilots and suspects. They get the plain replay, whatever the leaf.
-BULK = 512
 
 IN_TURN = "Perturbations ran one at a time, without vmap."
 SMALLER_BATCHES = "The device ran out of memory, so the batches were made smaller."
@@ -88,7 +86,7 @@ class Batches:
         savings = {}
         for n, count in enumerate(evaluations):
             seconds = self._points * count / (self.speedup * self.spread.count)
-            if count >= BULK and seconds * self.seconds > COMPILE_SECONDS:
+            if count > FEW_EVALUATIONS and seconds * self.seconds > COMPILE_SECONDS:
                 cost = self._cost_of(1 << n)
                 saved = seconds * (self.seconds - SHARE_LEFT_BY_PATCHES * cost.seconds)
                 savings[n] = saved - COMPILE_SECONDS - COMPILE_SECONDS_PER_EQUATION * cost.equations
@@ -161,13 +159,29 @@ class BatchedProbe:
         self._batches, self._evaluations = batches, evaluations
         self._inputs = Inputs(batches.spread, held, values, cotangent)
         self._patched = batches.patched_leaves(evaluations)
-        self.bases: dict[Any, Arrays] = {}
+        self.bases: Arrays = []
 
     def changes(
-        self, leaf: int, direction: Floats | None, starts: Indices, stops: Indices, steps: Floats
+        self, leaf: int, direction: Floats | None, moves: Moves, *, plainly: bool = False
     ) -> tuple[Floats, Floats]:
-        is_bulk = direction is None and len(steps) >= BULK
-        owner = leaf if is_bulk and leaf in self._patched else None
+        if plainly or direction is not None or leaf not in self._patched:
+            return self._run(None, leaf, direction, moves)
+        starts, stops, steps = moves
+        is_first = np.diff(starts, prepend=-1) != 0
+        if 2 * is_first.sum() >= len(steps):
+            return self._run(leaf, leaf, None, moves)
+        # A patch may round otherwise than the values that it replaces. One central difference
+        # cancels that, but to a ladder it would look like a jump, so a step of 0 measures it.
+        still = starts[is_first], stops[is_first], np.zeros(is_first.sum())
+        joined = [np.concatenate(pair) for pair in zip(moves, still, strict=True)]
+        changes, sizes = self._run(leaf, leaf, None, joined)
+        offsets = changes[len(steps) :][np.cumsum(is_first) - 1]
+        return changes[: len(steps)] - offsets, sizes[: len(steps)]
+
+    def _run(
+        self, owner: int | None, leaf: int, direction: Floats | None, moves: Sequence[Any]
+    ) -> tuple[Floats, Floats]:
+        steps = moves[2]
         results, done = np.empty((2, len(steps))), 0
         while done < len(steps):
             kernel = self._batches.kernel(owner, self._evaluations)
@@ -178,22 +192,19 @@ class BatchedProbe:
                 with jax.enable_x64(True):
                     run = kernel.along(self._inputs, leaf, direction)
                     while done < len(steps):
-                        moves = [part[done : done + size] for part in (starts, stops, steps)]
-                        results[:, done : done + size] = self._chunk(kernel, run, moves, owner)
+                        chunk = [part[done : done + size] for part in moves]
+                        results[:, done : done + size] = self._chunk(kernel, run, chunk)
                         done += size
             except ReplayError as error:
                 self._batches.recover(owner, error)
         return results[0], results[1]
 
-    def _chunk(
-        self, kernel: Kernel, run: Callable[..., Any], moves: list[Any], owner: int | None
-    ) -> Floats:
+    def _chunk(self, kernel: Kernel, run: Callable[..., Any], moves: list[Any]) -> Floats:
         count, devices = len(moves[0]), kernel.spread.count
         # Dealt out in turn, so that the devices share a short chunk evenly.
         padded = np.arange(devices * kernel.blocks * kernel.lanes).reshape(-1, devices).T.ravel()
         change, size, bases = run(tuple(np.pad(x, (0, padded.size - count))[padded] for x in moves))
-        if bases and owner not in self.bases:
-            self.bases[owner] = as_wide([_devices.to_host(y)[0] for y in bases])
+        self.bases = self.bases or as_wide([_devices.to_host(y)[0] for y in bases])
         _progress.advance(count)
         results = np.stack([_devices.to_host(change), _devices.to_host(size)])
         return results.reshape(2, devices, -1).transpose(0, 2, 1).reshape(2, -1)[:, :count]

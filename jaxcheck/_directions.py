@@ -1,7 +1,5 @@
 """Surveying a leaf along a few random directions, whatever its size."""
 
-import dataclasses
-
 import numpy as np
 
 from jaxcheck import _ladder, _pursuit, _slopes, _tolerance
@@ -20,7 +18,6 @@ from jaxcheck._survey import Survey
 ONE_ELEMENT, SHARPEST_STEP, USUAL_GAP = 1e-3, 5e-7, 1e-2
 # Wrong leaves get their full due, about this many evaluations each, until this time is spent.
 FAULT_EVALUATIONS, FAULT_SECONDS = 150, 20.0
-GROSS_GAP = 10
 
 
 def drawn(site: Site, leaf: int) -> list[Floats]:
@@ -59,11 +56,17 @@ def survey(site: Site, leaf: int, *, relative: bool) -> Survey:
         survey.slopes[:1], survey.recipe = _slopes.by_pilots(site, lines[0])
         _step_along(site, survey, range(1, count))
         _pursuit.pursue(site, survey)
-        site.lessons.faults += bool(survey.wrong.any())
         if survey.slopes.error[0] < BLUNT_STEP * survey.scale:
             site.lessons.step = survey.recipe.step
             site.lessons.noise = survey.recipe.error * site.scales[leaf]
+        if survey.wrong.any():
+            survey.recipe = survey.recipe if _has_time_for_a_fault(site) else None
+            site.lessons.faults += 1
     return survey
+
+
+def _has_time_for_a_fault(site: Site) -> bool:
+    return site.lessons.faults * FAULT_EVALUATIONS * site.program.seconds < FAULT_SECONDS
 
 
 def _step_along(site: Site, survey: Survey, rows: range) -> None:
@@ -86,20 +89,21 @@ def _settled_without_pilot(site: Site, survey: Survey) -> bool:
     is_wide = set(site.program.precision.reference) == {FLOAT64}
     if lessons.step is None or site.options.step or not (site.program.is_large and is_wide):
         return False
-    error = lessons.noise / site.scales[leaf]
-    survey.recipe = Recipe(lessons.step, error, USUAL_GAP * largest(survey.analytic) + 4 * error)
-    _step_along(site, survey, range(len(survey.lines)))
-    if not survey.mismatched.any():
-        size = site.program.leaves[leaf].coordinates
-        share = np.clip(ONE_ELEMENT / size**0.5, SHARPEST_STEP, BLUNT_STEP)
-        is_sharp = slopes.error < share * min(survey.scale, largest(survey.analytic))
-        return bool((is_sharp & ~slopes.kink).all())
-    if lessons.faults * FAULT_EVALUATIONS * site.program.seconds < FAULT_SECONDS:
+    size = site.program.leaves[leaf].coordinates
+    share = np.clip(ONE_ELEMENT / size**0.5, SHARPEST_STEP, BLUNT_STEP)
+    values = []
+    for shortening in (1, _slopes.WIDE_RATIO):
+        error = shortening * lessons.noise / site.scales[leaf]
+        gap = USUAL_GAP * largest(survey.analytic) + 4 * error
+        survey.recipe = Recipe(lessons.step / shortening, error, gap)
+        _step_along(site, survey, range(len(survey.lines)))
+        if not real_gaps(site, survey).any():
+            is_sharp = slopes.error < share * min(survey.scale, largest(survey.analytic))
+            return bool((is_sharp & ~slopes.kink).all())
+        values.append(slopes.value.copy())
+    if _has_time_for_a_fault(site):
         return False
-    # The check has failed already, so a gross gap that a second step repeats is proof enough.
-    row = int(survey.worst_first()[0])
-    shorter = dataclasses.replace(survey.recipe, step=lessons.step / _slopes.WIDE_RATIO)
-    again = _slopes.by_one_step(site, survey.lines[row], shorter)
-    slopes.error += _ladder.SAFETY * abs(again.value[0] - slopes.value[row])
+    # The check has failed already, so a gross gap that both steps show is proof enough.
+    slopes.error += _ladder.SAFETY * np.abs(values[1] - values[0])
     survey.recipe = None
-    return bool(survey.gaps[row] > GROSS_GAP * survey.allowed[row])
+    return bool(survey.gross.any())

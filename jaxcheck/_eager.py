@@ -19,7 +19,7 @@ from jaxcheck._leaves import Floats
 from jaxcheck._program import (
     FLOAT64,
     Arrays,
-    Indices,
+    Moves,
     Precision,
     Probe,
     Program,
@@ -155,12 +155,12 @@ class EagerProbe:
         self._evaluate = evaluate
         self._point = point
         self._cotangent = cotangent
-        self._base = evaluate(point)
-        self.bases = {None: self._base}
+        self.bases = evaluate(point)
 
     def changes(
-        self, leaf: int, direction: Floats | None, starts: Indices, stops: Indices, steps: Floats
+        self, leaf: int, direction: Floats | None, moves: Moves, *, plainly: bool = False
     ) -> tuple[Floats, Floats]:
+        starts, stops, steps = moves
         changes, sizes = np.full(len(steps), np.nan), np.zeros(len(steps))
         values = list(self._point.values)
         for n, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
@@ -171,9 +171,9 @@ class EagerProbe:
                 outputs = self._evaluate(Point(tuple(values), self._point.fixed))
             except Exception:
                 continue  # The step left the function's domain.
-            if [y.shape for y in outputs] == [y.shape for y in self._base]:
-                gaps = [y - base for y, base in zip(outputs, self._base, strict=True)]
-                moved = [base * (gap != 0) for base, gap in zip(self._base, gaps, strict=True)]
+            if [y.shape for y in outputs] == [y.shape for y in self.bases]:
+                gaps = [y - base for y, base in zip(outputs, self.bases, strict=True)]
+                moved = [base * (gap != 0) for base, gap in zip(self.bases, gaps, strict=True)]
                 changes[n] = weighted_sum(self._cotangent, gaps)
                 sizes[n] = weighted_size(self._cotangent, moved)
         return changes, sizes

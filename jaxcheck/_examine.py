@@ -104,10 +104,8 @@ def examine_site(site: Site) -> Examination:
     examination.findings = [_judge_leaf(site, second, freezers, leaf) for leaf in leaves]
     examination.notes += freezers[0].notes
     _judge_rounding(examination)
-    for base in site.probe.bases.values():
-        examination.changed_outputs |= {
-            n: base[n] for n in _differing(site, site.wide.outputs, base)
-        }
+    base = site.plain_outputs
+    examination.changed_outputs = {n: base[n] for n in _differing(site, site.wide.outputs, base)}
     return examination
 
 

@@ -23,6 +23,8 @@ from jaxcheck._survey import Survey
 # Nearby points lie this share of each coordinate away: clear of a kink, yet in the same regime.
 NEARBY, NEARBY_ROUNDINGS, FARTHEST = 1e-3, 3e4, 0.2
 MOST_TIES = 32
+# A gradient that is off by the same factor in every direction, to this share, needs no bisection.
+UNIFORM = 1e-2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,6 +133,10 @@ def _trace_to_elements(site: Site, survey: Survey) -> Survey | None:
     """Bisect a direction that has a gap, and survey the coordinates that cause it."""
     if survey.recipe is None or not (is_gap := _directions.real_gaps(site, survey)).any():
         return None
+    excess = survey.analytic / survey.slopes.value - 1
+    if site.is_costly and np.ptp(excess) < UNIFORM * np.abs(excess).min():
+        steepest = np.argmax(np.abs(site.wide.gradients[survey.leaf]), keepdims=True)
+        return _pursuit.of_coordinates(site, survey.leaf, steepest)
     line = survey.line(int(survey.worst_first(is_gap)[0]))
     suits = line is survey.lines[0] or site.is_costly
     recipe = survey.recipe if suits else _slopes.by_pilots(site, line)[1]

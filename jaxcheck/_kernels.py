@@ -24,7 +24,7 @@ from jaxcheck._jaxpr.widen import run_widened, widened
 from jaxcheck._leaves import Floats, Leaf
 from jaxcheck._program import Arrays
 
-Moves = tuple[Value, Value, Value]
+Moves = tuple[Value, Value, Value]  # As on the host, or as traced.
 Results = tuple[Value, Value, list[Value]]
 
 

@@ -17,6 +17,8 @@ from jaxcheck._sizes import PerPoint
 
 Arrays: TypeAlias = list[NDArray[Any]]
 Indices: TypeAlias = NDArray[np.int64]
+# The starts, the stops and the steps.
+Moves: TypeAlias = tuple[Indices, Indices, Floats]
 FLOAT64 = np.dtype(np.float64)
 
 
@@ -76,15 +78,18 @@ class Probe(Protocol):
     """Evaluates the function around one point.
 
     Attributes:
-        bases: The outputs at the point itself, from each way that they were computed.
+        bases: The outputs at the point itself, once a plain run has given them.
     """
 
-    bases: dict[Any, Arrays]
+    bases: Arrays
 
     def changes(
-        self, leaf: int, direction: Floats | None, starts: Indices, stops: Indices, steps: Floats
+        self, leaf: int, direction: Floats | None, moves: Moves, *, plainly: bool = False
     ) -> tuple[Floats, Floats]:
-        """Move the coordinates `start:stop` of a leaf by `step * direction`, once per entry.
+        """Move the coordinates `start:stop` of a leaf by `step * direction`, once for each move.
+
+        Args:
+            plainly: Whether to run the whole function, with no shortcut.
 
         Returns:
             How much the weighted sum of the outputs changed, and the weighted size of the

@@ -47,6 +47,8 @@ def pursue(site: Site, survey: Survey) -> None:
     while True:
         if survey.by_coordinate:
             survey.tolerance = tolerance.of(slopes.value)
+        if site.is_costly:  # There a gross gap is not worth a second ladder.
+            slopes.depth[survey.gross & (slopes.depth == Slopes.LADDER)] = Slopes.FULL_LADDER
         is_final = slopes.depth == Slopes.FULL_LADDER
         if (survey.mismatched & is_final).any() and not has_slack:
             has_slack = True

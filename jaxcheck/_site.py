@@ -58,8 +58,8 @@ class Site:
         """The wide outputs of the function itself, where `wide` has those of its fwd rules."""
         if not self.probe.bases:
             nowhere = np.zeros(1, np.int64)
-            self.probe.changes(0, None, nowhere, nowhere, np.zeros(1))
-        return next(iter(self.probe.bases.values()))
+            self.probe.changes(0, None, (nowhere, nowhere, np.zeros(1)), plainly=True)
+        return self.probe.bases
 
     @functools.cached_property
     def size(self) -> PerPoint:
@@ -71,14 +71,15 @@ class Site:
     def probe(self) -> Probe:
         return self.program.probe(self.point, self.cotangent, self.evaluations)
 
-    def measure(self, lines: Lines, steps: Floats) -> tuple[Floats, Floats, Floats]:
+    def measure(
+        self, lines: Lines, steps: Floats, *, plainly: bool = False
+    ) -> tuple[Floats, Floats, Floats]:
         """The changes for each step up and down each line, and the size of what changed."""
         rows, columns = np.nonzero(~np.isnan(steps))
         signed = np.stack([steps[rows, columns], -steps[rows, columns]], axis=1).ravel()
         twice = np.repeat(rows, 2)
-        changes, sizes = self.probe.changes(
-            lines.leaf, lines.direction, lines.starts[twice], lines.stops[twice], signed
-        )
+        moves = lines.starts[twice], lines.stops[twice], signed
+        changes, sizes = self.probe.changes(lines.leaf, lines.direction, moves, plainly=plainly)
         up, down, size = np.full((3, *steps.shape), np.nan)
         up[rows, columns], down[rows, columns] = changes[0::2], changes[1::2]
         size[rows, columns] = np.fmax(sizes[0::2], sizes[1::2])

@@ -162,7 +162,8 @@ def _climb(
 ) -> tuple[Slopes, _ladder.Ladder, _ladder.Reading]:
     unit = epsilon(site.program.precision.reference[lines.leaf])
     steps = _steps(site, lines, full=full)[:, rungs]
-    up, down, sizes = site.measure(lines, steps)
+    # Whatever a shortcut found, a fault is confirmed on the function as it is.
+    up, down, sizes = site.measure(lines, steps, plainly=full)
     # An output that a short step leaves unchanged may only have rounded back to itself.
     size = np.nanmax(np.nan_to_num(sizes), axis=1, keepdims=True)
     changes = np.nan_to_num(np.fmax(np.abs(up), np.abs(down)), posinf=0)

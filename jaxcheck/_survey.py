@@ -14,6 +14,7 @@ from jaxcheck._slopes import Recipe, Slopes
 
 # Errors of independent sign add up along a direction like a random walk, to within this factor.
 RANDOM_WALK = 3
+GROSS_ERROR_BARS = 100
 
 
 @dataclasses.dataclass
@@ -51,6 +52,11 @@ class Survey:
     @property
     def mismatched(self) -> Flags:
         return (self.gaps > self.allowed) & ~self.slopes.kink
+
+    @property
+    def gross(self) -> Flags:
+        """Mismatches that no likely flaw in the error bar would explain."""
+        return self.mismatched & (self.gaps > self.allowed + GROSS_ERROR_BARS * self.slopes.error)
 
     @property
     def doubtful(self) -> Flags:

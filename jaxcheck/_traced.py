@@ -26,6 +26,8 @@ DITHER_PHASES = np.sqrt([2.0, 3.0, 5.0, 7.0, 13.0, 17.0, 23.0, 29.0])
 MOST_COMPILED_GRADIENTS, STEPWISE_SECONDS = 64, 0.01
 # A check runs the gradient a few times, and each run is worth a few of the function.
 GRADIENT_EVALUATIONS = 10
+# Each output element is stored, compared and weighed.
+SECONDS_PER_OUTPUT = 5e-9
 _COMPILED = "_native", "_wide", "_alone", "_dither_pullback", "_dither_function"
 
 
@@ -56,7 +58,8 @@ class TracedProgram(Program):
             functools.partial(analysis.cost, trace.function, trace.dependence)
         )
         self._unshared = literals.unshared(trace.function, trace.pullback)
-        self.seconds = self._cost_of(-1).seconds
+        weighing = SECONDS_PER_OUTPUT * sum(y.coordinates for y in self.outputs)
+        self.seconds = self._cost_of(-1).seconds + weighing
         self.is_elementwise = analysis.is_elementwise(trace.function, trace.dependence)
         self.unused = trace.leaves_in(~analysis.union(trace.dependence.outputs))
         if trace.derivative.is_autodiff:

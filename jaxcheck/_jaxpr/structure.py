@@ -20,7 +20,7 @@ CALLBACKS = frozenset({"pure_callback", "io_callback"})
 MATMULS = frozenset({"dot_general", "conv_general_dilated"})
 PRINTS = frozenset({"debug_callback", "debug_print"})
 
-_CONVOLUTIONS_ONLY = "LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+_NO_SUMS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 _SINGLE = np.dtype(np.float32), np.dtype(np.complex64)
 # Primitives that only call a jaxpr, and the parameter that holds it.
 _CALLS = {
@@ -237,8 +237,8 @@ def is_frexp(eqn: Equation) -> bool:
 def safe_compiler_options() -> dict[str, Any]:
     """Options that avoid XLA's miscompilation of a matmul and a sum on CPU (JAX 0.10, 0.11)."""
     if jax.__version_info__ < (0, 12):
-        # Only convolutions keep that library: without it a float64 one is ten times slower.
-        return {"xla_cpu_experimental_ynn_fusion_type": _CONVOLUTIONS_ONLY}
+        # The fault is in that library's sums. Without it a float64 convolution is ten times slower.
+        return {"xla_cpu_experimental_ynn_fusion_type": _NO_SUMS}
     return {}
 
 

@@ -244,7 +244,9 @@ class Stack(Site):
             vars(stack)[name] = Pullback(*_taken((run.outputs, run.gradients), rows))
         return stack
 
-    def measure(self, lines: Lines, steps: Floats) -> tuple[Floats, Floats, Floats]:
+    def measure(
+        self, lines: Lines, steps: Floats, *, plainly: bool = False
+    ) -> tuple[Floats, Floats, Floats]:
         assert lines.points is not None
         return self.both_ways(lines.points, self.places(lines)[..., None], steps)[:3]
 

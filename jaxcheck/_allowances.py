@@ -7,7 +7,7 @@ from jaxcheck._program import FLOAT64
 from jaxcheck._site import Site
 from jaxcheck._sizes import PerPoint, peak
 from jaxcheck._slopes import CLEAR, REACH, Slopes
-from jaxcheck._survey import Survey
+from jaxcheck._survey import PROOF, Survey
 from jaxcheck._tolerance import SINGLE_EPSILON, series_error
 
 # A quantity is as noisy as the spread of a few disturbed runs, and perhaps this much more.
@@ -21,14 +21,17 @@ COSTLY_MARGIN = 10
 UNRESOLVED = 1e-12
 # A rounded constant or a shortened series acts like this many roundings of the input.
 INPUT_ROUNDINGS = 2
-# Error bars beyond the first that a gap must clear.
-MARGINAL = 2
+# A step takes the gradient's side if it is nearer to it than this share of the gap.
+WITNESS = 0.25
 
 
 def allow_for_rounding(site: Site, survey: Survey) -> None:
     """Widen the survey's slack, error bars and doubt at the points where it has a mismatch."""
-    if not site.is_costly and _is_open(survey).any():
-        _allow_for_absorption(site, survey)
+    slopes = survey.slopes
+    if site.program.precision.reference[survey.leaf] == FLOAT64:
+        _allow_for_spanned_kinks(site, survey)
+        if not site.is_costly and _is_open(survey).any():
+            _allow_for_absorption(site, survey)
     if (is_open := _is_open(survey) & ~_is_gross(site, survey)).any():
         _add_slack(survey, site.formula_noise[survey.leaf], is_open)
     if site.is_costly:
@@ -40,11 +43,15 @@ def allow_for_rounding(site: Site, survey: Survey) -> None:
         _add_slack(survey, site.roughness(survey.leaf, INPUT_ROUNDINGS * unit), is_open)
     if _is_open(survey).any():
         roughness = survey.project(NOISE_MARGIN * site.roughness(survey.leaf, UNRESOLVED))
-        survey.slopes.doubt = np.maximum(survey.slopes.doubt, roughness)
+        slopes.doubt = np.maximum(slopes.doubt, roughness)
 
 
 def _is_open(survey: Survey) -> PerPoint:
-    return (survey.mismatched & (survey.slopes.depth == Slopes.FULL_LADDER)).any(-1)
+    return _open_lines(survey).any(-1)
+
+
+def _open_lines(survey: Survey) -> PerPoint:
+    return survey.mismatched & (survey.slopes.depth == Slopes.FULL_LADDER)
 
 
 def _add_slack(survey: Survey, noise: PerPoint, among: PerPoint) -> None:
@@ -52,14 +59,27 @@ def _add_slack(survey: Survey, noise: PerPoint, among: PerPoint) -> None:
     survey.slack = np.maximum(survey.slack, slack)
 
 
+def _allow_for_spanned_kinks(site: Site, survey: Survey) -> None:
+    """Where short steps are noisy, the best one may span a small kink that they cannot prove.
+
+    So a modest gap joins the error bar if it is barely outside, or if two steps in a row deny it.
+    """
+    slopes, gaps = survey.slopes, survey.gaps
+    is_marginal = gaps <= survey.allowed + (PROOF - 1) * slopes.error
+    for line in map(tuple, np.argwhere(_open_lines(survey) & ~survey.gross)):
+        ladder, row = slopes.ladder[line], slopes.row[line]
+        quotients = (ladder.up[row] - ladder.down[row]) / (2 * ladder.steps[row])
+        denies = (np.abs(quotients - survey.analytic[line]) < WITNESS * gaps[line]) & (
+            quotients != 0
+        )
+        # A step of a costly model's sparse ladder stands for two.
+        if is_marginal[line] or (denies if site.is_costly else denies[1:] & denies[:-1]).any():
+            slopes.error[line] += gaps[line]
+
+
 def _allow_for_absorption(site: Site, survey: Survey) -> None:
     """A change that rounding swallows, in a large term or a large output, looks like no change."""
     slopes = survey.slopes
-    if site.program.precision.reference[survey.leaf] != FLOAT64:
-        return
-    # An error bar is itself an estimate, and a gap barely outside it proves nothing.
-    is_marginal = survey.gaps <= survey.allowed + MARGINAL * slopes.error
-    slopes.error = slopes.error * np.where(survey.mismatched & is_marginal, 1 + MARGINAL, 1)
     is_unclear = np.abs(slopes.value) <= CLEAR * slopes.error
     unit, precision = epsilon(FLOAT64), site.program.precision
     if precision.has_series and survey.leaf in site.program.rule_free:
@@ -69,7 +89,7 @@ def _allow_for_absorption(site: Site, survey: Survey) -> None:
     noise = site.rounding_noise
     noise = np.maximum(0.0 if noise is None else noise, unit * site.size)[..., None]
     hidden = noise / (REACH * np.maximum(slopes.scale, 1))
-    is_hidden = survey.mismatched & (survey.gaps <= survey.allowed + hidden)
+    is_hidden = _open_lines(survey) & (survey.gaps <= survey.allowed + hidden)
     if site.program.is_elementwise and unit == epsilon(FLOAT64):
         is_hidden &= is_unclear  # The other outputs, however large, hide nothing.
     slopes.error = slopes.error + np.where(is_hidden, hidden, 0)

@@ -67,6 +67,8 @@ def read(ladder: Ladder, extrapolations: int = 2) -> Reading:
     gap, gap_error, gap_rival, _ = _choose(gaps, gap_errors)
     # A step that spans a kink gives a steady but wrong slope, off by up to half the gap.
     spanned = np.nan_to_num(np.maximum(np.abs(gaps) - gap_errors, 0))
+    # Every longer step spans it too, though curvature may hide the gap there.
+    spanned = np.maximum.accumulate(spanned[:, ::-1], axis=1)[:, ::-1]
 
     slopes, errors = _extrapolate(central, steps, range(2, 2 * extrapolations + 1, 2), rounding)
     one_sided = np.asarray(np.isnan(central).all(axis=1))

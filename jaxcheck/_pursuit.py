@@ -42,7 +42,7 @@ def pursue(site: Site, survey: Survey) -> None:
     """Look closer at suspects, worst first, until one is confirmed or none is left."""
     leaf, slopes = survey.leaf, survey.slopes
     tolerance = _tolerance.for_leaf(site, leaf)
-    batch, has_slack = FIRST_SUSPECTS, False
+    batch, is_weighed = FIRST_SUSPECTS, np.zeros(len(survey.analytic), bool)
     can_sharpen = np.array([True, True, False])  # By depth.
     while True:
         if survey.by_coordinate:
@@ -50,8 +50,8 @@ def pursue(site: Site, survey: Survey) -> None:
         if site.is_costly:  # There a gross gap is not worth a second ladder.
             slopes.depth[survey.gross & (slopes.depth == Slopes.LADDER)] = Slopes.FULL_LADDER
         is_final = slopes.depth == Slopes.FULL_LADDER
-        if (survey.mismatched & is_final).any() and not has_slack:
-            has_slack = True
+        if (survey.mismatched & is_final & ~is_weighed).any():
+            is_weighed = is_final
             _allowances.allow_for_rounding(site, survey)
         if (survey.wrong & is_final).any():
             # The rest only sharpen the description of the fault.

@@ -10,10 +10,10 @@ from jaxcheck import _describe, _text
 from jaxcheck._examine import Examination
 from jaxcheck._judge import Finding
 from jaxcheck._leaves import Floats, Leaf
-from jaxcheck._program import Indices
+from jaxcheck._program import FLOAT64, Indices
 from jaxcheck._report import Culprit, LeafReport, Mismatch, Report, Samples, StepCurve, Verdict
 from jaxcheck._sizes import largest, relative_errors
-from jaxcheck._survey import Survey
+from jaxcheck._survey import PROOF, Survey
 
 MOST_MISMATCHES, MOST_LISTED_VALUES = 5, 1000
 
@@ -107,7 +107,9 @@ def _leaf_report(finding: Finding, faulty: list[Finding]) -> LeafReport:
     smooth = ~survey.slopes.kink
     resolution = math.inf
     if survey.scale and not finding.is_zero and smooth.any():
-        resolution = float(survey.allowed[smooth].max() / survey.scale)
+        is_wide = site.program.precision.reference[finding.leaf] == FLOAT64
+        caught = survey.allowed + is_wide * (PROOF - 1) * survey.slopes.error
+        resolution = float(caught[smooth].max() / survey.scale)
     return LeafReport(
         **facts,
         **_measured_errors(finding),

@@ -14,7 +14,8 @@ from jaxcheck._slopes import Recipe, Slopes
 
 # Errors of independent sign add up along a direction like a random walk, to within this factor.
 RANDOM_WALK = 3
-GROSS_ERROR_BARS = 100
+# An error bar is itself an estimate. A gap of this many is proof, and of this many, gross.
+PROOF, GROSS_ERROR_BARS = 3, 100
 
 
 @dataclasses.dataclass

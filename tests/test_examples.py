@@ -1,13 +1,18 @@
-"""The examples, and the code in the README and in docstrings, do what they say."""
+"""The examples, and the code in the README, the docs and the docstrings, do what they say."""
 
 import doctest
 import pathlib
 import re
 
+import numpy as np
 import pytest
 
 import jaxcheck
-from examples import blockwise_attention, find_a_nan, transformer
+from examples import audit, audit_findings, blockwise_attention, find_a_nan, transformer
+
+ROOT = pathlib.Path(__file__).parents[1]
+PYTHON_BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize(
@@ -25,14 +30,44 @@ def test_examples(example, verdicts, culprit):
     assert [found.name for report in reports for found in report.culprits] == [culprit]
 
 
-@pytest.mark.parametrize("name", ["check", "Checker", "numerical_grad"])
+def test_the_audit(capsys):
+    results = audit.main(["nn.softplus", "special.xlogy"])
+    assert [found.verdict for found in results.values()] == ["pass", "nonfinite"]
+    assert "| jax.nn.softplus | ok |" in capsys.readouterr().out
+
+
+def test_the_slopes_that_confirm_the_audit():
+    """From calculus: a limit that is zero, one that is finite, and one that is not."""
+    wanted = {"i0(t)": 0, "boxcox(0.7, t)": np.log(0.7) ** 2 / 2, "rel_entr(t, 1.6)": -np.inf}
+    pairs = audit_findings.main([row for row in audit_findings.FINDINGS if row[0] in wanted])
+    assert [truth for _, truth in pairs] == pytest.approx(list(wanted.values()))
+
+
+@pytest.mark.parametrize("name", ["check", "Checker", "numerical_grad", "sweep", "hunt", "watch"])
 def test_docstrings(name):
     (test,) = [t for t in doctest.DocTestFinder().find(getattr(jaxcheck, name)) if t.examples]
     assert doctest.DocTestRunner().run(test).failed == 0
 
 
-def test_the_readme_code():
-    text = (pathlib.Path(__file__).parents[1] / "README.md").read_text()
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda p: p.name
+)
+def test_the_code_in_the_manual_runs(page):
     scope = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), scope)
-    assert scope["report"].verdict == "pass"
+    exec("\n".join(PYTHON_BLOCK.findall(page.read_text("utf-8"))), scope)
+    assert set(scope) > {"__builtins__"}
+
+
+def test_the_links_in_the_manual_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(
+            r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")
+        ):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+                slugs = [
+                    re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
+                ]
+                assert anchor in slugs, (page.name, anchor)

@@ -48,3 +48,15 @@ def test_corners_jumps_and_cusps_are_kinks(f):
 def test_short_steps_overrule_long_ones_and_keep_them_as_a_rival():
     reading = read(lambda x: np.round(x, 6), 0.1234562)
     assert reading.slope[0] == 0 and reading.rival[0] == pytest.approx(1, rel=1e-3)
+
+
+def test_a_kink_that_a_short_step_spans_counts_against_every_longer_one():
+    rng, steps = np.random.default_rng(0), 0.3 / 3.7 ** np.arange(17.0)
+
+    def change(h):
+        kinks = 0.02 * np.maximum(h - 1e-7, 0) + 0.5 * np.maximum(np.abs(h) - 2e-4, 0)
+        return (h + kinks + 1e-9 * rng.standard_normal(h.size))[None]
+
+    ladder = _ladder.Ladder(steps[None], change(steps), change(-steps), np.full((1, 17), 1e-16))
+    reading = _ladder.read(ladder)
+    assert abs(reading.slope[0] - 1) <= reading.error[0]

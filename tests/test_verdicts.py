@@ -341,3 +341,37 @@ def test_a_constant_that_only_the_function_has_raises_no_alarm_where_terms_cance
         lambda w: jnp.sum(op(x @ w) - x @ w), randn(30, 30, scale=0.2, dtype=dtype)
     )
     assert report.verdict == "pass", report
+
+
+@table(
+    saturated=(jnp.tanh, [-18.33]),
+    outputs_that_cannot_show_it=(jax.nn.softmax, [0.0, 0.0, -100.0]),
+    value_lost_in_a_sum=(lambda x: special.logsumexp(x) - x[1], [-20.0, 20.0, -20.0]),
+    curvature_that_jumps=(lambda x: jax.nn.relu(x - 2) ** 2 + 1, [2.0]),
+    fitted_polynomial=(special.dawsn, [-3.5]),
+    amplified_constant=(special.log_ndtr, [9.0]),
+    finer_than_any_step=(jnp.sin, [1e13]),
+    ripple_finer_than_any_step=(lambda x: x + 1e-3 * jnp.sin(1e15 * x), [0.3]),
+    terms_that_cancel=(optax.losses.huber_loss, [1e-17]),
+)
+def test_a_right_formula_is_never_wrong_where_float64_runs_out(case):
+    report = jaxcheck.check(case[0], array(*case[1]))
+    assert report.verdict != "wrong", report
+
+
+def test_small_kinks_under_noise_are_not_called_wrong():
+    x, labels = randn(32, 10), jnp.arange(32) % 3
+
+    def loss(params):
+        logits = jax.nn.relu(jax.nn.relu(x @ params[0]) @ params[1]) @ params[2]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    def step(carry, _):
+        updates, state = adam.update(jax.grad(loss)(carry[0]), carry[1])
+        return (optax.apply_updates(carry[0], updates), state), carry[0]
+
+    adam, params = optax.adam(3e-2), [randn(10, 32) / 3, randn(32, 32) / 6, randn(32, 3) / 6]
+    _, history = jax.lax.scan(step, (params, adam.init(params)), length=600)
+    result = jaxcheck.sweep(loss, [w[357:450:3] for w in history], method="directions")
+    assert loss([w[-1] for w in history]) < 1e-5
+    assert "wrong" not in result.verdicts

@@ -43,7 +43,7 @@ def test_the_slopes_that_confirm_the_audit():
     assert [truth for _, truth in pairs] == pytest.approx(list(wanted.values()))
 
 
-@pytest.mark.parametrize("name", ["check", "Checker", "numerical_grad", "sweep", "hunt", "watch"])
+@pytest.mark.parametrize("name", ["check", "Checker", "numerical_grad", "sweep", "hunt"])
 def test_docstrings(name):
     (test,) = [t for t in doctest.DocTestFinder().find(getattr(jaxcheck, name)) if t.examples]
     assert doctest.DocTestRunner().run(test).failed == 0

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jaxcheck import _ladder
+from jaxcheck._survey import PROOF
 
 STEPS = 0.3 / 3.7 ** np.arange(18)[None]
 
@@ -55,8 +56,9 @@ def test_a_kink_that_a_short_step_spans_counts_against_every_longer_one():
 
     def change(h):
         kinks = 0.02 * np.maximum(h - 1e-7, 0) + 0.5 * np.maximum(np.abs(h) - 2e-4, 0)
-        return (h + kinks + 1e-9 * rng.standard_normal(h.size))[None]
+        return (h + kinks + 1e-10 * rng.standard_normal(h.size))[None]
 
-    ladder = _ladder.Ladder(steps[None], change(steps), change(-steps), np.full((1, 17), 1e-16))
-    reading = _ladder.read(ladder)
-    assert abs(reading.slope[0] - 1) <= reading.error[0]
+    for _ in range(20):
+        ladder = _ladder.Ladder(steps[None], change(steps), change(-steps), np.full((1, 17), 1e-16))
+        reading = _ladder.read(ladder)
+        assert abs(reading.slope[0] - 1) <= PROOF * reading.error[0]

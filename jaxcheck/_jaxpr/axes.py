@@ -11,7 +11,7 @@ _ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
     convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
     imag integer_pow is_finite le lgamma log log1p logistic lt max min mul name ne neg not or pow
-    real rem round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor
+    one_minus_square real rem round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor
 """
 ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 _REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or")

@@ -12,7 +12,7 @@ from jaxcheck._jaxpr.widen import Widen
 
 # Operations whose result may dwarf, and so absorb, a small change of an input.
 _ABSORBING = frozenset({"exp", "cos", "cosh", "dot_general", "reduce_sum"})
-_CANCELLING = frozenset({"add", "add_any", "sub"})
+_CANCELLING = frozenset({"add", "add_any", "sub", "one_minus_square"})
 _GOLDEN_RATIO = 0.618034
 
 

@@ -13,7 +13,12 @@ import jaxcheck
 from benchmarks.measure import machine, seconds
 
 STEPS = 100  # One period of the default, so each timed run holds exactly one check.
-MODELS = [((16, 32, 32, 1), 32), ((64, 256, 256, 10), 128), ((784, 256, 256, 10), 256)]
+MODELS = [
+    ((16, 32, 32, 1), 32),
+    ((64, 256, 256, 10), 128),
+    ((784, 256, 256, 10), 256),
+    ((784, 512, 512, 10), 512),
+]
 
 
 def loss(params, x, y):

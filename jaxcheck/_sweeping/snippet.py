@@ -73,6 +73,8 @@ def _changed(value: Any, given: Any, name: str) -> str:
     # A module or another registered class, which has no literal.
     leaves, structure = jax.tree.leaves(value), f"jax.tree.structure({name})"
     if len(leaves) == 1 and leaves[0] is value:
+        if not dataclasses.is_dataclass(value):
+            return _UNPRINTABLE
         fields = [f.name for f in dataclasses.fields(value)]
         changes = (
             f"{key}={_changed(getattr(value, key), getattr(given, key), f'{name}.{key}')}"

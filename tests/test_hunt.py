@@ -99,6 +99,11 @@ def test_no_false_alarm_where_floats_run_out(f):
     assert (found := jaxcheck.hunt(f, X)).ok, found
 
 
+def test_the_printed_code_does_not_name_the_sound_function_that_a_faulty_one_wraps():
+    faulty = scaled(wave, 2.0)
+    assert pasted(jaxcheck.hunt(faulty, X, points=5), f=faulty, wave=wave).verdict == "wrong"
+
+
 def test_points_where_f_is_not_finite_are_left_out():
     found = jaxcheck.hunt(jnp.log, 2.0, points=40)
     assert found.ok

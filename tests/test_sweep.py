@@ -106,6 +106,11 @@ def test_the_figures():
     assert "wrong: 2 of 3 points" in str(result)
 
 
+def test_an_element_near_zero_does_not_inflate_the_error():
+    x = jnp.stack([jnp.ones(50), jnp.geomspace(1e-10, 1e-6, 50)], axis=1)
+    assert jaxcheck.sweep(lambda x: jnp.sum(jnp.cos(x)), x).max_errors.max() < 1e-6
+
+
 def test_in_axes_as_in_vmap():
     def f(params, x, label, key, mode):
         noise = jax.random.normal(key, (3,))

@@ -211,7 +211,13 @@ def _errors(stack: Stack, survey: Survey, is_ruined: Flags) -> tuple[Floats, Flo
     if is_ruined.any():
         native = survey.along(stack.native.gradients[survey.leaf])
         analytic = np.where(is_ruined[:, None], native, analytic)
-    relative = relative_errors(analytic, slopes.value, np.maximum(slopes.error, survey.slack))
+    noise = np.maximum(slopes.error, survey.slack)
+    relative = relative_errors(analytic, slopes.value, noise)
+    # One step leaves an element near zero few digits, and its noise must not pass for an error.
+    is_noise = ~survey.mismatched & ~is_ruined[:, None] & (slopes.depth == slopes.ONE_STEP)
+    relative = np.where(
+        is_noise, np.fmin(relative, surveying.SHARP_STEP * survey.gaps / noise), relative
+    )
     gaps = np.where(slopes.kink, np.nan, np.abs(analytic - slopes.value))
     is_known, reaches = np.isfinite(gaps), reach(stack.point.values[survey.leaf])
     gaps *= reaches if survey.by_coordinate else peak(reaches)[:, None]

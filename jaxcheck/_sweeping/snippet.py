@@ -2,6 +2,7 @@
 
 import dataclasses
 import keyword
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,6 @@ _HUNT_ONLY = "points", "device", "max_memory", "progress"
 
 def for_test(f: Callable[..., Any], points: Points, row: int, options: Options) -> str:
     """Lines that repeat the check. What cannot be written out goes by its parameter's name."""
-    name = getattr(f, "__name__", "")
     keywords = [
         f", {field.name}={_source(value) or field.name}"
         for field in dataclasses.fields(options)
@@ -28,12 +28,16 @@ def for_test(f: Callable[..., Any], points: Points, row: int, options: Options) 
         and not _is_same(value := getattr(options, field.name), field.default)
         and not (field.name == "cotangent" and options.grad)
     ]
-    call = (
-        f"jaxcheck.assert_grads({name if name.isidentifier() else 'f'}, *args{''.join(keywords)})"
-    )
+    call = f"jaxcheck.assert_grads({_name_of(f)}, *args{''.join(keywords)})"
     if _UNPRINTABLE in (assignment := arguments(points, row)):
         assignment = "args = jaxcheck.hunt(...).worst_args  # Too large to write out."
     return f"{assignment}\n{call}"
+
+
+def _name_of(f: Callable[..., Any]) -> str:
+    """The function's own name, unless that is of another, as when it wraps a plain version."""
+    name, module = getattr(f, "__name__", ""), sys.modules.get(getattr(f, "__module__", ""))
+    return name if name.isidentifier() and getattr(module, name, f) is f else "f"
 
 
 def arguments(points: Points, row: int) -> str:

@@ -9,6 +9,8 @@ from jax import lax
 
 from jaxcheck._jaxpr.structure import Value, epsilon
 from jaxcheck._options import Options
+from jaxcheck._rounding import LIMIT_COARSER, LIMIT_FLOAT16
+from jaxcheck._tolerance import SINGLE_EPSILON
 from jaxcheck._watch import directions
 from jaxcheck._watch.ladders import Evidence, gather
 from jaxcheck._watch.loss import Arrays, Loss, as_slopes, distances, norms
@@ -16,9 +18,9 @@ from jaxcheck._watch.screen import Screening, screen
 
 # Of a leaf's norm: above the 1e-3 that TF32 matmuls lose, and well below a fault of 1%.
 RTOL = 3e-3
-# Shares of a gradient that measured rounding may cost in a pass, by the epsilon of the dtype.
-# A fault of 1% must not pass in float32, and healthy bfloat16 models lose a few percent.
-LIMIT_FULL, LIMIT_FLOAT16, LIMIT_COARSER = 0.005, 0.1, 0.25
+# The share of a float32 gradient that measured rounding may cost in a pass. It is half that of
+# `check`, since here the native gradient is all there is, and a fault of 1% must not pass.
+LIMIT_FULL = 0.005
 # The received gradient may be summed in another order than ours, and so have other errors. It
 # passes within ALIKE times our rounding error, and is not accused within SAFETY times the worst.
 ALIKE, SAFETY = 2.0, 3.0
@@ -27,7 +29,6 @@ ALIKE, SAFETY = 2.0, 3.0
 JITTERS, JITTER_FULL, JITTER_HALF = 8, 16, 1
 # A slope below this share of the steepest leaf's, which rounding swamps, is a true zero.
 NEGLIGIBLE = 1e-9
-SINGLE_EPSILON = epsilon(np.float32)
 
 
 class Outcome(enum.IntEnum):

@@ -75,6 +75,9 @@ def _allow_for_spanned_kinks(site: Site, survey: Survey) -> None:
         # A step of a costly model's sparse ladder stands for two.
         if is_marginal[line] or (denies if site.is_costly else denies[1:] & denies[:-1]).any():
             slopes.error[line] += gaps[line]
+        elif survey.leaf in site.program.rule_free and not survey.by_coordinate:
+            # A direction crosses many kinks at once, and here no hand-written rule is suspect.
+            slopes.doubt[line] = max(slopes.doubt[line], gaps[line])
 
 
 def _allow_for_absorption(site: Site, survey: Survey) -> None:

@@ -54,11 +54,8 @@ class StackedProgram(Program):
 
     def __init__(self, single: TracedProgram, mapped: Sequence[bool], count: int) -> None:
         self.single, self.mapped, self.count = single, mapped, count
-        self.derivative, self.leaves, self.outputs = (
-            single.derivative,
-            single.leaves,
-            single.outputs,
-        )
+        self.derivative = single.derivative
+        self.leaves, self.outputs = single.leaves, single.outputs
         self.precision, self.seconds = single.precision, single.seconds
         self.unused, self.rule_free = single.unused, single.rule_free
         self.is_elementwise, self.notes = single.is_elementwise, []
@@ -155,7 +152,8 @@ class StackedProgram(Program):
         held = list(zip(self.single.trace.held(point), self._varies, strict=True))
         varying = [x for x, varies in held if varies], inputs
         shared = list(map(np.asarray, common)), [None if varies else x for x, varies in held]
-        self._rows.setdefault(name, self._plan(LANES + 1 if moves else GRADIENT_LANES))
+        if name not in self._rows:
+            self._rows[name] = self._plan(LANES + 1 if moves else GRADIENT_LANES)
         chunks: list[Arrays] = []
         done, on_devices = 0, self._spread.common(shared)
         while done < len(rows):

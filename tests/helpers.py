@@ -1,10 +1,29 @@
+import importlib
 import inspect
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from jaxcheck import _session
+
+# The libraries that the tests use are known to work with this JAX.
+OLDEST_JAX = (0, 10)
+
+
+def library(name):
+    """Import another library. One that a newer JAX has broken skips the test, with a warning."""
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        is_missing = isinstance(error, ModuleNotFoundError) and error.name == name.split(".")[0]
+        if is_missing or jax.__version_info__[:2] <= OLDEST_JAX:
+            raise
+        reason = f"{name} does not import on JAX {jax.__version__}: {error!r}"
+    warnings.warn(f"SKIPPED, since {reason}", stacklevel=2)
+    pytest.skip(reason)
 
 
 def randn(*shape, seed=0, scale=1.0, dtype="float32"):

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +9,7 @@ import optax
 import pytest
 
 import jaxcheck
-from tests.helpers import array, distorted, flat, randn, scaled, wave, with_rule
+from tests.helpers import array, distorted, flat, library, randn, scaled, wave, with_rule
 
 X = array(0.3, -1.2, 0.7)
 
@@ -145,11 +144,13 @@ class Box:
         ([randn(20, 20), (np.asarray(X),)], lambda p: p[1][0]),
         (randn(20, 20), lambda p: p[0, :1]),
         (Box(X), lambda p: p.w),
-        (eqx.nn.Linear(3, 2, key=jax.random.key(0)), lambda p: p.bias),
+        (lambda: library("equinox").nn.Linear(3, 2, key=jax.random.key(0)), lambda p: p.bias),
     ],
     ids=["dict", "list", "large", "dataclass", "module"],
 )
 def test_the_printed_code_serves_any_arguments(params, pick):
+    params = params() if callable(params) else params
+
     def loss(params, key, *, power):
         return jnp.linalg.norm(pick(params)) ** power + jax.random.normal(key)
 

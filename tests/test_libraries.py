@@ -1,23 +1,19 @@
 """Models and solvers from other libraries, passed whole."""
 
-import diffrax
-import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import lineax
 import numpy as np
 import optax
-import optimistix
 import pytest
-from flax import nnx
 
 import jaxcheck
-from tests.helpers import array, line_of, randn, scaled, wave
+from tests.helpers import array, library, line_of, randn, scaled, wave
 
 
 @pytest.mark.parametrize("compute", ["float32", "bfloat16"])
 def test_linen_with_convolution_batch_norm_and_dropout(compute):
+    nn = library("flax.linen")
+
     class Net(nn.Module):
         @nn.compact
         def __call__(self, x):
@@ -37,6 +33,8 @@ def test_linen_with_convolution_batch_norm_and_dropout(compute):
 
 
 def test_nnx_state_is_not_changed():
+    nnx = library("flax.nnx")
+
     class Net(nnx.Module):
         def __init__(self, rngs):
             self.first = self.tied = nnx.Linear(3, 3, rngs=rngs)
@@ -57,6 +55,7 @@ def test_nnx_state_is_not_changed():
 
 
 def test_a_closed_over_nnx_module_is_not_changed_even_by_a_failure():
+    nnx = library("flax.nnx")
     dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
     with pytest.raises(Exception, match="trace level"):
         jaxcheck.check(lambda x: dropout(x), randn(3))
@@ -64,6 +63,8 @@ def test_a_closed_over_nnx_module_is_not_changed_even_by_a_failure():
 
 
 def test_equinox_settings_are_held_fixed():
+    nn = library("flax.linen")
+    eqx = library("equinox")
     key = jax.random.key(0)
     model = eqx.nn.Sequential([eqx.nn.MLP(2, 3, 4, 1, jnp.tanh, key=key), eqx.nn.Dropout(0.25)])
     report = jaxcheck.check(eqx.filter_jit(lambda model: model(randn(2), key=key)), model)
@@ -71,12 +72,15 @@ def test_equinox_settings_are_held_fixed():
 
 
 def test_a_step_that_trips_error_if_spoils_no_other(capfd):
+    eqx = library("equinox")
     report = jaxcheck.check(lambda x: jnp.log(eqx.error_if(x, x < 0.99, "low")), array(1.0, 2.0))
     assert (report.verdict, report.notes) == ("pass", ())
     assert "low" not in capfd.readouterr().err
 
 
 def test_a_filtered_rule_is_named():
+    eqx = library("equinox")
+
     @eqx.filter_custom_vjp
     def square(x):
         return x * x
@@ -86,8 +90,11 @@ def test_a_filtered_rule_is_named():
     assert "square" in jaxcheck.check(lambda x: square(x).sum(), randn(3)).culprits[0].name
 
 
-@pytest.mark.parametrize("solver", [lineax.LU(), lineax.CG(1e-6, 1e-6)], ids=["LU", "CG"])
+@pytest.mark.parametrize("solver", ["LU", "CG"])
 def test_lineax(solver):
+    lineax = library("lineax")
+    solver = lineax.LU() if solver == "LU" else lineax.CG(1e-6, 1e-6)
+
     def solve(a, b):
         matrix = a @ a.T + jnp.eye(3)
         operator = lineax.MatrixLinearOperator(matrix, lineax.positive_semidefinite_tag)
@@ -98,6 +105,8 @@ def test_lineax(solver):
 
 
 def test_freezing_spares_the_stop_inside_a_linear_solve():
+    lineax = library("lineax")
+
     def f(a):
         x = lineax.linear_solve(lineax.MatrixLinearOperator(a), jnp.ones(3)).value
         return x * jax.lax.stop_gradient(a[0])
@@ -109,6 +118,7 @@ def test_freezing_spares_the_stop_inside_a_linear_solve():
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.05, "wrong")])
 def test_optimistix(factor, verdict):
+    optimistix = library("optimistix")
     op = jax.custom_jvp(wave)
     op.defjvps(lambda t, _, x: factor * t * jnp.cos(x))
 
@@ -122,6 +132,7 @@ def test_optimistix(factor, verdict):
 
 
 def decay(rate, controller, field=wave):
+    diffrax = library("diffrax")
     term = diffrax.ODETerm(lambda t, y, rate: -rate * field(y))
     solution = diffrax.diffeqsolve(
         term, diffrax.Bosh3(), 0, 3, 0.1, 2.0, rate, stepsize_controller=controller, max_steps=64
@@ -130,6 +141,7 @@ def decay(rate, controller, field=wave):
 
 
 def test_diffrax_with_a_faulty_rule_in_the_field():
+    diffrax = library("diffrax")
     op = scaled(wave, 1.05)
     report = jaxcheck.check(lambda rate: decay(rate, diffrax.ConstantStepSize(), op), 0.8)
     assert report.verdict == "wrong"
@@ -137,6 +149,8 @@ def test_diffrax_with_a_faulty_rule_in_the_field():
 
 
 def test_diffrax_does_not_differentiate_its_step_sizes():
+    diffrax = library("diffrax")
+
     def f(rate):
         return decay(rate, diffrax.PIDController(rtol=1e-2, atol=1e-2))
 

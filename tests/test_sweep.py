@@ -3,7 +3,6 @@
 import json
 import pickle
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +10,17 @@ import pytest
 
 import jaxcheck
 from jaxcheck import UsageError
-from tests.helpers import array, distorted, flat, full_checks, randn, scaled, wave, with_rule
+from tests.helpers import (
+    array,
+    distorted,
+    flat,
+    full_checks,
+    library,
+    randn,
+    scaled,
+    wave,
+    with_rule,
+)
 
 wrong_above_one = distorted(wave, lambda gradient, x: jnp.where(x > 1, 1.001, 1) * gradient)
 
@@ -156,6 +165,7 @@ def test_bad_calls(args, options, message):
 
 
 def test_a_point_that_raises_spoils_no_other(monkeypatch):
+    eqx = library("equinox")
     checks = full_checks(monkeypatch)
     x = jnp.linspace(1, 2, 16).at[5].set(-1)
     result = jaxcheck.sweep(lambda x: wave(eqx.error_if(x, x < 0, "negative")), x)

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import serialization
 from optax.tree_utils import tree_get
 
 import jaxcheck
@@ -318,6 +317,7 @@ def test_unjitted_use_compiles_once(caplog):
     assert counts(state) == (3, 1, 0)
     assert ["step 4" in message for message in messages] == [True]
     assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, start)
+    serialization = library("flax.serialization")
     restored = serialization.from_bytes(start, serialization.to_bytes(state))
     assert counts(run([8], restored)) == counts(run([8], pickle.loads(pickle.dumps(state))))
 

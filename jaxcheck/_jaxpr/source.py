@@ -119,7 +119,12 @@ def entry(nesting: Sequence[Equation]) -> tuple[Place, str]:
 def origin_key(eqn: Equation) -> Any:
     """Equal for an operation and for the equations of its derivative."""
     traceback = eqn.source_info.traceback
-    return traceback and tuple(zip(*traceback.raw_frames(), strict=True))
+    if not traceback:
+        return None
+    # From JAX 0.12.2, an equation in a bwd rule has its own frames and then those of the call.
+    codes, offsets = traceback.raw_frames()
+    start = max((n for n, code in enumerate(codes) if code is codes[0]), default=0)
+    return tuple(zip(codes[start:], offsets[start:], strict=True))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,18 +4,18 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
-    from jaxcheck._arrays import compare_gradients
-    from jaxcheck._check import Checker, assert_grads, check
-    from jaxcheck._compare import compare
-    from jaxcheck._dense import check_hessian, check_jacobian
-    from jaxcheck._dropin import check_grads
+    from jaxcheck._api.check import Checker, assert_grads, check
+    from jaxcheck._api.check_grads import check_grads
+    from jaxcheck._api.compare import compare
+    from jaxcheck._api.compare_gradients import compare_gradients
+    from jaxcheck._api.hunt import hunt
+    from jaxcheck._api.jacobian import check_hessian, check_jacobian
+    from jaxcheck._api.numerical_grad import numerical_grad
+    from jaxcheck._api.rules import check_rules
+    from jaxcheck._api.sweep import sweep
     from jaxcheck._errors import GradientError, UsageError
-    from jaxcheck._hunt import hunt
-    from jaxcheck._numerical import numerical_grad
-    from jaxcheck._options import Options
+    from jaxcheck._inputs.options import Options
     from jaxcheck._report import Culprit, Estimate, LeafReport, Mismatch, Report, Verdict
-    from jaxcheck._rules import check_rules
-    from jaxcheck._sweep import sweep
     from jaxcheck._sweep_report import Sweep
     from jaxcheck._watch import watch
 
@@ -47,18 +47,18 @@ __all__ = [
 
 # Each name is imported on first use: pytest loads the plugin in every run, and must not load JAX.
 _NAMES_BY_MODULE = {
-    "_arrays": "compare_gradients",
-    "_check": "Checker assert_grads check",
-    "_compare": "compare",
-    "_dense": "check_hessian check_jacobian",
-    "_dropin": "check_grads",
+    "_api.compare_gradients": "compare_gradients",
+    "_api.check": "Checker assert_grads check",
+    "_api.compare": "compare",
+    "_api.jacobian": "check_hessian check_jacobian",
+    "_api.check_grads": "check_grads",
     "_errors": "GradientError UsageError",
-    "_hunt": "hunt",
-    "_numerical": "numerical_grad",
-    "_options": "Options",
+    "_api.hunt": "hunt",
+    "_api.numerical_grad": "numerical_grad",
+    "_inputs.options": "Options",
     "_report": "Culprit Estimate LeafReport Mismatch Report Verdict",
-    "_rules": "check_rules",
-    "_sweep": "sweep",
+    "_api.rules": "check_rules",
+    "_api.sweep": "sweep",
     "_sweep_report": "Sweep",
     "_watch": "watch",
 }

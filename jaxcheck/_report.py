@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxcheck import _html, _text
+from jaxcheck._render import html, text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -163,12 +163,12 @@ class Report:
         return self.ok
 
     def __str__(self) -> str:
-        return _text.render(self)
+        return text.render(self)
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return _html.render(self)
+        return html.render(self)
 
     def plot(self, leaf: str | None = None) -> "Figure":
         """Draw a leaf's error against the step, its gradient against the differences, and a map.
@@ -187,7 +187,7 @@ class Report:
             UsageError: If there is no such leaf.
         """
         require_matplotlib()
-        from jaxcheck._plots.report import draw
+        from jaxcheck._render.plots.report import draw
 
         return draw(self, leaf)
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxcheck import _html, _text
 from jaxcheck._errors import UsageError
+from jaxcheck._render import html, text
 from jaxcheck._report import FORMAT_VERSION, Report, Verdict, gravest, jsonable, require_matplotlib
 
 if TYPE_CHECKING:
@@ -93,12 +93,12 @@ class Sweep:
         return vars(self) | {"_explain": None, "_reports": reports}
 
     def __str__(self) -> str:
-        return _text.render_sweep(self)
+        return text.render_sweep(self)
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return _html.render_sweep(self)
+        return html.render_sweep(self)
 
     def plot(self) -> "Figure":
         """Draw the verdict and the error at each point, as a matplotlib figure.
@@ -109,7 +109,7 @@ class Sweep:
             ImportError: If matplotlib is not installed.
         """
         require_matplotlib()
-        from jaxcheck._plots.sweep import draw
+        from jaxcheck._render.plots.sweep import draw
 
         return draw(self)
 

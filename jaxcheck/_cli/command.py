@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import jaxcheck
-from jaxcheck import _html, _text
 from jaxcheck._cli import loading, writing
 from jaxcheck._cli.writing import STDOUT, Destination
 from jaxcheck._errors import UsageError
+from jaxcheck._render import html, text
 
 if TYPE_CHECKING:
     from jaxcheck._report import Report
@@ -168,7 +168,7 @@ def _run(flags: argparse.Namespace, *, owns_process: bool) -> int:
     if output := outputs.get("--json"):
         output.write(json.dumps(result.to_dict(), indent=2, allow_nan=False) + "\n")
     if output := outputs.get("--html"):
-        output.write(_html.page(result._repr_html_(), f"{result.verdict}: {flags.target}"))
+        output.write(html.page(result._repr_html_(), f"{result.verdict}: {flags.target}"))
     return OK if result.ok else FAILED
 
 
@@ -196,4 +196,4 @@ def _complain(message: str, with_traceback: bool) -> None:
     with contextlib.suppress(OSError, ValueError):  # With stderr gone, the status must do.
         if with_traceback:
             traceback.print_exc()
-        print(f"jaxcheck: {_text.printable(message)}", file=sys.stderr)
+        print(f"jaxcheck: {text.printable(message)}", file=sys.stderr)

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcheck import _leaves
-from jaxcheck._arguments import Arguments
 from jaxcheck._errors import UsageError, one_line
-from jaxcheck._jaxpr.enclave import runs_in_step
+from jaxcheck._inputs import trees
+from jaxcheck._inputs.arguments import Arguments
+from jaxcheck._inputs.options import Options
 from jaxcheck._jaxpr.structure import Value, is_inexact
-from jaxcheck._options import Options
+from jaxcheck._jaxpr.x64_call import runs_in_step
 from jaxcheck._watch.loss import Arrays, Trace
 
 # What optax's line searches are given beside `value_fn`, and do not pass on to it.
@@ -32,7 +32,7 @@ class Step:
 
 
 def watched_names(params: Any, wrt: Any) -> list[str]:
-    tree = _leaves.flatten(params)
+    tree = trees.flatten(params)
     if not tree.items:  # `optax.tree_map_params` calls `init` on an empty placeholder.
         return []
     # Only names and kinds matter, and the real leaves may be tracers.
@@ -56,7 +56,7 @@ def read_step(
     extra_args: Mapping[str, Any],
     options: Options,
 ) -> Step:
-    tree, gradient = _leaves.flatten(params), _leaves.flatten(updates)
+    tree, gradient = trees.flatten(params), trees.flatten(updates)
     names = _names(tree)
     given = {name: x.value for name, x in zip(_names(gradient), gradient.items, strict=True)}
     if missing := sorted(set(watched) - set(names)):
@@ -105,10 +105,10 @@ def read_step(
     return Step(tuple(names[n] for n in positions), leaves, received, trace)
 
 
-def _names(tree: _leaves.Tree) -> list[str]:
+def _names(tree: trees.Tree) -> list[str]:
     names: dict[str, None] = {}
     for item in tree.items:
-        name = _leaves.name_of("params", item.path)
+        name = trees.name_of("params", item.path)
         while name in names:  # As for {"a/b": x, "a": {"b": y}}.
             name += "'"
         names[name] = None
@@ -141,6 +141,6 @@ def _scalar(result: Any, has_aux: bool) -> Value:
             return value
     raise UsageError(
         "value_fn must return the loss as one real scalar, not "
-        f"{_leaves.describe(_leaves.flatten(result).items)}. "
+        f"{trees.describe(trees.flatten(result).items)}. "
         "If it returns (loss, aux), pass has_aux=True to watch."
     )

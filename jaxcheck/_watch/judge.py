@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxcheck._inputs.options import Options
 from jaxcheck._jaxpr.structure import Value, epsilon
-from jaxcheck._options import Options
-from jaxcheck._rounding import LIMIT_COARSER, LIMIT_FLOAT16
-from jaxcheck._tolerance import SINGLE_EPSILON
+from jaxcheck._verify.native import LIMIT_COARSER, LIMIT_FLOAT16
+from jaxcheck._verify.tolerances import SINGLE_EPSILON
 from jaxcheck._watch import directions
-from jaxcheck._watch.ladders import Evidence, gather
+from jaxcheck._watch.full_check import Evidence, gather
 from jaxcheck._watch.loss import Arrays, Loss, as_slopes, distances, norms
-from jaxcheck._watch.screen import Screening, screen
+from jaxcheck._watch.quick_check import Screening, screen
 
 # Of a leaf's norm: above the 1e-3 that TF32 matmuls lose, and well below a fault of 1%.
 RTOL = 3e-3

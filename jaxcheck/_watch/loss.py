@@ -17,9 +17,9 @@ from jax import lax
 from jaxcheck._errors import UsageError
 from jaxcheck._jaxpr import source, structure
 from jaxcheck._jaxpr.analysis import Dependence
-from jaxcheck._jaxpr.enclave import Quiet, Wide
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import widened
+from jaxcheck._jaxpr.x64_call import Quiet, Wide
 
 Arrays: TypeAlias = list[Value]
 

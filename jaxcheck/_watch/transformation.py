@@ -13,9 +13,9 @@ import numpy as np
 from jax import lax
 
 from jaxcheck._errors import UsageError
-from jaxcheck._jaxpr.enclave import Enclave, fingerprint
-from jaxcheck._options import OptionKeywords, Options, parse_options
-from jaxcheck._watch import alarm, directions, inputs
+from jaxcheck._inputs.options import OptionKeywords, Options, parse_options
+from jaxcheck._jaxpr.x64_call import X64Call, fingerprint
+from jaxcheck._watch import directions, inputs, warning
 from jaxcheck._watch.judge import Outcome, judge
 from jaxcheck._watch.loss import Arrays, Loss
 
@@ -121,8 +121,8 @@ def _checked(state: WatchState, step: inputs.Step, due: jax.Array, options: Opti
     operands = [jnp.asarray(state.watched_steps, np.int32)]
     operands += [*step.leaves, *step.updates, *step.trace.constants]
 
-    def build() -> Enclave:
-        return Enclave.trace(functools.partial(_check, step, options), due, kept, operands)
+    def build() -> X64Call:
+        return X64Call.trace(functools.partial(_check, step, options), due, kept, operands)
 
     run: Callable[..., Arrays]
     if any(isinstance(x, jax.core.Tracer) for x in (due, *kept, *operands)):
@@ -143,7 +143,7 @@ def _checked(state: WatchState, step: inputs.Step, due: jax.Array, options: Opti
 
 
 def _check(step: inputs.Step, options: Options, kept: Arrays, operands: Arrays) -> Arrays:
-    """New counts and errors. This runs in the enclave, with x64 on."""
+    """New counts and errors. This runs in the x64 call, with x64 on."""
     count, freeze = len(step.names), options.stop_gradient == "freeze"
     number, *arrays = operands
     leaves, updates, constants = arrays[:count], arrays[count : 2 * count], arrays[2 * count :]
@@ -155,7 +155,7 @@ def _check(step: inputs.Step, options: Options, kept: Arrays, operands: Arrays) 
     passes, fails = gravest == int(Outcome.PASS), gravest >= int(Outcome.WRONG)
     # Doubt is normal as training converges, but from the start it means that nothing is watched.
     is_news = fails | ((gravest > int(Outcome.DUST)) & (number == 0))
-    warn = functools.partial(alarm.warn, step.names, bool(loss.stops) and not freeze)
+    warn = functools.partial(warning.warn, step.names, bool(loss.stops) and not freeze)
     # A callback with effects would take every step off jit's fast dispatch. This one is pure, and
     # is kept alive by adding its result, zero, to a count.
     zero = lax.cond(

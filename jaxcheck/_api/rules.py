@@ -1,0 +1,69 @@
+"""The entry point `check_rules`."""
+
+import collections
+from collections.abc import Callable
+from typing import Any, Unpack
+
+from jaxcheck._errors import UsageError, one_line
+from jaxcheck._evaluate.session import Session, environment
+from jaxcheck._explain import summary
+from jaxcheck._explain.culprits import diagnose, rules
+from jaxcheck._harness import entry_point
+from jaxcheck._inputs.options import OptionKeywords, parse_options
+from jaxcheck._report import Report, rank
+
+
+@entry_point
+def check_rules(
+    f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords]
+) -> dict[str, Report]:
+    """Check every `custom_vjp` and `custom_jvp` in `f` alone, on the inputs that it sees there.
+
+    This finds a bad rule that `check` cannot, because a zero weight hides it at this point.
+
+    Returns:
+        A report for each rule that ran, under the name of its function: that of its worst call.
+        Different rules with one name have their file and line added.
+
+    Raises:
+        UsageError: If `f` cannot be traced, since its rules cannot then be found.
+    """
+    parsed = parse_options(options, "check_rules", without=("grad", "modes", "order", "points"))
+    with environment(parsed):
+        session = Session(f, parsed)
+        arguments = session.arguments(args)
+        program = session.traced(arguments)
+        if isinstance(program, str):
+            session.use(arguments, lambda program: None)  # Let an error of f's own through.
+            raise UsageError(
+                f"{program}, so its rules cannot be found. Make it acceptable to jax.jit, "
+                "or call check on each custom function."
+            )
+        checker = rules.RuleChecker(program, arguments.point(), parsed)
+        reports = collections.defaultdict(list)
+        for call in checker.calls:
+            if (report := _check_alone(checker, call)) is not None:
+                reports[call.name, call.rule.derivative].append(report)
+    names = collections.Counter(name for name, _ in reports)
+    return {
+        name if names[name] == 1 else f"{name} ({place.file}:{place.line})": min(
+            found, key=lambda report: rank(report.verdict)
+        )
+        for (name, place), found in reports.items()
+    }
+
+
+def _check_alone(checker: rules.RuleChecker, call: rules.RuleCall) -> Report | None:
+    if not (call.is_users or any(call.sources)):
+        return None  # A library's rule that no derivative reaches.
+    try:
+        result = checker.check(call)
+    except Exception as error:
+        reason = one_line(error)
+        return Report((), notes=(f"The rule of {call.name} cannot be run alone ({reason}).",))
+    if result is None:
+        return None
+    culprits = (
+        [rules.culprit(call, result)] if rules.is_faulty(result) else diagnose.diagnose(result)
+    )
+    return summary.report(result, culprits)

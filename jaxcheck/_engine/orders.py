@@ -1,0 +1,267 @@
+"""Forward mode and higher orders, as first-order checks of derived functions."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcheck._errors import UsageError
+from jaxcheck._evaluate.derivative import Forward, Function, Given, Reverse
+from jaxcheck._evaluate.program import Program
+from jaxcheck._evaluate.session import Session
+from jaxcheck._evaluate.traced import TracedProgram
+from jaxcheck._explain import summary
+from jaxcheck._explain.culprits.diagnose import diagnose
+from jaxcheck._inputs.arguments import Arguments
+from jaxcheck._inputs.call import FlatCall
+from jaxcheck._inputs.options import Options
+from jaxcheck._inputs.trees import Leaf
+from jaxcheck._jaxpr.structure import Value, float_info
+from jaxcheck._numerics.arrays import typical
+from jaxcheck._numerics.draws import Purpose, random_weights
+from jaxcheck._report import LeafReport, Report, Verdict, rank
+from jaxcheck._verify import cotangents, freeze
+from jaxcheck._verify.problem import DIRECTIONS, Site
+
+# Forward mode costs a pass for each coordinate, so larger leaves get a few random directions.
+MOST_FORWARD_COORDINATES = 512
+
+# The modes in the order in which they are applied: ("rev", "fwd") is forward over reverse.
+Composition = tuple[str, ...]
+
+
+class Compositions:
+    """Checks every composition of the modes up to the order, and keeps what it compiled."""
+
+    def __init__(self, f: Callable[..., Any], session: Session, options: Options) -> None:
+        self._f, self.session, self._options = f, session, options
+        self._latest: Arguments | None = None
+        self._derived: dict[Composition, Session] = {}
+
+    def check(self, arguments: Arguments, *, explain: bool = True) -> Report:
+        reports = dict(self._extend((), arguments, explain))
+        return (
+            reports["rev",]
+            if list(reports) == [("rev",)] and self._options.order == 1
+            else _merge(reports)
+        )
+
+    def site(self, arguments: Arguments) -> Site:
+        """The function itself at a point, with its gradient computed."""
+
+        def computed(program: Program) -> Site:
+            site = cotangents.site_for(program, arguments.point(), self._options)
+            _ = site.wide  # Here, where a failure can still fall back on the eager program.
+            return site
+
+        return self.session.use(arguments, computed)
+
+    def programs(self, arguments: Arguments) -> Iterator[tuple[Composition, TracedProgram | str]]:
+        """Each composition, shortest first, and its program for these leaves or why it has none."""
+        for order in range(1, self._options.order + 1):
+            for composition in itertools.product(self._options.modes, repeat=order):
+                session, derived, directions = self._derive(composition, arguments)
+                too_large = "Forward mode needs directions in a large leaf"
+                yield composition, too_large if directions else session.traced(derived)
+
+    def options_for(self, composition: Composition) -> Options:
+        if composition == ("rev",):
+            return self._options
+        options = dataclasses.replace(self._options, wrt=0, kwargs=None)
+        if len(composition) > 1:
+            return dataclasses.replace(options, cotangent="random", has_aux=False)
+        return options
+
+    def _extend(
+        self, inner: Composition, arguments: Arguments, explain: bool
+    ) -> Iterator[tuple[Composition, Report]]:
+        for mode in self._options.modes:
+            composition = (*inner, mode)
+            try:
+                report = self._check_one(composition, arguments, explain)
+            except TypeError as error:
+                if "forward-mode autodiff (jvp) to a custom_vjp" not in str(error):
+                    raise
+                raise UsageError(
+                    f"JAX has no forward mode for a custom_vjp, so {_words(composition)} cannot be "
+                    "checked. Pass modes=('rev',), or write the rule as a custom_jvp."
+                ) from None
+            yield composition, report
+            # Beyond a wrong derivative there is nothing to learn.
+            if report.ok and len(composition) < self._options.order:
+                yield from self._extend(composition, arguments, explain)
+
+    def _check_one(self, composition: Composition, arguments: Arguments, explain: bool) -> Report:
+        session, derived, directions = self._derive(composition, arguments)
+        examination = session.examine(derived)
+        report = summary.report(examination, diagnose(examination) if explain else [])
+        restored = [
+            _along_directions(found, arguments.leaves[n]) if n in directions else found
+            for n, found in enumerate(report.leaves)
+        ]
+        return dataclasses.replace(report, leaves=tuple(restored))
+
+    def _derive(
+        self, composition: Composition, arguments: Arguments
+    ) -> tuple[Session, Arguments, list[int]]:
+        """The derived function, its arguments, and the leaves that it moves along directions."""
+        if composition == ("rev",):
+            return self.session, arguments, []
+        point, leaves = arguments.point(), arguments.leaves
+        checked = [
+            jnp.asarray(x) if type(x) in (float, complex) else x
+            for x in arguments.originals(arguments.checked)
+        ]
+        rng = np.random.default_rng([self._options.seed, Purpose.DIRECTION])
+        directions = {
+            n: np.stack(
+                [leaf.cast(typical(x) * random_weights(rng, x.size)) for _ in range(DIRECTIONS)]
+            )
+            for n, (leaf, x) in enumerate(zip(leaves, point.values, strict=True))
+            if composition[-1] == "fwd" and self._is_large(leaf)
+        }
+        moving = [
+            np.zeros(DIRECTIONS, float_info(leaves[n].dtype).dtype) if n in directions else x
+            for n, x in enumerate(checked)
+        ]
+        lines = {n: (checked[n], directions[n]) for n in directions}
+        session = self._session_for(composition, arguments)
+        derived = session.arguments((moving, lines, point.fixed))
+        derived.leaves = [
+            dataclasses.replace(new, path=leaf.path, name=leaf.name)
+            for new, leaf in zip(derived.leaves, leaves, strict=True)
+        ]
+        return session, derived, list(directions)
+
+    def _is_large(self, leaf: Leaf) -> bool:
+        if self._options.method == "auto":
+            return leaf.coordinates > MOST_FORWARD_COORDINATES
+        return self._options.method == "directions" and leaf.coordinates > DIRECTIONS
+
+    def _session_for(self, composition: Composition, arguments: Arguments) -> Session:
+        latest, derived = self._latest, self._derived
+        if latest is None or not arguments.traces_like(latest):
+            self._derived = derived = {}
+            self._latest = arguments
+        if composition not in derived:
+            call = FlatCall(self._f, arguments, has_aux=self._options.has_aux)
+            function = functools.partial(_derived, call, composition[:-1], self._options.seed)
+            options = self.options_for(composition)
+            # A stop_gradient that only a rule holds is no choice of the function's, but a fault.
+            program = self.session.traced(arguments) if len(composition) > 1 else None
+            freezable = freeze.stop_places(program) if isinstance(program, TracedProgram) else None
+            derivative = Forward() if composition[-1] == "fwd" else Reverse()
+            derived[composition] = Session(function, options, derivative, freezable=freezable)
+        return derived[composition]
+
+
+def prepare(
+    f: Callable[..., Any], args: Sequence[Any], options: Options, points: int
+) -> tuple[Compositions, Arguments]:
+    """The derivatives to test, for about this many points, and the call as parsed."""
+    if options.grad is None:
+        session = Session(f, options, points=points)
+        return Compositions(f, session, options), session.arguments(args)
+    is_summed = isinstance(options.cotangent, str)
+    if not is_summed or options.order != 1 or options.modes != ("rev",):
+        raise UsageError(
+            "grad is the gradient of the summed outputs, so it takes no cotangent, modes or order. "
+            "Leave them out, or use check_jacobian or check_hessian."
+        )
+    given, options = Given(options.grad, "grad"), dataclasses.replace(options, cotangent="ones")
+    arguments = Session(f, options, given).arguments(args)
+    if options.wrt is None and len(args) > 1:
+        originals = arguments.originals(arguments.checked), arguments.originals(arguments.fixed)
+        if type(given.evaluate(arguments, *originals)) is not tuple:
+            options = dataclasses.replace(options, wrt=0)  # Like jax.grad, it covers the first.
+    session = Session(f, options, given, points=points)
+    return Compositions(f, session, options), session.arguments(args)
+
+
+def _derived(
+    call: FlatCall,
+    inner: Composition,
+    seed: int,
+    moving: list[Value],
+    lines: dict[int, Any],
+    fixed: Sequence[Value],
+) -> Any:
+    """The function, differentiated along fixed random vectors in each of the `inner` modes."""
+    function: Function = lambda *checked: call(checked, fixed)  # noqa: E731
+    for level, mode in enumerate(inner):
+        function = functools.partial(
+            _differentiate, function, mode, [seed, Purpose.COTANGENT, level]
+        )
+    checked = [
+        lines[n][0] + jnp.tensordot(x, lines[n][1], 1) if n in lines else x
+        for n, x in enumerate(moving)
+    ]
+    if not inner:  # With its own structure, which the user's cotangent has too.
+        return call.result(checked, fixed)
+    return function(*checked)
+
+
+def _differentiate(function: Function, mode: str, seed: list[int], *checked: Value) -> list[Value]:
+    rng = np.random.default_rng(seed)
+
+    def weights_like(x: Value) -> Value:
+        leaf = Leaf("", "", x.shape, np.dtype(x.dtype))
+        # With few bits, they are exact in every dtype.
+        return jnp.asarray(leaf.cast(np.round(64 * random_weights(rng, leaf.coordinates)) / 64))
+
+    if mode == "fwd":
+        return list(jax.jvp(function, checked, tuple(map(weights_like, checked)))[1])
+    outputs, pull_back = jax.vjp(function, *checked)
+    return list(pull_back(list(map(weights_like, outputs))))
+
+
+def _along_directions(found: LeafReport, leaf: Leaf) -> LeafReport:
+    explanation = found.explanation
+    if found.verdict == Verdict.WRONG and "in every element" not in explanation:
+        explanation = "differs from the true gradient along random directions."
+    return dataclasses.replace(
+        found,
+        shape=leaf.shape,
+        dtype=str(leaf.dtype),
+        method="directions",
+        explanation=explanation.replace("in every element", "along every direction tried"),
+        worst=(),
+        analytic=None,
+        numeric=None,
+    )
+
+
+def _merge(reports: dict[Composition, Report]) -> Report:
+    """For each leaf, its gravest result, and the first composition that gave it."""
+    leaves: dict[str, LeafReport] = {}
+    for composition, report in sorted(reports.items(), key=lambda pair: len(pair[0])):
+        for leaf in report.leaves:
+            known = leaves.get(leaf.name + leaf.path)
+            if known is None or rank(leaf.verdict) < rank(known.verdict):
+                where = f" Found in {_words(composition)}." if leaf.explanation else ""
+                leaves[leaf.name + leaf.path] = dataclasses.replace(
+                    leaf, explanation=leaf.explanation + where
+                )
+    failed = [_words(key) for key, report in reports.items() if not report.ok]
+    notes = [
+        f"Failed in {'; '.join(failed)}."
+        if failed
+        else f"Checked {'; '.join(map(_words, reports))}."
+    ]
+    notes += [note for report in reports.values() for note in report.notes]
+    culprits = (culprit for report in reports.values() for culprit in report.culprits)
+    return dataclasses.replace(
+        next(iter(reports.values())),
+        leaves=tuple(leaves.values()),
+        culprits=tuple(dict.fromkeys(culprits)),
+        notes=tuple(dict.fromkeys(notes)),
+    )
+
+
+def _words(composition: Composition) -> str:
+    return f"{' over '.join(reversed(composition))} (order {len(composition)})"

@@ -1,0 +1,212 @@
+"""Choosing a kernel for each set of perturbations, and running it in chunks that fit in memory."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcheck._evaluate import devices, progress
+from jaxcheck._evaluate.compiling import compile_guarded
+from jaxcheck._evaluate.kernels import Inputs, Joined, Kernel, Patched, Single, all_values
+from jaxcheck._evaluate.program import Arrays, Moves, OutOfMemory, ReplayError, as_wide
+from jaxcheck._inputs.trees import Floats, Leaf
+from jaxcheck._jaxpr import analysis, incremental, structure
+from jaxcheck._jaxpr.structure import Jaxpr, Value
+
+# A block of lanes should outlast its dispatch and stay in cache.
+BLOCK_SECONDS = 0.004
+FEWEST_LANES, MOST_LANES = 24, 128
+# A chunk of blocks should outlast its transfers, and end in time for Ctrl-C.
+CHUNK_SECONDS, MOST_BLOCKS = 0.2, 64
+# Directions need only a few evaluations at a time, and spare lanes cost as much as used ones.
+FEWEST_LANES_FOR_DIRECTIONS, FEW_EVALUATIONS = 6, 100
+ACCELERATOR_SPEEDUP = 32
+# Beyond this time and memory, one evaluation keeps a CPU busy and lanes gain nothing.
+LARGE_SECONDS, LARGE_BYTES = 1e-3, 2**20
+
+# A leaf gets a kernel of its own once that saves more time than it costs. With a limit on
+# their number, the time spent compiling does not grow with the number of leaves.
+MOST_PATCHED_LEAVES = 16
+SECONDS_PER_BATCHED_COORDINATE = 3e-9
+COMPILE_SECONDS, COMPILE_SECONDS_PER_EQUATION = 0.1, 0.006
+SHARE_LEFT_BY_PATCHES = 0.4
+
+IN_TURN = "Perturbations ran one at a time, without vmap."
+SMALLER_BATCHES = "The device ran out of memory, so the batches were made smaller."
+
+
+class Batches:
+    """The compiled kernels of one widened function.
+
+    Args:
+        function: Maps the held arrays and then the checked ones to the outputs.
+        cost_of: The cost of the part of the function that a mask of leaves reaches.
+        sequential: Whether to do without `vmap`.
+        needs_lanes: Whether the function reads lane 0, which only `vmap` provides.
+        points: How many points are expected to share the cost of compiling.
+    """
+
+    def __init__(
+        self,
+        function: Jaxpr,
+        leaves: list[Leaf],
+        cost_of: Callable[[int], analysis.Cost],
+        *,
+        max_memory: int | None,
+        sequential: bool,
+        needs_lanes: bool,
+        points: int,
+    ) -> None:
+        self.function, self.leaves = function, leaves
+        self.sequential, self.needs_lanes = sequential, needs_lanes
+        self.spread = devices.current().spread
+        self.notes = [IN_TURN] if sequential else []
+        self._cost_of, self._max_memory, self._points = cost_of, max_memory, points
+        self._kernels: dict[int | None, Kernel] = {}
+        cost, coordinates = cost_of(-1), sum(leaf.coordinates for leaf in leaves)
+        self.seconds = cost.seconds + coordinates * SECONDS_PER_BATCHED_COORDINATE
+        self.bytes = cost.bytes + 16 * coordinates
+        self.speedup = 1 if structure.current_device().platform == "cpu" else ACCELERATOR_SPEEDUP
+        self.is_large = self.seconds > LARGE_SECONDS * self.speedup and self.bytes > LARGE_BYTES
+
+    @functools.cached_property
+    def memory(self) -> int:
+        return self._max_memory or self.spread.memory()
+
+    @functools.cached_property
+    def _all_values(self) -> Callable[..., list[Value]]:
+        function = functools.partial(all_values, self.function, self.leaves)
+        return compile_guarded(function, self._points * self.seconds)
+
+    def patched_leaves(self, evaluations: Sequence[int]) -> list[int]:
+        """The leaves for which a kernel of their own is most worth compiling."""
+        savings = {}
+        for n, count in enumerate(evaluations):
+            seconds = self._points * count / (self.speedup * self.spread.count)
+            if count > FEW_EVALUATIONS and seconds * self.seconds > COMPILE_SECONDS:
+                cost = self._cost_of(1 << n)
+                saved = seconds * (self.seconds - SHARE_LEFT_BY_PATCHES * cost.seconds)
+                savings[n] = saved - COMPILE_SECONDS - COMPILE_SECONDS_PER_EQUATION * cost.equations
+        best = sorted((n for n in savings if savings[n] > 0), key=lambda n: -savings[n])
+        return (
+            best[:MOST_PATCHED_LEAVES] if best and incremental.is_patchable(self.function) else []
+        )
+
+    def kernel(self, leaf: int | None, evaluations: Sequence[int]) -> Kernel:
+        """The kernel of one leaf, or for None the one that serves all."""
+        if leaf not in self._kernels:
+            work = self._points * self.seconds * sum(evaluations)
+            common = self.function, self.leaves, self.spread, self.sequential, work
+            kernel: Kernel
+            if leaf is not None:
+                cost = self._cost_of(1 << leaf)
+                seconds = SHARE_LEFT_BY_PATCHES * cost.seconds + 1e-9
+                lanes = self._lanes(seconds, cost.bytes + 8, FEWEST_LANES)
+                blocks = CHUNK_SECONDS * self.speedup / (seconds * lanes)
+                blocks = int(np.clip(blocks, 1, MOST_BLOCKS))
+                kernel = Patched(*common, lanes, blocks, leaf=leaf, all_values=self._all_values)
+            elif self.is_large:
+                kernel = Single(*common, needs_lanes=self.needs_lanes)
+            else:
+                is_few = max(evaluations) <= FEW_EVALUATIONS
+                fewest = FEWEST_LANES_FOR_DIRECTIONS if is_few else FEWEST_LANES
+                kernel = Joined(*common, self._lanes(self.seconds, self.bytes, fewest))
+            self._kernels[leaf] = kernel
+        return self._kernels[leaf]
+
+    def recover(self, leaf: int | None, error: ReplayError) -> None:
+        """After a kernel failed, make the next one ask for less; or raise, if none can."""
+        kernel = self._kernels[leaf]
+        if isinstance(error, OutOfMemory):
+            if kernel.lanes == 1:
+                raise error
+            self._kernels[leaf] = dataclasses.replace(kernel, lanes=kernel.lanes // 2)
+            self.notes.append(SMALLER_BATCHES)
+            return
+        if self.spread.devices:  # As when the function has a mesh of its own.
+            self.spread = devices.Spread()
+            self.notes.append(f"Perturbations could not be spread over the devices ({error}).")
+        elif not (self.sequential or self.needs_lanes):
+            self.sequential = True
+            self.notes.append(f"vmap failed ({error}), so perturbations ran one at a time.")
+        else:
+            raise error
+        self._kernels = {}
+
+    def _lanes(self, seconds: float, lane_bytes: int, fewest: int) -> int:
+        """How many perturbations a block holds, beside the unperturbed point in lane 0."""
+        lanes = min(max(BLOCK_SECONDS / seconds, fewest), MOST_LANES, CHUNK_SECONDS / seconds)
+        if self._max_memory and self._max_memory < 2 * lane_bytes:
+            self.notes.append(
+                f"max_memory is below the {2 * lane_bytes:,} bytes that the smallest batch "
+                "may need, so perturbations ran one at a time."
+            )
+        return max(1, int(min(lanes * self.speedup, self.memory // lane_bytes - 1)))
+
+
+class BatchedProbe:
+    """A `Probe` that keeps the point on the devices between chunks."""
+
+    def __init__(
+        self,
+        batches: Batches,
+        held: list[Value],
+        values: Sequence[Floats],
+        cotangent: Arrays,
+        evaluations: Sequence[int],
+    ) -> None:
+        self._batches, self._evaluations = batches, evaluations
+        self._inputs = Inputs(batches.spread, held, values, cotangent)
+        self._patched = batches.patched_leaves(evaluations)
+        self.bases: Arrays = []
+
+    def changes(
+        self, leaf: int, direction: Floats | None, moves: Moves, *, plainly: bool = False
+    ) -> tuple[Floats, Floats]:
+        if plainly or direction is not None or leaf not in self._patched:
+            return self._run(None, leaf, direction, moves)
+        starts, stops, steps = moves
+        is_first = np.diff(starts, prepend=-1) != 0
+        if 2 * is_first.sum() >= len(steps):
+            return self._run(leaf, leaf, None, moves)
+        # A patch may round otherwise than the values that it replaces. One central difference
+        # cancels that, but to a ladder it would look like a jump, so a step of 0 measures it.
+        still = starts[is_first], stops[is_first], np.zeros(is_first.sum())
+        joined = [np.concatenate(pair) for pair in zip(moves, still, strict=True)]
+        changes, sizes = self._run(leaf, leaf, None, joined)
+        offsets = changes[len(steps) :][np.cumsum(is_first) - 1]
+        return changes[: len(steps)] - offsets, sizes[: len(steps)]
+
+    def _run(
+        self, owner: int | None, leaf: int, direction: Floats | None, moves: Sequence[Any]
+    ) -> tuple[Floats, Floats]:
+        steps = moves[2]
+        results, done = np.empty((2, len(steps))), 0
+        while done < len(steps):
+            kernel = self._batches.kernel(owner, self._evaluations)
+            if self._inputs.spread != kernel.spread:
+                self._inputs = dataclasses.replace(self._inputs, spread=kernel.spread)
+            size = kernel.spread.count * kernel.blocks * kernel.lanes
+            try:
+                with jax.enable_x64(True):
+                    run = kernel.along(self._inputs, leaf, direction)
+                    while done < len(steps):
+                        chunk = [part[done : done + size] for part in moves]
+                        results[:, done : done + size] = self._chunk(kernel, run, chunk)
+                        done += size
+            except ReplayError as error:
+                self._batches.recover(owner, error)
+        return results[0], results[1]
+
+    def _chunk(self, kernel: Kernel, run: Callable[..., Any], moves: list[Any]) -> Floats:
+        count, shares = len(moves[0]), kernel.spread.count
+        # Dealt out in turn, so that the devices share a short chunk evenly.
+        padded = np.arange(shares * kernel.blocks * kernel.lanes).reshape(-1, shares).T.ravel()
+        change, size, bases = run(tuple(np.pad(x, (0, padded.size - count))[padded] for x in moves))
+        self.bases = self.bases or as_wide([devices.to_host(y)[0] for y in bases])
+        progress.advance(count)
+        results = np.stack([devices.to_host(change), devices.to_host(size)])
+        return results.reshape(2, shares, -1).transpose(0, 2, 1).reshape(2, -1)[:, :count]

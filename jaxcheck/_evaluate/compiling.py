@@ -1,0 +1,34 @@
+"""Compiling a replay so that its failures can be told from the user's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxcheck._errors import one_line
+from jaxcheck._evaluate import devices
+from jaxcheck._evaluate.program import OutOfMemory, ReplayError
+from jaxcheck._jaxpr import structure
+
+WORTH_OPTIMISING_SECONDS = 0.01
+
+
+def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a failure to trace, compile or run a replay recognisable as such."""
+
+    def run(*args: Any) -> Any:
+        try:
+            return jax.block_until_ready(function(*args))
+        except Exception as error:
+            kind = OutOfMemory if devices.is_out_of_memory(error) else ReplayError
+            raise kind(one_line(error)) from error
+
+    return run
+
+
+def compile_guarded(function: Callable[..., Any], seconds: float) -> Callable[..., Any]:
+    """Compile safely a function that is expected to run for `seconds` in all."""
+    options = structure.safe_compiler_options()
+    if seconds < WORTH_OPTIMISING_SECONDS:
+        options = options | structure.quick_compiler_options()
+    return guarded(jax.jit(function, compiler_options=options))

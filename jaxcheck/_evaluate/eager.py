@@ -1,0 +1,179 @@
+"""The fallback for functions that cannot be traced: call them, once per perturbation."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcheck._evaluate import devices, progress
+from jaxcheck._evaluate.derivative import Derivative
+from jaxcheck._evaluate.program import (
+    FLOAT64,
+    Arrays,
+    Moves,
+    Precision,
+    Probe,
+    Program,
+    Pullback,
+    as_wide,
+    coarsest,
+    weighted_size,
+    weighted_sum,
+)
+from jaxcheck._inputs.arguments import Point
+from jaxcheck._inputs.call import FlatCall
+from jaxcheck._inputs.trees import Floats
+from jaxcheck._jaxpr import structure
+
+SECONDS_PER_CALL = 1e-3
+SECONDS_PER_COORDINATE = 2e-8
+# A rerun in float64 is the same function if it agrees to this many roundings, and to a tenth.
+SAME_FUNCTION_ROUNDINGS, SAME_FUNCTION_LIMIT = 200, 0.1
+
+
+class EagerProgram(Program):
+    """Calls the function itself, on copies of its arguments.
+
+    There is no jaxpr to widen, so `widened` reruns it on float64 inputs. That is trusted only if
+    it gives the same outputs: random draws, for one, change with the dtype.
+    """
+
+    def __init__(self, call: FlatCall, derivative: Derivative, point: Point, reason: str) -> None:
+        self._call = call
+        self.derivative = derivative
+        self._reason = reason
+        self._is_wide = False
+        self.leaves = call.arguments.leaves
+        self.seconds = SECONDS_PER_CALL + SECONDS_PER_COORDINATE * sum(x.size for x in point.values)
+        checked, fixed = self._inputs(point)
+        derivative.rehearse(lambda *arrays: call.describe(arrays, fixed), checked)
+        self.outputs = call.outputs
+        native = coarsest(leaf.dtype for leaf in (*self.leaves, *self.outputs))
+        self.precision = Precision(native, native, native, (native,) * len(self.leaves))
+        self._narrow: EagerProgram | None = None
+
+    @property
+    def notes(self) -> list[str]:  # type: ignore[override]
+        dtype = self.precision.reference[0]
+        return [f"{self._reason}, so it ran eagerly in {dtype}, one perturbation at a time."]
+
+    def widened(self, point: Point) -> "EagerProgram":
+        """The program rerun in float64, if that is the same function; else this one."""
+        if self.precision.native == FLOAT64:
+            return self
+        wide = copy.copy(self)
+        wide._is_wide, wide._narrow = True, self
+        wide.precision = dataclasses.replace(
+            self.precision, formula=FLOAT64, reference=(FLOAT64,) * len(self.leaves)
+        )
+        expected = self.evaluate(point)
+        try:
+            outputs = wide.evaluate(point)
+            wide.wide(point, [np.ones_like(y) for y in expected])
+        except Exception:
+            return self
+        roundings = SAME_FUNCTION_ROUNDINGS * structure.epsilon(self.precision.native)
+        tolerance = min(roundings, SAME_FUNCTION_LIMIT)
+        pairs = zip(outputs, expected, strict=True)
+        is_same = all(np.abs(y - z).max() <= tolerance * np.abs(z).max() for y, z in pairs)
+        return wide if is_same else self
+
+    def native(self, point: Point, cotangent: Arrays) -> Pullback:
+        return (
+            self._narrow.native(point, cotangent) if self._narrow else self.wide(point, cotangent)
+        )
+
+    def wide(self, point: Point, cotangent: Arrays) -> Pullback:
+        with self._setting():
+            outputs, gradients = self._pull_back(*self._inputs(point), cotangent)
+            pairs = zip(self.leaves, gradients, strict=True)
+            return Pullback(as_wide(outputs), [x.flatten_gradient(np.asarray(g)) for x, g in pairs])
+
+    def probe(self, point: Point, cotangent: Arrays, evaluations: Sequence[int]) -> Probe:
+        return EagerProbe(self.evaluate, point, cotangent)
+
+    def more_cautious(self) -> Program | None:
+        return self._narrow
+
+    def evaluate(self, point: Point) -> Arrays:
+        with self._setting():
+            return as_wide([item.value for item in self._call.items(*self._inputs(point))])
+
+    def _pull_back(
+        self, checked: list[Any], fixed: list[Any], cotangent: Arrays
+    ) -> tuple[Any, Any]:
+        arrays = jnp if self._call.arguments.canonical else np
+
+        def function(*inputs: Any) -> list[Any]:
+            outputs = [arrays.asarray(item.value) for item in self._call.items(inputs, fixed)]
+            return [y.astype(c.dtype) for y, c in zip(outputs, weights, strict=True)]
+
+        pairs = zip(cotangent, self.outputs, strict=True)
+        weights = [arrays.asarray(c if self._is_wide else c.astype(y.dtype)) for c, y in pairs]
+        results = self.derivative.pull_back(function, self._call, checked, fixed, weights)
+        return results[: len(weights)], results[len(weights) :]
+
+    def _inputs(self, point: Point) -> tuple[list[Any], list[Any]]:
+        """Fresh copies, since the function may donate its arguments or write into them."""
+        arguments = self._call.arguments
+        originals = arguments.originals(arguments.checked)
+        checked = [
+            self._like(original, leaf.unflatten(x) if self._is_wide else leaf.cast(x))
+            for original, leaf, x in zip(originals, self.leaves, point.values, strict=True)
+        ]
+        fixed = [x.copy() for x in point.fixed]
+        if self._is_wide:
+            fixed = [
+                x.astype(structure.wide_dtype(x.dtype)) if structure.is_inexact(x) else x
+                for x in fixed
+            ]
+        return checked, fixed
+
+    def _like(self, original: Any, array: Any) -> Any:
+        if not self._call.arguments.canonical:  # NumPy code gets what it was given.
+            return array.item() if type(original) in (float, complex) else array.copy()
+        if type(original) in (float, complex):
+            return jnp.asarray(array.item())  # Weakly typed, as the original would be.
+        is_spread = isinstance(original, jax.Array) and len(original.devices()) > 1
+        return jax.device_put(array.copy(), original.sharding if is_spread else None)
+
+    def _setting(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.enable_x64(True) if self._is_wide else devices.natively()
+
+
+class EagerProbe:
+    """A `Probe` that calls a function in a loop."""
+
+    def __init__(
+        self, evaluate: Callable[[Point], Arrays], point: Point, cotangent: Arrays
+    ) -> None:
+        self._evaluate = evaluate
+        self._point = point
+        self._cotangent = cotangent
+        self.bases = evaluate(point)
+
+    def changes(
+        self, leaf: int, direction: Floats | None, moves: Moves, *, plainly: bool = False
+    ) -> tuple[Floats, Floats]:
+        starts, stops, steps = moves
+        changes, sizes = np.full(len(steps), np.nan), np.zeros(len(steps))
+        values = list(self._point.values)
+        for n, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
+            values[leaf] = self._point.values[leaf].copy()
+            values[leaf][start:stop] += step * (1 if direction is None else direction[start:stop])
+            progress.advance(1)
+            try:
+                outputs = self._evaluate(Point(tuple(values), self._point.fixed))
+            except Exception:
+                continue  # The step left the function's domain.
+            if [y.shape for y in outputs] == [y.shape for y in self.bases]:
+                gaps = [y - base for y, base in zip(outputs, self.bases, strict=True)]
+                moved = [base * (gap != 0) for base, gap in zip(self.bases, gaps, strict=True)]
+                changes[n] = weighted_sum(self._cotangent, gaps)
+                sizes[n] = weighted_size(self._cotangent, moved)
+        return changes, sizes

@@ -1,0 +1,268 @@
+"""Three ways to evaluate a widened function at many perturbed points.
+
+Each takes moves as arrays of starts, stops and steps, with one row for each device, and gives the
+change of the weighted outputs, the size of those that moved, and the outputs at the point itself.
+Call them under `jax.enable_x64`.
+"""
+
+import abc
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcheck._evaluate.compiling import compile_guarded, guarded
+from jaxcheck._evaluate.devices import Spread
+from jaxcheck._evaluate.program import Arrays
+from jaxcheck._inputs.trees import Floats, Leaf
+from jaxcheck._jaxpr import incremental
+from jaxcheck._jaxpr.structure import Jaxpr, Value
+from jaxcheck._jaxpr.widen import run_widened, widened
+
+Moves = tuple[Value, Value, Value]  # As on the host, or as traced.
+Results = tuple[Value, Value, list[Value]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Inputs:
+    """A point and a cotangent, which are copied to the devices once in each form needed."""
+
+    spread: Spread
+    held: list[Value]
+    values: Sequence[Floats]
+    cotangent: Arrays
+    # At the point itself, for the kernels that keep them: the outputs, and all that leads to them.
+    intermediates: list[Value] = dataclasses.field(default_factory=list, init=False)
+    outputs: list[Value] = dataclasses.field(default_factory=list, init=False)
+
+    @functools.cached_property
+    def constants(self) -> Any:
+        return self.spread.common((self.held, self.cotangent))
+
+    @functools.cached_property
+    def joined(self) -> Value:
+        return self.spread.common(np.concatenate(self.values))
+
+    @functools.cached_property
+    def separate(self) -> Any:
+        return self.spread.common(list(self.values))
+
+    @functools.cached_property
+    def repeated(self) -> list[Value]:
+        return list(map(self.spread.repeated, self.values))
+
+
+@dataclasses.dataclass(eq=False)
+class Kernel(abc.ABC):
+    """A compiled function that takes `blocks * lanes` moves on each device.
+
+    Attributes:
+        sequential: Whether to loop over the lanes with `lax.map`, in place of `vmap`.
+        seconds: How long it is expected to run in all.
+    """
+
+    function: Jaxpr
+    leaves: list[Leaf]
+    spread: Spread
+    sequential: bool
+    seconds: float
+    lanes: int = 1
+    blocks: int = 1
+
+    @abc.abstractmethod
+    def along(
+        self, inputs: Inputs, leaf: int, direction: Floats | None
+    ) -> Callable[[Moves], Results]:
+        """A function that makes one chunk of moves in a leaf."""
+
+    @abc.abstractmethod
+    def _on_device(self, common: Any, part: Any) -> Results: ...
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., Results]:
+        return compile_guarded(self.spread.each(self._on_device), self.seconds)
+
+    def _over_lanes(self, function: Callable[[Moves], Any], moves: Moves) -> Any:
+        results = jax.lax.map(function, moves) if self.sequential else jax.vmap(function)(moves)
+        # Or XLA would compute the outputs again inside each sum.
+        return jax.lax.optimization_barrier(results)
+
+    def _after_the_point(self, moves: Moves) -> Any:
+        """Cut the moves into blocks that each have the unmoved point in lane 0."""
+        blocks = (part.reshape(-1, self.lanes) for part in moves)
+        return self.spread.split(tuple(np.pad(part, ((0, 0), (1, 0))) for part in blocks))
+
+
+class Joined(Kernel):
+    """Batches all the leaves as one vector, so that one compilation serves every move."""
+
+    def along(
+        self, inputs: Inputs, leaf: int, direction: Floats | None
+    ) -> Callable[[Moves], Results]:
+        offset = sum(x.size for x in inputs.values[:leaf])
+        speeds = np.ones(inputs.joined.size)
+        if direction is not None:
+            speeds[offset : offset + direction.size] = direction
+        common = *inputs.constants, inputs.joined, self.spread.common(speeds)
+        return lambda moves: self._compiled(
+            common, self._after_the_point((moves[0] + offset, moves[1] + offset, moves[2]))
+        )
+
+    def _on_device(self, common: Any, part: Any) -> Results:
+        held, cotangent, origin, speeds = common
+
+        def evaluate(move: Moves) -> list[Value]:
+            checked = split(self.leaves, moved(origin, speeds, *move))
+            return run_widened(self.function, *held, *checked)
+
+        outputs = self._over_lanes(evaluate, tuple(array[0] for array in part))
+        return *weigh_lanes(cotangent, outputs), [lanes[:1] for lanes in outputs]
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Patched(Kernel):
+    """Moves single coordinates of one leaf, and computes only what each can reach."""
+
+    leaf: int
+    all_values: Callable[..., list[Value]]
+
+    def along(
+        self, inputs: Inputs, leaf: int, direction: Floats | None
+    ) -> Callable[[Moves], Results]:
+        held, cotangent = inputs.constants
+        if not inputs.intermediates:
+            inputs.intermediates.extend(self.all_values(held, inputs.separate))
+        common = held, cotangent, inputs.separate, inputs.intermediates
+        return lambda moves: self._compiled(common, self._after_the_point(moves))
+
+    def _on_device(self, common: Any, part: Any) -> Results:
+        held, cotangent, flats, intermediates = common
+        inputs, position = _arguments(self.leaves, held, flats), len(held) + self.leaf
+
+        def evaluate(move: Moves) -> list[tuple[Value, Value, Value | None]]:
+            start, _, step = move
+            if self.leaves[self.leaf].is_complex:
+                start, step = start // 2, step * jnp.where(start % 2, 1j, 1)
+            change = incremental.element(inputs[position], start, step)
+            outputs = incremental.rerun(self.function, inputs, intermediates, position, change)
+            return [
+                (
+                    incremental.cut(w, y.index),
+                    y.part,
+                    incremental.cut(y.base, y.index) if y.index else None,
+                )
+                for w, y in zip(cotangent, outputs, strict=True)
+            ]
+
+        def run_block(block: Value, results: Value) -> Value:
+            triples = self._over_lanes(evaluate, tuple(array[block] for array in part))
+            weights, outputs, _ = zip(*triples, strict=True)
+            # Lane 0 rounds as the others do, but has other elements where only a part is known.
+            bases = [jnp.broadcast_to(y[0], y.shape) if z is None else z for _, y, z in triples]
+            return results.at[:, block].set(jnp.stack(jax.vmap(weigh)(weights, outputs, bases)))
+
+        # Blocks of padding, at the end, move nothing and are not run.
+        used = jnp.sum(jnp.any(part[1] > 0, axis=1))
+        results = jax.lax.fori_loop(0, used, run_block, jnp.zeros((2, *part[0].shape)))
+        return results[0, :, 1:], results[1, :, 1:], []
+
+
+def all_values(function: Jaxpr, leaves: list[Leaf], held: list[Value], flats: list[Value]) -> Any:
+    """What every `Patched` kernel of a function starts from."""
+    return incremental.all_values(function, _arguments(leaves, held, flats))
+
+
+def _arguments(leaves: list[Leaf], held: list[Value], flats: list[Value]) -> list[Value]:
+    return [*map(widened, held), *map(unflatten, leaves, flats)]
+
+
+@dataclasses.dataclass(eq=False)
+class Single(Kernel):
+    """For a large model, which fills a device by itself: one move at a time, copying one leaf.
+
+    Attributes:
+        needs_lanes: Whether the function reads the unmoved point from lane 0 of a `vmap`.
+    """
+
+    needs_lanes: bool = False
+
+    def __post_init__(self) -> None:
+        def move(speeds: Value, part: Any) -> Value:
+            return moved(part[0][0], speeds, *(array[0] for array in part[1]))[None]
+
+        # Writing over the last moved leaf saves the page faults of a new one.
+        each = self.spread.each(move)
+        self._move = guarded(jax.jit(lambda _, *a: each(*a), donate_argnums=0, keep_unused=True))
+
+    def along(
+        self, inputs: Inputs, leaf: int, direction: Floats | None
+    ) -> Callable[[Moves], Results]:
+        origins, bases = inputs.repeated, inputs.outputs
+        if not bases:
+            zeros = [self.spread.repeated(np.zeros_like(weights)) for weights in inputs.cotangent]
+            bases += self._compiled(inputs.constants, (origins, origins, zeros))[2]
+        speeds = self.spread.common(np.ones(()) if direction is None else direction)
+        flats = list(origins)
+        flats[leaf] = jnp.copy(origins[leaf])
+
+        def run(moves: Moves) -> Results:
+            flats[leaf] = self._move(flats[leaf], speeds, (origins[leaf], self.spread.split(moves)))
+            change, size, _ = self._compiled(inputs.constants, (flats, origins, bases))
+            return change, size, bases
+
+        return run
+
+    def _on_device(self, common: Any, part: Any) -> Results:
+        held, cotangent = common
+        flats, origins, bases = jax.tree.map(lambda array: array[0], part)
+
+        def evaluate(flats: list[Value]) -> list[Value]:
+            return run_widened(self.function, *held, *map(unflatten, self.leaves, flats))
+
+        if self.needs_lanes:
+            pairs = [jnp.stack(pair) for pair in zip(origins, flats, strict=True)]
+            outputs = [lanes[1] for lanes in jax.vmap(evaluate)(pairs)]
+        else:
+            outputs = list(map(jnp.asarray, evaluate(flats)))
+        change, size = weigh(cotangent, jax.lax.optimization_barrier(outputs), bases)
+        return change[None], size[None], [y[None] for y in outputs]
+
+
+def moved(origin: Value, speeds: Value, start: Value, stop: Value, step: Value) -> Value:
+    positions = jnp.arange(origin.size, dtype=start.dtype)
+    return jnp.where((start <= positions) & (positions < stop), origin + step * speeds, origin)
+
+
+def unflatten(leaf: Leaf, flat: Value) -> Value:
+    array = jax.lax.complex(flat[0::2], flat[1::2]) if leaf.is_complex else flat
+    return array.reshape(leaf.shape)
+
+
+def split(leaves: list[Leaf], flat: Value) -> list[Value]:
+    """The leaves whose coordinates are joined in one vector."""
+    spans = itertools.pairwise(np.cumsum([0, *(leaf.coordinates for leaf in leaves)]))
+    return [unflatten(leaf, flat[a:b]) for leaf, (a, b) in zip(leaves, spans, strict=True)]
+
+
+def weigh(
+    cotangent: Sequence[Value], outputs: Sequence[Value], bases: Sequence[Value]
+) -> tuple[Value, Value]:
+    """The change of the weighted outputs, and the weighted size of those that changed."""
+    change = size = jnp.zeros(())
+    for weights, output, base in zip(cotangent, outputs, bases, strict=True):
+        # Subtracting before summing lets the outputs that did not move cancel exactly.
+        gaps = output - base
+        change += jnp.sum(jnp.real(weights * gaps))
+        size += jnp.sum(jnp.where(gaps != 0, jnp.abs(weights * base), 0))
+    return change, size
+
+
+def weigh_lanes(cotangent: Sequence[Value], outputs: Sequence[Value]) -> tuple[Value, Value]:
+    """`weigh` for each lane after the first, against the first."""
+    bases = [lanes[0] for lanes in outputs]
+    return jax.vmap(lambda ys: weigh(cotangent, ys, bases))([lanes[1:] for lanes in outputs])

@@ -1,0 +1,147 @@
+"""Choosing how to evaluate a function, and keeping what was compiled for the next call."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxcheck._errors import UsageError
+from jaxcheck._evaluate import devices, progress, tracing
+from jaxcheck._evaluate.derivative import Derivative, Reverse
+from jaxcheck._evaluate.eager import EagerProgram
+from jaxcheck._evaluate.program import Program, ReplayError
+from jaxcheck._evaluate.traced import TracedProgram
+from jaxcheck._inputs.arguments import Arguments, copied
+from jaxcheck._inputs.call import FlatCall
+from jaxcheck._inputs.options import Options, find_devices
+from jaxcheck._jaxpr.source import Place
+from jaxcheck._verify.run import Examination, examine
+
+PROGRAMS_KEPT = 8
+Result = TypeVar("Result")
+
+
+@contextlib.contextmanager
+def environment(options: Options) -> Iterator[None]:
+    """Settings for one check. All are local to the thread, and end with the check."""
+    with contextlib.ExitStack() as stack:
+        # Long steps leave the function's domain as a matter of course.
+        stack.enter_context(np.errstate(all="ignore"))
+        stack.enter_context(jax.debug_nans(False))
+        stack.enter_context(jax.debug_infs(False))
+        stack.enter_context(jax.disable_jit(False))
+        stack.enter_context(jax.transfer_guard("allow"))
+        stack.enter_context(jax.numpy_rank_promotion("allow"))
+        stack.enter_context(jax.numpy_dtype_promotion("standard"))
+        stack.enter_context(devices.placing(find_devices(options.device)))
+        stack.enter_context(progress.showing(options.progress))
+        yield
+
+
+class Session:
+    """One function under one set of options. Use it inside `environment`.
+
+    Args:
+        derivative: The derivative under test; by default, reverse mode.
+        shared: Programs by their text, through which sessions for equal functions compile once.
+        freezable: The calls of `stop_gradient` that may count as deliberate; by default, all.
+        points: How many points are expected to share the cost of compiling.
+    """
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        options: Options,
+        derivative: Derivative | None = None,
+        *,
+        shared: dict[str, TracedProgram] | None = None,
+        freezable: Collection[Place] | None = None,
+        points: int = 1,
+    ) -> None:
+        self._f = f
+        self._options = options
+        self._derivative = derivative or Reverse()
+        self._shared = shared
+        self._freezable = freezable
+        self._points = points
+        self._lock = threading.RLock()
+        # For each kind of arguments seen: a program, or the reason why there is none.
+        self._traced: list[tuple[Arguments, TracedProgram | str]] = []
+
+    def arguments(self, args: Sequence[Any]) -> Arguments:
+        build = functools.partial(
+            Arguments, self._f, args, wrt=self._options.wrt, kwargs=self._options.kwargs
+        )
+        arguments = build()
+        checked = arguments.originals(arguments.checked)
+        if self._derivative.is_autodiff or any(isinstance(x, jax.Array) for x in checked):
+            return arguments
+        # NumPy code works in float64 whatever JAX's setting, and shows itself by its result.
+        try:
+            items = self._call(arguments).items(
+                copied(checked), copied(arguments.originals(arguments.fixed))
+            )
+        except AttributeError:  # It may use `x.at`; any other error will come again.
+            return arguments
+        return build(canonical=any(isinstance(item.value, jax.Array) for item in items))
+
+    def examine(self, arguments: Arguments) -> Examination:
+        return self.use(
+            arguments, lambda program: examine(program, arguments.point(), self._options)
+        )
+
+    def use(self, arguments: Arguments, job: Callable[[Program], Result]) -> Result:
+        """Run a job on the traced program, or on the eager one if that cannot be had or fails."""
+        traced = self.traced(arguments)
+        if isinstance(traced, TracedProgram):
+            try:
+                return job(traced)
+            except ReplayError as error:
+                traced = f"The traced function could not be run ({error})"
+        # Outside the handler, so that an error from the user's function reaches them alone.
+        point = arguments.point()
+        eager = EagerProgram(self._call(arguments), self._derivative, point, traced)
+        return job(eager.widened(point) if self._options.widen else eager)
+
+    def traced(self, arguments: Arguments) -> TracedProgram | str:
+        if not arguments.canonical:
+            return "f is not JAX code"
+        with self._lock:
+            for seen, program in self._traced:
+                if arguments.traces_like(seen):
+                    return program
+            program = self._trace(arguments)
+            if isinstance(program, str) or not program.trace.holds_fixed:
+                self._traced = [(arguments, program), *self._traced[: PROGRAMS_KEPT - 1]]
+            return program
+
+    def _trace(self, arguments: Arguments) -> TracedProgram | str:
+        # A boolean mask or a shape among the fixed arrays can be traced only as a constant.
+        for hold_fixed in (False, True)[: 1 + bool(arguments.fixed)]:
+            try:
+                trace = tracing.trace(
+                    self._call(arguments), self._derivative, hold_fixed=hold_fixed
+                )
+                return self._program(trace)
+            except UsageError:
+                raise
+            except Exception as error:
+                reason = f"f cannot be traced ({type(error).__name__})"
+        return reason
+
+    def _program(self, trace: tracing.Trace) -> TracedProgram:
+        text = None if self._shared is None else trace.text()
+        if self._shared is None or text is None:
+            # A hand-written derivative owes nothing to stop_gradient or to custom rules.
+            freezable = self._freezable if self._derivative.is_autodiff else ()
+            return TracedProgram(trace, self._options, freezable, self._points)
+        if (known := self._shared.get(text)) is None:
+            known = self._shared[text] = TracedProgram(trace, self._options)
+        return known.closing_over(trace.closure)
+
+    def _call(self, arguments: Arguments) -> FlatCall:
+        return FlatCall(self._f, arguments, has_aux=self._options.has_aux)

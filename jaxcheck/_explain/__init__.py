@@ -1,0 +1,1 @@
+"""Sentences and culprits. Nothing here changes a verdict."""

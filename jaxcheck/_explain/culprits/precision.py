@@ -1,0 +1,88 @@
+"""The operation at which a gradient loses its precision."""
+
+import collections
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxcheck._evaluate.program import FLOAT64
+from jaxcheck._evaluate.traced import DITHER_PHASES, TracedProgram
+from jaxcheck._explain.culprits import trail
+from jaxcheck._explain.culprits.trail import Element
+from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.random_rounding import RandomRounding
+from jaxcheck._jaxpr.tape import Cell, Tape
+from jaxcheck._jaxpr.widen import Widen
+from jaxcheck._report import Culprit, Verdict
+from jaxcheck._verify.run import Examination
+
+_SUMS = frozenset({"add", "add_any", "sub", "reduce_sum", "cumsum", "dot_general", "scatter-add"})
+# A step that multiplies the relative error by this much cancels; less, and it only accumulates.
+CANCELLATION = 8
+
+
+def blame(examination: Examination) -> list[Culprit]:
+    """Follow the worst element back, and name the operation that most amplifies its error."""
+    site, leaf = examination.site, examination.with_verdict(Verdict.IMPRECISE)[0].leaf
+    assert isinstance(site.program, TracedProgram)
+    trace, dtype = site.program.trace, site.program.precision.native
+    inputs = trace.native_inputs(site.point, site.cotangent)
+    tape = Tape(trace.pullback, inputs, keep_rules=False)
+    with jax.enable_x64(True):
+        # float64 has nothing wider to be compared with, only itself rounded differently.
+        replay = RandomRounding(DITHER_PHASES[0], (), enabled=True) if dtype == FLOAT64 else Widen()
+        twin = tape.twin(inputs, replay)
+
+        @functools.cache
+        def errors(cell: Cell) -> NDArray[Any]:
+            return np.asarray(np.nan_to_num(np.abs(trail.values_of(cell) - np.asarray(twin(cell)))))
+
+        def relative(element: Element) -> float:
+            size = max(abs(element.value), abs(np.asarray(twin(element.cell))[element.index]))
+            share = errors(element.cell)[element.index] / size if size else 0
+            return max(float(share), structure.epsilon(dtype))
+
+        path = [trail.worst_element(tape.outputs[len(trace.outputs) + leaf], errors)]
+        while others := [x for x in trail.operands(path[-1], errors) if errors(x.cell)[x.index]]:
+            assert path[-1].cell.step is not None
+            is_sum = path[-1].cell.step.name in _SUMS
+            path.append(
+                max(others, key=(lambda x: errors(x.cell)[x.index]) if is_sum else relative)
+            )
+        shares = [*map(relative, path), structure.epsilon(dtype)]
+
+    # An operation in a loop is charged with all its iterations.
+    losses: dict[Any, list[tuple[float, Element]]] = collections.defaultdict(list)
+    for element, after, before in zip(path, shares, shares[1:], strict=False):
+        if element.cell.step is not None:
+            losses[element.cell.step.eqn].append((math.log(after / before), element))
+    if not losses:
+        return []
+    # A sum of cotangents has no line of its own, so it yields to an operation that does.
+    weights = {eqn: 0.5 if eqn.primitive.name == "add_any" else 1 for eqn in losses}
+    worst = losses[max(losses, key=lambda eqn: weights[eqn] * sum(loss for loss, _ in losses[eqn]))]
+    element = max(worst, key=lambda pair: pair[0])[1]
+    assert element.cell.step is not None
+    operation = trail.Names(trace.function).of(element.cell.step)
+    terms = [other.value for other in trail.operands(element, errors)]
+    return [operation.culprit(f"precision is lost in {operation}. {_how(element, terms)}")]
+
+
+def _how(element: Element, terms: list[Any]) -> str:
+    step, dtype = element.cell.step, element.cell.value.dtype
+    assert step is not None
+    listed = " and ".join(f"{term:.9g}" for term in terms)
+    if step.name in _SUMS and CANCELLATION * abs(element.value) < max(map(abs, terms), default=0):
+        return (
+            f"Nearly equal numbers cancel there ({listed} leave {trail.number(element.value)}). "
+            "Rewrite it with expm1, log1p or a series, or compute it in a wider dtype."
+        )
+    if abs(element.value) < structure.float_info(dtype).tiny and all(terms):
+        return f"The result underflows {dtype}. Scale the loss up, or use a wider dtype."
+    if step.name in _SUMS:
+        return f"Small terms are lost in a sum kept in {dtype}. Accumulate in a wider dtype."
+    return f"It magnifies the rounding of its input ({listed}) in {dtype}. Use a wider dtype there."

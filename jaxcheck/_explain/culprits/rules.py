@@ -1,0 +1,258 @@
+"""Checking each custom rule alone, on the inputs that it really sees."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxcheck._evaluate.session import Session
+from jaxcheck._evaluate.traced import TracedProgram
+from jaxcheck._explain import describe
+from jaxcheck._inputs.arguments import Arguments, Point
+from jaxcheck._inputs.options import Options
+from jaxcheck._jaxpr import analysis, capture, source, structure
+from jaxcheck._jaxpr.structure import Equation, Value
+from jaxcheck._numerics.arrays import largest
+from jaxcheck._report import Culprit, Verdict, gravest, rank
+from jaxcheck._verify import run
+from jaxcheck._verify.formula import Finding, judge_formula
+from jaxcheck._verify.run import Examination
+
+# A rule in a long loop is checked on this many of its calls, and on those with extreme inputs.
+MOST_CALLS = 64
+# Above the noise of an iterative solve in the rule, which need not scale exactly.
+NONLINEAR = 1e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class RuleCall:
+    """One place where a custom rule is used.
+
+    Attributes:
+        sources: For each input, a mask of the checked leaves whose derivative flows into it.
+        matters: Whether a derivative flows from it to the function's output.
+    """
+
+    nesting: tuple[Equation, ...]
+    sources: list[int]
+    matters: bool
+
+    @property
+    def eqn(self) -> Equation:
+        return self.nesting[-1]
+
+    @functools.cached_property
+    def rule(self) -> source.Rule:
+        return source.rule(self.eqn)
+
+    @property
+    def name(self) -> str:
+        return self.rule.function.function
+
+    @property
+    def site(self) -> source.Place:
+        return source.entry(self.nesting)[0]
+
+    @property
+    def is_users(self) -> bool:
+        return not (self.rule.function.package and self.rule.derivative.package)
+
+
+class RuleChecker:
+    """Checks the rules of one program at one point. Equal rules are compiled only once."""
+
+    def __init__(self, program: TracedProgram, point: Point, options: Options) -> None:
+        self._trace, self._point = program.trace, point
+        self._options = dataclasses.replace(
+            options,
+            wrt=None,
+            kwargs=None,
+            has_aux=False,
+            cotangent="random",
+            stop_gradient="report",
+        )
+        self._programs: dict[str, TracedProgram] = {}
+        nestings = {nesting[-1]: nesting for nesting in capture.rules(self._trace.function)}
+        leaves = len(program.leaves)
+        marks = {eqn: 1 << (leaves + n) for n, eqn in enumerate(nestings)}
+        flow = analysis.Flow(self._trace.function, self._trace.masks, marks)
+        reached = analysis.union(flow.outputs)
+        self.calls = [
+            RuleCall(
+                nesting,
+                [mask % (1 << leaves) for mask in flow.of_inputs(eqn)],
+                bool(reached & marks[eqn]),
+            )
+            for eqn, nesting in nestings.items()
+        ]
+
+    @functools.cached_property
+    def _inputs(self) -> dict[Equation, list[Sequence[Value]]]:
+        inputs = self._trace.native_inputs(self._point)
+        return capture.inputs_seen(self._trace.function, inputs, [call.eqn for call in self.calls])
+
+    def check(self, call: RuleCall) -> Examination | None:
+        """The gravest result among the rule's calls, or None if it never ran on a float."""
+        atoms, constants = call.eqn.invars, call.eqn.params["num_consts"]
+        floats = [
+            n
+            for n, atom in enumerate(atoms)
+            if n >= constants and structure.is_inexact(atom.aval) and atom.aval.size
+        ]
+        # A rule owes nothing to an input that is never differentiated, such as a label.
+        active = [n for n in floats if call.sources[n]] or floats
+        if not active:
+            return None
+
+        def alone(*inputs: Value) -> list[Value]:
+            return structure.bind(call.eqn, inputs)
+
+        options = dataclasses.replace(self._options, wrt=active)
+        session, results = Session(alone, options, shared=self._programs), []
+        for inputs in _sample(self._inputs[call.eqn], active):
+            arguments = session.arguments(inputs)
+            _rename(arguments, call)
+            results.append(session.examine(arguments))
+            if is_faulty(results[-1]):
+                return results[-1]
+        return min(results, key=gravity, default=None)
+
+
+def gravity(examination: Examination) -> int:
+    verdicts = [finding.verdict for finding in examination.findings]
+    return rank(gravest(verdicts + [Verdict.WRONG] * len(examination.changed_outputs)))
+
+
+def is_faulty(examination: Examination) -> bool:
+    return bool(examination.with_verdict(Verdict.WRONG) or examination.changed_outputs)
+
+
+def _sample(calls: list[Sequence[Value]], active: list[int]) -> list[Sequence[Value]]:
+    if len(calls) <= MOST_CALLS:
+        return calls
+    chosen = set(np.linspace(0, len(calls) - 1, MOST_CALLS).astype(int))
+    for n in active:
+        values = np.stack([np.asarray(inputs[n]).real.astype(float).ravel() for inputs in calls])
+        chosen |= {values.min(1).argmin(), values.max(1).argmax(), np.abs(values).min(1).argmin()}
+    return [calls[n] for n in sorted(chosen)]
+
+
+def _rename(arguments: Arguments, call: RuleCall) -> None:
+    """Give the flat inputs the names of the decorated function's parameters."""
+    arguments.leaves = [
+        dataclasses.replace(leaf, name=_input_name(call, position))
+        for leaf, position in zip(arguments.leaves, arguments.checked, strict=True)
+    ]
+
+
+def _input_name(call: RuleCall, position: int) -> str:
+    constants, names = call.eqn.params["num_consts"], call.rule.arguments
+    is_named = len(call.eqn.invars) - constants <= len(names)
+    name = names[position - len(call.eqn.invars)] if is_named else ""
+    return name if name and not name.startswith("args[") else f"argument {position - constants}"
+
+
+def blame(examination: Examination) -> list[Culprit]:
+    """The innermost rules that fail alone, among those that the wrong leaves pass through."""
+    findings = examination.with_verdict(Verdict.WRONG)
+    site = findings[0].site if findings else examination.site
+    assert isinstance(site.program, TracedProgram)
+    wrong = analysis.union(1 << finding.leaf for finding in findings)
+    wrong = -1 if examination.changed_outputs else wrong
+    checker = RuleChecker(site.program, site.point, site.options)
+    suspects = [
+        call for call in checker.calls if call.matters and analysis.union(call.sources) & wrong
+    ]
+    # Libraries' rules are many and mostly sound, so they are tried only if the user's all are.
+    for is_users in (True, False):
+        calls = [call for call in suspects if call.is_users == is_users]
+        if faulty := _innermost_faulty(checker, calls, examination.notes):
+            faulty.sort(key=lambda pair: _unexplained(wrong, *pair))
+            return [culprit(call, result) for call, result in faulty]
+    return []
+
+
+def _innermost_faulty(
+    checker: RuleChecker, calls: list[RuleCall], notes: list[str]
+) -> list[tuple[RuleCall, Examination]]:
+    faulty: list[tuple[RuleCall, Examination]] = []
+    sound: set[Equation] = set()
+    for call in calls:
+        # A sound rule replaces the derivatives of everything inside it.
+        if sound.intersection(call.nesting) or any(call.rule == other.rule for other, _ in faulty):
+            continue
+        try:
+            result = checker.check(call)
+        except Exception as error:
+            if call.is_users:
+                notes.append(
+                    f"The rule of {call.name} could not be checked alone ({type(error).__name__})."
+                )
+            continue
+        if result is not None and is_faulty(result):
+            faulty = [pair for pair in faulty if pair[0].eqn not in call.nesting] + [(call, result)]
+        elif result is not None and result.ok:
+            sound.add(call.eqn)
+    return faulty
+
+
+def _unexplained(wrong: int, call: RuleCall, result: Examination) -> tuple[int, int]:
+    """How many wrong leaves the rule cannot explain, and how many right ones it should hurt."""
+    positions = [
+        int(result.site.program.leaves[f.leaf].path[1:-1])
+        for f in result.with_verdict(Verdict.WRONG)
+    ]
+    hurt = analysis.union(call.sources[n] for n in positions)
+    return (wrong & ~hurt).bit_count(), (hurt & ~wrong).bit_count()
+
+
+def culprit(call: RuleCall, result: Examination) -> Culprit:
+    rule, findings = call.rule, result.with_verdict(Verdict.WRONG)
+    place = rule.forward if result.changed_outputs else rule.derivative
+    label = "fwd rule" if result.changed_outputs and rule.kind == "custom_vjp" else "rule"
+    named = f"{place.function} " if place.function else ""
+    text = f"the {rule.kind} {label} {named}({place}) of {call.name}"
+    text += f", called at {call.site}. " if call.site.file else ". "
+    if result.changed_outputs:
+        text += f"The value that it returns differs from that of {call.name} itself."
+    else:
+        leaf = result.site.program.leaves[findings[0].leaf]
+        fault = (
+            _cotangent_fault(findings[0])
+            or f"{leaf.name} {describe.pattern(findings[0], findings)}"
+        )
+        text += f"It fails alone on the inputs that it sees there: {fault}"
+    return Culprit("rule", call.name, place.file, place.line, text)
+
+
+def _cotangent_fault(finding: Finding) -> str:
+    site, leaf = finding.site, finding.leaf
+    gradient = site.wide.gradients[leaf]
+
+    def keeping(kept: Any) -> Any:
+        cotangent = [weights * (n in kept) for n, weights in enumerate(site.cotangent)]
+        return dataclasses.replace(site, cotangent=cotangent)
+
+    if not gradient.any():
+        return ""
+    if np.array_equal(keeping(()).wide.gradients[leaf], gradient):
+        return "it ignores its cotangent, so it is right only when that is 1."
+    second = site.reweighted(run.SECOND_WEIGHT).wide.gradients[leaf] / run.SECOND_WEIGHT
+    if largest(second - gradient) > NONLINEAR * largest(gradient):
+        return "it is not linear in its cotangent."
+    if site.program.leaves[leaf].is_complex and any(map(np.iscomplexobj, site.cotangent)):
+        # A complex cotangent mixes with a conjugated derivative, and hides the pattern.
+        real = [weights.real.astype(weights.dtype) for weights in site.cotangent]
+        again = judge_formula(dataclasses.replace(site, cotangent=real), leaf)
+        if again.verdict == Verdict.WRONG:
+            return f"{site.program.leaves[leaf].name} {describe.pattern(again, [])}"
+        if again.verdict.ok:
+            return "it is right only for real cotangents, as if it conjugated them."
+    outputs = range(len(site.cotangent))
+    for n in outputs if len(outputs) > 1 else ():
+        has_no_effect = not keeping({n}).wide.gradients[leaf].any()
+        if has_no_effect and judge_formula(keeping(set(outputs) - {n}), leaf).verdict.ok:
+            return f"it ignores the cotangent of its output {n}."
+    return ""

@@ -1,0 +1,109 @@
+"""Putting the shape of a fault into words. Arrays only."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxcheck._inputs.trees import Floats
+from jaxcheck._numerics.richardson import Flags
+
+Array = NDArray[Any]
+
+# A pattern fits if it leaves no more than this share of the gap unexplained.
+FIT = 0.02
+MOST_LISTED = 4
+
+
+def describe(analytic: Array, numeric: Array, allowed: Floats, wrong: Flags, inputs: Array) -> str:
+    """How a gradient differs from the truth. All arrays have the shape of the leaf."""
+    if not analytic.any():
+        return "has a gradient of all zeros, but the function depends on it."
+    if analytic.dtype.kind == "c" and fits(analytic, np.conj(numeric), numeric, allowed):
+        return "is the complex conjugate of the true gradient (JAX's is d/dx - i d/dy)."
+    if words := relation(analytic, numeric, allowed):
+        return f"is {words}{' in every element' if analytic.size > 1 else ''}."
+    if analytic.size == 1:
+        return "differs from the true gradient."
+    is_square = analytic.ndim > 1 and analytic.shape[-1] == analytic.shape[-2]
+    if is_square and fits(analytic, np.swapaxes(numeric, -1, -2), numeric, allowed):
+        return "is the transpose of the true gradient."
+    if analytic.ndim == 2 and fits(analytic, numeric.T.reshape(numeric.shape), numeric, allowed):
+        return "is the transpose of the true gradient, reshaped."
+    words = relation(analytic[wrong], numeric[wrong], allowed[wrong]) if wrong.sum() > 1 else ""
+    words = words or ("zero" if not analytic[wrong].any() else "wrong")
+    # Where the true slope is zero, most faults cannot show, so those elements tell nothing.
+    telling = wrong | (np.abs(numeric) > 10 * allowed)
+    return f"is {words} {_extent(wrong, telling, inputs)}."
+
+
+def fits(analytic: Array, guess: Array, numeric: Array, allowed: Floats) -> bool:
+    margin = allowed + FIT * np.abs(analytic - numeric)
+    return bool(np.all(np.abs(analytic - guess) <= margin, where=np.isfinite(allowed)))
+
+
+def relation(analytic: Array, numeric: Array, allowed: Floats) -> str:
+    """Words for a gradient that is a constant times the truth, or an empty string."""
+    peak = np.unravel_index(
+        np.argmax(np.where(np.isfinite(allowed), np.abs(numeric), 0)), numeric.shape
+    )
+    if not abs(numeric[peak]) > allowed[peak]:
+        return ""
+    factor = (analytic[peak] / numeric[peak]).real
+    if not fits(analytic, factor * numeric, numeric, allowed * max(1, abs(factor))):
+        return ""
+    if factor == 0:
+        return "zero"
+    if abs(factor + 1) <= allowed[peak] / abs(numeric[peak]) + 1e-4:
+        return "the true gradient with its sign flipped"
+    digits = max(4, 2 - int(np.floor(np.log10(abs(factor - 1) or 1))))
+    return f"{factor:#.{digits}g} times the true gradient"
+
+
+def _extent(wrong: Flags, telling: Flags, inputs: Array) -> str:
+    share = f"{wrong.sum():,} of {wrong.size:,} elements"
+    if wrong.sum() == 1 or wrong.all():
+        return f"in {share}"
+    if inputs.dtype.kind != "c":
+        for words, region in (
+            ("negative", inputs < 0),
+            ("positive", inputs > 0),
+            ("zero", inputs == 0),
+        ):
+            if _is_exactly(wrong, region, telling):
+                return f"only where the input is {words} ({share})"
+    if wrong.ndim > 1:
+        for axis in range(wrong.ndim):
+            others = tuple(n for n in range(wrong.ndim) if n != axis)
+            hit, seen = np.asarray(wrong.any(axis=others)), telling.any(axis=others)
+            region = np.broadcast_to(np.expand_dims(hit, others), wrong.shape)
+            if (seen & ~hit).any() and _is_exactly(wrong, region, telling):
+                noun = {wrong.ndim - 1: "column", wrong.ndim - 2: "row"}.get(axis)
+                return f"only in {_positions(hit, noun or 'slice')}" + (
+                    "" if noun else f" of axis {axis}"
+                )
+    flat = wrong.ravel()
+    first = int(np.argmax(flat))
+    if first and flat[first:][telling.ravel()[first:]].all():
+        return f"only in the last {flat.size - first:,} of {flat.size:,} elements, a ragged tail"
+    return f"in {share}"
+
+
+def _is_exactly(wrong: Flags, region: Flags, telling: Flags) -> bool:
+    """Whether the fault stays inside a region that is not everything, and mostly fills it."""
+    is_inside = not (wrong & ~region).any() and (telling & ~region).any()
+    return bool(is_inside and wrong.sum() >= 0.8 * (region & telling).sum())
+
+
+def _positions(hit: Flags, noun: str) -> str:
+    found = np.flatnonzero(hit)
+    if found.size == 1:
+        return f"{noun} {found[0]}" + (", the last" if hit[-1] else "")
+    if found[-1] - found[0] + 1 == found.size:
+        return f"{noun}s {found[0]} to {found[-1]}" + (
+            f", the last {found.size} (a ragged tail)" if hit[-1] else ""
+        )
+    listed = ", ".join(map(str, found[:MOST_LISTED]))
+    return f"{noun}s {listed}" + (
+        f" and {found.size - MOST_LISTED} more" if found[MOST_LISTED:].size else ""
+    )

@@ -1,0 +1,1 @@
+"""Choosing the points of a hunt, and shrinking one that fails."""

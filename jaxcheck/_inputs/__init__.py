@@ -1,0 +1,1 @@
+"""The options of a check, and a call as flat leaves."""

@@ -1,0 +1,174 @@
+"""A float64 computation, run now and then inside a program that has x64 off.
+
+Tracing under `jax.enable_x64` is not enough: the enclosing program is batched and lowered later,
+with x64 off, by rules that trace again and would round to float32. So the computation hides in a
+primitive, whose own inputs and outputs are narrow, and which turns x64 on while it is lowered.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import batching, mlir
+
+from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.replay import DeepReplay
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
+from jaxcheck._jaxpr.widen import Widen, widened
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class X64Call:
+    """Maps `(due, kept, operands)` to new values of `kept` if `due`, and else to the old ones."""
+
+    jaxpr: Jaxpr
+
+    @classmethod
+    def trace(
+        cls,
+        function: Callable[[list[Value], list[Value]], list[Value]],
+        due: Value,
+        kept: list[Value],
+        operands: list[Value],
+    ) -> "X64Call":
+        def guarded(due: Value, kept: list[Value], operands: list[Value]) -> list[Value]:
+            return list(lax.cond(due, function, lambda kept, _: kept, kept, operands))
+
+        avals = jax.tree.map(jax.typeof, (due, kept, operands))
+        with _settings():
+            return cls(jax.make_jaxpr(guarded)(*avals))
+
+    def __call__(self, due: Value, kept: list[Value], operands: list[Value]) -> list[Value]:
+        return list(_primitive.bind(due, *lax.stop_gradient([*kept, *operands]), call=self))
+
+
+@contextlib.contextmanager
+def _settings() -> Iterator[None]:
+    with (
+        jax.enable_x64(True),
+        jax.disable_jit(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+def _run(*inputs: Value, call: X64Call) -> list[Value]:
+    with _settings():
+        return structure.evaluate(call.jaxpr, inputs)
+
+
+def _lower(context: Any, *inputs: Any, call: X64Call) -> Any:
+    with _settings():
+        return mlir.lower_fun(_run, multiple_results=True)(context, *inputs, call=call)
+
+
+def _batch(inputs: Sequence[Value], axes: Sequence[int | None], *, call: X64Call) -> Any:
+    """Take the lanes in turn: a vmapped `cond` would run every branch on every step."""
+    pairs = enumerate(zip(inputs, axes, strict=True))
+    mapped = {n: jnp.moveaxis(x, axis, 0) for n, (x, axis) in pairs if axis is not None}
+    size, count = len(next(iter(mapped.values()))), len(call.jaxpr.out_avals)
+
+    def one(lane: dict[int, Value]) -> list[Value]:
+        return list(_primitive.bind(*(lane.get(n, x) for n, x in enumerate(inputs)), call=call))
+
+    kept = [mapped.get(n, lax.broadcast(inputs[n], (size,))) for n in range(1, count + 1)]
+    return lax.cond(jnp.any(inputs[0]), lambda: lax.map(one, mapped), lambda: kept), [0] * count
+
+
+_primitive = core.Primitive("jaxcheck_x64_call")
+_primitive.multiple_results = True
+_primitive.def_impl(_run)
+_primitive.def_abstract_eval(lambda *_, call: call.jaxpr.out_avals)
+mlir.register_lowering(_primitive, _lower)
+batching.primitive_batchers[_primitive] = _batch
+
+
+def on_host(function: Callable[..., Any], shape: tuple[int, ...], *arrays: Value) -> Value:
+    """Call NumPy code on float64 arrays. They travel as bits, since x64 is off in a callback."""
+
+    def call(*bits: Any) -> Any:
+        floats = (np.array(x, order="C").view(np.float64)[..., 0] for x in bits)
+        with np.errstate(all="ignore"):
+            return np.array(function(*floats), np.float64, order="C")[..., None].view(np.uint32)
+
+    bits = (lax.bitcast_convert_type(jnp.asarray(x, np.float64), np.uint32) for x in arrays)
+    result = jax.pure_callback(call, jax.ShapeDtypeStruct((*shape, 2), np.uint32), *bits)
+    return lax.bitcast_convert_type(result, np.float64)
+
+
+def _shielded(eqn: Equation, outputs: list[Value]) -> list[Value]:
+    """Keep a matmul from fusing with a later sum, where XLA may miscompile the pair.
+
+    `safe_compiler_options` is not ours to pass inside the user's jit, and XLA sees through a
+    barrier. Rounding to the same precision changes nothing, and does keep them apart.
+    """
+    if eqn.primitive.name != "dot_general" or not structure.safe_compiler_options():
+        return outputs
+    if not jnp.issubdtype(outputs[0].dtype, jnp.floating):
+        return outputs
+    info = structure.float_info(outputs[0].dtype)
+    return [lax.reduce_precision(outputs[0], info.nexp, info.nmant)]
+
+
+class Wide(Widen):
+    """Replays a jaxpr in float64, inside a program whose compiler options are the user's."""
+
+    def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        return _shielded(eqn, super().primitive(eqn, inputs))
+
+
+class Quiet(DeepReplay):
+    """Replays a jaxpr in its own dtypes, without the effects that an x64 call cannot have."""
+
+    def constant(self, value: Value, aval: Any) -> Value:
+        is_plain = hasattr(aval, "dtype") and not isinstance(value, jax.Array)
+        return np.asarray(value, aval.dtype) if is_plain else value
+
+    def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        if eqn.primitive.name not in structure.CALLBACKS:
+            return _shielded(eqn, structure.bind(eqn, inputs))
+        outputs = Widen().primitive(eqn, list(map(widened, inputs)))
+        return [x.astype(var.aval.dtype) for x, var in zip(outputs, eqn.outvars, strict=True)]
+
+
+def runs_in_step(jaxpr: Jaxpr, arrays: Sequence[Value]) -> bool:
+    """Whether a check of `jaxpr` at `arrays` is sure to branch alike on devices that must talk.
+
+    Inside `pmap` or `shard_map`, a collective in a branch that only some devices take would hang.
+    Only types that track which values vary can rule that out.
+    """
+    avals = [*jaxpr.out_avals, *map(jax.typeof, arrays)]
+    if any(aval.manual_axis_type.varying for aval in avals):
+        return False
+    talks = any(type(effect).__name__ == "NamedAxisEffect" for effect in jaxpr.effects)
+    return not talks or any(e.primitive.name == "psum_invariant" for e in structure.walk(jaxpr))
+
+
+def fingerprint(jaxpr: Jaxpr) -> Hashable:
+    """Equal for two jaxprs only if they compute the same, given the same outermost constants."""
+    unprinted: list[Hashable] = []
+    for eqn in structure.walk(jaxpr):
+        bodies = structure.bodies(eqn)
+        values = [atom.val for atom in eqn.invars if structure.is_literal(atom)]
+        values += [value for body in bodies for value in structure.constants(body)]
+        unprinted += map(_contents, values)
+        if eqn.primitive.name in structure.CALLBACKS:
+            unprinted.append(eqn.params["callback"])
+        elif not bodies and not structure.is_builtin(eqn):
+            unprinted.append(object())
+    return str(jaxpr), tuple(unprinted)
+
+
+def _contents(value: Value) -> Hashable:
+    try:
+        return np.asarray(value).tobytes()
+    except TypeError:
+        is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return _contents(jax.random.key_data(value)) if is_key else object()

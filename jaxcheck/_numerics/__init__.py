@@ -1,0 +1,1 @@
+"""Estimating and deciding, as pure functions of NumPy arrays. Nothing here knows JAX."""

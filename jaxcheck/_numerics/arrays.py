@@ -1,0 +1,76 @@
+"""Sizes of arrays that may hold NaN, inf or numbers near overflow.
+
+A sweep stacks its points along a first axis. All but `largest` reduce the last axis alone, and so
+give one number for each point.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jaxcheck._inputs.trees import Floats
+
+# A NumPy scalar at one point, and a vector at a stack of them.
+PerPoint: TypeAlias = Any
+
+MANY_VALUES = 4096
+SAFE_NORM = 1e100
+
+
+def largest(values: Any) -> float:
+    """The largest finite magnitude, or zero."""
+    return float(peak(np.ravel(values)))
+
+
+def peak(values: Any) -> PerPoint:
+    """The largest finite magnitude, or zero."""
+    if values.shape[-1] > MANY_VALUES and not np.iscomplexobj(values):
+        bound = np.maximum(values.max(axis=-1), -values.min(axis=-1))  # With no copy.
+        if np.isfinite(bound).all():
+            return bound
+    return np.max(np.abs(values), axis=-1, where=np.isfinite(values), initial=0.0)
+
+
+def norm(values: Floats) -> PerPoint:
+    """The Euclidean norm, without overflow."""
+    plain = np.sqrt(np.vecdot(values, values))
+    if np.all((plain > 1 / SAFE_NORM) & (plain < SAFE_NORM)):
+        return plain
+    scale = peak(values)
+    scaled = values / np.where(scale > 0, scale, 1)[..., None]
+    return scale * np.sqrt(np.vecdot(scaled, scaled))
+
+
+def typical(values: Floats) -> PerPoint:
+    """The median magnitude of the nonzero values, or 1."""
+    # An odd stride, so that the sample of a matrix is not all in a few columns.
+    for sample in (values[..., :: values.shape[-1] // MANY_VALUES | 1], values):
+        is_telling = np.isfinite(sample) & (sample != 0)
+        if (count := is_telling.sum(axis=-1, keepdims=True)).all():
+            break
+    sizes = np.sort(np.where(is_telling, np.abs(sample), math.inf), axis=-1)
+    low, high = (np.take_along_axis(sizes, n // 2, -1) for n in (count - 1, count))
+    return np.where(count > 0, low / 2 + high / 2, 1.0)[..., 0][()]
+
+
+def spread_of(runs: Iterator[list[Floats]]) -> list[Floats]:
+    """How far each element strays over some runs, of which only a few are held at once."""
+    first = list(itertools.islice(runs, 3))
+    # About a median, since one run may sit on a special value with a wrong slope.
+    centres = [
+        np.clip(a, np.minimum(b, c), np.maximum(b, c)) for a, b, c in zip(*first, strict=True)
+    ]
+    spreads = list(map(np.zeros_like, centres))
+    for run in itertools.chain((first.pop() for _ in range(3)), runs):
+        for spread, values, centre in zip(spreads, run, centres, strict=True):
+            np.maximum(spread, np.abs(values - centre), out=spread)
+    return [np.nan_to_num(spread, copy=False, nan=0, posinf=0) for spread in spreads]
+
+
+def relative_errors(analytic: Any, numeric: Any, noise: Floats) -> Floats:
+    """Against the larger of the two. Two numbers that are both noise do not differ by 100%."""
+    sizes = np.maximum(np.abs(analytic), np.abs(numeric))
+    return np.where(sizes <= noise, 0, np.abs(analytic - numeric) / sizes)

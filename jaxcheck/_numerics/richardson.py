@@ -1,0 +1,170 @@
+"""From a ladder of steps to a slope with an error bar. Arrays only: nothing here knows JAX.
+
+Every array has one row for each line through the point, and one column for each step, longest
+first. NaN marks a step that was not taken or that left the function's domain.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxcheck._inputs.trees import Floats
+
+Flags = NDArray[np.bool_]
+
+# An error is estimated from a few samples, any of which may be small by luck.
+SAFETY = 5.0
+# The shortest steps share their samples of the noise, having no shorter ones to learn from.
+POOLED_RUNGS = 4
+# A gap between the one-sided slopes is a kink if it is this much of the slope, and well measured.
+SMALLEST_KINK, KINK_ERROR_BARS = 1e-6, 4
+# A jump below this share of the largest change is where a series took one more term.
+SMALLEST_JUMP = 1e-9
+# At a jump or a cusp, quotients grow by a steady factor over this many of the shortest steps.
+DIVERGING_RUNGS, LEAST_GROWTH, STEADY_GROWTH, FAR_ABOVE_ROUNDING = 5, 1.15, 1.05, 100.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Ladder:
+    """The changes `f(x + step) - f(x)` and `f(x - step) - f(x)`, and their least rounding error."""
+
+    steps: Floats
+    up: Floats
+    down: Floats
+    rounding: Floats
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """What a ladder says about each line.
+
+    Attributes:
+        kink: Whether the line has a corner, a cusp or a jump at the point.
+        rival: The slope that longer steps agree on, where shorter ones overruled it; else NaN.
+        contested: Whether the short steps say something surprising, which rounding might explain.
+        plain_errors: For each step, the error of a single central difference.
+    """
+
+    slope: Floats
+    error: Floats
+    kink: Flags
+    one_sided: Flags
+    rival: Floats
+    rival_error: Floats
+    contested: Flags
+    plain_errors: Floats
+
+
+def read(ladder: Ladder, extrapolations: int = 2) -> Reading:
+    steps, up, down = ladder.steps, _finite(ladder.up), _finite(ladder.down)
+    rounding = ladder.rounding / steps
+    central = (up - down) / (2 * steps)
+
+    # The gap between the one-sided slopes shrinks with the step, unless there is a kink.
+    gaps, gap_errors = _extrapolate((up + down) / steps, steps, (1, 3), 2 * rounding)
+    gap, gap_error, gap_rival, _ = _choose(gaps, gap_errors)
+    # A step that spans a kink gives a steady but wrong slope, off by up to half the gap.
+    spanned = np.nan_to_num(np.maximum(np.abs(gaps) - gap_errors, 0))
+    # Every longer step spans it too, though curvature may hide the gap there.
+    spanned = np.maximum.accumulate(spanned[:, ::-1], axis=1)[:, ::-1]
+
+    slopes, errors = _extrapolate(central, steps, range(2, 2 * extrapolations + 1, 2), rounding)
+    one_sided = np.asarray(np.isnan(central).all(axis=1))
+    if one_sided.any():  # At the edge of the domain.
+        forward = np.where(np.isnan(up).all(axis=1, keepdims=True), -down, up) / steps
+        edge = _extrapolate(forward[one_sided], steps[one_sided], (1, 2), 2 * rounding[one_sided])
+        slopes[one_sided], errors[one_sided] = edge
+    slope, error, rival, rival_error = _choose(slopes, errors + spanned)
+
+    kink = np.abs(gap) > KINK_ERROR_BARS * gap_error + SMALLEST_KINK * np.abs(slope)
+    diverges = _diverges(up, ladder) | _diverges(down, ladder)
+    return Reading(
+        slope=slope,
+        error=error,
+        kink=kink | diverges,
+        one_sided=one_sided,
+        rival=rival,
+        rival_error=rival_error,
+        contested=~np.isnan(rival) | ~np.isnan(gap_rival) | diverges,
+        plain_errors=_plain_errors(central, slope, error, steps, rounding),
+    )
+
+
+def _finite(values: Floats) -> Floats:
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _extrapolate(
+    quotients: Floats, steps: Floats, powers: Sequence[int], rounding: Floats
+) -> tuple[Floats, Floats]:
+    """For each step, the best of the quotient and its Richardson extrapolations, with its error.
+
+    If `q(h) = q(0) + c h**p`, two steps give `q(0) = q(h2) + (q(h2) - q(h1)) / ((h1/h2)**p - 1)`.
+    """
+    best, least = quotients.copy(), _errors(quotients, steps) + rounding
+    ratios = steps[:, :-1] / steps[:, 1:]
+    for power in powers:
+        refined = np.full_like(quotients, np.nan)
+        refined[:, 1:] = quotients[:, 1:] + np.diff(quotients) / (ratios**power - 1)
+        quotients, errors = refined, _errors(refined, steps) + rounding
+        is_better = errors < least
+        best[is_better], least[is_better] = quotients[is_better], errors[is_better]
+    return best, np.where(np.isnan(least), np.inf, least)
+
+
+def _errors(values: Floats, steps: Floats) -> Floats:
+    """The distance to the next value, or the noise seen at any shorter step if that is more.
+
+    Noise of size `s` in the function moves a quotient by `s / h`, so distance times step measures
+    `s`. Taking the largest over all shorter steps keeps a chance agreement from looking converged.
+    """
+    distances = np.full_like(values, np.nan)
+    distances[:, :-1] = np.abs(np.diff(values))
+    noise = np.fmax.accumulate((distances * np.roll(steps, -1, axis=1))[:, ::-1], axis=1)[:, ::-1]
+    known = np.sum(~np.isnan(noise), axis=1, keepdims=True)
+    columns = np.minimum(np.arange(values.shape[1]), np.maximum(known - POOLED_RUNGS, 0))
+    errors: Floats = SAFETY * np.maximum(distances, np.take_along_axis(noise, columns, 1) / steps)
+    return errors
+
+
+def _choose(values: Floats, errors: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+    """The sharpest value that no shorter step contradicts, and the sharpest that one does."""
+    errors = np.where(np.isnan(values), np.inf, errors)
+    low, high = (values - errors)[:, ::-1], (values + errors)[:, ::-1]
+    floor, ceiling = np.fmax.accumulate(low, axis=1), np.fmin.accumulate(high, axis=1)
+    is_contradicted = ((high < floor) | (low > ceiling))[:, ::-1]
+
+    def sharpest(excluded: Flags) -> tuple[Floats, Floats]:
+        eligible = np.where(excluded, np.inf, errors)
+        rows, columns = np.arange(len(values)), np.argmin(eligible, axis=1)
+        error = eligible[rows, columns]
+        return np.where(np.isfinite(error), values[rows, columns], np.nan), error
+
+    return *sharpest(is_contradicted), *sharpest(~is_contradicted)
+
+
+def _diverges(changes: Floats, ladder: Ladder) -> Flags:
+    """Whether the quotient grows steadily as the step shrinks. Noise makes it grow erratically."""
+    taken = np.sum(~np.isnan(ladder.steps), axis=1, keepdims=True)
+    columns = np.maximum(taken - DIVERGING_RUNGS + np.arange(DIVERGING_RUNGS), 0)
+    last, steps, rounding = (
+        np.take_along_axis(array, columns, 1) for array in (changes, ladder.steps, ladder.rounding)
+    )
+    quotients = last / steps
+    growth = quotients[:, 1:] / quotients[:, :-1]
+    is_steady = growth.max(axis=1) < STEADY_GROWTH * growth.min(axis=1)
+    is_real = (np.abs(last) > FAR_ABOVE_ROUNDING * rounding).all(axis=1)
+    is_real &= np.abs(last[:, 0]) > SMALLEST_JUMP * np.fmax.reduce(np.abs(changes), axis=1)
+    diverges: Flags = (growth.min(axis=1) > LEAST_GROWTH) & is_steady & is_real
+    return diverges
+
+
+def _plain_errors(
+    central: Floats, slope: Floats, error: Floats, steps: Floats, rounding: Floats
+) -> Floats:
+    misses = np.abs(central - slope[:, None])
+    noise = np.fmax.accumulate((np.fmax(misses - error[:, None], 0) * steps)[:, ::-1], axis=1)
+    errors = np.maximum(misses, noise[:, ::-1] / steps) + rounding + error[:, None]
+    return np.where(np.isnan(errors), np.inf, errors)

@@ -1,1 +1,0 @@
-"""Checking many points at once, and choosing the points."""

@@ -1,0 +1,1 @@
+"""From differences to a verdict for each leaf, at one point or at many."""

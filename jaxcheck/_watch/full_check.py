@@ -1,0 +1,133 @@
+"""The costly check: the received gradient of a suspect leaf against ladders of differences."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxcheck._inputs.trees import Floats
+from jaxcheck._jaxpr.structure import Value
+from jaxcheck._jaxpr.x64_call import on_host
+from jaxcheck._numerics import richardson
+from jaxcheck._watch import directions
+from jaxcheck._watch.loss import DOUBLE_EPSILON, Arrays, Loss, distances, dots, norms
+from jaxcheck._watch.quick_check import Screening
+
+# The first line follows the received gradient and measures a wrong factor exactly. The others are
+# random, and the root mean square of what they miss estimates the norm of any other fault.
+LINES, RUNGS = 4, 8
+# The share of the loss that the longest step changes, and the ratio of one step to the next:
+# down to the screen's step in float64, and far less deep where an operation stays narrow.
+WIDE_LADDER, NARROW_LADDER = (1e-3, 8.0), (3e-2, 3.0)
+LONGEST_STEP = 0.1  # Of a leaf's reach.
+# Three random lines show less than a third of a fault's norm one time in 20, and less than a
+# tenth one time in 700. So this margin passes a fault of thrice the tolerance that seldom.
+LUCK = 3.0
+# Kinks on both sides of a line can cancel in its error bar, and not in its slope.
+KINK_ERROR_BARS = 10
+
+
+class Evidence(NamedTuple):
+    """For each leaf, how the received gradient compares with the true one, in norms.
+
+    Attributes:
+        gap: The distance between the two, which lies between `low` and `high`.
+        size: The norm of the true gradient.
+        factor: The received gradient over the true one, along the former.
+        curvature: A bound on the second derivative along a random line; 0 if not measured.
+    """
+
+    gap: Value
+    low: Value
+    high: Value
+    size: Value
+    factor: Value
+    curvature: Value
+
+
+def gather(loss: Loss, received: Arrays, screening: Screening, key: Value) -> Evidence:
+    """Compare with the screened gradient where it is vouched for, and else with ladders."""
+    gap, length = distances(received, screening.gradient), norms(received)
+    factor = length**2 / dots(received, screening.gradient)
+    direct = jnp.stack([gap, gap, gap, norms(screening.gradient), factor, jnp.zeros_like(gap)])
+    suspects = ~screening.vouched & jnp.isfinite(length) & jnp.isfinite(screening.value)
+
+    def measure() -> Value:
+        return jnp.where(suspects, _climb(loss, received, screening, suspects, key), direct)
+
+    return Evidence(*lax.cond(suspects.any(), measure, lambda: direct))
+
+
+def _climb(
+    loss: Loss, received: Arrays, screening: Screening, suspects: Value, key: Value
+) -> Value:
+    count, length = len(received), norms(received)
+    magnitude = loss.magnitude
+    sizes = norms(screening.gradient)
+    sizes = jnp.where(sizes > 0, sizes, length)
+    scale = directions.loss_scale(screening.value, sizes, magnitude)
+    change, ratio = WIDE_LADDER if loss.wide_unit <= DOUBLE_EPSILON else NARROW_LADDER
+    longest = jnp.fmin(change * scale / sizes, LONGEST_STEP * directions.reach(magnitude))
+    steps = longest[:, None] / ratio ** np.arange(RUNGS)
+
+    def line(index: Value) -> Value:
+        leaf, number = jnp.divmod(index, LINES)
+        follows = (number == 0) & (length[leaf] > 0)
+        random = directions.draw(directions.fold(key, number), received)
+        direction = [
+            jnp.where(leaf == n, jnp.where(follows, own / length[n], drawn), 0)
+            for n, (own, drawn) in enumerate(zip(received, random, strict=True))
+        ]
+        offsets = jnp.concatenate([jnp.zeros(1), steps[leaf], -steps[leaf]])
+        values = lax.map(lambda t: loss.value(loss.point, [t * v for v in direction]), offsets)
+        return jnp.append(dots(received, direction)[leaf], values[1:] - values[0])
+
+    rows = lax.map(
+        lambda index: lax.cond(
+            suspects[index // LINES], line, lambda _: jnp.zeros(1 + 2 * RUNGS), index
+        ),
+        jnp.arange(count * LINES),
+    )
+    shape = (len(Evidence._fields), count)
+    return on_host(_read, shape, steps, rows, loss.wide_unit * scale, norms(screening.gradient))
+
+
+def _read(steps: Floats, rows: Floats, rounding: Floats, expected: Floats) -> Evidence:
+    """Each row holds the slope that the received gradient claims, and the changes of the loss."""
+    steps = np.repeat(steps, LINES, axis=0)
+    claimed, up, down = rows[:, 0], rows[:, 1 : 1 + RUNGS], rows[:, 1 + RUNGS :]
+    # A loss that is a small difference of large terms, like a cross entropy near zero, moves in
+    # quanta far above its own rounding. Steps that it does not feel give them away.
+    changes = np.abs(rows[:, 1:])
+    is_unfelt = changes == 0
+    quantum = np.fmin.reduce(np.where(is_unfelt, np.nan, changes), axis=1, keepdims=True)
+    rounding = np.fmax(rounding, quantum * is_unfelt.any(axis=1, keepdims=True))
+    is_lost = is_unfelt.all(axis=1) & np.repeat(expected > 0, LINES)
+    reading = richardson.read(richardson.Ladder(steps, up, down, rounding * np.ones_like(steps)))
+    slope = np.nan_to_num(reading.slope)
+    miss = np.abs(claimed - slope)
+    # Where long steps side with the gradient, the short ones may only be seeing a staircase.
+    has_rival = np.abs(claimed - reading.rival) < miss
+    error = np.where(has_rival, np.maximum(miss, reading.error), reading.error)
+    error = np.where(np.isnan(reading.slope) | is_lost, np.inf, error).reshape(-1, LINES)
+    is_kinked = reading.kink.reshape(-1, LINES).any(axis=1, keepdims=True)
+    error = np.where(is_kinked, KINK_ERROR_BARS * error.max(axis=1, keepdims=True), error).ravel()
+    # Among many kinks the error bar can be too short. A line accuses only if every step does.
+    nearest = np.fmin.reduce(np.abs(claimed[:, None] - (up - down) / (2 * steps)), axis=1)
+    bends = np.fmin.reduce((np.abs(up + down) + rounding) / steps**2, axis=1)
+    return Evidence(
+        gap=_norm(miss),
+        low=_norm(np.fmin(np.maximum(miss - error, 0), nearest)),
+        high=_norm(miss + error, LUCK),
+        size=_norm(slope),
+        factor=(claimed / slope)[::LINES],
+        curvature=np.nan_to_num(_norm(bends)),
+    )
+
+
+def _norm(slopes: Floats, margin: float = 1.0) -> Floats:
+    """The norm of each leaf's vector, estimated from its slopes along the lines."""
+    lines = slopes.reshape(-1, LINES)
+    random = np.sqrt(np.mean(lines[:, 1:] ** 2, axis=1))
+    return np.asarray(np.maximum(np.abs(lines[:, 0]), margin * random))

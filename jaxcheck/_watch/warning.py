@@ -1,0 +1,69 @@
+"""The warning. It is raised in a callback, where running JAX could deadlock: NumPy only."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxcheck._render.text import MOST_ROWS, count, printable
+from jaxcheck._watch.judge import Judgement, Outcome
+
+_DOUBTS = {
+    Outcome.FLAT: "is too near zero to tell",
+    Outcome.DUST: "should be zero, and nearly is",
+    Outcome.IMPRECISE: "is lost to rounding in its dtype",
+    Outcome.BLUNT: "has differences that are too blunt",
+}
+
+
+def warn(names: Sequence[str], may_be_stopped: bool, step: Any, judgement: Judgement) -> Any:
+    found = Judgement(*map(np.asarray, judgement))
+    text = _message(names, may_be_stopped, int(np.asarray(step)), found)
+    warnings.warn(text, RuntimeWarning, stacklevel=1)
+    return np.int32(0)
+
+
+def _message(names: Sequence[str], may_be_stopped: bool, step: int, found: Judgement) -> str:
+    has_failed = found.outcomes.max() >= Outcome.WRONG
+    if not found.is_loss_finite:
+        head = f"jaxcheck.watch: the loss is not finite at step {step}, so no gradient can be right"
+    else:
+        verb = "fails its check" if has_failed else "could not be checked"
+        head = f"jaxcheck.watch: the gradient {verb} at step {step}"
+    flagged = np.flatnonzero(found.outcomes >= (Outcome.WRONG if has_failed else Outcome.FLAT))
+    flagged = flagged[np.argsort(-found.errors[flagged], kind="stable")]
+    lines = [f"{head} ({len(flagged):,} of {count(len(names), 'leaf', 'leaves')})."]
+    lines += [f"{printable(names[n])} {_describe(found, n)}." for n in flagged[:MOST_ROWS]]
+    if len(flagged) > MOST_ROWS:
+        lines.append(f"And {len(flagged) - MOST_ROWS:,} more: see errors in the state.")
+    return "\n  ".join([*lines, _advice(found, may_be_stopped)])
+
+
+def _describe(found: Judgement, leaf: int) -> str:
+    outcome, factor = Outcome(found.outcomes[leaf]), found.factors[leaf]
+    if outcome == Outcome.NONFINITE:
+        return "holds NaN or inf" if found.is_loss_finite else "cannot be compared"
+    if outcome != Outcome.WRONG:
+        return _DOUBTS[outcome]
+    if factor == 0:
+        return "is zero, but the loss depends on it"
+    error = f"has a relative error of {found.errors[leaf]:.1e}"
+    is_scaled = np.isfinite(factor) and abs(factor - 1) > found.errors[leaf] / 2
+    return f"{error}: it is {factor:.5g} times the true gradient" if is_scaled else error
+
+
+def _advice(found: Judgement, may_be_stopped: bool) -> str:
+    is_wrong = found.outcomes == Outcome.WRONG
+    if not is_wrong.any():
+        later = " Later checks like this one are only counted, in inconclusive_checks."
+        is_failure = found.outcomes.max() == Outcome.NONFINITE
+        return "Run jaxcheck.check on the loss to find the cause." + ("" if is_failure else later)
+    if not found.is_autodiff[is_wrong].all():
+        return (
+            "Look at what scales, clips or accumulates the gradient before it reaches watch, "
+            "and at whether value_fn has the same batch and key."
+        )
+    if may_be_stopped:
+        return "The loss calls stop_gradient. If that is meant, pass stop_gradient='freeze'."
+    return "jax.grad of value_fn gives the same. Run jaxcheck.check on it to find the faulty line."

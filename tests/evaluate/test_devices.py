@@ -1,0 +1,243 @@
+"""Several devices and processes, too little memory, and the arithmetic of accelerators."""
+
+import json
+import os
+import pathlib
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcheck
+from jaxcheck import UsageError
+from jaxcheck._evaluate import batching, devices, kernels, vmapped
+from jaxcheck._evaluate.program import OutOfMemory
+from tests.helpers import array, distorted, flat, randn, verdicts, wave, with_rule
+
+CPUS = jax.devices("cpu")
+X, W = randn(6, 8), randn(8, 40) / 3
+wrong_above_one = distorted(wave, lambda gradient, x: jnp.where(x > 1, 1.01, 1) * gradient)
+
+
+def model(w, b, x, key):
+    mask = jax.random.bernoulli(key, 0.9, b.shape)
+    return jnp.tanh(x @ w) * mask + wrong_above_one(b) + b * jax.lax.stop_gradient(x.sum())
+
+
+ARGS = W, randn(40), X, jax.random.key(0)
+VERDICTS = {"w": "pass", "b": "wrong", "x": "stopped"}
+
+
+@pytest.fixture
+def used(monkeypatch):
+    """The sets of devices that held the results of batches."""
+    seen, to_host = set(), devices.to_host
+
+    def spy(array, dtype=None):
+        if isinstance(array, jax.Array) and array.dtype == np.float64:
+            seen.add(frozenset(array.devices()))
+        return to_host(array, dtype)
+
+    monkeypatch.setattr(devices, "to_host", spy)
+    return seen
+
+
+@pytest.mark.parametrize(
+    "device", [CPUS[1:], jax.make_mesh((2, 2), ("a", "b"), devices=CPUS)], ids=["list", "mesh"]
+)
+def test_several_devices_give_the_same_results_as_one(device, used, monkeypatch):
+    monkeypatch.setattr(batching, "COMPILE_SECONDS", 0)
+    monkeypatch.setattr(batching, "COMPILE_SECONDS_PER_EQUATION", 0)
+    one, many = (jaxcheck.check(model, *ARGS, device=where) for where in (CPUS[0], device))
+    assert verdicts(one) == verdicts(many) == VERDICTS
+    assert (many.notes, many.culprits) == ((), one.culprits)
+    for ours, theirs in zip(many.leaves, one.leaves, strict=True):
+        np.testing.assert_allclose(ours.numeric, theirs.numeric, atol=1e-7)
+    assert max(map(len, used)) == (3 if isinstance(device, list) else 4)
+
+
+def test_points_are_spread_even_if_they_do_not_divide(used):
+    x, keys = randn(11, 2), jax.random.split(jax.random.key(0), 11)
+
+    def f(x, key):
+        return wrong_above_one(x) * jax.random.normal(key)
+
+    result = jaxcheck.sweep(f, x, keys, device=CPUS)
+    assert [verdict == "wrong" for verdict in result.verdicts] == list((x > 1).any(axis=1))
+    assert (result.notes, used) == ((), {frozenset(CPUS)})
+    assert jaxcheck.hunt(wrong_above_one, 0.5, device=CPUS, points=30).worst_args[0] > 1
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("is_spread", [False, True])
+def test_parameters_that_are_sharded_already(kind, is_spread):
+    mesh = jax.make_mesh((4,), ("i",), (getattr(jax.sharding.AxisType, kind),), devices=CPUS)
+    sharding = jax.NamedSharding(mesh, jax.P(None, "i"))
+    w, fixed = jax.device_put((W, W + 1), sharding)
+    options = {"wrt": 0, "device": mesh if is_spread else None}
+
+    def f(w, fixed):
+        return jnp.sum(wrong_above_one(w) * fixed)
+
+    assert jaxcheck.check(f, w / 9, fixed, **options).verdict == "pass"
+    report = jaxcheck.check(f, w * 3, fixed, **options)
+    assert (report.verdict, report.culprits[0].name) == ("wrong", "wave")
+    rows = jaxcheck.sweep(f, w * 3, fixed, **options)
+    assert [verdict == "wrong" for verdict in rows.verdicts] == list((3 * W > 1).any(axis=1))
+    assert w.sharding == sharding
+
+
+def test_a_function_with_a_mesh_of_its_own_is_not_spread_again():
+    mesh = jax.sharding.Mesh(np.array(CPUS[:2]), ("i",))
+    f = jax.shard_map(jnp.sin, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    report = jaxcheck.check(f, randn(4), device=CPUS)
+    assert report.verdict == "pass"
+    assert "could not be spread" in flat(report)
+
+
+@pytest.mark.parametrize("device", [[], [CPUS[0], CPUS[0]], [CPUS[0], "cpu"], 3])
+def test_bad_devices(device):
+    with pytest.raises(UsageError, match="device"):
+        jaxcheck.check(wave, 1.0, device=device)
+
+
+WORKER = """
+import json, sys
+import jax
+address, rank = sys.argv[1], int(sys.argv[2])
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2)
+jax.distributed.initialize(
+    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+import numpy as np
+import jaxcheck
+from tests.helpers import randn, verdicts
+from tests.evaluate.test_devices import ARGS, model, wrong_above_one
+
+mesh = jax.sharding.Mesh(np.array(jax.devices()), ("i",))
+w, b, x, key = ARGS
+sharding = jax.NamedSharding(mesh, jax.P("i"))
+w = jax.make_array_from_callback(w.shape, sharding, np.array(w).__getitem__)
+report = jaxcheck.check(model, w, b, x, key, device=mesh)
+result = jaxcheck.sweep(wrong_above_one, randn(9), device=jax.devices())
+print(json.dumps([verdicts(report), report.notes + result.notes, result.verdicts]))
+"""
+
+
+def test_two_processes():
+    with socket.socket() as spare:
+        spare.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{spare.getsockname()[1]}"
+    root = pathlib.Path(__file__).parents[2]
+    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    workers = [
+        subprocess.Popen(
+            [sys.executable, "-c", WORKER, address, rank],
+            cwd=root,
+            env=environment,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    ]
+    try:
+        outputs = [worker.communicate(timeout=240)[0] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    expected = [VERDICTS, [], ["wrong" if x > 1 else "pass" for x in randn(9)]]
+    assert [json.loads(output.splitlines()[-1]) for output in outputs] == [expected, expected]
+
+
+def test_the_error_that_xla_raises_for_too_much_memory_is_recognised():
+    with pytest.raises(OutOfMemory):
+        kernels.compile_guarded(lambda x: jnp.cumsum(jnp.full((2**24, 2**24), x), 1), 1)(1.0)
+
+
+@pytest.fixture
+def scarce_memory(monkeypatch):
+    """Makes a batch fail as XLA's would if any of its arrays has more than 60 elements."""
+
+    def compile_limited(function, seconds):
+        def limited(common, part):
+            if max(x.size for x in jax.tree.leaves(part)) > 60:
+                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating")
+            return function(common, part)
+
+        return compile_guarded(limited, seconds)
+
+    compile_guarded = kernels.compile_guarded
+    monkeypatch.setattr(kernels, "compile_guarded", compile_limited)
+    monkeypatch.setattr(vmapped, "compile_guarded", compile_limited)
+
+
+def test_chunks_are_halved_until_they_fit(scarce_memory):
+    report = jaxcheck.check(model, *ARGS)
+    assert verdicts(report) == VERDICTS
+    assert report.notes == ("The device ran out of memory, so the batches were made smaller.",)
+    result = jaxcheck.sweep(wrong_above_one, x := randn(50))
+    assert [verdict == "wrong" for verdict in result.verdicts] == list(x > 1)
+    assert result.notes == report.notes
+
+
+def test_without_float64_the_reference_runs_on_the_host(monkeypatch, used):
+    accelerator, native = CPUS[2], set()
+    monkeypatch.setattr(devices, "has_float64", lambda device: device != accelerator)
+    to_host = devices.to_host
+
+    def spy(array, dtype=None):
+        if isinstance(array, jax.Array) and array.dtype == np.float32:
+            native.update(array.devices())
+        return to_host(array, dtype)
+
+    monkeypatch.setattr(devices, "to_host", spy)
+    w, x = jax.device_put((W, X), accelerator)
+    report = jaxcheck.check(lambda w, x: jnp.tanh(x @ w), w, x, wrt=0, device=accelerator)
+    result = jaxcheck.sweep(lambda x: jnp.tanh(x @ w), x, device=accelerator)
+    assert (report.verdict, result.verdict) == ("pass", "pass")
+    assert (native, used) == ({accelerator}, {frozenset(CPUS[:1])})
+    assert "differences ran on the host" in report.notes[0]
+    assert result.notes == report.notes
+
+
+def in_tf32(x, w):
+    """A matmul as a GPU runs it. Widening removes the rounding, as it does there."""
+    x, w = (jax.lax.reduce_precision(array, 8, 10) for array in (x, w))
+    return x @ w
+
+
+def test_tf32_is_allowed_for_on_a_device_that_uses_it(monkeypatch):
+    def f(w, fault=1.0):
+        residual = in_tf32(X, distorted(lambda w: w, lambda g, w: fault * g)(w))
+        return jnp.sum((residual - X @ W) ** 2)
+
+    w = W * 1.015
+    assert jaxcheck.check(f, w).verdict == "imprecise"
+    monkeypatch.setattr(devices, "default_matmul_dtype", lambda: np.dtype("float16"))
+    assert jaxcheck.check(f, w).verdict == "pass"
+    assert jaxcheck.check(f, w, kwargs={"fault": 1.0001}).verdict == "wrong"
+
+
+def test_sums_taken_in_another_order_each_time(x64):
+    rng = np.random.default_rng(0)
+
+    def shuffled_sum(terms):
+        def on_host(terms):
+            return np.cumsum(rng.permutation(terms), axis=0)[-1]
+
+        result = jax.ShapeDtypeStruct(terms.shape[1:], terms.dtype)
+        return jax.pure_callback(on_host, result, terms, vmap_method="sequential")
+
+    a, x = randn(300, 3, dtype="float64"), array(0.3, -1, 2, dtype="float64")
+    for factor, verdict in (1, "pass"), (1.0001, "wrong"):
+        f = with_rule(
+            lambda x: shuffled_sum(jnp.sin(a @ x)),
+            lambda g, x, factor=factor: factor * g * shuffled_sum(jnp.cos(a @ x)[:, None] * a),
+        )
+        assert jaxcheck.check(f, x).verdict == verdict
+        assert jaxcheck.sweep(f, jnp.stack([x, 2 * x])).verdicts == (verdict, verdict)

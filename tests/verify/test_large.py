@@ -1,0 +1,90 @@
+"""Models large enough to run one perturbation at a time, and to share one pilot."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxcheck
+from jaxcheck._evaluate import batching
+from jaxcheck._verify import directions, problem
+from tests.helpers import distorted, randn, scaled, verdicts
+
+X = randn(4, 40)
+LAYERS = [(randn(40, 40, seed=n) / 6, randn(40, seed=n) / 9) for n in range(5)]
+
+
+@pytest.fixture(autouse=True)
+def evaluations(monkeypatch):
+    """Treats every model as large and costly, and counts its evaluations."""
+    monkeypatch.setattr(batching, "LARGE_SECONDS", 0)
+    monkeypatch.setattr(batching, "LARGE_BYTES", 0)
+    monkeypatch.setattr(problem, "COSTLY_SECONDS", 0)
+    monkeypatch.setattr(problem, "COORDINATE_SECONDS", 0)
+    monkeypatch.setattr(problem, "DIRECTION_SECONDS", 0)
+    monkeypatch.setattr(directions, "FAULT_SECONDS", 1e-9)
+    counts = []
+    monkeypatch.setattr("jaxcheck._evaluate.progress.advance", counts.append)
+    return counts
+
+
+def loss(layers, activation=jnp.tanh, at_third=lambda x, w: (x, w)):
+    x = X
+    for n, (w, b) in enumerate(layers):
+        x, w = at_third(x, w) if n == 2 else (x, w)
+        x = activation(x @ w + b)
+    return jnp.mean(x**2)
+
+
+def wrong_leaves(report):
+    return [name for name, verdict in verdicts(report).items() if verdict != "pass"]
+
+
+@pytest.mark.parametrize("activation", [jnp.tanh, jax.nn.relu])
+def test_most_leaves_cost_four_evaluations(evaluations, activation):
+    report = jaxcheck.check(loss, LAYERS, kwargs={"activation": activation})
+    assert report.verdict == "pass"
+    assert max(leaf.resolution for leaf in report.leaves) < 1e-4
+    assert sum(evaluations) <= 4 * 10 + 3 * 20
+
+
+def test_one_wrong_element_is_named():
+    mark = distorted(lambda w: w, lambda gradient, w: gradient.at[31, 7].multiply(1.01))
+    report = jaxcheck.check(loss, LAYERS, kwargs={"at_third": lambda x, w: (x, mark(w))})
+    assert wrong_leaves(report) == ["layers/2/0"]
+    assert report.leaves[4].worst[0].index == (31, 7)
+    assert "only in 1 element" in report.leaves[4].explanation
+
+
+def test_many_wrong_leaves_do_not_each_get_a_search(evaluations):
+    mark = scaled(lambda x: x, 1.001)
+    report = jaxcheck.check(loss, LAYERS, kwargs={"at_third": lambda x, w: (mark(x), w)})
+    assert wrong_leaves(report) == ["layers/0/0", "layers/0/1", "layers/1/0", "layers/1/1"]
+    assert all("1.0010 times" in leaf.explanation for leaf in report.leaves[:4])
+    assert [bool(leaf.worst) for leaf in report.leaves[:4]] == [True, False, False, False]
+
+
+def test_a_borrowed_step_passes_no_zero_or_faint_gradient():
+    def f(layers, ignored, faint):
+        return loss(layers) + scaled(jnp.sum, 0.0)(ignored) + 1e-7 * scaled(jnp.sum, 1.1)(faint)
+
+    report = jaxcheck.check(f, LAYERS, randn(9), randn(9))
+    assert wrong_leaves(report) == ["ignored", "faint"]
+
+
+@pytest.mark.parametrize(("mode", "verdict"), [("report", "stopped"), ("freeze", "pass")])
+def test_stop_gradient(mode, verdict):
+    kwargs = {"at_third": lambda x, w: (x * jax.lax.stop_gradient(x), w)}
+    assert jaxcheck.check(loss, LAYERS, kwargs=kwargs, stop_gradient=mode).verdict == verdict
+
+
+def test_several_devices():
+    mark = distorted(lambda w: w, lambda gradient, w: gradient.at[3, 9].multiply(-1))
+    kwargs = {"at_third": lambda x, w: (x, mark(w))}
+    report = jaxcheck.check(loss, LAYERS, kwargs=kwargs, device=jax.devices("cpu"))
+    assert (report.notes, report.leaves[4].worst[0].index) == ((), (3, 9))
+
+
+def test_a_sweep_takes_its_points_in_turn():
+    result = jaxcheck.sweep(lambda x, layers: x * loss(layers), randn(2), LAYERS, in_axes=(0, None))
+    assert result.verdicts == ("pass", "pass")
+    assert "fills the device" in result.notes[0]

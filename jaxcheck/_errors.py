@@ -1,5 +1,7 @@
 """The two exceptions, and how other errors are quoted."""
 
+import difflib
+from collections.abc import Iterable
 from typing import Any
 
 from jaxcheck._report import Report
@@ -23,3 +25,8 @@ class GradientError(AssertionError):
 def one_line(error: Exception) -> str:
     """An error's type and the start of its message, short enough for a note."""
     return f"{type(error).__name__}: {error}".partition("\n")[0][:160]
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(name, list(known), n=5, cutoff=0.5)
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""

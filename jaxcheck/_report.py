@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import importlib
 import math
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -34,9 +35,12 @@ class Verdict(enum.StrEnum):
         return self in (Verdict.NONSMOOTH, Verdict.PASS)
 
 
+VERDICTS = tuple(Verdict)
+
+
 def rank(verdict: Verdict) -> int:
     """A key that sorts the gravest verdict first."""
-    return list(Verdict).index(verdict)
+    return VERDICTS.index(verdict)
 
 
 def gravest(verdicts: Iterable[Verdict]) -> Verdict:
@@ -68,7 +72,7 @@ class Culprit:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StepCurve:
-    """Central differences over a ladder of steps, longest first, beside the gradient's slope.
+    """Central differences over a sequence of steps, longest first, beside the gradient's slope.
 
     Attributes:
         index: The element that was moved, or None for a random direction.
@@ -99,8 +103,10 @@ class LeafReport:
         method: `"coordinates"`, `"directions"`, or `"values"` if no differences were taken.
         resolution: The smallest fault, relative to the leaf's largest slope, that this check
             would have caught. It is `inf` for a zero gradient, which has no relative faults.
+        native_error: What rounding in the user's dtypes costs: the norm of the native gradient
+            less the widened one, over the norm of the latter. It is NaN where it has no meaning.
         worst: The elements that disagree most, worst first.
-        explanation: What is the matter, in words. Empty if the leaf passes.
+        explanation: What is the matter with its gradient, in words. Empty if the leaf passes.
         analytic: The gradient, where every coordinate was checked.
         numeric: The differences, where every coordinate was checked.
     """
@@ -120,6 +126,9 @@ class LeafReport:
     explanation: str = ""
     analytic: NDArray[Any] | None = dataclasses.field(default=None, repr=False)
     numeric: NDArray[Any] | None = dataclasses.field(default=None, repr=False)
+    native_error: float = math.nan
+    # Whether `explanation` speaks of the leaf's gradient, and not of its own values.
+    _is_gradient: bool = dataclasses.field(default=True, repr=False)
     # For pictures only.
     _curve: StepCurve | None = dataclasses.field(default=None, repr=False)
     _samples: Samples | None = dataclasses.field(default=None, repr=False)
@@ -198,6 +207,26 @@ class Report:
         for entry, leaf in zip(data["leaves"], self.leaves, strict=True):
             entry.update(ok=leaf.ok, size=leaf.size)
         return data
+
+
+class RuleReports(dict[str, Report]):
+    """The result of `check_rules`: a report for each rule, by the name of its function."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether every rule can be trusted."""
+        return all(report.ok for report in self.values())
+
+    def __bool__(self) -> bool:
+        if not self.ok:
+            message = "A rule has failed, but a dict is true whenever it has entries. Test its .ok."
+            warnings.warn(message, UserWarning, stacklevel=2)
+        return len(self) > 0
+
+    def __str__(self) -> str:
+        return text.render_rules(self)
+
+    __repr__ = __str__
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxcheck._evaluate import session
+from jaxcheck._engine import orders
 
 # The libraries that the tests use are known to work with this JAX.
 OLDEST_JAX = (0, 10)
@@ -80,6 +80,6 @@ def flat(report):
 
 def full_checks(monkeypatch):
     """A list that grows by one whenever a single point is examined."""
-    calls, examine = [], session.examine
-    monkeypatch.setattr(session, "examine", lambda *args: calls.append(1) or examine(*args))
+    calls, examine = [], orders.examine_call
+    monkeypatch.setattr(orders, "examine_call", lambda *args: calls.append(1) or examine(*args))
     return calls

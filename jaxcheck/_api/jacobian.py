@@ -20,12 +20,12 @@ from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.options import OptionKeywords, Options, parse_options
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._numerics.arrays import largest
+from jaxcheck._numerics.arrays import Floats
 from jaxcheck._render import text
 from jaxcheck._report import Culprit, LeafReport, Report, Verdict
-from jaxcheck._verify import tolerances
-from jaxcheck._verify.problem import Site
-from jaxcheck._verify.run import Examination, examine_site
+from jaxcheck._verify.finding import Finding
+from jaxcheck._verify.problem import Problem
+from jaxcheck._verify.run import Examination, examine, examine_call
 
 # Each entry costs two evaluations, and each row a small check of its own.
 MOST_ENTRIES, MOST_ROWS = 1_000_000, 10_000
@@ -145,7 +145,7 @@ def _gradient(
             result = given.evaluate(arguments, *arguments.take(args, kwargs))
             return given.split(result, arguments, 0, has_aux=options.has_aux)
 
-        return by_hand, Session(f, options, given).examine(arguments)
+        return by_hand, examine_call(Session(f, options, given), arguments)
 
     def by_autodiff(*args: Any, **kwargs: Any) -> list[Any]:
         checked, fixed = arguments.take(args, kwargs)
@@ -159,10 +159,10 @@ def _gradient(
         return [item.value for item in trees.flatten(value).items]
 
     if not may_estimate:
-        return by_autodiff, plain.examine(arguments)
+        return by_autodiff, examine_call(plain, arguments)
     automatic = Session(f, options)
     if arguments.canonical and not isinstance(automatic.traced(arguments), str):
-        return by_autodiff, automatic.examine(arguments)
+        return by_autodiff, examine_call(automatic, arguments)
     return by_differences, None
 
 
@@ -187,30 +187,30 @@ def _require_real_scalar(program: Program) -> None:
 
 def _check_rows(
     session: Session, arguments: Arguments, options: Options, what: str, names: Sequence[str] = ()
-) -> tuple[Report, list[Site]]:
+) -> tuple[Report, list[Examination]]:
     options = dataclasses.replace(options, method="coordinates", cotangent="random")
 
-    def check(program: Program) -> tuple[Report, list[Site]]:
+    def check(program: Program) -> tuple[Report, list[Examination]]:
         columns = sum(leaf.coordinates for leaf in program.leaves)
         _require_small(what, sum(y.coordinates for y in program.outputs), columns)
-        point, leaves, sites = arguments.point(), [], []
+        point, leaves, rows = arguments.point(), [], []
         notes: list[str] = []
         culprits: list[Culprit] = []
         diagnosed: set[Verdict] = set()
         for name, index, cotangent in _components(program.outputs, names):
-            examination = examine_site(Site(program, point, cotangent, options))
+            examination = examine(Problem(program, point, [w[None] for w in cotangent], options))
             verdicts = {finding.verdict for finding in examination.findings}
             culprits += diagnose(examination) if verdicts - diagnosed else []
             diagnosed |= verdicts
             report = summary.report(examination, [])
             leaves += [_as_row(leaf, name, index) for leaf in report.leaves]
             notes += report.notes
-            sites += [examination.site] if what == "Hessian" else []
+            rows += [examination] if what == "Hessian" else []
         changes: dict[str, Any] = {
             "culprits": tuple(dict.fromkeys(culprits)),
             "notes": tuple(dict.fromkeys(notes)),
         }
-        return dataclasses.replace(report, leaves=tuple(leaves), **changes), sites
+        return dataclasses.replace(report, leaves=tuple(leaves), **changes), rows
 
     return session.use(arguments, check)
 
@@ -238,14 +238,16 @@ def _as_row(leaf: LeafReport, output: str, index: tuple[int, ...]) -> LeafReport
     return dataclasses.replace(leaf, name=f"{output} by {leaf.name}", worst=worst)
 
 
-def _symmetry(rows: list[Site]) -> LeafReport:
-    matrix = np.stack([np.concatenate(site.wide.gradients) for site in rows])
-    rtol = max(tolerances.automatic_rtol(rows[0]), rows[0].options.rtol or 0)
-    # Entries that cancel to zero keep the rounding of their rows and columns.
-    sizes = np.abs(matrix).max(axis=1)
-    floor = tolerances.FORMULA_RTOL * np.sqrt(np.outer(sizes, sizes)) + (rows[0].options.atol or 0)
-    if rows[0].program.precision.iterative:
-        floor += tolerances.SOLVER_RTOL * largest(matrix)
-    leaf = Leaf("symmetry", "symmetry", matrix.shape, rows[0].program.leaves[0].dtype)
+def _symmetry(rows: list[Examination]) -> LeafReport:
+    """Two entries that mirror each other may differ by the sum of their error budgets."""
+    matrix = np.concatenate([np.hstack(row.problem.wide.gradients) for row in rows])
+    budgets = np.concatenate([np.hstack(list(map(_budget, row.findings))) for row in rows])
+    leaf = Leaf("symmetry", "symmetry", matrix.shape, rows[0].problem.program.leaves[0].dtype)
     words = "is broken: the Hessian differs from its transpose."
-    return summary.of_values(leaf, matrix, matrix.T, rtol * np.abs(matrix) + floor, words)
+    return summary.of_values(leaf, matrix, matrix.T, budgets + budgets.T, words)
+
+
+def _budget(finding: Finding) -> Floats:
+    if finding.comparison is None:
+        return np.full(finding.problem.points.values[finding.leaf].shape, np.inf)
+    return finding.comparison.budget.total / abs(finding.problem.weight)

@@ -10,20 +10,22 @@ import numpy as np
 
 from jaxcheck._evaluate import progress
 from jaxcheck._evaluate.derivative import Absent
-from jaxcheck._evaluate.program import FLOAT64, Program
+from jaxcheck._evaluate.program import Program
 from jaxcheck._evaluate.session import Session, environment
 from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.options import OptionKeywords, Options, parse_options
-from jaxcheck._inputs.trees import Floats
+from jaxcheck._jaxpr.structure import FLOAT64
+from jaxcheck._numerics.arrays import Floats
 from jaxcheck._report import Estimate
-from jaxcheck._verify import cotangents, differences
-from jaxcheck._verify.differences import Slopes
-from jaxcheck._verify.problem import Site
+from jaxcheck._verify import cotangents, differences, plan
+from jaxcheck._verify.directions import coordinates
+from jaxcheck._verify.problem import Problem
 
 # A coordinate is measured again over more steps if its relative error bar is above this.
 WANTED_ERROR = 1e-9
-# Where there are many coordinates, most need only these rungs: steps from 9% to 0.2% of their size.
-MANY_COORDINATES, USUAL_RUNGS = 32, slice(6, 13)
+# Where there are many coordinates, most need only this part of a sequence:
+# steps from 9% to 0.2% of their size.
+MANY_COORDINATES, USUAL_PART = 32, slice(6, 13)
 SHAPES_KEPT = 16
 
 # Like `jax.jit`, keep compiled code for as long as the function lives. It is traced on every
@@ -50,7 +52,17 @@ def numerical_grad(
         >>> print(f"{slope:.10f}")
         -3.0000000000
     """
-    unused = ("grad", "method", "modes", "order", "points", "rtol", "atol", "stop_gradient")
+    unused = (
+        "grad",
+        "method",
+        "modes",
+        "order",
+        "points",
+        "rtol",
+        "atol",
+        "native_rtol",
+        "stop_gradient",
+    )
     parsed = parse_options({"cotangent": "ones"} | dict(options), "numerical_grad", without=unused)
     with environment(parsed):
         session = Session(f, parsed, Absent(), shared=_programs_of(f, parsed))
@@ -61,10 +73,11 @@ def estimate(session: Session, arguments: Arguments, options: Options) -> Estima
     options = dataclasses.replace(options, method="coordinates")
 
     def measure(program: Program) -> list[tuple[Floats, Floats]]:
-        site = cotangents.site_for(program, arguments.point(), options)
-        site = dataclasses.replace(site, fine=True)
-        progress.expect(sum(site.evaluations))
-        return [_measure(site, leaf) for leaf in range(len(program.leaves))]
+        problem = cotangents.problem_for(program, arguments.point(), options)
+        counts = [plan.SEQUENCE_EVALUATIONS * leaf.coordinates for leaf in program.leaves]
+        progress.expect(sum(counts))
+        problem = dataclasses.replace(problem, evaluations=counts)
+        return [_measure(problem, leaf) for leaf in range(len(program.leaves))]
 
     values: list[Any] = [None] * len(arguments.tree.items)
     errors = values.copy()
@@ -77,18 +90,19 @@ def estimate(session: Session, arguments: Arguments, options: Options) -> Estima
     return Estimate(*(tuple(arguments.tree.rebuild(items)[:-1]) for items in (values, errors)))
 
 
-def _measure(site: Site, leaf: int) -> tuple[Floats, Floats]:
-    lines = differences.coordinates(site, leaf, np.arange(site.point.values[leaf].size))
-    slopes, rows = Slopes.unknown(len(lines)), np.arange(len(lines))
-    is_many = len(lines) > MANY_COORDINATES and site.program.precision.reference[leaf] == FLOAT64
-    passes = [(False, USUAL_RUNGS)] * is_many + [(False, slice(None)), (True, slice(None))]
-    for full, rungs in passes:
-        slopes[rows] = differences.by_ladder(site, lines[rows], full=full, rungs=rungs)
-        sizes = np.nan_to_num(np.abs(slopes.value))
+def _measure(problem: Problem, leaf: int) -> tuple[Floats, Floats]:
+    directions = coordinates(problem, leaf)[0]
+    (value, error), rows = np.zeros((2, len(directions))), np.arange(len(directions))
+    is_many = len(rows) > MANY_COORDINATES and problem.program.paths[leaf].reference == FLOAT64
+    for full, part in [(False, USUAL_PART)] * is_many + [(False, slice(None)), (True, slice(None))]:
+        slopes = differences.by_sequence(problem, directions[rows], full=full, fine=True, part=part)
+        value[rows], error[rows] = slopes.value, slopes.error + slopes.kink
+        sizes = np.nan_to_num(np.abs(value))
         # A slope that happens to be near zero cannot be had to many digits of its own.
-        sizes = np.maximum(sizes, np.median(sizes)) if rungs == USUAL_RUNGS else sizes
-        rows = rows[~(slopes.error <= WANTED_ERROR * sizes)[rows]]
-    return slopes.value, np.where(np.isnan(slopes.error), np.inf, slopes.error)
+        sizes = np.maximum(sizes, np.median(sizes)) if part == USUAL_PART else sizes
+        if not (rows := rows[~(error <= WANTED_ERROR * sizes)[rows]]).size:
+            break
+    return value, np.where(np.isnan(error), np.inf, error)
 
 
 def _programs_of(f: Callable[..., Any], options: Options) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """The entry point `check_rules`."""
 
 import collections
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -10,20 +11,21 @@ from jaxcheck._explain import summary
 from jaxcheck._explain.culprits import diagnose, rules
 from jaxcheck._harness import entry_point
 from jaxcheck._inputs.options import OptionKeywords, parse_options
-from jaxcheck._report import Report, rank
+from jaxcheck._report import Report, RuleReports, rank
 
 
 @entry_point
 def check_rules(
     f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords]
-) -> dict[str, Report]:
+) -> RuleReports:
     """Check every `custom_vjp` and `custom_jvp` in `f` alone, on the inputs that it sees there.
 
     This finds a bad rule that `check` cannot, because a zero weight hides it at this point.
 
     Returns:
-        A report for each rule that ran, under the name of its function: that of its worst call.
-        Different rules with one name have their file and line added.
+        A dict with a report for each rule that ran, under the name of its function: that of its
+        worst call. Different rules with one name have their file and line added. Test its `ok`:
+        like any dict, it is itself true whenever it has entries.
 
     Raises:
         UsageError: If `f` cannot be traced, since its rules cannot then be found.
@@ -45,12 +47,20 @@ def check_rules(
             if (report := _check_alone(checker, call)) is not None:
                 reports[call.name, call.rule.derivative].append(report)
     names = collections.Counter(name for name, _ in reports)
-    return {
-        name if names[name] == 1 else f"{name} ({place.file}:{place.line})": min(
-            found, key=lambda report: rank(report.verdict)
+    return RuleReports(
+        (
+            name if names[name] == 1 else f"{name} ({place.file}:{place.line})",
+            _worst(found, program.trace.notes),
         )
         for (name, place), found in reports.items()
-    }
+    )
+
+
+def _worst(reports: list[Report], notes: list[str]) -> Report:
+    """The gravest report on a rule's places, with what was left out at any of them."""
+    notes = notes + [note for report in reports for note in report.notes]
+    worst = min(reports, key=lambda report: rank(report.verdict))
+    return dataclasses.replace(worst, notes=tuple(dict.fromkeys(notes)))
 
 
 def _check_alone(checker: rules.RuleChecker, call: rules.RuleCall) -> Report | None:
@@ -60,7 +70,9 @@ def _check_alone(checker: rules.RuleChecker, call: rules.RuleCall) -> Report | N
         result = checker.check(call)
     except Exception as error:
         reason = one_line(error)
-        return Report((), notes=(f"The rule of {call.name} cannot be run alone ({reason}).",))
+        return Report(
+            (), notes=(f"jaxcheck could not check the rule of {call.name} alone ({reason}).",)
+        )
     if result is None:
         return None
     culprits = (

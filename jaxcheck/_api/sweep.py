@@ -5,10 +5,10 @@ from typing import Any, Unpack
 
 from jaxcheck._engine.orders import prepare
 from jaxcheck._engine.sweep import Sweeper
-from jaxcheck._evaluate.points import Batch
 from jaxcheck._evaluate.session import environment
 from jaxcheck._harness import entry_point
 from jaxcheck._inputs import trees
+from jaxcheck._inputs.batch import Batch
 from jaxcheck._inputs.options import OptionKeywords, parse_options
 from jaxcheck._sweep_report import Sweep
 
@@ -38,5 +38,5 @@ def sweep(
     with environment(parsed):
         batch = Batch(args, in_axes, trees.argument_names(f, len(args)))
         compositions, first = prepare(f, batch.first(), parsed, batch.count)
-        sweeper, points = Sweeper(f, compositions, parsed), batch.points(first)
-        return sweeper.result(points, sweeper.outcomes(points))
+        sweeper, calls = Sweeper(f, compositions, parsed), batch.calls(first)
+        return sweeper.result(calls, sweeper.outcomes(calls))

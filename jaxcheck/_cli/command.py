@@ -33,6 +33,7 @@ OPTIONS = (
     "stop_gradient",
     "rtol",
     "atol",
+    "native_rtol",
     "seed",
 )
 
@@ -115,6 +116,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--rtol", type=float, metavar="X", help="relative tolerance (default: automatic)")
     add("--atol", type=float, metavar="X", help="absolute tolerance (default: automatic)")
+    add(
+        "--native-rtol",
+        type=float,
+        metavar="X",
+        help="limit on the native error (default: automatic)",
+    )
     add("--seed", type=int, metavar="N", help="seeds every random choice (default: 0)")
 
     add = parser.add_argument_group("output").add_argument

@@ -7,8 +7,9 @@ import numpy as np
 
 from jaxcheck._engine import snippet
 from jaxcheck._engine.sweep import Sweeper
-from jaxcheck._evaluate.points import Points, most_at_once
+from jaxcheck._evaluate.program import first
 from jaxcheck._inputs.arguments import Arguments
+from jaxcheck._inputs.batch import Calls, most_at_once
 from jaxcheck._inputs.options import Options
 from jaxcheck._numerics.arrays import typical
 from jaxcheck._numerics.draws import Purpose
@@ -24,18 +25,18 @@ def with_nearby(report: Report, sweeper: Sweeper, example: Arguments, options: O
     if options.points == 1 or not report.ok:
         return report
     rng, checked = np.random.default_rng([options.seed, Purpose.POINTS]), 1
-    given, most = example.point().values, most_at_once(example)
+    given, most = first(example.point().values), most_at_once(example)
     for distance in DISTANCES:
         wanted = options.points - checked
-        for first in range(0, wanted, most):
-            drawn = [_drawn(rng, x, min(most, wanted - first), distance) for x in given]
-            points = Points.around(example, drawn)
-            outcomes = sweeper.outcomes(points, made_up=True)
-            points, outcomes = points[outcomes.is_defined], outcomes[outcomes.is_defined]
-            checked += len(points)
-            if len(points) and not ((sweep := sweeper.result(points, outcomes)).ok or sweep.worst):
+        for start in range(0, wanted, most):
+            drawn = [_drawn(rng, x, min(most, wanted - start), distance) for x in given]
+            calls = Calls.around(example, drawn)
+            outcomes = sweeper.outcomes(calls, made_up=True)
+            calls, outcomes = calls[outcomes.is_defined], outcomes[outcomes.is_defined]
+            checked += len(calls)
+            if len(calls) and not ((sweep := sweeper.result(calls, outcomes)).ok or sweep.worst):
                 failures = sum(not verdict.ok for verdict in sweep.verdicts)
-                where = " ".join(snippet.arguments(points, sweep._worst_index).split())
+                where = " ".join(snippet.arguments(calls, sweep._worst_index).split())
                 return _noting(
                     sweep.worst,
                     f"The given point passes, but {failures:,} of {checked - 1:,} drawn near it "

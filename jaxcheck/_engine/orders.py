@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxcheck._errors import UsageError
 from jaxcheck._evaluate.derivative import Forward, Function, Given, Reverse
-from jaxcheck._evaluate.program import Program
+from jaxcheck._evaluate.program import Program, first
 from jaxcheck._evaluate.session import Session
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain import summary
@@ -21,12 +21,15 @@ from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.options import Options
 from jaxcheck._inputs.trees import Leaf
+from jaxcheck._jaxpr import compat
 from jaxcheck._jaxpr.structure import Value, float_info
 from jaxcheck._numerics.arrays import typical
 from jaxcheck._numerics.draws import Purpose, random_weights
-from jaxcheck._report import LeafReport, Report, Verdict, rank
-from jaxcheck._verify import cotangents, freeze
-from jaxcheck._verify.problem import DIRECTIONS, Site
+from jaxcheck._report import LeafReport, Report, rank
+from jaxcheck._verify import cotangents
+from jaxcheck._verify.plan import DIRECTIONS
+from jaxcheck._verify.problem import Problem
+from jaxcheck._verify.run import Examination, examine_call
 
 # Forward mode costs a pass for each coordinate, so larger leaves get a few random directions.
 MOST_FORWARD_COORDINATES = 512
@@ -43,21 +46,25 @@ class Compositions:
         self._latest: Arguments | None = None
         self._derived: dict[Composition, Session] = {}
 
-    def check(self, arguments: Arguments, *, explain: bool = True) -> Report:
-        reports = dict(self._extend((), arguments, explain))
-        return (
-            reports["rev",]
-            if list(reports) == [("rev",)] and self._options.order == 1
-            else _merge(reports)
-        )
+    def check(self, arguments: Arguments) -> Report:
+        reports = {}
+        for composition, examination, sampled in self.examine(arguments):
+            report = summary.report(examination, diagnose(examination), sampled)
+            leaves = (
+                _along_directions(found, arguments.leaves[n]) if n in sampled else found
+                for n, found in enumerate(report.leaves)
+            )
+            reports[composition] = dataclasses.replace(report, leaves=tuple(leaves))
+        is_plain = list(reports) == [("rev",)] and self._options.order == 1
+        return reports["rev",] if is_plain else _merge(reports)
 
-    def site(self, arguments: Arguments) -> Site:
+    def problem(self, arguments: Arguments) -> Problem:
         """The function itself at a point, with its gradient computed."""
 
-        def computed(program: Program) -> Site:
-            site = cotangents.site_for(program, arguments.point(), self._options)
-            _ = site.wide  # Here, where a failure can still fall back on the eager program.
-            return site
+        def computed(program: Program) -> Problem:
+            problem = cotangents.problem_for(program, arguments.point(), self._options)
+            _ = problem.wide  # Here, where a failure can still fall back on the eager program.
+            return problem
 
         return self.session.use(arguments, computed)
 
@@ -77,34 +84,37 @@ class Compositions:
             return dataclasses.replace(options, cotangent="random", has_aux=False)
         return options
 
-    def _extend(
-        self, inner: Composition, arguments: Arguments, explain: bool
-    ) -> Iterator[tuple[Composition, Report]]:
+    def examine(
+        self, arguments: Arguments, inner: Composition = ()
+    ) -> Iterator[tuple[Composition, Examination, list[int]]]:
+        """Each composition, its findings, and the leaves that it moves along directions."""
         for mode in self._options.modes:
             composition = (*inner, mode)
+            session, derived, sampled = self._derive(composition, arguments)
             try:
-                report = self._check_one(composition, arguments, explain)
+                examination = examine_call(session, derived)
             except TypeError as error:
-                if "forward-mode autodiff (jvp) to a custom_vjp" not in str(error):
+                if not compat.is_jvp_of_custom_vjp(error):
                     raise
                 raise UsageError(
                     f"JAX has no forward mode for a custom_vjp, so {_words(composition)} cannot be "
                     "checked. Pass modes=('rev',), or write the rule as a custom_jvp."
                 ) from None
-            yield composition, report
+            yield composition, examination, sampled
             # Beyond a wrong derivative there is nothing to learn.
-            if report.ok and len(composition) < self._options.order:
-                yield from self._extend(composition, arguments, explain)
+            if examination.ok and len(composition) < self._options.order:
+                yield from self.examine(arguments, composition)
 
-    def _check_one(self, composition: Composition, arguments: Arguments, explain: bool) -> Report:
-        session, derived, directions = self._derive(composition, arguments)
-        examination = session.examine(derived)
-        report = summary.report(examination, diagnose(examination) if explain else [])
-        restored = [
-            _along_directions(found, arguments.leaves[n]) if n in directions else found
-            for n, found in enumerate(report.leaves)
-        ]
-        return dataclasses.replace(report, leaves=tuple(restored))
+    def raises(self, arguments: Arguments) -> bool:
+        """Whether the user's own function, or its derivative, raises at this point."""
+        try:
+            for order in range(1, self._options.order + 1):
+                for composition in itertools.product(self._options.modes, repeat=order):
+                    session, derived, _ = self._derive(composition, arguments)
+                    session.rehearse(derived)
+        except Exception:
+            return True
+        return False
 
     def _derive(
         self, composition: Composition, arguments: Arguments
@@ -122,7 +132,7 @@ class Compositions:
             n: np.stack(
                 [leaf.cast(typical(x) * random_weights(rng, x.size)) for _ in range(DIRECTIONS)]
             )
-            for n, (leaf, x) in enumerate(zip(leaves, point.values, strict=True))
+            for n, (leaf, x) in enumerate(zip(leaves, first(point.values), strict=True))
             if composition[-1] == "fwd" and self._is_large(leaf)
         }
         moving = [
@@ -154,7 +164,7 @@ class Compositions:
             options = self.options_for(composition)
             # A stop_gradient that only a rule holds is no choice of the function's, but a fault.
             program = self.session.traced(arguments) if len(composition) > 1 else None
-            freezable = freeze.stop_places(program) if isinstance(program, TracedProgram) else None
+            freezable = program.stops if isinstance(program, TracedProgram) else None
             derivative = Forward() if composition[-1] == "fwd" else Reverse()
             derived[composition] = Session(function, options, derivative, freezable=freezable)
         return derived[composition]
@@ -221,15 +231,11 @@ def _differentiate(function: Function, mode: str, seed: list[int], *checked: Val
 
 
 def _along_directions(found: LeafReport, leaf: Leaf) -> LeafReport:
-    explanation = found.explanation
-    if found.verdict == Verdict.WRONG and "in every element" not in explanation:
-        explanation = "differs from the true gradient along random directions."
     return dataclasses.replace(
         found,
         shape=leaf.shape,
         dtype=str(leaf.dtype),
         method="directions",
-        explanation=explanation.replace("in every element", "along every direction tried"),
         worst=(),
         analytic=None,
         numeric=None,

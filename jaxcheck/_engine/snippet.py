@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcheck._evaluate.points import Points
 from jaxcheck._hunt.shrink import LONGEST_LITERAL
 from jaxcheck._inputs import trees
+from jaxcheck._inputs.batch import Calls
 from jaxcheck._inputs.options import Options
 
 _UNPRINTABLE = "<a large array>"
 _HUNT_ONLY = "points", "device", "max_memory", "progress"
 
 
-def for_test(f: Callable[..., Any], points: Points, row: int, options: Options) -> str:
+def for_test(f: Callable[..., Any], calls: Calls, row: int, options: Options) -> str:
     """Lines that repeat the check. What cannot be written out goes by its parameter's name."""
     keywords = [
         f", {field.name}={_source(value) or field.name}"
@@ -29,7 +29,7 @@ def for_test(f: Callable[..., Any], points: Points, row: int, options: Options) 
         and not (field.name == "cotangent" and options.grad)
     ]
     call = f"jaxcheck.assert_grads({_name_of(f)}, *args{''.join(keywords)})"
-    if _UNPRINTABLE in (assignment := arguments(points, row)):
+    if _UNPRINTABLE in (assignment := arguments(calls, row)):
         assignment = "args = jaxcheck.hunt(...).worst_args  # Too large to write out."
     return f"{assignment}\n{call}"
 
@@ -40,12 +40,12 @@ def _name_of(f: Callable[..., Any]) -> str:
     return name if name.isidentifier() and getattr(module, name, f) is f else "f"
 
 
-def arguments(points: Points, row: int) -> str:
+def arguments(calls: Calls, row: int) -> str:
     """An assignment to `args`."""
-    example = points.example
+    example = calls.example
     given, _ = example.build(example.originals(example.checked), example.originals(example.fixed))
     names = (name + "_" * keyword.iskeyword(name) for name in example.names)
-    sources = list(map(_changed, points.call(row)[0], given, names))
+    sources = list(map(_changed, calls.call(row)[0], given, names))
     if len(line := f"args = ({', '.join(sources)}{',' * (len(sources) == 1)})") <= 96:
         return line
     return "args = (\n" + "".join(f"    {source},\n" for source in sources) + ")"

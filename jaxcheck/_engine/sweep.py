@@ -1,40 +1,35 @@
-"""Taking any number of points through the screen, and the few that it leaves through a check."""
+"""Taking any number of points through a check: in batches where that can be done, else in turn."""
 
-import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from jaxcheck._engine.orders import Composition, Compositions
+from jaxcheck._engine.outcomes import Outcomes
 from jaxcheck._errors import UsageError, one_line
 from jaxcheck._evaluate import devices, progress
-from jaxcheck._evaluate.points import Points
-from jaxcheck._evaluate.program import Indices, ReplayError
+from jaxcheck._evaluate.compiling import PointError, ReplayError
 from jaxcheck._evaluate.session import environment
-from jaxcheck._evaluate.traced import TracedProgram
-from jaxcheck._evaluate.vmapped import PointError, Stack, StackedProgram
+from jaxcheck._evaluate.vmapped import VmappedProgram
+from jaxcheck._inputs.arguments import Arguments, Points
+from jaxcheck._inputs.batch import Calls
 from jaxcheck._inputs.options import Options
-from jaxcheck._inputs.trees import Floats, Leaf
 from jaxcheck._jaxpr import structure
-from jaxcheck._numerics.arrays import largest, peak
-from jaxcheck._report import LeafReport, Report, rank
+from jaxcheck._numerics.arrays import Indices, peak
+from jaxcheck._numerics.decide import Rank, is_ok
+from jaxcheck._report import VERDICTS, Report
 from jaxcheck._sweep_report import Sweep
-from jaxcheck._verify import cotangents
-from jaxcheck._verify.problem import Site
-from jaxcheck._verify.ranks import VERDICTS, Rank, is_ok
-from jaxcheck._verify.run import UNDEFINED
-from jaxcheck._verify.screen import Outcomes, reach, screen
+from jaxcheck._verify import cotangents, plan
+from jaxcheck._verify.run import examine
 
-# The host holds some dozens of numbers for each coordinate of a stack, and progress shows
-# between stacks.
-COORDINATES_PER_STACK, STACK_SECONDS = 2**18, 5.0
-# A point that takes this long fills the device alone, with kernels that a stack cannot use.
+# A point that takes this long fills the device alone, with kernels that a batch cannot use.
 LONG_POINT_SECONDS = 0.25
-# A stack that raises is halved to find the points at fault, at most this many times.
+# A batch that raises is halved to find the points at fault, at most this many times.
 MOST_SPLITS = 64
 MOST_CONFIRMATIONS = 3
+Result = TypeVar("Result")
 
 
 class Sweeper:
@@ -45,32 +40,33 @@ class Sweeper:
 
     def __init__(self, f: Callable[..., Any], compositions: Compositions, options: Options) -> None:
         self._f, self._compositions, self._options = f, compositions, options
-        self._programs: dict[Composition, StackedProgram] = {}
+        self._programs: dict[Composition, VmappedProgram] = {}
         self._notes: list[str] = []
         self._raised: list[Exception] = []
         self._splits = 0
 
-    def outcomes(self, points: Points, *, made_up: bool = False) -> Outcomes:
+    def outcomes(self, calls: Calls, *, made_up: bool = False) -> Outcomes:
         """Judge every point. At those that we made up, `f` may well raise."""
-        outcomes = Outcomes.unsettled(len(points), len(points.values))
+        outcomes = Outcomes.unsettled(len(calls), len(calls.example.leaves))
         self._raised, self._splits = [], 0
-        if programs := self._stacked(points):
+        self._notes += calls.example.notes
+        if programs := self._vmapped(calls):
             size = min(program.count for program in programs.values())
-            with progress.counting(len(points), "points") as advance:
-                for rows in np.split(np.arange(len(points)), range(size, len(points), size)):
-                    outcomes[rows] = self._screen(programs, points, rows)
+            with progress.counting(len(calls), "points") as advance:
+                for rows in np.split(np.arange(len(calls)), range(size, len(calls), size)):
+                    outcomes[rows] = self._batch(programs, calls.points[rows])
                     advance(len(rows))
-        self._confirm(points, outcomes)
-        unsettled = np.flatnonzero(outcomes.ranks.min(1) == Rank.UNSETTLED)
+        self._confirm(calls, outcomes)
+        unsettled = np.flatnonzero(~outcomes.is_settled)
         with progress.counting(len(unsettled), "points") as advance:
             for row in unsettled:
-                self.settle(points, row, outcomes)
+                self.settle(calls, row, outcomes)
                 advance(1)
-        if len(self._raised) == len(points) and not made_up:
+        if len(self._raised) == len(calls) and not made_up:
             raise self._raised[0]
         return outcomes
 
-    def result(self, points: Points, outcomes: Outcomes, worst: int | None = None) -> Sweep:
+    def result(self, calls: Calls, outcomes: Outcomes, worst: int | None = None) -> Sweep:
         ranks, errors = outcomes.ranks.min(1), np.fmax.reduce(outcomes.errors, axis=1)
         if worst is None:
             worst = int(np.lexsort((-np.nan_to_num(errors), ranks))[0])
@@ -78,9 +74,14 @@ class Sweeper:
 
         def explain(row: int) -> Report:
             with jax.enable_x64(x64), jax.default_device(device), environment(self._options):
-                return self._report(points, row, explain=True)
+                report = self._alone(calls, row, self._compositions.check)
+            if isinstance(report, Report):
+                return report
+            return Report(
+                (), notes=(f"At this point f raised {one_line(report)}",), seed=self._options.seed
+            )
 
-        verdicts, args = tuple(VERDICTS[n] for n in ranks.tolist()), tuple(points.call(worst)[0])
+        verdicts, args = tuple(VERDICTS[n] for n in ranks.tolist()), tuple(calls.call(worst)[0])
         return Sweep(verdicts, errors, args, tuple(self.notes), self._options.seed, worst, explain)
 
     @property
@@ -89,122 +90,99 @@ class Sweeper:
         notes += [note for program in self._programs.values() for note in program.notes]
         return list(dict.fromkeys(notes))
 
-    def _stacked(self, points: Points) -> dict[Composition, StackedProgram] | None:
+    def settle(self, calls: Calls, row: Any, outcomes: Outcomes) -> None:
+        """Replace what is known of one point by the result of checking it alone."""
+
+        def check(arguments: Arguments) -> Outcomes:
+            found = Outcomes.unsettled(1, len(arguments.leaves))
+            for composition, examination, _ in self._compositions.examine(arguments):
+                found = found.including(examination, len(composition))
+            return found
+
+        found = self._alone(calls, int(row), check)
+        if isinstance(found, Exception):
+            if not self._raised:
+                self._notes.append(f"At some points f raised {one_line(found)}")
+            self._raised.append(found)
+            found = Outcomes.unsettled(1, len(calls.example.leaves))
+            found.ranks[:], found.is_defined[:], found.is_settled[:] = (
+                Rank.INCONCLUSIVE,
+                False,
+                True,
+            )
+        outcomes[[row]] = found
+
+    def _alone(
+        self, calls: Calls, row: int, job: Callable[[Arguments], Result]
+    ) -> Result | Exception:
+        """The result at one point, or the user's error there, which must not spoil the others."""
+        arguments = calls.example.like(self._f, *calls.call(row))
+        try:
+            return job(arguments)
+        except UsageError:
+            raise
+        except Exception as error:
+            if not self._compositions.raises(arguments):
+                raise
+            return error
+
+    def _vmapped(self, calls: Calls) -> dict[Composition, VmappedProgram] | None:
         """A program for each derivative under test, or None if points must go one at a time."""
         programs = {}
-        for composition, program in self._compositions.programs(points.example):
-            if isinstance(program, str):
-                reason = program
-            elif program.trace.holds_fixed and any(points.mapped):
+        for composition, single in self._compositions.programs(calls.example):
+            if isinstance(single, str):
+                reason = single
+            elif single.trace.holds_fixed and any(calls.points.mapped):
                 reason = "f can be traced only for fixed values of an array that is swept"
-            elif program.is_large or self._seconds(program, points) > LONG_POINT_SECONDS:
+            elif (
+                single.is_large
+                or plan.seconds_per_point(single, self._options) > LONG_POINT_SECONDS
+            ):
                 reason = "Each point fills the device by itself"
             else:
-                programs[composition] = self._program(composition, program, points)
+                known = self._programs.get(composition)
+                if known is None or known.single is not single:
+                    known = VmappedProgram(
+                        single, plan.batch_size(single, self._options, len(calls))
+                    )
+                programs[composition] = self._programs[composition] = known
                 continue
             self._notes.append(f"{reason}, so the points were checked in turn.")
             return None
         return programs
 
-    def _seconds(self, program: TracedProgram, points: Points) -> float:
-        """A rough time for one point."""
-        site = Site(program, points.example.point(), [], self._options)
-        return sum(site.evaluations) * program.batches.seconds / program.batches.speedup
-
-    def _program(
-        self, composition: Composition, single: TracedProgram, points: Points
-    ) -> StackedProgram:
-        known = self._programs.get(composition)
-        if known is None or known.single is not single:
-            by_memory = COORDINATES_PER_STACK / sum(x.shape[1] for x in points.values)
-            most = max(1, min(by_memory, STACK_SECONDS / self._seconds(single, points)))
-            count = math.ceil(len(points) / math.ceil(len(points) / most))
-            known = self._programs[composition] = StackedProgram(single, points.mapped, count)
-        return known
-
-    def _screen(
-        self, programs: dict[Composition, StackedProgram], points: Points, rows: Indices
-    ) -> Outcomes:
+    def _batch(self, programs: dict[Composition, VmappedProgram], points: Points) -> Outcomes:
+        outcomes = Outcomes.unsettled(len(points), len(points.values))
+        sound: dict[Composition, Indices] = {(): np.arange(len(points))}
         try:
-            return self._screen_all(programs, points, rows)
+            for composition, program in programs.items():
+                # Beyond a wrong derivative there is nothing to learn.
+                sound[composition] = rows = sound[composition[:-1]]
+                if rows.size:
+                    options = self._compositions.options_for(composition)
+                    found = examine(cotangents.problem_for(program, points[rows], options))
+                    outcomes[rows] = outcomes[rows].including(found, len(composition))
+                    sound[composition] = rows[is_ok(found.ranks.min(1))]
         except ReplayError as error:
-            outcomes = Outcomes.unsettled(len(rows), len(points.values))
+            outcomes.is_settled[:] = False
             self._splits += 1
             if not isinstance(error, PointError) or self._splits > MOST_SPLITS:
                 self._notes.append(f"A batch failed ({error}), so its points were checked in turn.")
-            elif len(rows) > 1:
-                for half in np.array_split(np.arange(len(rows)), 2):
-                    outcomes[half] = self._screen(programs, points, rows[half])
-            return outcomes
+            elif len(points) > 1:
+                for half in np.array_split(np.arange(len(points)), 2):
+                    outcomes[half] = self._batch(programs, points[half])
+        return outcomes
 
-    def _screen_all(
-        self, programs: dict[Composition, StackedProgram], points: Points, rows: Indices
-    ) -> Outcomes:
-        """Each leaf's gravest result. Beyond a wrong derivative there is nothing to learn."""
-        merged = Outcomes.unsettled(len(rows), len(points.values))
-        merged.ranks[:] = Rank.PASS
-        sound: dict[Composition, Indices] = {(): np.arange(len(rows))}
-        for composition, program in programs.items():
-            sound[composition] = wanted = sound[composition[:-1]]
-            if not wanted.size:
-                continue
-            options = self._compositions.options_for(composition)
-            stack = Stack(program, points.stacked(rows[wanted]), [], options)
-            found, known = screen(cotangents.weighted(stack)), merged[wanted]
-            merged[wanted] = Outcomes(
-                np.minimum(known.ranks, found.ranks),
-                np.fmax(known.gaps, found.gaps),
-                np.fmax(known.errors, found.errors),
-                known.overflows | found.overflows,
-                known.is_defined & (found.is_defined | (len(composition) > 1)),
-                known.is_unusual | found.is_unusual,
-            )
-            sound[composition] = wanted[is_ok(found.ranks.min(1))]
-        return merged
+    def _confirm(self, calls: Calls, outcomes: Outcomes) -> None:
+        """Check alone the failures that may be the compiler's, or vmap's own rounding.
 
-    def _confirm(self, points: Points, outcomes: Outcomes) -> None:
-        """Ask a full check about the failures that may be the compiler's, or vmap's own rounding.
-
-        Both treat all points alike, so the first that it confirms speaks for the rest.
+        Both treat all points alike, so the first that is confirmed speaks for the rest.
         """
-        rows = np.flatnonzero(outcomes.is_unusual)
+        rows = np.flatnonzero(outcomes.is_unusual & outcomes.is_settled)
         rows = rows[np.argsort(-peak(outcomes.errors[rows]), kind="stable")]
         for row in rows[:MOST_CONFIRMATIONS]:
-            screened = outcomes.ranks[row].min()
-            self.settle(points, row, outcomes)
-            if outcomes.ranks[row].min() == screened:
+            in_batch = outcomes.ranks[row].min()
+            self.settle(calls, row, outcomes)
+            if outcomes.ranks[row].min() == in_batch:
                 return
-        outcomes.ranks[rows[MOST_CONFIRMATIONS:]] = Rank.UNSETTLED
-
-    def settle(self, points: Points, row: Any, outcomes: Outcomes) -> None:
-        """Replace what is known of one point by the result of a full check."""
-        report, count = self._report(points, int(row), explain=False), len(points.values)
-        outcomes.ranks[row] = rank(report.verdict)
-        outcomes.is_defined[row] = bool(report.leaves)
-        if leaves := report.leaves[:count]:
-            others = min((rank(leaf.verdict) for leaf in report.leaves[count:]), default=Rank.PASS)
-            outcomes.ranks[row] = [min(rank(leaf.verdict), others) for leaf in leaves]
-            outcomes.gaps[row] = list(
-                map(_gap, leaves, points.example.leaves, points.stacked(row).values)
-            )
-            outcomes.errors[row] = [leaf.max_rel_error for leaf in leaves]
-            outcomes.is_defined[row] = not leaves[0].explanation.startswith(UNDEFINED)
-
-    def _report(self, points: Points, row: int, *, explain: bool) -> Report:
-        arguments = points.example.like(self._f, *points.call(row))
-        try:
-            return self._compositions.check(arguments, explain=explain)
-        except UsageError:
-            raise
-        except Exception as error:  # One bad point must not spoil the others.
-            self._raised.append(error)
-            note = f"f raised {one_line(error)}"
-            if len(self._raised) == 1:
-                self._notes.append(f"At some points {note}")
-            return Report((), notes=(f"At this point {note}",), seed=self._options.seed)
-
-
-def _gap(found: LeafReport, leaf: Leaf, values: Floats) -> float:
-    if found.analytic is None or found.numeric is None:
-        return found.max_abs_error * largest(reach(values))
-    return largest((found.analytic - found.numeric) * reach(leaf.unflatten(values)))
+        outcomes.is_settled[rows[MOST_CONFIRMATIONS:]] = False

@@ -9,12 +9,13 @@ import jax
 import numpy as np
 
 from jaxcheck._evaluate import devices, progress
-from jaxcheck._evaluate.compiling import compile_guarded
-from jaxcheck._evaluate.kernels import Inputs, Joined, Kernel, Patched, Single, all_values
-from jaxcheck._evaluate.program import Arrays, Moves, OutOfMemory, ReplayError, as_wide
-from jaxcheck._inputs.trees import Floats, Leaf
+from jaxcheck._evaluate.compiling import OutOfMemory, ReplayError, compile_guarded
+from jaxcheck._evaluate.kernels import Incremental, Inputs, Joined, Kernel, Single, all_values
+from jaxcheck._evaluate.program import Moves, as_wide, first
+from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr import analysis, incremental, structure
 from jaxcheck._jaxpr.structure import Jaxpr, Value
+from jaxcheck._numerics.arrays import Arrays, Floats
 
 # A block of lanes should outlast its dispatch and stay in cache.
 BLOCK_SECONDS = 0.004
@@ -29,10 +30,10 @@ LARGE_SECONDS, LARGE_BYTES = 1e-3, 2**20
 
 # A leaf gets a kernel of its own once that saves more time than it costs. With a limit on
 # their number, the time spent compiling does not grow with the number of leaves.
-MOST_PATCHED_LEAVES = 16
+MOST_INCREMENTAL_LEAVES = 16
 SECONDS_PER_BATCHED_COORDINATE = 3e-9
 COMPILE_SECONDS, COMPILE_SECONDS_PER_EQUATION = 0.1, 0.006
-SHARE_LEFT_BY_PATCHES = 0.4
+INCREMENTAL_SHARE = 0.4
 
 IN_TURN = "Perturbations ran one at a time, without vmap."
 SMALLER_BATCHES = "The device ran out of memory, so the batches were made smaller."
@@ -81,18 +82,20 @@ class Batches:
         function = functools.partial(all_values, self.function, self.leaves)
         return compile_guarded(function, self._points * self.seconds)
 
-    def patched_leaves(self, evaluations: Sequence[int]) -> list[int]:
+    def incremental_leaves(self, evaluations: Sequence[int]) -> list[int]:
         """The leaves for which a kernel of their own is most worth compiling."""
         savings = {}
         for n, count in enumerate(evaluations):
             seconds = self._points * count / (self.speedup * self.spread.count)
             if count > FEW_EVALUATIONS and seconds * self.seconds > COMPILE_SECONDS:
                 cost = self._cost_of(1 << n)
-                saved = seconds * (self.seconds - SHARE_LEFT_BY_PATCHES * cost.seconds)
+                saved = seconds * (self.seconds - INCREMENTAL_SHARE * cost.seconds)
                 savings[n] = saved - COMPILE_SECONDS - COMPILE_SECONDS_PER_EQUATION * cost.equations
         best = sorted((n for n in savings if savings[n] > 0), key=lambda n: -savings[n])
         return (
-            best[:MOST_PATCHED_LEAVES] if best and incremental.is_patchable(self.function) else []
+            best[:MOST_INCREMENTAL_LEAVES]
+            if best and incremental.is_patchable(self.function)
+            else []
         )
 
     def kernel(self, leaf: int | None, evaluations: Sequence[int]) -> Kernel:
@@ -103,11 +106,11 @@ class Batches:
             kernel: Kernel
             if leaf is not None:
                 cost = self._cost_of(1 << leaf)
-                seconds = SHARE_LEFT_BY_PATCHES * cost.seconds + 1e-9
+                seconds = INCREMENTAL_SHARE * cost.seconds + 1e-9
                 lanes = self._lanes(seconds, cost.bytes + 8, FEWEST_LANES)
                 blocks = CHUNK_SECONDS * self.speedup / (seconds * lanes)
                 blocks = int(np.clip(blocks, 1, MOST_BLOCKS))
-                kernel = Patched(*common, lanes, blocks, leaf=leaf, all_values=self._all_values)
+                kernel = Incremental(*common, lanes, blocks, leaf=leaf, all_values=self._all_values)
             elif self.is_large:
                 kernel = Single(*common, needs_lanes=self.needs_lanes)
             else:
@@ -159,23 +162,23 @@ class BatchedProbe:
         evaluations: Sequence[int],
     ) -> None:
         self._batches, self._evaluations = batches, evaluations
-        self._inputs = Inputs(batches.spread, held, values, cotangent)
-        self._patched = batches.patched_leaves(evaluations)
+        self._inputs = Inputs(batches.spread, held, [x[0] for x in values], first(cotangent))
+        self._incremental = batches.incremental_leaves(evaluations)
         self.bases: Arrays = []
 
     def changes(
         self, leaf: int, direction: Floats | None, moves: Moves, *, plainly: bool = False
     ) -> tuple[Floats, Floats]:
-        if plainly or direction is not None or leaf not in self._patched:
-            return self._run(None, leaf, direction, moves)
-        starts, stops, steps = moves
+        _, starts, stops, steps = moves
+        if plainly or direction is not None or leaf not in self._incremental:
+            return self._run(None, leaf, direction, moves[1:])
         is_first = np.diff(starts, prepend=-1) != 0
         if 2 * is_first.sum() >= len(steps):
-            return self._run(leaf, leaf, None, moves)
+            return self._run(leaf, leaf, None, moves[1:])
         # A patch may round otherwise than the values that it replaces. One central difference
-        # cancels that, but to a ladder it would look like a jump, so a step of 0 measures it.
+        # cancels that, but a sequence would take it for a jump, so a step of 0 measures it.
         still = starts[is_first], stops[is_first], np.zeros(is_first.sum())
-        joined = [np.concatenate(pair) for pair in zip(moves, still, strict=True)]
+        joined = [np.concatenate(pair) for pair in zip(moves[1:], still, strict=True)]
         changes, sizes = self._run(leaf, leaf, None, joined)
         offsets = changes[len(steps) :][np.cumsum(is_first) - 1]
         return changes[: len(steps)] - offsets, sizes[: len(steps)]
@@ -206,7 +209,7 @@ class BatchedProbe:
         # Dealt out in turn, so that the devices share a short chunk evenly.
         padded = np.arange(shares * kernel.blocks * kernel.lanes).reshape(-1, shares).T.ravel()
         change, size, bases = run(tuple(np.pad(x, (0, padded.size - count))[padded] for x in moves))
-        self.bases = self.bases or as_wide([devices.to_host(y)[0] for y in bases])
+        self.bases = self.bases or as_wide([to_host(y)[:1] for y in bases])
         progress.advance(count)
-        results = np.stack([devices.to_host(change), devices.to_host(size)])
+        results = np.stack([to_host(change), to_host(size)])
         return results.reshape(2, shares, -1).transpose(0, 2, 1).reshape(2, -1)[:, :count]

@@ -6,11 +6,21 @@ from typing import Any
 import jax
 
 from jaxcheck._errors import one_line
-from jaxcheck._evaluate import devices
-from jaxcheck._evaluate.program import OutOfMemory, ReplayError
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr import compat
 
 WORTH_OPTIMISING_SECONDS = 0.01
+
+
+class ReplayError(Exception):
+    """A traced function could not be compiled or run, so it must be evaluated eagerly."""
+
+
+class OutOfMemory(ReplayError):
+    """The same, for want of memory, so that a smaller batch may succeed."""
+
+
+class PointError(ReplayError):
+    """A batch was traced but raised when it ran, perhaps for just one of its points."""
 
 
 def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -20,7 +30,7 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return jax.block_until_ready(function(*args))
         except Exception as error:
-            kind = OutOfMemory if devices.is_out_of_memory(error) else ReplayError
+            kind = OutOfMemory if compat.is_out_of_memory(error) else ReplayError
             raise kind(one_line(error)) from error
 
     return run
@@ -28,7 +38,7 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def compile_guarded(function: Callable[..., Any], seconds: float) -> Callable[..., Any]:
     """Compile safely a function that is expected to run for `seconds` in all."""
-    options = structure.safe_compiler_options()
+    options = compat.safe_compiler_options()
     if seconds < WORTH_OPTIMISING_SECONDS:
-        options = options | structure.quick_compiler_options()
+        options = options | compat.quick_compiler_options()
     return guarded(jax.jit(function, compiler_options=options))

@@ -14,6 +14,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
+from jaxcheck._inputs.trees import to_host
 from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.structure import Value
 
@@ -148,20 +149,6 @@ def default_matmul_dtype() -> np.dtype[Any]:
     platform = (current().native or structure.current_device()).platform
     # TF32, on a GPU, has the ten bits of float16.
     return np.dtype({"cpu": "float32", "tpu": "bfloat16"}.get(platform, "float16"))
-
-
-def to_host(array: Any, dtype: Any = None) -> NDArray[Any]:
-    """An array as NumPy's, even if other processes hold parts of it. It may be read-only."""
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        array = multihost_utils.process_allgather(array, tiled=True)
-    return np.asarray(array, dtype)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    words = str(error).partition("\n")[0].lower()
-    return (
-        isinstance(error, MemoryError) or "resource_exhausted" in words or "out of memory" in words
-    )
 
 
 def _default(device: Any) -> contextlib.AbstractContextManager[Any]:

@@ -13,22 +13,23 @@ import numpy as np
 from jaxcheck._evaluate import devices, progress
 from jaxcheck._evaluate.derivative import Derivative
 from jaxcheck._evaluate.program import (
-    FLOAT64,
-    Arrays,
     Moves,
-    Precision,
     Probe,
     Program,
     Pullback,
+    Variant,
     as_wide,
-    coarsest,
-    weighted_size,
-    weighted_sum,
+    first,
+    weighted_sizes,
+    weighted_sums,
 )
-from jaxcheck._inputs.arguments import Point
+from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.call import FlatCall
-from jaxcheck._inputs.trees import Floats
+from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.paths import LeafPath
+from jaxcheck._jaxpr.structure import FLOAT64, coarsest
+from jaxcheck._numerics.arrays import Arrays, Floats
 
 SECONDS_PER_CALL = 1e-3
 SECONDS_PER_COORDINATE = 2e-8
@@ -43,7 +44,7 @@ class EagerProgram(Program):
     it gives the same outputs: random draws, for one, change with the dtype.
     """
 
-    def __init__(self, call: FlatCall, derivative: Derivative, point: Point, reason: str) -> None:
+    def __init__(self, call: FlatCall, derivative: Derivative, point: Points, reason: str) -> None:
         self._call = call
         self.derivative = derivative
         self._reason = reason
@@ -53,56 +54,60 @@ class EagerProgram(Program):
         checked, fixed = self._inputs(point)
         derivative.rehearse(lambda *arrays: call.describe(arrays, fixed), checked)
         self.outputs = call.outputs
-        native = coarsest(leaf.dtype for leaf in (*self.leaves, *self.outputs))
-        self.precision = Precision(native, native, native, (native,) * len(self.leaves))
-        self._narrow: EagerProgram | None = None
+        # Nothing is known of the way from a leaf to the outputs, nor of what it shares with others.
+        dtype = self._dtype = coarsest(leaf.dtype for leaf in (*self.leaves, *self.outputs))
+        self.paths = []
+        for leaf in self.leaves:
+            own = coarsest(x.dtype for x in (leaf, *self.outputs))
+            outputs = frozenset(range(len(self.outputs)))
+            self.paths.append(LeafPath(own, dtype, outputs, reference=dtype, formula=dtype))
+        self.narrow: EagerProgram | None = None
 
     @property
-    def notes(self) -> list[str]:  # type: ignore[override]
-        dtype = self.precision.reference[0]
-        return [f"{self._reason}, so it ran eagerly in {dtype}, one perturbation at a time."]
+    def notes(self) -> list[str]:
+        how = f"so it ran eagerly in {self.paths[0].reference}, one perturbation at a time."
+        return [*self._call.notes, f"{self._reason}, {how}"]
 
-    def widened(self, point: Point) -> "EagerProgram":
+    def widened(self, point: Points) -> "EagerProgram":
         """The program rerun in float64, if that is the same function; else this one."""
-        if self.precision.native == FLOAT64:
+        if self._dtype == FLOAT64:
             return self
         wide = copy.copy(self)
-        wide._is_wide, wide._narrow = True, self
-        wide.precision = dataclasses.replace(
-            self.precision, formula=FLOAT64, reference=(FLOAT64,) * len(self.leaves)
-        )
+        wide._is_wide, wide.narrow = True, self
+        wide.paths = [
+            dataclasses.replace(x, reference=FLOAT64, formula=FLOAT64) for x in self.paths
+        ]
         expected = self.evaluate(point)
         try:
             outputs = wide.evaluate(point)
-            wide.wide(point, [np.ones_like(y) for y in expected])
+            wide.wide(point, [np.ones_like(y) for y in expected], Variant())
         except Exception:
             return self
-        roundings = SAME_FUNCTION_ROUNDINGS * structure.epsilon(self.precision.native)
+        roundings = SAME_FUNCTION_ROUNDINGS * structure.epsilon(self._dtype)
         tolerance = min(roundings, SAME_FUNCTION_LIMIT)
         pairs = zip(outputs, expected, strict=True)
         is_same = all(np.abs(y - z).max() <= tolerance * np.abs(z).max() for y, z in pairs)
         return wide if is_same else self
 
-    def native(self, point: Point, cotangent: Arrays) -> Pullback:
-        return (
-            self._narrow.native(point, cotangent) if self._narrow else self.wide(point, cotangent)
-        )
+    def native(self, points: Points, cotangent: Arrays) -> Pullback:
+        return (self.narrow or self).wide(points, cotangent, Variant())
 
-    def wide(self, point: Point, cotangent: Arrays) -> Pullback:
+    def wide(self, points: Points, cotangent: Arrays, variant: Variant) -> Pullback:
         with self._setting():
-            outputs, gradients = self._pull_back(*self._inputs(point), cotangent)
-            pairs = zip(self.leaves, gradients, strict=True)
-            return Pullback(as_wide(outputs), [x.flatten_gradient(np.asarray(g)) for x, g in pairs])
+            outputs, gradients = self._pull_back(*self._inputs(points), first(cotangent))
+            gradients = [np.asarray(gradient)[None] for gradient in gradients]
+            outputs = [y[None] for y in as_wide(outputs)]
+            return Pullback(outputs, list(map(Leaf.flatten_gradient, self.leaves, gradients)))
 
-    def probe(self, point: Point, cotangent: Arrays, evaluations: Sequence[int]) -> Probe:
-        return EagerProbe(self.evaluate, point, cotangent)
+    def probe(
+        self, points: Points, cotangent: Arrays, variant: Variant, evaluations: Sequence[int]
+    ) -> Probe:
+        return EagerProbe(self.evaluate, points, cotangent)
 
-    def more_cautious(self) -> Program | None:
-        return self._narrow
-
-    def evaluate(self, point: Point) -> Arrays:
+    def evaluate(self, point: Points) -> Arrays:
         with self._setting():
-            return as_wide([item.value for item in self._call.items(*self._inputs(point))])
+            items = self._call.items(*self._inputs(point))
+            return [y[None] for y in as_wide([item.value for item in items])]
 
     def _pull_back(
         self, checked: list[Any], fixed: list[Any], cotangent: Arrays
@@ -118,13 +123,13 @@ class EagerProgram(Program):
         results = self.derivative.pull_back(function, self._call, checked, fixed, weights)
         return results[: len(weights)], results[len(weights) :]
 
-    def _inputs(self, point: Point) -> tuple[list[Any], list[Any]]:
+    def _inputs(self, point: Points) -> tuple[list[Any], list[Any]]:
         """Fresh copies, since the function may donate its arguments or write into them."""
         arguments = self._call.arguments
         originals = arguments.originals(arguments.checked)
         checked = [
             self._like(original, leaf.unflatten(x) if self._is_wide else leaf.cast(x))
-            for original, leaf, x in zip(originals, self.leaves, point.values, strict=True)
+            for original, leaf, x in zip(originals, self.leaves, first(point.values), strict=True)
         ]
         fixed = [x.copy() for x in point.fixed]
         if self._is_wide:
@@ -150,7 +155,7 @@ class EagerProbe:
     """A `Probe` that calls a function in a loop."""
 
     def __init__(
-        self, evaluate: Callable[[Point], Arrays], point: Point, cotangent: Arrays
+        self, evaluate: Callable[[Points], Arrays], point: Points, cotangent: Arrays
     ) -> None:
         self._evaluate = evaluate
         self._point = point
@@ -160,20 +165,22 @@ class EagerProbe:
     def changes(
         self, leaf: int, direction: Floats | None, moves: Moves, *, plainly: bool = False
     ) -> tuple[Floats, Floats]:
-        starts, stops, steps = moves
+        _, starts, stops, steps = moves
         changes, sizes = np.full(len(steps), np.nan), np.zeros(len(steps))
         values = list(self._point.values)
         for n, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
             values[leaf] = self._point.values[leaf].copy()
-            values[leaf][start:stop] += step * (1 if direction is None else direction[start:stop])
+            values[leaf][0, start:stop] += step * (
+                1 if direction is None else direction[start:stop]
+            )
             progress.advance(1)
             try:
-                outputs = self._evaluate(Point(tuple(values), self._point.fixed))
+                outputs = self._evaluate(self._point.at(values))
             except Exception:
                 continue  # The step left the function's domain.
             if [y.shape for y in outputs] == [y.shape for y in self.bases]:
                 gaps = [y - base for y, base in zip(outputs, self.bases, strict=True)]
                 moved = [base * (gap != 0) for base, gap in zip(self.bases, gaps, strict=True)]
-                changes[n] = weighted_sum(self._cotangent, gaps)
-                sizes[n] = weighted_size(self._cotangent, moved)
+                changes[n] = weighted_sums(self._cotangent, gaps).sum()
+                sizes[n] = weighted_sizes(self._cotangent, moved).sum()
         return changes, sizes

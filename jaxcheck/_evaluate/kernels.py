@@ -18,13 +18,14 @@ import numpy as np
 
 from jaxcheck._evaluate.compiling import compile_guarded, guarded
 from jaxcheck._evaluate.devices import Spread
-from jaxcheck._evaluate.program import Arrays
-from jaxcheck._inputs.trees import Floats, Leaf
+from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr import incremental
+from jaxcheck._jaxpr.incremental import cut
 from jaxcheck._jaxpr.structure import Jaxpr, Value
 from jaxcheck._jaxpr.widen import run_widened, widened
+from jaxcheck._numerics.arrays import Arrays, Floats
 
-Moves = tuple[Value, Value, Value]  # As on the host, or as traced.
+Chunk = tuple[Value, Value, Value]  # Starts, stops and steps, on the host or traced.
 Results = tuple[Value, Value, list[Value]]
 
 
@@ -77,7 +78,7 @@ class Kernel(abc.ABC):
     @abc.abstractmethod
     def along(
         self, inputs: Inputs, leaf: int, direction: Floats | None
-    ) -> Callable[[Moves], Results]:
+    ) -> Callable[[Chunk], Results]:
         """A function that makes one chunk of moves in a leaf."""
 
     @abc.abstractmethod
@@ -87,12 +88,12 @@ class Kernel(abc.ABC):
     def _compiled(self) -> Callable[..., Results]:
         return compile_guarded(self.spread.each(self._on_device), self.seconds)
 
-    def _over_lanes(self, function: Callable[[Moves], Any], moves: Moves) -> Any:
+    def _over_lanes(self, function: Callable[[Chunk], Any], moves: Chunk) -> Any:
         results = jax.lax.map(function, moves) if self.sequential else jax.vmap(function)(moves)
         # Or XLA would compute the outputs again inside each sum.
         return jax.lax.optimization_barrier(results)
 
-    def _after_the_point(self, moves: Moves) -> Any:
+    def _after_the_point(self, moves: Chunk) -> Any:
         """Cut the moves into blocks that each have the unmoved point in lane 0."""
         blocks = (part.reshape(-1, self.lanes) for part in moves)
         return self.spread.split(tuple(np.pad(part, ((0, 0), (1, 0))) for part in blocks))
@@ -103,7 +104,7 @@ class Joined(Kernel):
 
     def along(
         self, inputs: Inputs, leaf: int, direction: Floats | None
-    ) -> Callable[[Moves], Results]:
+    ) -> Callable[[Chunk], Results]:
         offset = sum(x.size for x in inputs.values[:leaf])
         speeds = np.ones(inputs.joined.size)
         if direction is not None:
@@ -116,7 +117,7 @@ class Joined(Kernel):
     def _on_device(self, common: Any, part: Any) -> Results:
         held, cotangent, origin, speeds = common
 
-        def evaluate(move: Moves) -> list[Value]:
+        def evaluate(move: Chunk) -> list[Value]:
             checked = split(self.leaves, moved(origin, speeds, *move))
             return run_widened(self.function, *held, *checked)
 
@@ -125,15 +126,15 @@ class Joined(Kernel):
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Patched(Kernel):
-    """Moves single coordinates of one leaf, and computes only what each can reach."""
+class Incremental(Kernel):
+    """Chunk single coordinates of one leaf, and computes only what each can reach."""
 
     leaf: int
     all_values: Callable[..., list[Value]]
 
     def along(
         self, inputs: Inputs, leaf: int, direction: Floats | None
-    ) -> Callable[[Moves], Results]:
+    ) -> Callable[[Chunk], Results]:
         held, cotangent = inputs.constants
         if not inputs.intermediates:
             inputs.intermediates.extend(self.all_values(held, inputs.separate))
@@ -144,7 +145,7 @@ class Patched(Kernel):
         held, cotangent, flats, intermediates = common
         inputs, position = _arguments(self.leaves, held, flats), len(held) + self.leaf
 
-        def evaluate(move: Moves) -> list[tuple[Value, Value, Value | None]]:
+        def evaluate(move: Chunk) -> list[tuple[Value, Value, Value | None]]:
             start, _, step = move
             if self.leaves[self.leaf].is_complex:
                 start, step = start // 2, step * jnp.where(start % 2, 1j, 1)
@@ -152,9 +153,9 @@ class Patched(Kernel):
             outputs = incremental.rerun(self.function, inputs, intermediates, position, change)
             return [
                 (
-                    incremental.cut(w, y.index),
+                    cut(w, y.index),
                     y.part,
-                    incremental.cut(y.base, y.index) if y.index else None,
+                    cut(y.base, y.index) if y.index else None,
                 )
                 for w, y in zip(cotangent, outputs, strict=True)
             ]
@@ -173,7 +174,7 @@ class Patched(Kernel):
 
 
 def all_values(function: Jaxpr, leaves: list[Leaf], held: list[Value], flats: list[Value]) -> Any:
-    """What every `Patched` kernel of a function starts from."""
+    """What every `Incremental` kernel of a function starts from."""
     return incremental.all_values(function, _arguments(leaves, held, flats))
 
 
@@ -201,7 +202,7 @@ class Single(Kernel):
 
     def along(
         self, inputs: Inputs, leaf: int, direction: Floats | None
-    ) -> Callable[[Moves], Results]:
+    ) -> Callable[[Chunk], Results]:
         origins, bases = inputs.repeated, inputs.outputs
         if not bases:
             zeros = [self.spread.repeated(np.zeros_like(weights)) for weights in inputs.cotangent]
@@ -210,7 +211,7 @@ class Single(Kernel):
         flats = list(origins)
         flats[leaf] = jnp.copy(origins[leaf])
 
-        def run(moves: Moves) -> Results:
+        def run(moves: Chunk) -> Results:
             flats[leaf] = self._move(flats[leaf], speeds, (origins[leaf], self.spread.split(moves)))
             change, size, _ = self._compiled(inputs.constants, (flats, origins, bases))
             return change, size, bases

@@ -1,84 +1,94 @@
-"""What the engine needs from a function, however it is evaluated."""
+"""What the engine needs from a function, however it is evaluated.
+
+Points, cotangents, outputs and gradients always have a first axis over the points.
+"""
 
 import abc
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol, TypeAlias
+import enum
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxcheck._evaluate.derivative import Derivative
-from jaxcheck._evaluate.devices import to_host
-from jaxcheck._inputs.arguments import Point
-from jaxcheck._inputs.trees import Floats, Leaf
-from jaxcheck._jaxpr.structure import epsilon
-from jaxcheck._numerics.arrays import PerPoint
-
-Arrays: TypeAlias = list[NDArray[Any]]
-Indices: TypeAlias = NDArray[np.int64]
-# The starts, the stops and the steps.
-Moves: TypeAlias = tuple[Indices, Indices, Floats]
-FLOAT64 = np.dtype(np.float64)
+from jaxcheck._inputs.arguments import Points
+from jaxcheck._inputs.trees import Leaf, to_host
+from jaxcheck._jaxpr import literals
+from jaxcheck._jaxpr.disturb import Controls
+from jaxcheck._jaxpr.paths import LeafPath
+from jaxcheck._jaxpr.source import Place
+from jaxcheck._numerics.arrays import Arrays, Flags, Floats, Indices
 
 
-class ReplayError(Exception):
-    """A traced function could not be compiled or run, so it must be evaluated eagerly."""
+class Branches(enum.Enum):
+    """Who decides each comparison, maximum or loop test while the point is moved."""
 
-
-class OutOfMemory(ReplayError):
-    """The same, for want of memory, so that a smaller batch may succeed."""
+    LIVE = "the moved point"
+    NATIVE = "the user's own run at the point"
+    WIDE = "the float64 run at the point"
 
 
 @dataclasses.dataclass(frozen=True)
-class Precision:
-    """The coarsest dtype that limits each of the three gradients.
+class Variant:
+    """A way to run the widened function.
 
     Attributes:
-        native: Of the gradient as the user computes it.
-        formula: Of operations in the gradient that could not be widened.
-        literals: Of rounded constants that the function and its gradient do not share.
-        reference: For each leaf, of operations in the function that could not be widened.
-        rule_literals: Of rounded constants in functions that have a custom rule.
-        has_series: Whether values come from series that are only as exact as `native`.
-        iterative: Leaves whose effect is only as exact as a solver's stopping test.
-        matmuls: Of float32 matmuls, which a GPU or TPU rounds further unless told not to.
+        frozen: The calls of `stop_gradient` whose values stay as they are at the point.
+        sequential: Whether to do without `vmap`.
+        controls: What can be changed without compiling again.
     """
 
-    native: np.dtype[Any]
-    formula: np.dtype[Any]
-    literals: np.dtype[Any]
-    reference: tuple[np.dtype[Any], ...]
-    rule_literals: np.dtype[Any] = FLOAT64
-    has_series: bool = False
-    iterative: frozenset[int] = frozenset()
-    matmuls: np.dtype[Any] = FLOAT64
+    branches: Branches = Branches.LIVE
+    frozen: frozenset[Place] = frozenset()
+    sequential: bool = False
+    controls: Controls = dataclasses.field(default_factory=Controls)
+
+    def having(self, **changes: Any) -> "Variant":
+        """A copy with other fields, or other controls."""
+        controls = {name: changes.pop(name) for name in Controls._fields if name in changes}
+        return dataclasses.replace(self, controls=self.controls._replace(**controls), **changes)
 
     @property
-    def native_unit(self) -> float:
-        """The largest relative error of one operation in the user's own run."""
-        return max(epsilon(self.native), epsilon(self.matmuls))
+    def compiled(self) -> "Variant":
+        """The part that needs a compilation of its own."""
+        return dataclasses.replace(self, controls=Controls())
 
-
-def coarsest(dtypes: Any) -> np.dtype[Any]:
-    """The real dtype with the least precision among these; float64 if there are none."""
-    dtype = np.dtype(max([FLOAT64, *dtypes], key=epsilon))
-    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+    @property
+    def of_gradient(self) -> "Variant":
+        """The part that bears on the gradient, which is taken at the point itself."""
+        controls = self.controls._replace(rounds=Controls().rounds, ties=0.0)
+        if self.branches == Branches.NATIVE:
+            return Variant(self.branches, self.frozen, controls=controls)
+        return Variant(controls=controls)
 
 
 @dataclasses.dataclass(frozen=True)
 class Pullback:
-    """The outputs at a point, and the gradient of their weighted sum as flat coordinates."""
+    """The outputs, and the gradient of their weighted sum as flat coordinates."""
 
     outputs: Arrays
     gradients: list[Floats]
 
+    def __getitem__(self, rows: Any) -> "Pullback":
+        return Pullback([y[rows] for y in self.outputs], [g[rows] for g in self.gradients])
+
+
+class Moves(NamedTuple):
+    """Each moves the coordinates `start:stop` of a leaf, at one of the points, by one step."""
+
+    points: Indices
+    starts: Indices
+    stops: Indices
+    steps: Floats
+
 
 class Probe(Protocol):
-    """Evaluates the function around one point.
+    """Evaluates the function around the points.
 
     Attributes:
-        bases: The outputs at the point itself, once a plain run has given them.
+        bases: The outputs at the points themselves, once a plain run at each has given them.
     """
 
     bases: Arrays
@@ -86,7 +96,7 @@ class Probe(Protocol):
     def changes(
         self, leaf: int, direction: Floats | None, moves: Moves, *, plainly: bool = False
     ) -> tuple[Floats, Floats]:
-        """Move the coordinates `start:stop` of a leaf by `step * direction`, once for each move.
+        """Move a leaf by `step * direction`, once for each move. Moves are sorted by point.
 
         Args:
             plainly: Whether to run the whole function, with no shortcut.
@@ -98,71 +108,81 @@ class Probe(Protocol):
 
 
 class Program(abc.ABC):
-    """A function and its gradient, ready to be evaluated at any point.
+    """A function and its gradient, ready to be evaluated.
 
     Attributes:
+        paths: What lies on the way of each leaf.
         seconds: A rough, repeatable estimate of the time of one evaluation.
         is_large: Whether one evaluation is enough to keep the device busy.
-        is_elementwise: Whether each element of a leaf is known to move one element of an output.
-        unused: Leaves on which no output can depend.
-        rule_free: Leaves whose gradient is known to come from JAX's own rules alone.
+        constants: The rounded constants that the function and its gradient may not share.
+        stops: The calls of `stop_gradient` that may count as deliberate, each with a bit mask of
+            the leaves that reach it.
     """
 
     derivative: Derivative
     leaves: list[Leaf]
     outputs: list[Leaf]
-    precision: Precision
+    paths: list[LeafPath]
     seconds: float
-    notes: list[str]
     is_traced: bool = False
     is_large: bool = False
-    is_elementwise: bool = False
-    unused: frozenset[int] = frozenset()
-    rule_free: frozenset[int] = frozenset()
+    has_loops: bool = False
+    constants: Sequence[literals.Key] = ()
+    stops: Mapping[Place, int] = types.MappingProxyType({})
+
+    @property
+    @abc.abstractmethod
+    def notes(self) -> list[str]: ...
 
     @abc.abstractmethod
-    def native(self, point: Point, cotangent: Arrays) -> Pullback:
+    def native(self, points: Points, cotangent: Arrays) -> Pullback:
         """The gradient that the user would train with."""
 
     @abc.abstractmethod
-    def wide(self, point: Point, cotangent: Arrays) -> Pullback:
+    def wide(self, points: Points, cotangent: Arrays, variant: Variant) -> Pullback:
         """The same formula, with as little rounding as possible."""
 
     @abc.abstractmethod
-    def probe(self, point: Point, cotangent: Arrays, evaluations: Sequence[int]) -> Probe:
+    def probe(
+        self, points: Points, cotangent: Arrays, variant: Variant, evaluations: Sequence[int]
+    ) -> Probe:
         """Prepare for about this many evaluations in each leaf."""
 
-    def plain(self, point: Point, cotangent: Arrays) -> Pullback:
-        """The native gradient, with as little help from the compiler as possible."""
-        return self.native(point, cotangent)
+    def plain(self, points: Points, cotangent: Arrays) -> Pullback | None:
+        """The native gradient without the compiler, if that is another run and can be had."""
+        return None
 
-    def compiled_alone(self, point: Point) -> Arrays | None:
+    def compiled_alone(self, points: Points) -> Arrays | None:
         """The outputs as `jax.jit(f)` gives them, where there is reason to doubt those."""
         return None
 
-    def dithered_gradients(
-        self, point: Point, cotangent: Arrays, *, constants: bool = True
-    ) -> Iterator[Pullback]:
-        """The wide gradient under other roundings of its results, and perhaps of its constants."""
-        return iter(())
-
-    def dithered_outputs(self, point: Point) -> list[Arrays]:
-        """The wide outputs under several different roundings, if those can be had."""
-        return []
-
-    def more_cautious(self) -> "Program | None":
-        """A slower or blunter way to evaluate the same function, if there is one."""
-        return None
+    def randomly_rounded(self, points: Points, cotangent: Arrays, phase: float) -> Pullback:
+        """The wide run of a traced function, rounded otherwise. With no cotangent, only outputs."""
+        raise NotImplementedError
 
 
-def weighted_sum(cotangent: Arrays, outputs: Arrays, points: tuple[int, ...] = ()) -> PerPoint:
-    """JAX pairs a cotangent with an output without conjugating either."""
-    pairs = zip(cotangent, outputs, strict=True)
-    return sum(np.reshape(c * y, (*points, -1)).sum(-1).real for c, y in pairs)
+def first(arrays: Sequence[Any]) -> Arrays:
+    """Each array at the first point."""
+    return [array[0] for array in arrays]
 
 
-def weighted_size(cotangent: Arrays, outputs: Arrays, points: tuple[int, ...] = ()) -> PerPoint:
-    return weighted_sum(list(map(np.abs, cotangent)), list(map(np.abs, outputs)), points)
+def flattened(outputs: Arrays) -> Arrays:
+    """Arrays shaped like the outputs, as one vector for each point."""
+    return [np.reshape(y, (len(y), -1)) for y in outputs]
+
+
+def all_finite(arrays: Arrays) -> Flags:
+    return np.asarray(np.all([np.isfinite(x).all(-1) for x in flattened(arrays)], axis=0))
+
+
+def weighted_sums(cotangent: Arrays, outputs: Arrays) -> Floats:
+    """A row for each output. JAX pairs a cotangent with an output without conjugating either."""
+    products = flattened([c * y for c, y in zip(cotangent, outputs, strict=True)])
+    return np.array([product.sum(-1).real for product in products])
+
+
+def weighted_sizes(cotangent: Arrays, outputs: Arrays) -> Floats:
+    return weighted_sums(list(map(np.abs, cotangent)), list(map(np.abs, outputs)))
 
 
 def as_wide(arrays: Sequence[Any]) -> Arrays:

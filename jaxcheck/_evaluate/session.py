@@ -9,17 +9,18 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxcheck._errors import UsageError
+from jaxcheck._errors import UsageError, one_line
 from jaxcheck._evaluate import devices, progress, tracing
+from jaxcheck._evaluate.compiled import Compiled
+from jaxcheck._evaluate.compiling import ReplayError
 from jaxcheck._evaluate.derivative import Derivative, Reverse
 from jaxcheck._evaluate.eager import EagerProgram
-from jaxcheck._evaluate.program import Program, ReplayError
+from jaxcheck._evaluate.program import Program
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._inputs.arguments import Arguments, copied
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.options import Options, find_devices
 from jaxcheck._jaxpr.source import Place
-from jaxcheck._verify.run import Examination, examine
 
 PROGRAMS_KEPT = 8
 Result = TypeVar("Result")
@@ -47,7 +48,7 @@ class Session:
 
     Args:
         derivative: The derivative under test; by default, reverse mode.
-        shared: Programs by their text, through which sessions for equal functions compile once.
+        shared: Compiled code by its jaxprs, through which equal functions compile only once.
         freezable: The calls of `stop_gradient` that may count as deliberate; by default, all.
         points: How many points are expected to share the cost of compiling.
     """
@@ -58,12 +59,12 @@ class Session:
         options: Options,
         derivative: Derivative | None = None,
         *,
-        shared: dict[str, TracedProgram] | None = None,
+        shared: dict[str, Compiled] | None = None,
         freezable: Collection[Place] | None = None,
         points: int = 1,
     ) -> None:
         self._f = f
-        self._options = options
+        self.options = options
         self._derivative = derivative or Reverse()
         self._shared = shared
         self._freezable = freezable
@@ -74,7 +75,7 @@ class Session:
 
     def arguments(self, args: Sequence[Any]) -> Arguments:
         build = functools.partial(
-            Arguments, self._f, args, wrt=self._options.wrt, kwargs=self._options.kwargs
+            Arguments, self._f, args, wrt=self.options.wrt, kwargs=self.options.kwargs
         )
         arguments = build()
         checked = arguments.originals(arguments.checked)
@@ -89,11 +90,6 @@ class Session:
             return arguments
         return build(canonical=any(isinstance(item.value, jax.Array) for item in items))
 
-    def examine(self, arguments: Arguments) -> Examination:
-        return self.use(
-            arguments, lambda program: examine(program, arguments.point(), self._options)
-        )
-
     def use(self, arguments: Arguments, job: Callable[[Program], Result]) -> Result:
         """Run a job on the traced program, or on the eager one if that cannot be had or fails."""
         traced = self.traced(arguments)
@@ -101,11 +97,17 @@ class Session:
             try:
                 return job(traced)
             except ReplayError as error:
-                traced = f"The traced function could not be run ({error})"
+                traced = f"jaxcheck could not run its replay of f ({error})"
         # Outside the handler, so that an error from the user's function reaches them alone.
         point = arguments.point()
         eager = EagerProgram(self._call(arguments), self._derivative, point, traced)
-        return job(eager.widened(point) if self._options.widen else eager)
+        return job(eager.widened(point) if self.options.widen else eager)
+
+    def rehearse(self, arguments: Arguments) -> None:
+        """Run the function and its derivative as the user would, so that their own errors show."""
+        point = arguments.point()
+        eager = EagerProgram(self._call(arguments), self._derivative, point, "")
+        eager.native(point, [y.unflatten(np.ones((1, y.coordinates))) for y in eager.outputs])
 
     def traced(self, arguments: Arguments) -> TracedProgram | str:
         if not arguments.canonical:
@@ -126,22 +128,28 @@ class Session:
                 trace = tracing.trace(
                     self._call(arguments), self._derivative, hold_fixed=hold_fixed
                 )
-                return self._program(trace)
             except UsageError:
                 raise
             except Exception as error:
                 reason = f"f cannot be traced ({type(error).__name__})"
+                continue
+            try:
+                return self._program(trace)
+            except Exception as error:
+                return f"jaxcheck could not replay the trace of f ({one_line(error)})"
         return reason
 
     def _program(self, trace: tracing.Trace) -> TracedProgram:
         text = None if self._shared is None else trace.text()
         if self._shared is None or text is None:
-            # A hand-written derivative owes nothing to stop_gradient or to custom rules.
-            freezable = self._freezable if self._derivative.is_autodiff else ()
-            return TracedProgram(trace, self._options, freezable, self._points)
-        if (known := self._shared.get(text)) is None:
-            known = self._shared[text] = TracedProgram(trace, self._options)
-        return known.closing_over(trace.closure)
+            compiled = Compiled(trace, self.options, self._points)
+        elif (known := self._shared.get(text)) is not None:
+            compiled = known
+        else:
+            compiled = self._shared[text] = Compiled(trace, self.options)
+        # A hand-written derivative owes nothing to stop_gradient.
+        freezable = self._freezable if self._derivative.is_autodiff else ()
+        return TracedProgram(compiled, trace.closure, freezable)
 
     def _call(self, arguments: Arguments) -> FlatCall:
-        return FlatCall(self._f, arguments, has_aux=self._options.has_aux)
+        return FlatCall(self._f, arguments, has_aux=self.options.has_aux)

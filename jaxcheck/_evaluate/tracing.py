@@ -2,15 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxcheck._evaluate.derivative import Derivative
-from jaxcheck._evaluate.devices import to_host
-from jaxcheck._inputs.arguments import Point
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr import structure
@@ -28,6 +25,7 @@ class Trace:
         pullback: Maps those and the cotangent to the outputs and the gradients.
         closure: Arrays that the function closes over. As inputs, XLA does not fold them.
         avals: The types of `(*closure, *fixed, *checked)`.
+        notes: On the arrays that could not be reached.
         holds_fixed: Whether the fixed arrays were built in, so that others need a new trace.
     """
 
@@ -39,23 +37,17 @@ class Trace:
     avals: list[Any]
     holds_fixed: bool
     derivative: Derivative
+    notes: list[str]
 
     @functools.cached_property
     def dependence(self) -> Dependence:
         return Dependence(self.function, self.masks)
-
-    @functools.cached_property
-    def pullback_dependence(self) -> Dependence:
-        return Dependence(self.pullback, self.masks + [-1] * len(self.outputs))
 
     @property
     def masks(self) -> list[int]:
         return [0] * (len(self.avals) - len(self.leaves)) + [
             1 << n for n in range(len(self.leaves))
         ]
-
-    def leaves_in(self, mask: int) -> frozenset[int]:
-        return frozenset(n for n in range(len(self.leaves)) if mask >> n & 1)
 
     def text(self) -> str | None:
         """Text that is equal only for traces that compute the same, if the jaxprs say it all."""
@@ -64,23 +56,6 @@ class Trace:
         if any(map(structure.constants, inner)) or not all(map(structure.is_self_contained, eqns)):
             return None
         return f"{self.leaves} {self.outputs} {self.function} {self.pullback}"
-
-    def closing_over(self, closure: list[Value]) -> "Trace":
-        """The same trace, for other values of the arrays that it closes over."""
-        twin = dataclasses.replace(self, closure=closure)
-        vars(twin).update(dependence=self.dependence, pullback_dependence=self.pullback_dependence)
-        return twin
-
-    def held(self, point: Point) -> list[Value]:
-        """The inputs that come before the checked ones."""
-        closure = [x[...] if isinstance(x, jax.Ref) else x for x in self.closure]
-        arrays = closure if self.holds_fixed else [*closure, *point.fixed]
-        return list(map(_on_chosen_device, arrays, self.avals))
-
-    def native_inputs(self, point: Point, cotangent: Sequence[Any] = ()) -> list[Value]:
-        checked = [leaf.cast(x) for leaf, x in zip(self.leaves, point.values, strict=True)]
-        weights = [c.astype(leaf.dtype) for leaf, c in zip(self.outputs, cotangent, strict=False)]
-        return [*self.held(point), *checked, *weights]
 
 
 def trace(call: FlatCall, derivative: Derivative, *, hold_fixed: bool) -> Trace:
@@ -124,22 +99,17 @@ def trace(call: FlatCall, derivative: Derivative, *, hold_fixed: bool) -> Trace:
         pullback = pullback_of(lambda *inputs: function(*inputs[len(closure) :]))
     primal = jax.make_jaxpr(replay)(*avals) if any(are_refs) else closed
     return Trace(
-        arguments.leaves, call.outputs, primal, pullback, closure, avals, hold_fixed, derivative
+        arguments.leaves,
+        call.outputs,
+        primal,
+        pullback,
+        closure,
+        avals,
+        hold_fixed,
+        derivative,
+        call.notes,
     )
 
 
 def _cotangent_aval(aval: Any) -> Any:
     return aval.update(weak_type=False)
-
-
-def _on_chosen_device(array: Any, aval: Any) -> Value:
-    if not isinstance(array, jax.Array):
-        return np.asarray(array, aval.dtype)
-    if not array.is_fully_addressable:
-        return to_host(array)
-    # An array that is committed to a device would pull the whole computation there.
-    device = structure.chosen_device()
-    first, *others = array.devices()
-    if device is None or (others and first.platform == device.platform):
-        return array
-    return jax.device_put(array, device)

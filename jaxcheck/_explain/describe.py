@@ -1,4 +1,4 @@
-"""What a mismatch looks like, for a leaf surveyed by coordinates or along directions."""
+"""What a mismatch looks like, for a leaf checked by coordinates or along directions."""
 
 import dataclasses
 from typing import Any
@@ -7,15 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxcheck._explain import patterns
-from jaxcheck._inputs.trees import Floats
-from jaxcheck._numerics.arrays import largest, norm
-from jaxcheck._numerics.richardson import Flags
+from jaxcheck._numerics.arrays import Flags, Floats, largest
+from jaxcheck._numerics.budget import FORMULA_RTOL
 from jaxcheck._render import text
-from jaxcheck._verify import comparison, differences, tolerances
-from jaxcheck._verify.comparison import Survey
-from jaxcheck._verify.formula import Finding
+from jaxcheck._verify.comparison import Comparison
+from jaxcheck._verify.directions import along_vectors
+from jaxcheck._verify.finding import Finding
+from jaxcheck._verify.refine import refined
 
 NEGLIGIBLE = 1e-3
+_DIFFERS = "differs from the true gradient along random directions."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,79 +30,78 @@ class Elements:
 
 
 def gradient_of(finding: Finding) -> Floats:
-    """The gradient that the verdict is about."""
-    site = finding.site
-    return (site.native if finding.shows_native else site.wide).gradients[finding.leaf]
+    """The gradient that the verdict is about, with its axis over the one point."""
+    problem = finding.problem
+    return (problem.native if finding.shows_native else problem.wide).gradients[finding.leaf]
 
 
-def claimed(finding: Finding, survey: Survey) -> Floats:
-    """The slopes that this gradient claims for a survey's lines."""
-    return survey.along(gradient_of(finding)) if finding.shows_native else survey.analytic
+def claimed(finding: Finding, comparison: Comparison) -> Comparison:
+    """The comparison at the one point, with the slopes that this gradient claims."""
+    if not finding.shows_native:
+        return comparison[0]
+    analytic = comparison.directions.along(gradient_of(finding))
+    return dataclasses.replace(comparison, analytic=analytic)[0]
 
 
 def elements(finding: Finding) -> Elements | None:
     """The whole leaf, if every coordinate was checked."""
-    survey = finding.survey
-    if survey is None or survey is not finding.elements:
+    if finding.comparison is None or not finding.comparison.by_coordinate:
         return None
-    leaf, weight = finding.site.program.leaves[finding.leaf], finding.site.weight
-    analytic, allowed = gradient_of(finding), np.where(survey.slopes.kink, np.inf, survey.allowed)
-    gaps = np.abs(analytic - survey.slopes.value)
+    leaf, weight = finding.problem.program.leaves[finding.leaf], finding.problem.weight
+    now = claimed(finding, finding.comparison)
     # Beside a gross fault the formula's own noise goes unmeasured, and must not blur the pattern.
-    noise = min(NEGLIGIBLE * largest(gaps), tolerances.automatic_rtol(finding.site) * survey.scale)
-    allowed = np.maximum(allowed, noise)
-    wrong = gaps > allowed
+    noise = min(NEGLIGIBLE * largest(now.gaps), FORMULA_RTOL * now.slopes.scale)
+    is_unknown = (now.slopes.kink > 0) & ~now.budget.is_measured & ~now.on_kink
+    allowed = np.where(is_unknown, np.inf, np.maximum(now.budget.total, noise))
     return Elements(
-        leaf.unflatten_gradient(analytic / weight),
-        leaf.unflatten_gradient(survey.slopes.value / weight),
+        leaf.unflatten_gradient(now.analytic / weight),
+        leaf.unflatten_gradient(now.slopes.value / weight),
         allowed.reshape(*leaf.shape, -1).sum(-1) / abs(weight),
-        np.asarray(wrong.reshape(*leaf.shape, -1).any(-1)),
+        np.asarray(((now.gaps > allowed) | now.wrong).reshape(*leaf.shape, -1).any(-1)),
     )
 
 
 def pattern(finding: Finding, others: list[Finding]) -> str:
     """A sentence, less its subject, on how a leaf's gradient differs from the truth."""
-    site = finding.site
-    leaf = site.program.leaves[finding.leaf]
-    whole = elements(finding)
+    leaves, whole = finding.problem.program.leaves, elements(finding)
     if whole is None:
-        return _along_directions(finding)
-    twins = (
-        other
-        for other in others
-        if other is not finding and site.program.leaves[other.leaf].shape == leaf.shape
-    )
-    for other in twins if whole.analytic.any() else ():
-        twin = elements(other)
+        return uniformly(finding, "") or _in_a_region(finding)
+    for other in others if whole.analytic.any() else ():
+        is_alike = other is not finding and leaves[other.leaf].shape == leaves[finding.leaf].shape
+        twin = elements(other) if is_alike else None
         if twin and patterns.fits(
             whole.analytic, twin.numeric, whole.numeric, whole.allowed + twin.allowed
         ):
-            name = site.program.leaves[other.leaf].name
-            return f"has the gradient that belongs to {name}: the two seem to be swapped."
-    inputs = leaf.unflatten(site.point.values[finding.leaf])
+            return (
+                f"is the one that belongs to {leaves[other.leaf].name}: the two seem to be swapped."
+            )
+    inputs = leaves[finding.leaf].unflatten(finding.problem.points.values[finding.leaf][0])
     return patterns.describe(whole.analytic, whole.numeric, whole.allowed, whole.wrong, inputs)
 
 
-def _along_directions(finding: Finding) -> str:
-    survey, gradient = finding.survey, gradient_of(finding)
-    assert survey is not None
-    if not gradient.any():
-        return "has a gradient of all zeros, but the function depends on it."
-    analytic = claimed(finding, survey)
-    if words := patterns.relation(analytic, survey.slopes.value, survey.allowed):
-        return f"is {words} along every direction tried."
+def uniformly(finding: Finding, otherwise: str = _DIFFERS) -> str:
+    """The same from directions alone, which show only a fault that all elements share."""
+    assert finding.comparison is not None
+    if not gradient_of(finding).any():
+        return patterns.ALL_ZEROS
+    now = claimed(finding, finding.comparison)
+    words = patterns.relation(now.analytic, now.slopes.value, now.budget.total)
+    return f"is {words} along every direction tried." if words else otherwise
+
+
+def _in_a_region(finding: Finding) -> str:
     for words, region in _regions(finding):
         if region.any() and not region.all() and _holds_elsewhere(finding, region):
             return f"is wrong only {words}."
-    return "differs from the true gradient along random directions."
+    return _DIFFERS
 
 
 def _regions(finding: Finding) -> list[tuple[str, Flags]]:
     """Guesses at the extent of a fault, from the elements that bisection found, smallest first."""
-    leaf, found = finding.site.program.leaves[finding.leaf], finding.elements
+    leaf, found = finding.problem.program.leaves[finding.leaf], finding.elements
     if found is None or not found.wrong.any() or leaf.is_complex:
         return []
-    indices = found.lines[0].starts[found.wrong]
+    indices = found.directions.starts[found.mismatched]
     positions = np.arange(leaf.coordinates)
     regions = [(f"in {text.count(indices.size, 'element')}", np.isin(positions, indices))]
     for axis, noun in ((-2, "row"), (-1, "column"))[: 2 * (len(leaf.shape) > 1)]:
@@ -119,7 +119,9 @@ def _regions(finding: Finding) -> list[tuple[str, Flags]]:
             (f"in the last {n} elements, a ragged tail", positions >= leaf.coordinates - n)
             for n in tails
         ]
-    regions.append(("where the input is negative", finding.site.point.values[finding.leaf] < 0))
+    regions.append(
+        ("where the input is negative", finding.problem.points.values[finding.leaf][0] < 0)
+    )
     return [(words, region) for words, region in regions if region[indices].all()]
 
 
@@ -130,11 +132,8 @@ def _tails(length: int, first: int) -> list[int]:
 
 
 def _holds_elsewhere(finding: Finding, region: Flags) -> bool:
-    site, survey = finding.site, finding.survey
-    assert survey is not None and survey.lines[0].direction is not None
-    direction, gradient = survey.lines[0].direction * ~region, gradient_of(finding)
-    slopes = differences.by_ladder(site, differences.along(site, finding.leaf, direction))
-    tolerance = comparison.RANDOM_WALK * norm(
-        tolerances.for_leaf(site, finding.leaf).of(gradient) * direction
-    )
-    return bool(abs(gradient @ direction - slopes.value[0]) <= tolerance + slopes.error[0] < np.inf)
+    assert finding.comparison is not None
+    vector = finding.comparison.directions.vectors[0] * ~region
+    rest = refined(finding.problem, along_vectors(finding.problem, finding.leaf, [vector]))
+    now = claimed(finding, rest)
+    return bool(now.gaps[0] <= now.budget.total[0] < np.inf and not now.on_kink[0])

@@ -5,35 +5,45 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxcheck._inputs.trees import Floats
-from jaxcheck._numerics.richardson import Flags
+from jaxcheck._numerics.arrays import Flags, Floats
+from jaxcheck._numerics.decide import CLEAR
 
 Array = NDArray[Any]
 
 # A pattern fits if it leaves no more than this share of the gap unexplained.
 FIT = 0.02
 MOST_LISTED = 4
+TRUTH, ALL_ZEROS = "the true gradient", "is all zeros, but the function depends on it."
 
 
-def describe(analytic: Array, numeric: Array, allowed: Floats, wrong: Flags, inputs: Array) -> str:
-    """How a gradient differs from the truth. All arrays have the shape of the leaf."""
+def describe(
+    analytic: Array,
+    numeric: Array,
+    allowed: Floats,
+    wrong: Flags,
+    inputs: Array,
+    truth: str = TRUTH,
+) -> str:
+    """How a gradient differs from the `truth`. All arrays have the shape of the leaf."""
     if not analytic.any():
-        return "has a gradient of all zeros, but the function depends on it."
+        return ALL_ZEROS
     if analytic.dtype.kind == "c" and fits(analytic, np.conj(numeric), numeric, allowed):
-        return "is the complex conjugate of the true gradient (JAX's is d/dx - i d/dy)."
-    if words := relation(analytic, numeric, allowed):
+        return f"is the complex conjugate of {truth} (JAX's is d/dx - i d/dy)."
+    if words := relation(analytic, numeric, allowed, truth):
         return f"is {words}{' in every element' if analytic.size > 1 else ''}."
     if analytic.size == 1:
-        return "differs from the true gradient."
+        return f"differs from {truth}."
     is_square = analytic.ndim > 1 and analytic.shape[-1] == analytic.shape[-2]
     if is_square and fits(analytic, np.swapaxes(numeric, -1, -2), numeric, allowed):
-        return "is the transpose of the true gradient."
+        return f"is the transpose of {truth}."
     if analytic.ndim == 2 and fits(analytic, numeric.T.reshape(numeric.shape), numeric, allowed):
-        return "is the transpose of the true gradient, reshaped."
-    words = relation(analytic[wrong], numeric[wrong], allowed[wrong]) if wrong.sum() > 1 else ""
+        return f"is the transpose of {truth}, reshaped."
+    words = (
+        relation(analytic[wrong], numeric[wrong], allowed[wrong], truth) if wrong.sum() > 1 else ""
+    )
     words = words or ("zero" if not analytic[wrong].any() else "wrong")
     # Where the true slope is zero, most faults cannot show, so those elements tell nothing.
-    telling = wrong | (np.abs(numeric) > 10 * allowed)
+    telling = wrong | (np.abs(numeric) > CLEAR * allowed)
     return f"is {words} {_extent(wrong, telling, inputs)}."
 
 
@@ -42,7 +52,7 @@ def fits(analytic: Array, guess: Array, numeric: Array, allowed: Floats) -> bool
     return bool(np.all(np.abs(analytic - guess) <= margin, where=np.isfinite(allowed)))
 
 
-def relation(analytic: Array, numeric: Array, allowed: Floats) -> str:
+def relation(analytic: Array, numeric: Array, allowed: Floats, truth: str = TRUTH) -> str:
     """Words for a gradient that is a constant times the truth, or an empty string."""
     peak = np.unravel_index(
         np.argmax(np.where(np.isfinite(allowed), np.abs(numeric), 0)), numeric.shape
@@ -55,9 +65,9 @@ def relation(analytic: Array, numeric: Array, allowed: Floats) -> str:
     if factor == 0:
         return "zero"
     if abs(factor + 1) <= allowed[peak] / abs(numeric[peak]) + 1e-4:
-        return "the true gradient with its sign flipped"
+        return f"{truth} with its sign flipped"
     digits = max(4, 2 - int(np.floor(np.log10(abs(factor - 1) or 1))))
-    return f"{factor:#.{digits}g} times the true gradient"
+    return f"{factor:#.{digits}g} times {truth}"
 
 
 def _extent(wrong: Flags, telling: Flags, inputs: Array) -> str:

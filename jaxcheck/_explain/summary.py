@@ -1,51 +1,62 @@
 """From findings to the plain data of a report."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxcheck._evaluate.program import FLOAT64, Indices
-from jaxcheck._explain import describe
-from jaxcheck._inputs.trees import Floats, Leaf
-from jaxcheck._numerics.arrays import largest, relative_errors
+from jaxcheck._explain import describe, messages
+from jaxcheck._inputs.trees import Leaf
+from jaxcheck._jaxpr.paths import Solver
+from jaxcheck._numerics.arrays import Floats, largest, relative_errors
+from jaxcheck._numerics.slopes import Depth
 from jaxcheck._render import text
 from jaxcheck._report import Culprit, LeafReport, Mismatch, Report, Samples, StepCurve, Verdict
-from jaxcheck._verify.comparison import PROOF, Survey
-from jaxcheck._verify.formula import Finding
+from jaxcheck._verify import differences, model_error, plan
+from jaxcheck._verify.comparison import Comparison
+from jaxcheck._verify.finding import Finding
+from jaxcheck._verify.formula import noise_of
 from jaxcheck._verify.run import Examination
 
 MOST_MISMATCHES, MOST_LISTED_VALUES = 5, 1000
 
 
-def report(examination: Examination, culprits: list[Culprit]) -> Report:
-    site = examination.site
-    program = site.program
+def report(
+    examination: Examination, culprits: list[Culprit], sampled: Collection[int] = ()
+) -> Report:
+    """The report on one point. The coordinates of `sampled` leaves stand for random directions."""
+    problem = examination.problem
+    program = problem.program
     faulty = examination.with_verdict(Verdict.WRONG, Verdict.STOPPED)
-    leaves = [_leaf_report(finding, faulty) for finding in examination.findings]
-    notes = program.notes + examination.notes
-    for n, plain in examination.changed_outputs.items():
-        output = program.outputs[n]
+    leaves = [
+        leaf_report(x, messages.explanation(x, faulty, along_directions=x.leaf in sampled))
+        for x in examination.findings
+    ]
+    notes, wrong = program.notes + examination.notes, examination.with_verdict(Verdict.WRONG)
+    for n in np.flatnonzero(examination.is_changed):
+        output, plain = program.outputs[n], differences.plain_outputs(problem)[n][0]
         words = "has another value under autodiff than without it, as when a fwd rule is wrong."
-        if examination.with_verdict(Verdict.WRONG):
+        if wrong:
             notes.append(f"{output.name} {words}")
         else:
             leaves.append(
-                of_values(output, site.wide.outputs[n], plain, np.zeros(output.shape), words)
+                of_values(output, problem.wide.outputs[n][0], plain, np.zeros(output.shape), words)
             )
-    if unused := [program.leaves[n].name for n in sorted(program.unused)]:
+    if unused := [
+        x.name for x, path in zip(program.leaves, program.paths, strict=True) if not path.outputs
+    ]:
         more = f" and {text.count(len(unused) - 3, 'other')}" if unused[3:] else ""
         notes.append(f"The output does not depend on {', '.join(unused[:3])}{more}.")
-    if program.precision.iterative and examination.with_verdict(Verdict.WRONG):
+    if any(program.paths[finding.leaf].solver == Solver.OPAQUE for finding in wrong):
         notes.append(
-            "f runs a loop to a tolerance. If the gap is small, tighten it and check again."
+            "f runs a loop to a tolerance, whose own error could not be measured. "
+            f"{model_error.SOLVER_RTOL:.0e} of the largest slope was allowed for it."
         )
-    dtypes = " and ".join(sorted(set(map(str, program.precision.reference))))
-    notes = list(dict.fromkeys(notes))
-    return Report(
-        tuple(leaves), tuple(culprits), tuple(notes), f"differences in {dtypes}", site.options.seed
-    )
+    dtypes = " and ".join(sorted({str(path.reference) for path in program.paths}))
+    reference, seed = f"differences in {dtypes}", problem.options.seed
+    return Report(tuple(leaves), tuple(culprits), tuple(dict.fromkeys(notes)), reference, seed)
 
 
 def of_values(
@@ -56,6 +67,7 @@ def of_values(
     explanation: str = "",
 ) -> LeafReport:
     """Compare two arrays that are both at hand, so that no differences are needed."""
+    actual, expected, tolerance = map(np.asarray, (actual, expected, tolerance))
     gaps = np.abs(actual - expected)
     is_finite = np.isfinite(actual) & np.isfinite(expected)
     outside = ~is_finite | (gaps > tolerance)
@@ -81,83 +93,75 @@ def of_values(
         explanation=explanation if outside.any() else "",
         analytic=actual,
         numeric=expected,
+        _is_gradient=False,
     )
 
 
-def _leaf_report(finding: Finding, faulty: list[Finding]) -> LeafReport:
-    site, survey = finding.site, finding.survey
-    leaf = site.program.leaves[finding.leaf]
+def leaf_report(finding: Finding, explanation: str) -> LeafReport:
+    problem = finding.problem
+    leaf = problem.program.leaves[finding.leaf]
     facts: dict[str, Any] = _identity(leaf) | {
         "verdict": finding.verdict,
-        "method": site.methods[finding.leaf],
+        "method": plan.methods_of(problem)[finding.leaf],
+        "explanation": explanation,
     }
-    if survey is None:
-        native = leaf.unflatten_gradient(site.native.gradients[finding.leaf])
+    if finding.comparison is None:
+        native = leaf.unflatten_gradient(problem.native.gradients[finding.leaf][0])
         indices = [_index(leaf, n) for n in np.flatnonzero(~np.isfinite(native))[:MOST_MISMATCHES]]
         return LeafReport(
             **facts,
             **_errors(np.array(np.nan), np.array(np.nan), np.array(0.0)),
             resolution=math.inf,
             worst=tuple(Mismatch(i, native[i].item(), math.nan, math.inf, 0.0) for i in indices),
-            explanation=finding.explanation,
         )
-    explanation = finding.explanation
-    if finding.verdict in (Verdict.WRONG, Verdict.STOPPED):
-        explanation = f"{describe.pattern(finding, faulty)} {explanation}".strip()
-    whole = describe.elements(finding)
-    smooth = ~survey.slopes.kink
-    resolution = math.inf
-    if survey.scale and not finding.is_zero and smooth.any():
-        is_wide = site.program.precision.reference[finding.leaf] == FLOAT64
-        caught = survey.allowed + is_wide * (PROOF - 1) * survey.slopes.error
-        resolution = float(caught[smooth].max() / survey.scale)
+    whole, now = describe.elements(finding), describe.claimed(finding, finding.comparison)
+    samples = Samples(now.analytic / problem.weight, now.slopes.value / problem.weight)
     return LeafReport(
         **facts,
         **_measured_errors(finding),
-        resolution=resolution,
-        worst=_worst(finding, leaf),
-        explanation=explanation,
+        resolution=_resolution(finding, finding.comparison[0]),
+        native_error=float(finding.outcome.native_error[0]),
+        worst=_worst(finding, leaf, whole),
         analytic=whole.analytic if whole else None,
         numeric=whole.numeric if whole else None,
         _curve=_curve(finding, leaf),
-        _samples=None if whole else _samples(finding),
+        _samples=None if whole else samples,
     )
 
 
-def _samples(finding: Finding) -> Samples:
-    survey, weight = finding.survey, finding.site.weight
-    assert survey is not None
-    analytic = describe.claimed(finding, survey)
-    return Samples(analytic / weight, survey.slopes.value / weight)
+def _resolution(finding: Finding, now: Comparison) -> float:
+    """The least fault in any one element that is sure to show, over the largest slope."""
+    if finding.outcome.is_zero[0] or not now.slopes.scale:
+        return math.inf
+    if now.by_coordinate:
+        return float(now.budget.total.max() / now.slopes.scale)
+    # An element shows along a vector in proportion to its speed there.
+    slowest = [np.abs(vector).min() for vector in now.directions.vectors]
+    steepest = largest(finding.problem.wide.gradients[finding.leaf])
+    return float(np.min(now.budget.total / slowest) / steepest) if steepest else math.inf
 
 
 def _curve(finding: Finding, leaf: Leaf) -> StepCurve | None:
-    """The ladder of the worst line that had one."""
-    survey, weight = finding.worst_line()[0], finding.site.weight
-    analytic, slopes = describe.claimed(finding, survey), survey.slopes
-    rows = _worst_rows(finding, survey)
-    rows = rows[slopes.depth[rows] != slopes.ONE_STEP]
-    if not rows.size:
+    """The sequence of steps along the worst direction that had one."""
+    has_element = finding.elements is not None and finding.elements.wrong.any()
+    comparison = finding.elements if has_element else finding.comparison
+    assert comparison is not None
+    now, weight = describe.claimed(finding, comparison), finding.problem.weight
+    rows = now.worst_first()
+    if not (rows := rows[now.slopes.depth[rows] != Depth.ONE_STEP]).size:
         return None
     row = int(rows[0])
-    ladder, place = slopes.ladder[row], slopes.row[row]
-    is_taken = ~np.isnan(ladder.steps[place])
-    steps = ladder.steps[place, is_taken]
-    element = int(survey.line(row).starts[0]) // (1 + leaf.is_complex)
+    sequence, place = now.slopes.sequence[row], now.slopes.row[row]
+    is_taken = ~np.isnan(sequence.steps[place])
+    lengths = sequence.steps[place, is_taken]
+    element = int(now.directions.starts[row]) // (1 + leaf.is_complex)
     return StepCurve(
-        _index(leaf, element) if survey.by_coordinate else None,
-        steps,
-        (ladder.up[place] - ladder.down[place])[is_taken] / (2 * steps * weight),
-        float(analytic[row] / weight),
-        float(survey.allowed[row] / abs(weight)),
+        _index(leaf, element) if now.by_coordinate else None,
+        lengths,
+        (sequence.up[place] - sequence.down[place])[is_taken] / (2 * lengths * weight),
+        float(now.analytic[row] / weight),
+        float(now.budget.total[row] / abs(weight)),
     )
-
-
-def _worst_rows(finding: Finding, survey: Survey) -> Indices:
-    if finding.shows_native:
-        gaps = np.abs(describe.claimed(finding, survey) - survey.slopes.value)
-        return np.argsort(-np.nan_to_num(gaps) * ~survey.slopes.kink)
-    return survey.worst_first(survey.wrong if survey.wrong.any() else None)
 
 
 def _identity(leaf: Leaf) -> dict[str, Any]:
@@ -165,15 +169,12 @@ def _identity(leaf: Leaf) -> dict[str, Any]:
 
 
 def _measured_errors(finding: Finding) -> dict[str, Any]:
-    """Errors over every line measured, but those on a kink, which have no true slope."""
-    surveys = [s for s in {id(s): s for s in (finding.survey, finding.elements)}.values() if s]
-    slopes = [survey.slopes for survey in surveys]
-    smooth = ~np.concatenate([part.kink for part in slopes])
-    analytic = np.concatenate([describe.claimed(finding, survey) for survey in surveys])
-    numeric = np.concatenate([part.value for part in slopes])
-    noise = np.concatenate([np.maximum(s.slopes.error, s.slack) for s in surveys])
-    weight = abs(finding.site.weight)
-    return _errors(*(array[smooth] / weight for array in (analytic, numeric, noise)))
+    """Errors over every direction measured, but those that a kink excuses."""
+    comparisons = {id(x): x for x in (finding.comparison, finding.elements) if x}.values()
+    parts = [describe.claimed(finding, comparison) for comparison in comparisons]
+    is_known = np.concatenate([now.mismatched | ~now.on_kink for now in parts])
+    arrays = np.hstack([[now.analytic, now.slopes.value, noise_of(now)] for now in parts])
+    return _errors(*arrays[:, is_known] / abs(finding.problem.weight))
 
 
 def _errors(analytic: NDArray[Any], numeric: NDArray[Any], noise: Floats) -> dict[str, Any]:
@@ -188,24 +189,25 @@ def _errors(analytic: NDArray[Any], numeric: NDArray[Any], noise: Floats) -> dic
     }
 
 
-def _worst(finding: Finding, leaf: Leaf) -> tuple[Mismatch, ...]:
-    survey, weight = finding.elements, finding.site.weight
-    if survey is None:
+def _worst(finding: Finding, leaf: Leaf, whole: describe.Elements | None) -> tuple[Mismatch, ...]:
+    if finding.elements is None:
         return ()
-    analytic, slopes = describe.claimed(finding, survey), survey.slopes
-    rows = _worst_rows(finding, survey)
-    if finding.verdict == Verdict.WRONG and not (finding.shows_native or survey.wrong.any()):
+    now, weight = describe.claimed(finding, finding.elements), finding.problem.weight
+    if finding.verdict == Verdict.WRONG and not (finding.shows_native or now.wrong.any()):
         return ()
-    whole = describe.elements(finding)
+    rows = now.worst_first()
+    if finding.shows_native:
+        rows = np.argsort(-np.nan_to_num(now.gaps) * ~now.on_kink)
+    elif now.wrong.any():  # Those confirmed, and then the other mismatches.
+        rows = rows[now.mismatched[rows]]
     found: dict[tuple[int, ...], Mismatch] = {}
     for row in rows[: 2 * MOST_MISMATCHES]:
-        element, part = divmod(int(survey.lines[0].starts[row]), 1 + leaf.is_complex)
-        index = _index(leaf, element)
-        unit = -1j if part else 1
-        pair = unit * float(analytic[row]) / weight, unit * float(slopes.value[row]) / weight
+        element, part = divmod(int(now.directions.starts[row]), 1 + leaf.is_complex)
+        index, unit = _index(leaf, element), (-1j if part else 1) / weight
+        pair = unit * float(now.analytic[row]), unit * float(now.slopes.value[row])
         if whole:
             pair = whole.analytic[index].item(), whole.numeric[index].item()
-        bars = slopes.error[row], max(survey.tolerance[row], survey.slack[row])
+        bars = now.slopes.error[row], now.budget.of_gradient[row] + now.budget.kink[row]
         found.setdefault(index, Mismatch(index, *pair, *(float(bar / abs(weight)) for bar in bars)))
     return tuple(found.values())[:MOST_MISMATCHES]
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from jaxcheck._inputs.trees import Floats, Leaf
+from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.structure import float_info
-from jaxcheck._numerics.arrays import typical
+from jaxcheck._numerics.arrays import Floats, typical
 
 PLAIN_VALUES = 0.0, 1.0, -1.0
 # Switches between formulas sit at small round numbers, and exp overflows at 11, 88 and 710.

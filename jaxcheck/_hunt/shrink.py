@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from jaxcheck._hunt.candidates import Values
-from jaxcheck._inputs.trees import Floats, Leaf
+from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.structure import float_info
-from jaxcheck._numerics.richardson import Flags
+from jaxcheck._numerics.arrays import Flags, Floats
 
 MOST_ROUNDS = 12
 # Only so many values are changed one at a time; a larger leaf is changed in this many runs.

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from jaxcheck._evaluate.points import Points
-from jaxcheck._numerics.arrays import peak
-from jaxcheck._numerics.richardson import Flags
+from jaxcheck._engine.outcomes import Outcomes
+from jaxcheck._inputs.batch import Calls
+from jaxcheck._numerics.arrays import Flags, largest, peak, reach
+from jaxcheck._numerics.decide import Rank
 from jaxcheck._render import text
-from jaxcheck._verify.problem import Site
-from jaxcheck._verify.ranks import Rank
-from jaxcheck._verify.screen import Outcomes, reach
+from jaxcheck._verify.problem import Problem
 
 # Beyond this, even float64 has no fractions: an oscillation looks flat, and x + 1 is x.
 NO_FRACTIONS = 2.0**50
@@ -17,24 +16,24 @@ NO_FRACTIONS = 2.0**50
 class Triage:
     """Judges outcomes against the gradient at the user's own, ordinary point."""
 
-    def __init__(self, example: Site) -> None:
+    def __init__(self, example: Problem) -> None:
         self._example = example
         # As `tanh` saturates, rounding takes all of a gradient that no longer matters. An error
         # counts only if it would also take half the digits of the gradient at the example.
-        pairs = zip(example.wide.gradients, example.point.values, strict=True)
-        effects = np.array([peak(gradient * reach(x)) for gradient, x in pairs])
-        self._negligible = example.program.precision.native_unit**0.5 * effects
+        pairs = zip(example.wide.gradients, example.points.values, strict=True)
+        effects = np.array([largest(gradient * reach(x)) for gradient, x in pairs])
+        self._negligible = np.sqrt([path.unit for path in example.program.paths]) * effects
 
-    def excuse(self, points: Points, outcomes: Outcomes) -> None:
+    def excuse(self, calls: Calls, outcomes: Outcomes) -> None:
         """Make inconclusive the failures that say nothing against the gradient."""
         ranks = outcomes.ranks
-        is_coarse = np.max(list(map(peak, points.values)), axis=0) > NO_FRACTIONS
+        is_coarse = np.max(list(map(peak, calls.points.values)), axis=0) > NO_FRACTIONS
         is_excused = (
             ((ranks == Rank.IMPRECISE) & (outcomes.gaps <= self._negligible))
             | ((ranks == Rank.NONFINITE) & outcomes.overflows)
             | ((ranks == Rank.WRONG) & is_coarse[:, None])
         )
-        pairs = zip(points.values, self._example.point.values, strict=True)
+        pairs = zip(calls.points.values, self._example.points.values, strict=True)
         is_given = np.all([(values == given).all(1) for values, given in pairs], axis=0)
         ranks[is_excused & ~is_given[:, None]] = Rank.INCONCLUSIVE
 

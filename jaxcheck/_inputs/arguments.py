@@ -3,30 +3,41 @@
 import dataclasses
 import fnmatch
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxcheck._errors import UsageError
-from jaxcheck._evaluate.devices import to_host
+from jaxcheck._errors import UsageError, suggest
 from jaxcheck._inputs import trees
-from jaxcheck._inputs.options import suggest
-from jaxcheck._inputs.trees import Floats, Item, Leaf
+from jaxcheck._inputs.trees import Item, Leaf, to_host
+from jaxcheck._numerics.arrays import Floats
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Point:
-    """The coordinates of each checked leaf, and the arrays that are held fixed."""
+class Points:
+    """One point or many.
+
+    Attributes:
+        values: The coordinates of each checked leaf, with a first axis over the points.
+        fixed: The arrays that are held fixed. Those that are `mapped` have that axis too.
+    """
 
     values: tuple[Floats, ...]
     fixed: tuple[Any, ...]
+    mapped: tuple[bool, ...]
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Empty for one point. A stack of points has their number here."""
-        return self.values[0].shape[:-1]
+    def __len__(self) -> int:
+        return len(self.values[0])
+
+    def __getitem__(self, rows: Any) -> "Points":
+        pairs = zip(self.fixed, self.mapped, strict=True)
+        fixed = tuple(x[rows] if varies else x for x, varies in pairs)
+        return Points(tuple(x[rows] for x in self.values), fixed, self.mapped)
+
+    def at(self, values: Iterable[Floats]) -> "Points":
+        return Points(tuple(values), self.fixed, self.mapped)
 
 
 class Arguments:
@@ -54,7 +65,11 @@ class Arguments:
         items = [item for item in self.tree.items if item.path[0].idx < len(args)]
         self.names = roots = trees.argument_names(f, len(args))
         names = [trees.name_of(roots[item.path[0].idx], item.path[1:]) for item in items]
-        self.checked = _select(wrt, args, items, names)
+        selected = _select(wrt, args, items, names)
+        self.checked = [n for n in selected if items[n].is_inexact]
+        self.notes = [
+            trees.closed_note(names[n], items[n]) for n in selected if items[n].hides_floats
+        ]
         self.leaves: list[Leaf] = [
             items[n].as_leaf(names[n], canonical=canonical) for n in self.checked
         ]
@@ -66,13 +81,13 @@ class Arguments:
     def originals(self, positions: Sequence[int]) -> list[Any]:
         return [self.tree.items[position].value for position in positions]
 
-    def point(self) -> Point:
+    def point(self) -> Points:
         with np.errstate(over="ignore"):
             values = tuple(
-                leaf.flatten(to_host(value, leaf.dtype))
+                leaf.flatten(to_host(value, leaf.dtype))[None]
                 for leaf, value in zip(self.leaves, self.originals(self.checked), strict=True)
             )
-        return Point(values, tuple(self.originals(self.fixed)))
+        return Points(values, tuple(self.originals(self.fixed)), (False,) * len(self.fixed))
 
     def build(self, checked: Sequence[Any], fixed: Sequence[Any]) -> tuple[list[Any], Any]:
         """Fresh positional and keyword arguments that hold these arrays."""
@@ -124,9 +139,11 @@ def _equal(first: Any, second: Any) -> bool:
 def _select(wrt: Any, args: Sequence[Any], items: list[Item], names: list[str]) -> list[int]:
     if not any(item.is_inexact for item in items):
         found = f"the arguments hold only {trees.describe(items)}" if args else "f has no arguments"
+        pairs = zip(names, items, strict=True)
+        remedy = " ".join(trees.closed_note(name, x) for name, x in pairs if x.hides_floats)
         raise UsageError(
             f"Nothing is differentiable: {found}. "
-            "Pass at least one float or complex value after f, such as 1.0 in place of 1."
+            + (remedy or "Pass at least one float or complex value after f, such as 1.0 for 1.")
         )
     if wrt is None:
         chosen = {n for n, item in enumerate(items) if not item.is_setting}
@@ -134,8 +151,8 @@ def _select(wrt: Any, args: Sequence[Any], items: list[Item], names: list[str]) 
         chosen = set().union(*(_matches(one, len(args), items, names) for one in selectors))
     else:
         chosen = _masked(wrt, args, items)
-    if checked := sorted(n for n in chosen if items[n].is_inexact):
-        return checked
+    if any(items[n].is_inexact for n in chosen):
+        return sorted(chosen)
     raise UsageError(
         f"wrt={wrt!r} selects nothing differentiable. "
         f"Select some of the float leaves: {_float_names(items, names)}."

@@ -17,6 +17,7 @@ class FlatCall:
     Attributes:
         outputs: The outputs of the latest call.
         paths: Where each of those stood in the result.
+        notes: On the arrays, among the arguments and the result, that cannot be reached.
     """
 
     outputs: list[Leaf]
@@ -26,6 +27,7 @@ class FlatCall:
         self._f = f
         self.arguments = arguments
         self.has_aux = has_aux
+        self.notes = arguments.notes
 
     def __call__(self, checked: Sequence[Value], fixed: Sequence[Value]) -> list[Value]:
         return [jnp.asarray(item.value) for item in self.describe(checked, fixed)]
@@ -39,7 +41,14 @@ class FlatCall:
 
     def describe(self, checked: Sequence[Value], fixed: Sequence[Value]) -> list[Item]:
         """Call the function, and remember what it returned."""
-        items = self.items(checked, fixed)
+        result = self.result(checked, fixed)
+        items = trees.float_outputs(result, has_aux=self.has_aux)
+        closed = (
+            x for x in trees.flatten(result[0] if self.has_aux else result).items if x.hides_floats
+        )
+        self.notes = self.arguments.notes + [
+            trees.closed_note(trees.name_of("output", x.path), x) for x in closed
+        ]
         self.paths = [item.path for item in items]
         self.outputs = [
             item.as_leaf(trees.name_of("output", item.path), canonical=self.arguments.canonical)

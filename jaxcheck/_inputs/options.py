@@ -2,17 +2,16 @@
 
 import contextlib
 import dataclasses
-import difflib
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 import jax
 import numpy as np
 
 from jaxcheck import _harness
-from jaxcheck._errors import UsageError
+from jaxcheck._errors import UsageError, suggest
 
 Method = Literal["auto", "coordinates", "directions"]
 StopGradient = Literal["report", "freeze"]
@@ -34,6 +33,7 @@ class OptionKeywords(TypedDict, total=False):
     step: float | None
     rtol: float | None
     atol: float | None
+    native_rtol: float | None
     widen: bool
     device: Any
     max_memory: int | None
@@ -62,6 +62,8 @@ class Options:
         step: Use the single step `step * max(1, abs(x))` in place of automatic ones.
         rtol: Accept `abs(a - n) <= atol + rtol * abs(n)` in place of the automatic tolerance.
         atol: See `rtol`.
+        native_rtol: The largest `native_error` that is not `imprecise`, in place of the automatic
+            limit.
         widen: Whether to take the differences in float64, whatever the function's dtypes.
         device: A device or a platform name such as `"cpu"`; or a list or a mesh of devices, over
             which to spread the work.
@@ -83,6 +85,7 @@ class Options:
     step: float | None = None
     rtol: float | None = None
     atol: float | None = None
+    native_rtol: float | None = None
     widen: bool = True
     device: Any = None
     max_memory: int | None = None
@@ -110,7 +113,7 @@ class Options:
             object.__setattr__(self, "device", tuple(devices))
 
     def _validate_numbers(self) -> None:
-        for name in ("step", "max_memory", "rtol", "atol"):
+        for name in ("step", "max_memory", "rtol", "atol", "native_rtol"):
             value, may_be_zero = getattr(self, name), name.endswith("tol")
             if value is None:
                 continue
@@ -149,11 +152,6 @@ def parse_options(
                 f"To pass it to your function, write kwargs={{{name!r}: ...}}."
             )
     return Options(**{"seed": _harness.current.seed, **keywords})
-
-
-def suggest(name: str, known: Iterable[str]) -> str:
-    near = difflib.get_close_matches(name, list(known), n=5, cutoff=0.5)
-    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
 def find_devices(device: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Taking a call's arguments apart into leaves, and putting them together again."""
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -13,15 +14,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import tree_util
+from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
 from jaxcheck._errors import UsageError
+from jaxcheck._numerics.arrays import Floats
 
-Floats: TypeAlias = NDArray[np.float64]
 Path: TypeAlias = tuple[Any, ...]
 Rebuild: TypeAlias = Callable[[Iterator[Any]], Any]
 
 ALIGNMENT = 64
+# An argument such as a logger may lead to every object of the program.
+MOST_OBJECTS_SEARCHED = 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Leaf:
     """A float or complex array among the inputs or the outputs.
 
     The engine sees it as a flat float64 vector of coordinates, two for each complex element.
-    A stack of points has a first axis before those, and before the leaf's own shape.
+    An axis over points may come before those, and before the leaf's own shape.
     """
 
     path: str
@@ -62,8 +66,8 @@ class Leaf:
 
     def flatten_gradient(self, array: Any) -> Floats:
         """JAX's gradient is d/dx - i d/dy, so the slopes along x and y are its conjugate."""
-        if array.dtype == np.float64 and array.shape == self.shape and not self.is_complex:
-            return np.asarray(array).reshape(-1)
+        if array.dtype == np.float64 and not self.is_complex:
+            return np.asarray(array).reshape(len(array), -1)
         return self.flatten(np.conj(array) if self.is_complex else array)
 
     def unflatten_gradient(self, flat: Floats) -> NDArray[Any]:
@@ -101,6 +105,11 @@ class Item:
         ):
             return bool(jnp.issubdtype(value.dtype, jnp.inexact) and value.size)
         return isinstance(value, float | complex)
+
+    @property
+    def hides_floats(self) -> bool:
+        """Whether this is a container that holds float arrays, but is no pytree."""
+        return not self.is_array and _holds_floats(self.value, set())
 
     def as_leaf(self, name: str, *, canonical: bool = True) -> Leaf:
         """Describe the item, in the dtype that JAX would give it if `canonical`."""
@@ -140,6 +149,32 @@ def _join(parts: list[Tree], skeleton: Any, build: Callable[[list[Any]], Any]) -
         [item for part in parts for item in part.items],
         (skeleton, [part.skeleton for part in parts]),
         lambda values: build([rebuild(values) for rebuild in rebuilds]),
+    )
+
+
+def _holds_floats(value: Any, seen: set[int]) -> bool:
+    if (item := Item((), value)).is_array:
+        return item.is_inexact
+    if (
+        isinstance(value, str | int | float | None)
+        or id(value) in seen
+        or inspect.isclass(value)
+        or inspect.ismodule(value)
+    ):
+        return False
+    seen.add(id(value))
+    slots = getattr(type(value), "__slots__", ())
+    members = [*getattr(value, "__dict__", {}).values(), *(getattr(value, x, None) for x in slots)]
+    if isinstance(value, Mapping | list | tuple | collections.deque):
+        members += value.values() if isinstance(value, Mapping) else value
+    return len(seen) < MOST_OBJECTS_SEARCHED and any(_holds_floats(x, seen) for x in members)
+
+
+def closed_note(name: str, item: Item) -> str:
+    kind = type(item.value).__name__
+    return (
+        f"The float arrays inside {name} were not checked, since a {kind} is not a pytree. "
+        "Use a plain dict or a dataclass, or register the class with jax.tree_util."
     )
 
 
@@ -188,6 +223,13 @@ def _flatten_nnx(module: Any, path: Path) -> Tree:
         graph,
         lambda values: nnx.merge(graph, jax.tree.unflatten(treedef, values), copy=True),
     )
+
+
+def to_host(array: Any, dtype: Any = None) -> NDArray[Any]:
+    """An array as NumPy's, even if other processes hold parts of it. It may be read-only."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array, dtype)
 
 
 def keys(path: Path) -> tuple[str, ...]:

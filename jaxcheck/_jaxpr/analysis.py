@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxcheck._jaxpr import axes, structure
+from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr
 
 # Rough times on one CPU core. They only choose between methods that are all correct.
@@ -20,11 +20,23 @@ _CUBIC = frozenset({"eigh", "eig", "svd", "qr", "lu", "cholesky", "triangular_so
 
 
 class Dependence:
-    """Which inputs can reach each operation, as bit masks with one bit for each checked leaf."""
+    """Which inputs can reach each operation, as bit masks with one bit for each checked leaf.
 
-    def __init__(self, jaxpr: Jaxpr, masks: Sequence[int]) -> None:
+    Args:
+        marks: Further bits, which an equation adds to all that it produces.
+    """
+
+    def __init__(
+        self, jaxpr: Jaxpr, masks: Sequence[int], marks: Mapping[Equation, int] | None = None
+    ) -> None:
+        self._marks = marks or {}
         self._inputs: dict[int, list[int]] = {}
+        self._tests: dict[int, int] = {}
         self.outputs = self._propagate(jaxpr, masks)
+
+    def of_test(self, loop: Equation) -> int:
+        """What can change the number of rounds of a while loop."""
+        return self._tests.get(id(loop), 0)
 
     def of_inputs(self, eqn: Equation) -> list[int]:
         return self._inputs.get(id(eqn), [0] * len(eqn.invars))
@@ -43,11 +55,15 @@ class Dependence:
         for eqn in body.eqns:
             inputs = list(map(read, eqn.invars))
             self._inputs[id(eqn)] = _either(self.of_inputs(eqn), inputs)
-            known.update(zip(eqn.outvars, self._through(eqn, inputs), strict=True))
+            known.update(zip(eqn.outvars, self._results(eqn, inputs), strict=True))
             for atom in eqn.invars:
                 if structure.is_ref(atom.aval):  # It may have been written to.
                     known[atom] = union(inputs)
         return list(map(read, body.outvars))
+
+    def _results(self, eqn: Equation, inputs: list[int]) -> list[int]:
+        mark = self._marks.get(eqn, 0)
+        return [mask | mark for mask in self._through(eqn, inputs)]
 
     def _through(self, eqn: Equation, inputs: list[int]) -> list[int]:
         name = eqn.primitive.name
@@ -59,16 +75,19 @@ class Dependence:
             for_condition, for_body, carry = structure.split_while(eqn, inputs)
             body = eqn.params["body_jaxpr"]
             carry = self._settle(body, for_body + carry, len(for_body), len(carry))
-            self._propagate(eqn.params["cond_jaxpr"], for_condition + carry)
+            (test,) = self._propagate(eqn.params["cond_jaxpr"], for_condition + carry)
+            self._tests[id(eqn)] = self.of_test(eqn) | test
             return carry
         if name == "cond":
             branches = (self._propagate(branch, inputs[1:]) for branch in eqn.params["branches"])
             return functools.reduce(_either, branches)
         if name == "shard_map":
             return self._propagate(eqn.params["jaxpr"], inputs)
+        mask = union(inputs)
         for body in structure.bodies(eqn):
             self._propagate(body, [union(inputs)] * len(structure.opened(body).invars))
-        return [union(inputs)] * len(eqn.outvars)
+            mask |= union(self._marks.get(inner, 0) for inner in structure.walk(body))
+        return [mask] * len(eqn.outvars)
 
     def _settle(self, body: Jaxpr, inputs: list[int], constants: int, carries: int) -> list[int]:
         """Feed a loop's carry back until nothing new reaches it."""
@@ -81,13 +100,18 @@ class Dependence:
             inputs = [*inputs[:constants], *after, *inputs[constants + carries :]]
 
 
-class Flow(Dependence):
-    """Dependence along paths that carry a derivative, with a bit for each marked equation."""
+class FloatDependence(Dependence):
+    """Dependence along floats alone: a rounding does not pass through a comparison or an index."""
 
-    def __init__(self, jaxpr: Jaxpr, masks: Sequence[int], marks: Mapping[Equation, int]) -> None:
-        self._marks = marks
-        self._rule_depth = 0
-        super().__init__(jaxpr, masks)
+    def _results(self, eqn: Equation, inputs: list[int]) -> list[int]:
+        pairs = zip(super()._results(eqn, inputs), eqn.outvars, strict=True)
+        return [mask if structure.is_inexact(var.aval) else 0 for mask, var in pairs]
+
+
+class Flow(FloatDependence):
+    """Dependence along the paths that carry a derivative."""
+
+    _rule_depth = 0
 
     def _through(self, eqn: Equation, inputs: list[int]) -> list[int]:
         # Inside a rule a stopped value may get its derivative back, as in an implicit solve.
@@ -97,11 +121,8 @@ class Flow(Dependence):
         self._rule_depth += is_rule
         outputs = super()._through(eqn, inputs)
         self._rule_depth -= is_rule
-        mark = self._marks.get(eqn, 0)
-        if is_rule and not self._rule_depth:
-            outputs = [mask | union(inputs) for mask in outputs]
-        pairs = zip(outputs, eqn.outvars, strict=True)
-        return [mask | mark if structure.is_inexact(var.aval) else 0 for mask, var in pairs]
+        is_outermost = is_rule and not self._rule_depth
+        return [mask | union(inputs) for mask in outputs] if is_outermost else outputs
 
 
 def union(masks: Iterable[int]) -> int:
@@ -174,30 +195,3 @@ def _seconds(eqn: Equation) -> float:
         terms = 50 if name in _SLOW_PER_ELEMENT else 500
     touched = max(outputs, _elements(eqn.invars) if name.startswith("reduce") else 0)
     return (touched + 1) * SECONDS_PER_ELEMENT + outputs * terms * SECONDS_PER_MULTIPLY_ADD
-
-
-def is_elementwise(jaxpr: Jaxpr, dependence: Dependence) -> bool:
-    """Whether no operation on a checked leaf mixes its elements."""
-    return all(
-        eqn.primitive.name in axes.ELEMENTWISE or structure.as_call(eqn)
-        for eqn in filter(dependence.of, structure.walk(jaxpr))
-    )
-
-
-def leaves_in_solvers(jaxpr: Jaxpr, dependence: Dependence) -> int:
-    """A mask of the leaves that reach a loop which stops at a tolerance."""
-    return union(
-        dependence.of(eqn)
-        for eqn in structure.walk(jaxpr)
-        if eqn.primitive.name == "while" and _stops_on_a_float(eqn)
-    )
-
-
-def _stops_on_a_float(eqn: Equation) -> bool:
-    # Solvers often make the test in the body and carry only its result.
-    return any(
-        inner.primitive.name in ("lt", "le", "gt", "ge")
-        and structure.is_inexact(inner.invars[0].aval)
-        for body in structure.bodies(eqn)
-        for inner in structure.walk(body)
-    )

@@ -1,11 +1,12 @@
 """Finding the custom rules in a jaxpr, and recording the inputs that each one sees."""
 
+import dataclasses
 import functools
 from collections.abc import Collection, Iterator, Sequence
 
 import jax
 
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr import compat, structure
 from jaxcheck._jaxpr.replay import DeepReplay, placed
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 
@@ -21,12 +22,20 @@ def rules(jaxpr: Jaxpr, enclosing: tuple[Equation, ...] = ()) -> Iterator[tuple[
             yield from rules(body, (*enclosing, eqn))
 
 
+@dataclasses.dataclass
+class Seen:
+    """The inputs of the first calls of a rule, and the number of all its calls."""
+
+    inputs: list[Sequence[Value]] = dataclasses.field(default_factory=list)
+    count: int = 0
+
+
 def inputs_seen(
     jaxpr: Jaxpr, inputs: Sequence[Value], wanted: Collection[Equation]
-) -> dict[Equation, list[Sequence[Value]]]:
-    """Run the jaxpr in its own dtypes, and return the inputs of every call of each wanted rule."""
+) -> dict[Equation, Seen]:
+    """Run the jaxpr in its own dtypes, and record the calls of each wanted rule."""
     capture = _Capture(wanted)
-    options = structure.safe_compiler_options()
+    options = compat.safe_compiler_options()
     run = jax.jit(lambda *args: capture.run(jaxpr, placed(jaxpr, args)), compiler_options=options)
     jax.block_until_ready(run(*inputs))
     jax.effects_barrier()
@@ -35,7 +44,7 @@ def inputs_seen(
 
 class _Capture(DeepReplay):
     def __init__(self, wanted: Collection[Equation]) -> None:
-        self.calls: dict[Equation, list[Sequence[Value]]] = {eqn: [] for eqn in wanted}
+        self.calls = {eqn: Seen() for eqn in wanted}
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         if eqn in self.calls:
@@ -43,5 +52,7 @@ class _Capture(DeepReplay):
         return super().equation(eqn, inputs)
 
     def _record(self, eqn: Equation, *inputs: Value) -> None:
-        if len(self.calls[eqn]) < MOST_CALLS_KEPT:
-            self.calls[eqn].append(inputs)
+        seen = self.calls[eqn]
+        seen.count += 1
+        if seen.count <= MOST_CALLS_KEPT:
+            seen.inputs.append(inputs)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxcheck._jaxpr import structure
-from jaxcheck._jaxpr.structure import Jaxpr, Value
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 
 Key = tuple[Any, bytes]
 
@@ -19,20 +19,33 @@ Key = tuple[Any, bytes]
 THRESHOLDS = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "nextafter"})
 
 
-def unshared(function: Jaxpr, pullback: Jaxpr) -> set[Key]:
-    """The rounded constants in which `pullback` and `function` may differ."""
+def unshared(function: Jaxpr, pullback: Jaxpr) -> list[Key]:
+    """The rounded constants in which `pullback` and `function` may differ.
+
+    Those of a function with a custom rule count too, since the rule need not share them.
+    """
     shared = set(_rounded(function, enter_rules=False))
-    return (set(_rounded(pullback, enter_rules=True)) - shared) | in_rules(function)
+    keys = [key for key in _rounded(pullback, enter_rules=True) if key not in shared]
+    keys += [key for eqn in structure.walk(function) for key in in_rule(eqn)]
+    return list(dict.fromkeys(keys))
 
 
-def in_rules(function: Jaxpr) -> set[Key]:
-    """The rounded constants of functions with custom rules, which the rules need not share."""
-    return {
-        key
-        for eqn in structure.walk(function)
-        if eqn.primitive.name in structure.RULES
-        for key in _rounded(eqn.params["call_jaxpr"], enter_rules=True)
-    }
+def in_rule(eqn: Equation) -> list[Key]:
+    """The rounded constants of the equation's function, if that has a custom rule."""
+    if eqn.primitive.name not in structure.RULES:
+        return []
+    return list(_rounded(eqn.params["call_jaxpr"], enter_rules=True))
+
+
+def is_scalar(key: Key) -> bool:
+    return bool(len(key[1]) == key[0].itemsize)
+
+
+def rounding_error(value: Value, dtype: Any) -> Value:
+    """The most by which each entry can have been moved: half a unit in its last place."""
+    sizes = np.nan_to_num(np.abs(np.asarray(value, structure.wide_dtype(dtype))), posinf=0)
+    is_rounded = (sizes > 0) & (sizes < float(structure.float_info(dtype).max))
+    return np.ldexp(is_rounded * structure.epsilon(dtype) / 4, np.frexp(sizes)[1])
 
 
 def _rounded(jaxpr: Jaxpr, *, enter_rules: bool) -> Iterator[Key]:

@@ -5,13 +5,18 @@ from collections.abc import Callable, Sequence
 import jax
 
 from jaxcheck._jaxpr import structure
-from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
+from jaxcheck._jaxpr.structure import Equation, Value
 
 
 def widen_kernel(
-    eqn: Equation, inputs: list[Value], run: Callable[[Jaxpr, Sequence[Value]], list[Value]]
+    eqn: Equation, inputs: list[Value], body: Callable[..., object], extras: Sequence[Value] = ()
 ) -> list[Value]:
-    """Issue the kernel again over the same grid, with `run` as its body and wide outputs."""
+    """Issue the kernel again over the same grid, with wide outputs.
+
+    Args:
+        body: Is given the kernel's refs, and then the values of `extras`, which a kernel may not
+            close over.
+    """
     from jax.experimental import pallas  # Slow to import, and loaded by now if it is needed.
 
     grid = eqn.params["grid_mapping"]
@@ -20,7 +25,8 @@ def widen_kernel(
         raise NotImplementedError("only plain interpreted kernels can be widened")
 
     def kernel(*refs: Value) -> None:
-        run(eqn.params["jaxpr"], refs)
+        given, added = grid.num_inputs, grid.num_inputs + len(extras)
+        body([*refs[:given], *refs[added:]], *(ref[...] for ref in refs[given:added]))
 
     specs = [block.to_block_spec() for block in grid.block_mappings]
     shapes = [
@@ -31,9 +37,9 @@ def widen_kernel(
         kernel,
         shapes,
         grid=grid.grid,
-        in_specs=specs[: grid.num_inputs],
+        in_specs=[*specs[: grid.num_inputs], *(pallas.BlockSpec() for _ in extras)],
         out_specs=specs[grid.num_inputs :],
         input_output_aliases=dict(eqn.params["input_output_aliases"]),
         interpret=True,
     )
-    return list(call(*inputs))
+    return list(call(*inputs, *extras))

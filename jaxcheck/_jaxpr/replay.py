@@ -90,25 +90,33 @@ class DeepReplay(Replay):
             return self._shard_map(eqn, inputs)
         if name in structure.PRINTS or (name in structure.CALLBACKS and not eqn.outvars):
             return []  # Logging should not be repeated for every perturbation.
-        if name in _GAMMA_SERIES:  # XLA sums about sqrt(a) terms, with no limit of its own.
-            is_endless = jnp.minimum(*inputs) > float(_most_iterations.get()) ** 2
-            inputs = [jnp.where(is_endless, jnp.nan, x) for x in inputs]
-        return self.primitive(eqn, inputs)
+        return self.primitive(eqn, self.bounded(inputs) if name in _GAMMA_SERIES else inputs)
 
     def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         return structure.bind(eqn, inputs)
 
+    def bounded(self, inputs: list[Value]) -> list[Value]:
+        """The inputs of a gamma series, of which XLA sums about sqrt(a) terms with no limit."""
+        is_endless = jnp.minimum(*inputs) > float(_most_iterations.get()) ** 2
+        return [jnp.where(is_endless, jnp.nan, x) for x in inputs]
+
+    def most_rounds(self) -> Value:
+        return _most_iterations.get()
+
     def loop(
-        self, proceed: Callable[[Any], Value], step: Callable[[Any], Any], carry: list[Value]
+        self,
+        eqn: Equation,
+        proceed: Callable[[Any], Value],
+        step: Callable[[Any], Any],
+        carry: list[Value],
     ) -> list[Value]:
-        limit = _most_iterations.get()
+        limit = self.most_rounds()
         count, carry = lax.while_loop(
             lambda state: proceed(state[1]) & (state[0] < limit),
             lambda state: (state[0] + 1, step(state[1])),
             (np.int32(0), carry),
         )
-        gave_up = count >= limit
-        return [jnp.where(gave_up, jnp.nan, x) if structure.is_inexact(x) else x for x in carry]
+        return spoiled(count >= limit, carry)
 
     def _as_function(self, jaxpr: Jaxpr) -> Callable[..., tuple[Value, ...]]:
         return lambda *args: tuple(self.run(jaxpr, args))
@@ -137,14 +145,14 @@ class DeepReplay(Replay):
             def step(carry: list[Value]) -> list[Value]:
                 (active,) = self.run(condition, [*for_condition, *carry])
                 updated = self.run(body, [*for_body, *carry])
-                return list(map(functools.partial(_select_lanes, active), updated, carry))
+                return list(jax.tree.map(functools.partial(_select_lanes, active), updated, carry))
         else:
 
             def step(carry: list[Value]) -> list[Value]:
                 return self.run(body, [*for_body, *carry])
 
         return self.loop(
-            lambda carry: _any(self.run(condition, [*for_condition, *carry])[0]), step, carry
+            eqn, lambda carry: _any(self.run(condition, [*for_condition, *carry])[0]), step, carry
         )
 
     def _shard_map(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
@@ -157,6 +165,15 @@ class DeepReplay(Replay):
             check_vma=eqn.params["check_vma"],
         )
         return list(mapped(*inputs))
+
+
+def spoiled(gave_up: Value, carry: list[Value]) -> list[Value]:
+    """The results of a loop, with NaN for its floats if it was cut off."""
+
+    def spoil(x: Value) -> Value:
+        return jnp.where(gave_up, jnp.nan, x) if structure.is_inexact(x) else x
+
+    return list(jax.tree.map(spoil, carry))
 
 
 def _any(flags: Value) -> Value:

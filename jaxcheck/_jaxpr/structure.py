@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -15,12 +15,13 @@ Jaxpr: TypeAlias = Any
 Equation: TypeAlias = Any
 Value: TypeAlias = Any
 
+FLOAT64 = np.dtype(np.float64)
 RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 CALLBACKS = frozenset({"pure_callback", "io_callback"})
 MATMULS = frozenset({"dot_general", "conv_general_dilated"})
+ORDERINGS = frozenset({"lt", "le", "gt", "ge"})
 PRINTS = frozenset({"debug_callback", "debug_print"})
 
-_NO_SUMS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 _SINGLE = np.dtype(np.float32), np.dtype(np.complex64)
 # Primitives that only call a jaxpr, and the parameter that holds it.
 _CALLS = {
@@ -94,6 +95,12 @@ def epsilon(dtype: Any) -> float:
     return float(float_info(dtype).eps)
 
 
+def coarsest(dtypes: Iterable[Any]) -> np.dtype[Any]:
+    """The real dtype with the least precision among these; float64 if there are none."""
+    dtype = np.dtype(max([FLOAT64, *dtypes], key=epsilon))
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+
+
 def wide_dtype(dtype: Any) -> Any:
     if jnp.issubdtype(dtype, jnp.complexfloating):
         return np.dtype(np.complex128)
@@ -125,6 +132,14 @@ def _builtin_names() -> frozenset[str]:
 
 def is_builtin(eqn: Equation) -> bool:
     return eqn.primitive.name in _builtin_names()
+
+
+def is_opaque(eqn: Equation) -> bool:
+    """Whether the equation stands for a whole computation that is not an ordinary jaxpr."""
+    if eqn.primitive.name in CALLBACKS:
+        return not is_error_callback(eqn)
+    is_foreign = not is_builtin(eqn) and as_call(eqn) is None
+    return is_foreign or eqn.primitive.name in ("ffi_call", "pallas_call")
 
 
 def as_call(eqn: Equation) -> Call | None:
@@ -218,6 +233,21 @@ def holds(jaxpr: Jaxpr, *names: str) -> bool:
     return any(eqn.primitive.name in names for eqn in walk(jaxpr))
 
 
+def is_float_ordering(eqn: Equation) -> bool:
+    return eqn.primitive.name in ORDERINGS and is_inexact(eqn.invars[0].aval)
+
+
+def can_run_on(eqn: Equation) -> bool:
+    """Whether more rounds of a loop would carry on what it does, as for Newton's method or CG.
+
+    A body that compares floats itself may accept and reject steps, or stand still once done.
+    """
+    condition, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+    is_scalar = not opened(condition).outvars[0].aval.shape
+    tests_floats = [any(map(is_float_ordering, walk(part))) for part in (condition, body)]
+    return is_scalar and tests_floats == [True, False]
+
+
 def is_error_callback(eqn: Equation) -> bool:
     """Whether this is the callback through which `equinox.error_if` raises."""
     function = getattr(eqn.params.get("callback"), "callback_func", None)
@@ -231,35 +261,6 @@ def is_frexp(eqn: Equation) -> bool:
             origin.startswith("_frexp at ") and origin.rpartition(":")[0].endswith("ufuncs.py")
         )
     return operation_name(eqn) == "frexp"
-
-
-@functools.cache
-def safe_compiler_options() -> dict[str, Any]:
-    """Options that avoid XLA's miscompilation of a matmul and a sum on CPU (JAX 0.10, 0.11)."""
-    if jax.__version_info__ < (0, 12):
-        # The fault is in that library's sums. Without it a float64 convolution is ten times slower.
-        return {"xla_cpu_experimental_ynn_fusion_type": _NO_SUMS}
-    return {}
-
-
-def invites_miscompilation(jaxpr: Jaxpr) -> bool:
-    """Whether the jaxpr has what sets that fault off: a matmul with a broadcast scalar."""
-    eqns = list(walk(jaxpr)) if safe_compiler_options() else []
-    filled = {
-        e.outvars[0]
-        for e in eqns
-        if e.primitive.name == "broadcast_in_dim" and not e.invars[0].aval.shape
-    }
-    operands = (atom for e in eqns if e.primitive.name == "dot_general" for atom in e.invars)
-    return any(not is_literal(atom) and atom in filled for atom in operands)
-
-
-def quick_compiler_options() -> dict[str, Any]:
-    """Options that about halve the time to compile, for code that will hardly run."""
-    if current_device().platform != "cpu":
-        return {}
-    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-    return {"xla_backend_optimization_level": 0} | older
 
 
 def evaluate(jaxpr: Jaxpr, inputs: Sequence[Value]) -> list[Value]:

@@ -15,7 +15,7 @@ from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 
 # Their results depend on the bits or on the dtype of their inputs.
 _ALWAYS_NARROW = frozenset({"bitcast_convert_type", "random_gamma", "rng_uniform", "ffi_call"})
-_DTYPE_PARAMETERS = ("new_dtype", "dtype", "preferred_element_type")
+_DTYPE_PARAMETERS = ("new_dtype", "dtype", "out_dtype", "preferred_element_type")
 
 
 class Widen(DeepReplay):
@@ -83,7 +83,7 @@ class Widen(DeepReplay):
             start, goal = _narrowed(eqn, inputs)
             return [inputs[0] + (widened(lax.nextafter(start, goal)) - widened(start))]
         if name == "pallas_call":
-            return pallas.widen_kernel(eqn, inputs, self.run)
+            return self._kernel(eqn, inputs)
         changes = {key: self._parameter(key, value) for key, value in eqn.params.items()}
         outputs = structure.bind(eqn, inputs, **changes)
         for output in filter(structure.is_inexact, outputs):
@@ -91,10 +91,15 @@ class Widen(DeepReplay):
                 raise TypeError(f"{name} keeps its own dtype")
         return outputs
 
+    def _kernel(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        return pallas.widen_kernel(eqn, inputs, functools.partial(self.run, eqn.params["jaxpr"]))
+
     def _parameter(self, key: str, value: Any) -> Any:
         if key in _DTYPE_PARAMETERS and value is not None:
             return structure.wide_dtype(value)
-        if key in ("precision", "accuracy"):
+        if key == "precision":  # With None, the default algorithm would be looked up again.
+            return (lax.Precision.HIGHEST,) * 2
+        if key == "accuracy":
             return None
         return self._retrace(value) if structure.is_jaxpr(value) else value
 

@@ -17,7 +17,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr import compat, structure
 from jaxcheck._jaxpr.replay import DeepReplay
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import Widen, widened
@@ -109,7 +109,7 @@ def _shielded(eqn: Equation, outputs: list[Value]) -> list[Value]:
     `safe_compiler_options` is not ours to pass inside the user's jit, and XLA sees through a
     barrier. Rounding to the same precision changes nothing, and does keep them apart.
     """
-    if eqn.primitive.name != "dot_general" or not structure.safe_compiler_options():
+    if eqn.primitive.name != "dot_general" or not compat.safe_compiler_options():
         return outputs
     if not jnp.issubdtype(outputs[0].dtype, jnp.floating):
         return outputs

@@ -1,7 +1,7 @@
 """Sizes of arrays that may hold NaN, inf or numbers near overflow.
 
-A sweep stacks its points along a first axis. All but `largest` reduce the last axis alone, and so
-give one number for each point.
+Points lie along the first axis. Every function but `largest` reduces the last axis alone, and so
+gives one number for each point.
 """
 
 import itertools
@@ -10,14 +10,19 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from jaxcheck._inputs.trees import Floats
-
-# A NumPy scalar at one point, and a vector at a stack of them.
+Floats: TypeAlias = NDArray[np.float64]
+Flags: TypeAlias = NDArray[np.bool_]
+Indices: TypeAlias = NDArray[np.int64]
+Arrays: TypeAlias = list[NDArray[Any]]
+# A vector with one entry for each point, or a scalar that holds for all.
 PerPoint: TypeAlias = Any
 
 MANY_VALUES = 4096
 SAFE_NORM = 1e100
+# Activations saturate within this range. Beyond it, an input is large.
+ORDINARY_SIZE = 10
 
 
 def largest(values: Any) -> float:
@@ -70,7 +75,22 @@ def spread_of(runs: Iterator[list[Floats]]) -> list[Floats]:
     return [np.nan_to_num(spread, copy=False, nan=0, posinf=0) for spread in spreads]
 
 
-def relative_errors(analytic: Any, numeric: Any, noise: Floats) -> Floats:
+def reach(values: Any) -> Floats:
+    """How far each element may be expected to move, so that small slopes at large ones count."""
+    return np.asarray(np.fmax(np.abs(values) / ORDINARY_SIZE, 1.0))
+
+
+def foremost(among: Flags, scores: Floats, count: int) -> Flags:
+    """At each point, the `count` elements with the highest scores, among those flagged."""
+    if among.sum(-1).max() <= count:
+        return among
+    order = np.argpartition(np.where(among, -np.nan_to_num(scores), np.inf), count, axis=-1)
+    chosen = np.zeros_like(among)
+    np.put_along_axis(chosen, order[..., :count], True, axis=-1)
+    return chosen & among
+
+
+def relative_errors(analytic: Any, numeric: Any, noise: Any) -> Floats:
     """Against the larger of the two. Two numbers that are both noise do not differ by 100%."""
     sizes = np.maximum(np.abs(analytic), np.abs(numeric))
     return np.where(sizes <= noise, 0, np.abs(analytic - numeric) / sizes)

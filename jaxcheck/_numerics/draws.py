@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxcheck._inputs.trees import Floats
+from jaxcheck._numerics.arrays import Floats
 
 
 class Purpose:
     """Keys of the random streams."""
 
-    COTANGENT, NUDGE, DIRECTION, NEARBY, TIES, POINTS = range(6)
+    COTANGENT, NUDGE, DIRECTION, NEARBY, TIES, POINTS, CONSTANTS, SPREAD = range(8)
 
 
 def random_weights(rng: np.random.Generator, size: int | tuple[int, ...]) -> Floats:

@@ -1,33 +1,30 @@
-"""From a ladder of steps to a slope with an error bar. Arrays only: nothing here knows JAX.
+"""From differences at a sequence of steps to a slope with an error bar.
 
-Every array has one row for each line through the point, and one column for each step, longest
-first. NaN marks a step that was not taken or that left the function's domain.
+Every array has one row for each direction, and one column for each step, longest first. NaN marks
+a step that was not taken or that left the function's domain.
 """
 
 import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jaxcheck._inputs.trees import Floats
-
-Flags = NDArray[np.bool_]
+from jaxcheck._numerics.arrays import Flags, Floats
 
 # An error is estimated from a few samples, any of which may be small by luck.
 SAFETY = 5.0
 # The shortest steps share their samples of the noise, having no shorter ones to learn from.
-POOLED_RUNGS = 4
+POOLED_STEPS = 4
 # A gap between the one-sided slopes is a kink if it is this much of the slope, and well measured.
 SMALLEST_KINK, KINK_ERROR_BARS = 1e-6, 4
 # A jump below this share of the largest change is where a series took one more term.
 SMALLEST_JUMP = 1e-9
 # At a jump or a cusp, quotients grow by a steady factor over this many of the shortest steps.
-DIVERGING_RUNGS, LEAST_GROWTH, STEADY_GROWTH, FAR_ABOVE_ROUNDING = 5, 1.15, 1.05, 100.0
+DIVERGING_STEPS, LEAST_GROWTH, STEADY_GROWTH, FAR_ABOVE_ROUNDING = 5, 1.15, 1.05, 100.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Ladder:
+class StepSequence:
     """The changes `f(x + step) - f(x)` and `f(x - step) - f(x)`, and their least rounding error."""
 
     steps: Floats
@@ -38,10 +35,11 @@ class Ladder:
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """What a ladder says about each line.
+    """What a sequence says about each direction.
 
     Attributes:
-        kink: Whether the line has a corner, a cusp or a jump at the point.
+        slope: At a corner, the mean of the one-sided slopes.
+        kink: The distance between the one-sided slopes: 0 if smooth, and inf at a cusp or a jump.
         rival: The slope that longer steps agree on, where shorter ones overruled it; else NaN.
         contested: Whether the short steps say something surprising, which rounding might explain.
         plain_errors: For each step, the error of a single central difference.
@@ -49,7 +47,7 @@ class Reading:
 
     slope: Floats
     error: Floats
-    kink: Flags
+    kink: Floats
     one_sided: Flags
     rival: Floats
     rival_error: Floats
@@ -57,18 +55,14 @@ class Reading:
     plain_errors: Floats
 
 
-def read(ladder: Ladder, extrapolations: int = 2) -> Reading:
-    steps, up, down = ladder.steps, _finite(ladder.up), _finite(ladder.down)
-    rounding = ladder.rounding / steps
+def read(sequence: StepSequence, extrapolations: int = 2) -> Reading:
+    steps, up, down = sequence.steps, _finite(sequence.up), _finite(sequence.down)
+    rounding = sequence.rounding / steps
     central = (up - down) / (2 * steps)
 
     # The gap between the one-sided slopes shrinks with the step, unless there is a kink.
     gaps, gap_errors = _extrapolate((up + down) / steps, steps, (1, 3), 2 * rounding)
     gap, gap_error, gap_rival, _ = _choose(gaps, gap_errors)
-    # A step that spans a kink gives a steady but wrong slope, off by up to half the gap.
-    spanned = np.nan_to_num(np.maximum(np.abs(gaps) - gap_errors, 0))
-    # Every longer step spans it too, though curvature may hide the gap there.
-    spanned = np.maximum.accumulate(spanned[:, ::-1], axis=1)[:, ::-1]
 
     slopes, errors = _extrapolate(central, steps, range(2, 2 * extrapolations + 1, 2), rounding)
     one_sided = np.asarray(np.isnan(central).all(axis=1))
@@ -76,20 +70,31 @@ def read(ladder: Ladder, extrapolations: int = 2) -> Reading:
         forward = np.where(np.isnan(up).all(axis=1, keepdims=True), -down, up) / steps
         edge = _extrapolate(forward[one_sided], steps[one_sided], (1, 2), 2 * rounding[one_sided])
         slopes[one_sided], errors[one_sided] = edge
-    slope, error, rival, rival_error = _choose(slopes, errors + spanned)
-
-    kink = np.abs(gap) > KINK_ERROR_BARS * gap_error + SMALLEST_KINK * np.abs(slope)
-    diverges = _diverges(up, ladder) | _diverges(down, ladder)
+    slope, error, rival, rival_error = _choose(slopes, errors + _spanned(gaps, gap_errors))
+    is_corner = np.abs(gap) > KINK_ERROR_BARS * gap_error + SMALLEST_KINK * np.abs(slope)
+    if is_corner.any():  # Its size is reported apart, so only other kinks join the error bar.
+        others = _spanned(gaps - gap[:, None], gap_errors + gap_error[:, None])
+        slope[is_corner], error[is_corner], *_ = _choose(
+            slopes[is_corner], (errors + others)[is_corner]
+        )
+    diverges = _diverges(up, sequence) | _diverges(down, sequence)
     return Reading(
         slope=slope,
         error=error,
-        kink=kink | diverges,
+        kink=np.where(diverges, np.inf, np.where(is_corner, np.abs(gap) + gap_error, 0.0)),
         one_sided=one_sided,
         rival=rival,
         rival_error=rival_error,
         contested=~np.isnan(rival) | ~np.isnan(gap_rival) | diverges,
         plain_errors=_plain_errors(central, slope, error, steps, rounding),
     )
+
+
+def _spanned(gaps: Floats, errors: Floats) -> Floats:
+    """A step that spans a kink gives a steady but wrong slope, off by up to half the gap."""
+    spanned = np.nan_to_num(np.maximum(np.abs(gaps) - errors, 0))
+    # Every longer step spans it too, though curvature may hide the gap there.
+    return np.maximum.accumulate(spanned[:, ::-1], axis=1)[:, ::-1]
 
 
 def _finite(values: Floats) -> Floats:
@@ -124,7 +129,7 @@ def _errors(values: Floats, steps: Floats) -> Floats:
     distances[:, :-1] = np.abs(np.diff(values))
     noise = np.fmax.accumulate((distances * np.roll(steps, -1, axis=1))[:, ::-1], axis=1)[:, ::-1]
     known = np.sum(~np.isnan(noise), axis=1, keepdims=True)
-    columns = np.minimum(np.arange(values.shape[1]), np.maximum(known - POOLED_RUNGS, 0))
+    columns = np.minimum(np.arange(values.shape[1]), np.maximum(known - POOLED_STEPS, 0))
     errors: Floats = SAFETY * np.maximum(distances, np.take_along_axis(noise, columns, 1) / steps)
     return errors
 
@@ -145,12 +150,13 @@ def _choose(values: Floats, errors: Floats) -> tuple[Floats, Floats, Floats, Flo
     return *sharpest(is_contradicted), *sharpest(~is_contradicted)
 
 
-def _diverges(changes: Floats, ladder: Ladder) -> Flags:
+def _diverges(changes: Floats, sequence: StepSequence) -> Flags:
     """Whether the quotient grows steadily as the step shrinks. Noise makes it grow erratically."""
-    taken = np.sum(~np.isnan(ladder.steps), axis=1, keepdims=True)
-    columns = np.maximum(taken - DIVERGING_RUNGS + np.arange(DIVERGING_RUNGS), 0)
+    taken = np.sum(~np.isnan(sequence.steps), axis=1, keepdims=True)
+    columns = np.maximum(taken - DIVERGING_STEPS + np.arange(DIVERGING_STEPS), 0)
     last, steps, rounding = (
-        np.take_along_axis(array, columns, 1) for array in (changes, ladder.steps, ladder.rounding)
+        np.take_along_axis(array, columns, 1)
+        for array in (changes, sequence.steps, sequence.rounding)
     )
     quotients = last / steps
     growth = quotients[:, 1:] / quotients[:, :-1]

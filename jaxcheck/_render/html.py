@@ -94,10 +94,8 @@ def _headline(verdict: str, headline: str) -> str:
 def _leaves(leaves: Sequence[LeafReport]) -> str:
     rows = []
     for leaf in leaves:
-        name, shape, verdict, error, resolution = text.cells(leaf)
-        rows.append(
-            [_code(name, leaf.name), shape, _badge(verdict), _bar(leaf) + error, resolution]
-        )
+        name, shape, verdict, error, *figures = text.cells(leaf)
+        rows.append([_code(name, leaf.name), shape, _badge(verdict), _bar(leaf) + error, *figures])
     return _table(text.COLUMNS, rows) if rows else ""
 
 

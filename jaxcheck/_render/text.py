@@ -6,7 +6,7 @@ import collections
 import math
 import textwrap
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ MOST_CULPRITS = 3
 LONGEST_NAME = 60
 WIDTH = 96
 
-COLUMNS = ("leaf", "shape", "verdict", "max rel error", "resolution")
+COLUMNS = ("leaf", "shape", "verdict", "max rel error", "resolution", "native error")
 # For HTML and plots. Each bears white text, and shows on a white page and on a black one.
 COLOURS = {
     "nonfinite": "#8f4bd1",
@@ -57,6 +57,24 @@ def render_sweep(sweep: Sweep) -> str:
         lines = (f"    {printable(line)}" for line in sweep._snippet.splitlines())
         blocks.append("To repeat it:\n\n" + "\n".join(lines))
     return "\n\n".join(block for block in blocks if block)
+
+
+def render_rules(reports: Mapping[str, Report]) -> str:
+    """A row for each rule, with its worst input; then the reports of those that failed."""
+    if not reports:
+        return "No custom rule ran."
+    rows: list[tuple[str, ...]] = [("rule", "verdict", "input", *COLUMNS[3:])]
+    blocks = []
+    for name, report in reports.items():
+        worst = cells(worst_first(report.leaves)[0]) if report.leaves else ("-",) * len(COLUMNS)
+        rows.append((printable(name), str(report.verdict), worst[0], *worst[3:]))
+        if report.ok:
+            blocks += [_paragraph(f"Note on {name}: {note}") for note in report.notes]
+        else:
+            blocks.append(f"{printable(name)} is {report}")
+    failed = sum(not report.ok for report in reports.values())
+    head = f"{failed:,} of {count(len(reports), 'rule')} failed."
+    return "\n\n".join([head, "\n".join(f"  {line}" for line in _aligned(rows)), *blocks])
 
 
 def sweep_headline(sweep: Sweep) -> str:
@@ -110,14 +128,21 @@ def headline(report: Report) -> str:
 def _table(ranked: list[LeafReport], flagged: int) -> str:
     shown = min(flagged, MOST_ROWS) or MOST_DETAILS
     rows = [COLUMNS, *map(cells, ranked[:shown])]
+    return "\n".join(f"  {line}" for line in _aligned(rows) + folded(ranked[shown:]))
+
+
+def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(_padded, row, widths)).rstrip() for row in rows]
-    return "\n".join(f"  {line}" for line in lines + folded(ranked[shown:]))
+    return ["  ".join(map(_padded, row, widths)).rstrip() for row in rows]
 
 
 def cells(leaf: LeafReport) -> tuple[str, ...]:
     """A leaf's row of the table, in the order of `COLUMNS`."""
-    figures = figure(leaf.max_rel_error, 1), figure(leaf.resolution, 0)
+    figures = (
+        figure(leaf.max_rel_error, 1),
+        figure(leaf.resolution, 0),
+        figure(leaf.native_error, 0),
+    )
     return _name(leaf), str(leaf.shape), str(leaf.verdict), *figures
 
 
@@ -151,7 +176,8 @@ def _details(leaf: LeafReport) -> str:
 
 def sentences(leaf: LeafReport) -> list[str]:
     """What is the matter with a leaf, and its worst element."""
-    lines = [f"{_name(leaf)} {leaf.explanation}"] if leaf.explanation else []
+    subject = f"The gradient of {_name(leaf)}" if leaf._is_gradient else _name(leaf)
+    lines = [f"{subject} {leaf.explanation}"] if leaf.explanation else []
     if not leaf.ok:
         lines += [_element(leaf, mismatch) for mismatch in leaf.worst[:1]]
     return lines

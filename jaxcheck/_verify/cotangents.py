@@ -1,49 +1,71 @@
 """The weights that turn a function's outputs into one number."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxcheck._errors import UsageError
-from jaxcheck._evaluate.program import FLOAT64, Arrays, Program
+from jaxcheck._evaluate.program import Program, flattened
 from jaxcheck._inputs import trees
-from jaxcheck._inputs.arguments import Point
+from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.options import Options
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._numerics.arrays import PerPoint, peak
+from jaxcheck._jaxpr.structure import FLOAT64
+from jaxcheck._numerics.arrays import Arrays, PerPoint, peak
 from jaxcheck._numerics.draws import Purpose, random_weights
-from jaxcheck._verify.problem import AnySite, Site
+from jaxcheck._verify.problem import Problem, remembered, shifted, shifts
 
 # An output that responds this much more than another is weighted down, so as not to drown it.
 IMBALANCE, LEAST_WEIGHT = 2.0**7, 2.0**-20
 RESPONSE_NUDGE = 1e-6
+# A power of two keeps a linear rule exact to the last bit, and the sign shows one that clips its
+# cotangent or takes its absolute value.
+SECOND_WEIGHT = -0.5
 
 
-def site_for(program: Program, point: Point, options: Options) -> Site:
-    """The point with the cotangent that the options ask for."""
-    return weighted(Site(program, point, [], options))
+def problem_for(program: Program, points: Points, options: Options) -> Problem:
+    """The points with the cotangent that the options ask for."""
+    problem, outputs, wanted = (
+        Problem(program, points, [], options),
+        program.outputs,
+        options.cotangent,
+    )
 
-
-def weighted(site: AnySite) -> AnySite:
-    """The site with the cotangent that its options ask for."""
-    outputs, wanted = site.program.outputs, site.options.cotangent
-
-    def having(weights: Sequence[Any]) -> AnySite:
+    def having(weights: Sequence[Any]) -> Problem:
         pairs = zip(outputs, weights, strict=True)
-        cotangent = [_rounded(y, np.broadcast_to(w, site.point.shape + y.shape)) for y, w in pairs]
-        return dataclasses.replace(site, cotangent=cotangent)
+        return problem.weighted(
+            _rounded(y, np.broadcast_to(w, (len(points), *y.shape))) for y, w in pairs
+        )
 
     if not isinstance(wanted, str):
         return having(_given(wanted, outputs))
     summed = having([1.0] * len(outputs))
     if wanted == "ones" or sum(y.coordinates for y in outputs) == 1:
-        # A scalar loss gets the 1 of `jax.grad`. The engine tries a second weight as well.
-        return summed
-    rng = site.rng(Purpose.COTANGENT)
+        return summed  # A scalar loss gets the 1 of `jax.grad`.
+    rng = problem.rng(Purpose.COTANGENT)
     weights = [y.unflatten(random_weights(rng, y.coordinates)) for y in outputs]
     return having(list(map(np.multiply.outer, _balance(summed), weights)))
+
+
+def is_random(problem: Problem) -> bool:
+    return isinstance(problem.options.cotangent, str) and problem.options.cotangent == "random"
+
+
+@remembered
+def second(problem: Problem) -> Problem:
+    """The problem with a multiple of its cotangent, which shows a rule that is not linear."""
+    return problem.weighted(
+        (SECOND_WEIGHT * weights for weights in problem.cotangent), SECOND_WEIGHT
+    )
+
+
+@remembered
+def positive(problem: Problem) -> Problem | None:
+    """The problem with weights of one sign, since mixed ones hide a sum that saturates."""
+    if not is_random(problem) or all((weights.real >= 0).all() for weights in problem.cotangent):
+        return None
+    return problem.weighted(np.where(w.real < 0, -w, w) for w in problem.cotangent)
 
 
 def _rounded(output: Leaf, weights: Any) -> Any:
@@ -51,21 +73,24 @@ def _rounded(output: Leaf, weights: Any) -> Any:
     return output.unflatten(output.flatten(np.asarray(weights).astype(output.dtype)))
 
 
-def _balance(site: Site) -> Sequence[PerPoint]:
-    outputs, precision = site.program.outputs, site.program.precision
-    is_wide = all(dtype == FLOAT64 for dtype in precision.reference)
-    if len(outputs) == 1 or not is_wide or precision.native == np.float16:
-        return [1.0] * len(outputs)
-    rng = site.rng(Purpose.NUDGE)
-    moved = site.moved(
-        [x * (1 + RESPONSE_NUDGE * random_weights(rng, x.shape[-1])) for x in site.point.values]
-    )
+def _balance(problem: Problem) -> Sequence[PerPoint]:
+    """A factor for each output. Only those that share a leaf can drown each other."""
+    count, paths = len(problem.cotangent), problem.program.paths
+    shares_leaf = np.eye(count, dtype=bool)
+    for path in paths:
+        # Narrow differences would not feel the nudge, and small weights underflow float16.
+        if path.reference == FLOAT64 and path.native != np.float16:
+            shares_leaf[np.ix_(*[sorted(path.outputs)] * 2)] = True
+    if shares_leaf.sum() == count:
+        return [1.0] * count
+    moved = shifted(problem, shifts(problem, RESPONSE_NUDGE, problem.rng(Purpose.NUDGE)))
     try:
-        pairs = zip(moved.wide.outputs, site.wide.outputs, strict=True)
+        pairs = zip(moved.wide.outputs, problem.wide.outputs, strict=True)
     except Exception:  # The function refuses the moved point; at the given one it will speak up.
-        return [1.0] * len(outputs)
-    responses = np.array(list(map(peak, site.flattened([y - z for y, z in pairs]))))
-    least = np.min(responses, axis=0, where=responses > 0, initial=np.inf)
+        return [1.0] * count
+    responses = np.array(list(map(peak, flattened([y - z for y, z in pairs]))))
+    felt = np.where(responses > 0, responses, np.inf)
+    least = np.array([felt[others].min(axis=0) for others in shares_leaf])
     evened = np.maximum(np.exp2(np.round(np.log2(least / responses))), LEAST_WEIGHT)
     return list(np.where(responses > IMBALANCE * least, evened, 1.0))
 

@@ -1,286 +1,285 @@
-"""Measuring the function's slope along lines through the point."""
+"""Measuring the function's slope along directions through the points."""
 
 import dataclasses
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jaxcheck._evaluate.program import FLOAT64, Indices
-from jaxcheck._inputs.trees import Floats
-from jaxcheck._jaxpr.structure import epsilon
-from jaxcheck._numerics import richardson
-from jaxcheck._numerics.arrays import PerPoint, largest
-from jaxcheck._numerics.richardson import Flags
-from jaxcheck._verify.lines import Lines
-from jaxcheck._verify.problem import Site
+from jaxcheck._evaluate.program import Moves, Probe, weighted_sizes
+from jaxcheck._jaxpr.structure import FLOAT64, epsilon
+from jaxcheck._numerics import richardson, steps
+from jaxcheck._numerics.arrays import Arrays, Floats, PerPoint
+from jaxcheck._numerics.budget import DOUBLE_EPSILON
+from jaxcheck._numerics.decide import CLEAR
+from jaxcheck._numerics.draws import Purpose
+from jaxcheck._numerics.richardson import SAFETY, StepSequence
+from jaxcheck._numerics.slopes import Depth, Slopes
+from jaxcheck._verify import noise, plan
+from jaxcheck._verify.directions import Directions
+from jaxcheck._verify.problem import Problem, remembered
 
-# Ratios between steps. Not powers of two, which fall into step with periodic functions and with
-# rounding. A narrow dtype leaves a short range of useful steps, so they lie closer together.
-WIDE_RATIO, NARROW_RATIO = 3.7, 1.9
-# Two extrapolations are enough for a verdict. More, over closer steps, give the last digits.
-EXTRAPOLATIONS, FINE_EXTRAPOLATIONS = 2, 6
-# The usual range of steps, as shares of a coordinate's scale.
-LONGEST_STEP, LONGEST_FINE_STEP, SHORTEST_STEP = 0.31, 4.1, 1e-10
-# The full range goes down to a few units in the last place, or this far when the coordinate is 0.
-SHORTEST_STEP_FROM_ZERO, FEWEST_ULPS = 1e-30, 4
-MOST_RUNGS = 160
+# Two extrapolations are enough for a verdict. More, over closer steps from further out, give the
+# last digits.
+EXTRAPOLATIONS, FINE_EXTRAPOLATIONS, LONGEST_FINE_STEP = 2, 6, 4.1
 # Detail finer than the noise is invisible, so no slope is known better than noise over this reach.
 REACH = 0.1
-# A slope this many times its error bar is clearly measured.
-CLEAR = 10
 # Long steps that agree to this relative error are a serious rival to the short ones.
 RIVAL_SHARPNESS = 1e-2
-# Other lines may be this much noisier or more curved than the pilots, and not become suspects.
-PILOT_MARGIN = 3
+# Other coordinates may be this much noisier or more curved than the pilots, or take steps this
+# much longer than the usual first one.
+PILOT_MARGIN, LONGEST_PILOT = 3, 60
 # Steps above this share of the scale are out of reach of noise that is local to the point.
 CLEAR_OF_NOISE = 1e-4
-LINES_PER_BLOCK = 1024
+# The full sequence clears a kink only with an error bar this much smaller.
+KINK_CLEARED = 100
+DIRECTIONS_PER_BLOCK = 1024
 
 
-def coordinates(site: Site, leaf: int, indices: Indices) -> Lines:
-    sizes = np.nan_to_num(np.abs(site.point.values[leaf][indices]), nan=0, posinf=0)
-    return Lines(leaf, None, indices, indices + 1, np.maximum(sizes, site.scales[leaf]))
+@remembered
+def probe(problem: Problem) -> Probe:
+    evaluations = problem.evaluations or plan.evaluations(problem.program, problem.options)
+    return problem.program.probe(problem.points, problem.cotangent, problem.variant, evaluations)
 
 
-def along(site: Site, leaf: int, direction: Floats, scale: float | None = None) -> Lines:
-    scales = np.array([site.scales[leaf] if scale is None else scale])
-    return Lines(leaf, direction, np.array([0]), np.array([direction.size]), scales)
+def plain_outputs(problem: Problem) -> Arrays:
+    """The wide outputs of the function itself, where `wide` has those of its fwd rules."""
+    if not probe(problem).bases:
+        nowhere = np.zeros(len(problem), np.int64)
+        still = Moves(np.arange(len(problem)), nowhere, nowhere, np.zeros(len(problem)))
+        probe(problem).changes(0, None, still, plainly=True)
+    return probe(problem).bases
 
 
-@dataclasses.dataclass
-class Slopes:
-    """Measured slopes, one for each line.
+def unit_of(problem: Problem, leaf: int) -> float:
+    """The epsilon of the arithmetic in which a leaf's differences are taken."""
+    return epsilon(problem.program.paths[leaf].reference)
 
-    Attributes:
-        doubt: A wider error bar, which a gradient must leave before it is called wrong.
-        scale: That of the line.
-        rival: A slope that long steps agree on, though short ones do not; else NaN.
-        variation: The largest change of the function within the line's own scale.
-        depth: How hard it was looked at: one step, a ladder, or the full ladder.
-        ladder: The ladder that measured it, or None, and `row`, its place there.
+
+def measure(
+    problem: Problem, directions: Directions, lengths: Floats, *, plainly: bool = False
+) -> tuple[Floats, Floats, Floats]:
+    """The changes for each step up and down a list of directions, and the size of what changed."""
+    up, down, sizes = np.full((3, *lengths.shape), np.nan)
+    for number, vector in enumerate(directions.vectors or [None]):
+        is_taken = ~np.isnan(lengths) & (directions.numbers == number)[:, None]
+        if is_taken.any():
+            twice = directions[np.repeat(np.nonzero(is_taken)[0], 2)]
+            signed = np.outer(lengths[is_taken], [1, -1]).ravel()
+            moves = Moves(twice.points, twice.starts, twice.stops, signed)
+            changes, moved = probe(problem).changes(directions.leaf, vector, moves, plainly=plainly)
+            up[is_taken], down[is_taken] = changes[0::2], changes[1::2]
+            sizes[is_taken] = np.fmax(moved[0::2], moved[1::2])
+    return up, down, sizes
+
+
+def by_one_step(problem: Problem, directions: Directions, lengths: Floats) -> Slopes:
+    """Measure with two evaluations each.
+
+    The error bar allows only for rounding. Truncation shows as a mismatch, which earns a sequence.
     """
-
-    value: Floats
-    error: Floats
-    doubt: Floats
-    scale: Floats
-    kink: Flags
-    rival: Floats
-    rival_error: Floats
-    variation: Floats
-    depth: Indices
-    ladder: NDArray[np.object_]
-    row: Indices
-
-    ONE_STEP, LADDER, FULL_LADDER = range(3)
-
-    @classmethod
-    def unknown(cls, count: int | tuple[int, ...]) -> "Slopes":
-        def filled(value: float) -> Floats:
-            return np.full(count, value)
-
-        return cls(
-            value=filled(np.nan),
-            error=filled(np.inf),
-            doubt=filled(0.0),
-            scale=filled(np.inf),
-            kink=np.zeros(count, bool),
-            rival=filled(np.nan),
-            rival_error=filled(np.inf),
-            variation=filled(0.0),
-            depth=np.zeros(count, np.int64),
-            ladder=np.full(count, None),
-            row=np.zeros(count, np.int64),
-        )
-
-    def __getitem__(self, rows: Any) -> "Slopes":
-        return Slopes(**{name: array[rows] for name, array in vars(self).items()})
-
-    def __setitem__(self, rows: Any, other: "Slopes") -> None:
-        for name, array in vars(self).items():
-            array[rows] = getattr(other, name)
+    lengths = _representable(problem, directions, lengths[:, None])
+    up, down, sizes = (array[:, 0] for array in measure(problem, directions, lengths))
+    length = lengths[:, 0]
+    value = (up - down) / (2 * length)
+    # Outputs that did not move may only have rounded back to themselves.
+    sizes = np.where(sizes > 0, sizes, _size(problem, directions))
+    error = SAFETY * unit_of(problem, directions.leaf) * (sizes + np.abs(value) * directions.scales)
+    error = np.where(np.isfinite(value), error / length, np.inf)
+    return Slopes.of(value, error, kink=np.nan_to_num(np.abs(up + down) / length), step=length)
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """A single step that served the pilots well, as a share of a line's scale.
+def first_pass(problem: Problem, directions: Directions) -> Slopes:
+    """Measure a grid of directions as cheaply as is likely to do."""
+    slopes, everything = Slopes.of(np.full(directions.starts.shape, np.nan)), directions.starts >= 0
+    count, path = everything.shape[1], problem.program.paths[directions.leaf]
+    if problem.options.step or plan.affords(problem, count, plan.ALL_SEQUENCES_SECONDS):
+        slopes[everything] = by_sequence(problem, directions[everything])
+        return slopes
+    share, error = np.full((len(problem), 1), steps.first_share(epsilon(path.reference))), 0.0
+    if count > plan.PILOTS * plan.SEQUENCE_EVALUATIONS:
+        share, error = _by_pilots(problem, directions, share)
+    elif directions.vectors and path.has_branches and path.reference == FLOAT64:
+        share /= steps.WIDE_RATIO**2  # A vector moves every coordinate towards its kinks.
+    slopes[everything] = by_one_step(
+        problem, directions[everything], (share * directions.scales).ravel()
+    )
+    slopes.error += error
+    slopes.kink = steps.suspected_kinks(slopes, share)
+    return slopes
 
-    Attributes:
-        error: The error to expect of a central difference with that step.
-        gap: The largest gap between the one-sided slopes that curvature explains.
-    """
 
-    step: float
-    error: float
-    gap: float
-
-
-def by_ladder(
-    site: Site, lines: Lines, *, full: bool = False, rungs: slice = slice(None)
+def by_sequence(
+    problem: Problem,
+    directions: Directions,
+    *,
+    full: bool = False,
+    fine: bool = False,
+    part: slice = slice(None),
 ) -> Slopes:
-    """Measure with some `rungs` of a ladder: the usual one, or one of every step that may help."""
-    slopes = Slopes.unknown(len(lines))
-    for first in range(0, len(lines), LINES_PER_BLOCK):
-        block = slice(first, first + LINES_PER_BLOCK)
-        slopes[block] = _climb(site, lines[block], full=full, rungs=rungs)[0]
+    """Measure a list of directions with a sequence of steps.
+
+    Args:
+        full: Whether to take every step that may help, not just the usual ones.
+        fine: Whether slopes are wanted for their own sake, to as many digits as can be had.
+        part: The part of the sequence to take.
+    """
+    slopes = Slopes.of(np.full(len(directions), np.nan))
+    for start in range(0, len(directions), DIRECTIONS_PER_BLOCK):
+        block = slice(start, start + DIRECTIONS_PER_BLOCK)
+        lengths = _lengths(problem, directions[block], full=full, fine=fine)[:, part]
+        slopes[block] = _read(problem, directions[block], lengths, full=full, fine=fine)
+    if problem.options.step is not None:
+        # Report the classic difference. Its distance from the best slope joins the error bar.
+        lengths = problem.options.step * np.maximum(1, _magnitudes(problem, directions))
+        value = by_one_step(problem, directions, lengths).value
+        slopes.error = np.nan_to_num(
+            slopes.error + np.abs(value - slopes.value), nan=np.inf, posinf=np.inf
+        )
+        slopes.value = value
     return slopes
 
 
-def by_pilots(site: Site, lines: Lines) -> tuple[Slopes, Recipe]:
-    """Measure with a ladder, and learn which single step would have done nearly as well."""
-    slopes, ladder, reading = _climb(site, lines, full=False)
-    usable = np.isfinite(reading.error) & ~reading.kink
-    usable = usable if usable.any() else np.ones_like(usable)
-    errors = reading.plain_errors[usable].max(axis=0)
-    shares = np.nanmax(ladder.steps / lines.scales[:, None], axis=0)
-    # Pilots may be flat or straight where other lines are not, so never take a long step.
-    longest = 30 * epsilon(site.program.precision.reference[lines.leaf]) ** (1 / 3)
-    rung = int(np.argmin(np.where(shares <= longest, errors, np.inf)))
-    gaps = ((ladder.up + ladder.down) / ladder.steps)[usable & ~reading.kink, rung]
-    error = PILOT_MARGIN * float(errors[rung])
-    if reading.kink.all():  # Nothing was learned about curvature, so every line is a suspect.
-        return slopes, Recipe(float(shares[rung]), error, -1.0)
-    return slopes, Recipe(float(shares[rung]), error, 100 * largest(gaps) + 4 * error)
+def reconciled(usual: Slopes, full: Slopes) -> Slopes:
+    """The full sequence's result, except where it rests on extremely short steps alone."""
+    is_new_kink = (full.kink > 0) & (usual.kink == 0) & (usual.error < np.abs(usual.value))
+    # A kink is cleared only by a much sharper slope, from steps that stop short of it.
+    is_uncleared = (full.kink == 0) & (usual.kink > 0)
+    is_uncleared &= ~(full.error * KINK_CLEARED < usual.error + np.nan_to_num(usual.kink, posinf=0))
+    full[is_new_kink | is_uncleared] = usual[is_new_kink | is_uncleared]
+    full.depth[:] = Depth.FULL_SEQUENCE
+    # Such steps may cast doubt on a clean slope, but are not trusted in its place.
+    is_overruled = np.abs(full.rival - usual.value) <= full.rival_error + usual.error
+    is_overruled &= np.isfinite(usual.error) & (usual.kink == 0)
+    full.error += np.where(is_overruled, np.abs(full.rival - full.value), 0)
+    return full
 
 
-def by_one_step(site: Site, lines: Lines, recipe: Recipe) -> Slopes:
-    """Measure with two evaluations a line. `kink` then means only that one is suspected."""
-    steps = _representable(site, lines, recipe.step * lines.scales[:, None])
-    up, down, sizes = (array[:, 0] for array in site.measure(lines, steps))
-    steps = steps[:, 0]
-    slopes = Slopes.unknown(len(lines))
-    slopes.value = (up - down) / (2 * steps)
-    rounding = epsilon(site.program.precision.reference[lines.leaf]) * sizes / steps
-    slopes.error = np.where(np.isfinite(slopes.value), recipe.error + rounding, np.inf)
-    slopes.kink = np.abs(up + down) / steps > recipe.gap
-    return slopes
+def _by_pilots(problem: Problem, directions: Directions, usual: Floats) -> tuple[Floats, Any]:
+    """The share of the scale that serves a few coordinates best as a single step, and its error."""
+    count = directions.starts.shape[1]
+    chosen = np.zeros(directions.starts.shape, bool)
+    chosen[:, problem.rng(Purpose.DIRECTION).choice(count, plan.PILOTS, replace=False)] = True
+    pilots = by_sequence(problem, directions[chosen])
+    # A flat or kinked coordinate says little about steps.
+    is_telling = (np.abs(pilots.value) > CLEAR * pilots.step_error) & (pilots.kink == 0)
+    is_telling = is_telling.reshape(-1, plan.PILOTS)
+    shares = np.log(pilots.step / directions[chosen].scales).reshape(is_telling.shape)
+    mean = np.sum(shares, 1, where=is_telling, keepdims=True) / is_telling.sum(1, keepdims=True)
+    errors = pilots.step_error.reshape(is_telling.shape)
+    error = np.max(errors, 1, where=is_telling, keepdims=True, initial=0.0)
+    return np.where(np.isnan(mean), usual, np.exp(mean)), PILOT_MARGIN * error
 
 
-def _climb(
-    site: Site, lines: Lines, *, full: bool, rungs: slice = slice(None)
-) -> tuple[Slopes, richardson.Ladder, richardson.Reading]:
-    unit = epsilon(site.program.precision.reference[lines.leaf])
-    steps = _steps(site, lines, full=full)[:, rungs]
+def _read(
+    problem: Problem, directions: Directions, lengths: Floats, *, full: bool, fine: bool
+) -> Slopes:
+    unit, scales = unit_of(problem, directions.leaf), directions.scales
     # Whatever a shortcut found, a fault is confirmed on the function as it is.
-    up, down, sizes = site.measure(lines, steps, plainly=full)
+    up, down, sizes = measure(problem, directions, lengths, plainly=full)
     # An output that a short step leaves unchanged may only have rounded back to itself.
-    size = np.nanmax(np.nan_to_num(sizes), axis=1, keepdims=True)
+    moved = np.nanmax(np.nan_to_num(sizes), axis=1, keepdims=True)
     changes = np.nan_to_num(np.fmax(np.abs(up), np.abs(down)), posinf=0)
     if not (has_changed := changes.any(axis=1, keepdims=True)).all():
-        size = np.where(has_changed, size, site.size[lines.owners][..., None])
-    rounding = unit * (size + changes)
-    if not (site.fine and unit == epsilon(FLOAT64)):
+        moved = np.where(has_changed, moved, _size(problem, directions)[:, None])
+    rounding = unit * (moved + changes)
+    if not (fine and unit == DOUBLE_EPSILON):
         # Scaling an input rounds it. That is assumed for a verdict, and left to show itself as
         # noise where the last digits are wanted.
-        slope_sizes = np.nan_to_num(np.fmin(np.abs(up), np.abs(down)) / steps)
-        rounding += unit * _magnitudes(site, lines)[:, None] * slope_sizes
-    ladder = richardson.Ladder(steps, up, down, rounding)
-    extrapolations = FINE_EXTRAPOLATIONS if site.fine else EXTRAPOLATIONS
-    reading = richardson.read(ladder, extrapolations)
-    noise: PerPoint | None = 0.0
-    variation = np.max(changes, axis=1, where=steps <= lines.scales[:, None], initial=0.0)
-    if full and reading.contested.any():
+        slope_sizes = np.nan_to_num(np.fmin(np.abs(up), np.abs(down)) / lengths)
+        rounding += unit * _magnitudes(problem, directions)[:, None] * slope_sizes
+    sequence = StepSequence(lengths, up, down, rounding)
+    extrapolations = FINE_EXTRAPOLATIONS if fine else EXTRAPOLATIONS
+    reading = richardson.read(sequence, extrapolations)
+    is_contested = full and reading.contested.any()
+    if is_contested and problem.program.is_traced:
         # Short steps can vanish in a sum such as x + 1000, and then look perfectly converged.
-        noise = site.rounding_noise
-        extra = np.where(reading.contested, 0.0 if noise is None else noise[lines.owners], 0.0)[
-            :, None
+        extra = np.nan_to_num(noise.of_function(problem, directions.leaf), posinf=0)[
+            directions.points
         ]
-        ladder = _allow_for(ladder, extra, lines.scales[:, None])
-        reading = richardson.read(ladder, extrapolations)
+        sequence = _with_noise(sequence, (extra * reading.contested)[:, None], scales[:, None])
+        reading = richardson.read(sequence, extrapolations)
 
-    floor = unit * size[:, 0] / REACH
-    error = np.maximum(reading.error, floor / np.maximum(lines.scales, 1))
+    floor = unit * moved[:, 0] / REACH
+    error = np.maximum(reading.error, floor / np.maximum(scales, 1))
     has_rival = reading.rival_error < RIVAL_SHARPNESS * np.abs(reading.rival)
-    if noise is None:  # A staircase may be rounding that we cannot see into.
+    if is_contested and not problem.program.is_traced:  # It may be rounding that we cannot see.
         error = np.where(has_rival, error + np.abs(reading.rival - reading.slope), error)
-    slopes = Slopes(
-        value=reading.slope,
-        error=error,
-        doubt=np.where(np.abs(reading.slope) > CLEAR * error, 0, floor / lines.scales),
-        scale=lines.scales,
+    # This direction may be flat or straight where others are not, so never choose a long step.
+    is_short = lengths <= LONGEST_PILOT * steps.first_share(unit) * scales[:, None]
+    best = (
+        np.arange(len(error)),
+        np.argmin(np.where(is_short, reading.plain_errors, np.inf), axis=1),
+    )
+    return Slopes.of(
+        reading.slope,
+        # These two are left to the full sequence.
+        np.where((reading.one_sided | has_rival) & (not full), np.inf, error),
         kink=reading.kink,
+        unresolved=np.where(np.abs(reading.slope) > CLEAR * error, 0, floor / scales),
         rival=np.where(has_rival, reading.rival, np.nan),
         rival_error=reading.rival_error,
-        variation=variation,
-        depth=np.full(len(lines), Slopes.FULL_LADDER if full else Slopes.LADDER),
-        ladder=np.full(len(lines), ladder),
-        row=np.arange(len(lines)),
+        variation=np.max(changes, axis=1, where=lengths <= scales[:, None], initial=0.0),
+        step=lengths[best],
+        step_error=reading.plain_errors[best],
+        depth=Depth.FULL_SEQUENCE if full else Depth.SEQUENCE,
+        sequence=sequence,
+        row=best[0],
     )
-    if not full:  # Leave these to the full ladder.
-        slopes.error[reading.one_sided | has_rival] = np.inf
-    if site.options.step is not None:
-        _use_given_step(site, lines, slopes, site.options.step)
-    return slopes, ladder, reading
 
 
-def _allow_for(ladder: richardson.Ladder, noise: Floats, scales: Floats) -> richardson.Ladder:
-    """Add measured noise to a ladder, or drop the short steps if only they suffer from it.
+def _with_noise(sequence: StepSequence, extra: Floats, scales: Floats) -> StepSequence:
+    """Add measured noise to a sequence, or drop the short steps if only they suffer from it.
 
     Noise may grow towards the point, as that of `(exp(x) - 1) / x` does towards 0. It then dwarfs
     what the long steps show, which agree with each other far better than it would allow.
     """
-    is_long = ladder.steps >= CLEAR_OF_NOISE * scales
-    distant = dataclasses.replace(ladder, steps=np.where(is_long, ladder.steps, np.nan))
+    is_long = sequence.steps >= CLEAR_OF_NOISE * scales
+    distant = dataclasses.replace(sequence, steps=np.where(is_long, sequence.steps, np.nan))
     reading = richardson.read(distant)
-    is_clean = reading.error < RIVAL_SHARPNESS * np.abs(reading.slope)
-    is_local = (is_clean & ~reading.kink & ~reading.contested)[:, None] & (
-        noise > reading.error[:, None] * scales
-    )
+    is_clean = (reading.error < RIVAL_SHARPNESS * np.abs(reading.slope)) & ~reading.contested
+    is_local = (is_clean & (reading.kink == 0))[:, None] & (extra > reading.error[:, None] * scales)
     return dataclasses.replace(
-        ladder,
-        steps=np.where(is_local, distant.steps, ladder.steps),
-        rounding=ladder.rounding + np.where(is_local, 0, noise),
+        sequence,
+        steps=np.where(is_local, distant.steps, sequence.steps),
+        rounding=sequence.rounding + np.where(is_local, 0, extra),
     )
 
 
-def _use_given_step(site: Site, lines: Lines, slopes: Slopes, step: float) -> None:
-    """Report the classic difference. Its distance from the ladder's slope joins the error bar."""
-    steps = _representable(site, lines, step * np.maximum(1, _magnitudes(site, lines))[:, None])
-    up, down, _ = site.measure(lines, steps)
-    value = ((up - down) / (2 * steps))[:, 0]
-    slopes.error = np.nan_to_num(
-        slopes.error + np.abs(value - slopes.value), nan=np.inf, posinf=np.inf
+def _size(problem: Problem, directions: Directions) -> Floats:
+    return np.asarray(
+        _sizes(problem, problem.program.paths[directions.leaf].outputs)[directions.points]
     )
-    slopes.value = value
 
 
-def _magnitudes(site: Site, lines: Lines) -> Floats:
-    """The size of the coordinate that each line moves, or a typical one."""
-    if lines.direction is not None:
-        return lines.scales
-    values: Floats = site.point.values[lines.leaf][*lines.owners, lines.starts]
+@remembered
+def _sizes(problem: Problem, outputs: frozenset[int]) -> PerPoint:
+    return weighted_sizes(problem.cotangent, plain_outputs(problem))[sorted(outputs)].sum(0)
+
+
+def _magnitudes(problem: Problem, directions: Directions) -> Floats:
+    """The size of the coordinate that each direction moves, or a typical one."""
+    if directions.vectors:
+        return directions.scales
+    values = directions.along(problem.points.values[directions.leaf])
     return np.nan_to_num(np.abs(values), nan=0, posinf=0)
 
 
-def _steps(site: Site, lines: Lines, *, full: bool) -> Floats:
-    dtype = site.program.precision.reference[lines.leaf]
-    ratio = WIDE_RATIO if dtype == FLOAT64 and not site.fine else NARROW_RATIO
-    if site.is_costly and ratio == WIDE_RATIO:
-        ratio **= 2
-    share = LONGEST_FINE_STEP if site.fine else LONGEST_STEP
-    longest, resolution = share * lines.scales, FEWEST_ULPS * epsilon(dtype)
-    shortest = max(SHORTEST_STEP, min(resolution, epsilon(dtype) ** 0.5 / 8)) * lines.scales
-    if full:
-        # Neither |x| nor 1 is always the scale: compare log(x) and exp(x + 0.3) at 1e-30.
-        longest = share * np.maximum(lines.scales, 1)
-        sizes = _magnitudes(site, lines)
-        from_zero = SHORTEST_STEP_FROM_ZERO * lines.scales
-        shortest = np.minimum(shortest, np.where(sizes > 0, resolution * sizes, from_zero))
-    spans = np.log(longest) - np.log(np.maximum(shortest, np.finfo(float).tiny / epsilon(dtype)))
-    ratios = np.maximum(ratio, np.exp(spans / MOST_RUNGS))[:, None]
-    counts = np.maximum(spans[:, None] // np.log(ratios), 1) + 1
-    rungs = np.arange(int(counts.max()))
-    steps = np.exp(np.log(longest)[:, None] - rungs * np.log(ratios))
-    return _representable(site, lines, np.where(rungs < counts, steps, np.nan))
+def _lengths(problem: Problem, directions: Directions, *, full: bool, fine: bool) -> Floats:
+    unit, ratio = unit_of(problem, directions.leaf), steps.NARROW_RATIO
+    if unit == DOUBLE_EPSILON and not fine:
+        ratio = steps.WIDE_RATIO ** (2 if plan.is_costly(problem.program) else 1)
+    sizes, longest = (
+        _magnitudes(problem, directions),
+        LONGEST_FINE_STEP if fine else steps.LONGEST_STEP,
+    )
+    lengths = steps.sequence(
+        directions.scales, sizes, unit, ratio=ratio, longest=longest, full=full
+    )
+    return _representable(problem, directions, lengths)
 
 
-def _representable(site: Site, lines: Lines, steps: Floats) -> Floats:
-    """The steps that will really be taken, once `x + step` has been rounded."""
-    if lines.direction is not None:
-        return steps
-    sizes = _magnitudes(site, lines)[:, None]
-    dtype = site.program.precision.reference[lines.leaf]
-    taken: Floats = (sizes + steps).astype(dtype).astype(float) - sizes.astype(dtype).astype(float)
-    taken[:, 1:][taken[:, 1:] >= taken[:, :-1]] = np.nan
-    return np.where(np.isfinite(taken) & (taken > 0), taken, np.nan)
+def _representable(problem: Problem, directions: Directions, lengths: Floats) -> Floats:
+    if directions.vectors:
+        return lengths
+    dtype = problem.program.paths[directions.leaf].reference
+    return steps.representable(lengths, _magnitudes(problem, directions), dtype)

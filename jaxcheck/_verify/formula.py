@@ -1,213 +1,247 @@
-"""From surveys to a verdict for one leaf."""
+"""Is the wide gradient of one leaf the derivative of the function?"""
 
 import dataclasses
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from jaxcheck._evaluate.program import FLOAT64
-from jaxcheck._inputs.trees import Floats, Leaf
-from jaxcheck._jaxpr.source import Place
-from jaxcheck._jaxpr.structure import epsilon
-from jaxcheck._numerics.arrays import largest
-from jaxcheck._numerics.draws import Purpose, random_weights
+from jaxcheck._evaluate.program import Branches, flattened
+from jaxcheck._jaxpr.structure import FLOAT64
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, PerPoint, peak, reach, relative_errors
+from jaxcheck._numerics.budget import FORMULA_RTOL, limits
+from jaxcheck._numerics.decide import SHARP_NARROW, SHARP_WIDE, Rank, Standard, decide, is_ok
+from jaxcheck._numerics.slopes import Depth
+from jaxcheck._numerics.steps import FEWEST_ULPS
 from jaxcheck._report import Verdict
-from jaxcheck._verify import bisection, differences, directions, refine, weighing
-from jaxcheck._verify.comparison import Survey
-from jaxcheck._verify.lines import Lines
-from jaxcheck._verify.problem import AnySite, Site
-from jaxcheck._verify.ranks import VERDICTS
+from jaxcheck._verify import bisection, differences, kinks, noise, plan
+from jaxcheck._verify.comparison import Comparison
+from jaxcheck._verify.directions import at_random, coordinates
+from jaxcheck._verify.finding import Finding, Outcome, Reason
+from jaxcheck._verify.problem import Problem, variation
+from jaxcheck._verify.refine import refined
 
-# Nearby points lie this share of each coordinate away: clear of a kink, yet in the same regime.
-NEARBY, NEARBY_ROUNDINGS, FARTHEST = 1e-3, 3e4, 0.2
-MOST_TIES = 32
+# A zero gradient has no scale of its own. Its error bar must be this small beside the function's
+# other variation, or failing that, in absolute terms.
+QUIET, FAINT = 1e-3, 1e-10
+# Kinks that the steps cross unseen can put a slope off by up to this many error bars.
+CROSSED_KINKS = 100
 # A gradient that is off by the same factor in every direction, to this share, needs no bisection.
 UNIFORM = 1e-2
+# An element that one step found right, but knows to few digits, counts as off by this at most.
+FEW_DIGITS = 1e-6
 
 
-@dataclasses.dataclass(frozen=True)
-class Finding:
-    """What was learned about one leaf.
-
-    Attributes:
-        site: Where it was learned; for a fault beside a kink, a nearby point.
-        elements: Single coordinates that were examined: all of them, or those bisection found.
-        is_zero: Whether the gradient vanishes, so that relative errors mean nothing.
-        shows_native: Whether the verdict is about the native gradient, not the wide one.
-        stops: The calls of `stop_gradient` that were frozen to reach the verdict.
-    """
-
-    leaf: int
-    verdict: Verdict
-    site: Site
-    survey: Survey | None = None
-    elements: Survey | None = None
-    is_zero: bool = False
-    shows_native: bool = False
-    stops: frozenset[Place] = frozenset()
-    explanation: str = ""
-
-    def ruled(self, verdict: Verdict, explanation: str = "", **changes: Any) -> "Finding":
-        return dataclasses.replace(self, verdict=verdict, explanation=explanation, **changes)
-
-    def worst_line(self) -> tuple[Survey, int]:
-        """The survey and the row that best show a mismatch."""
-        has_element = self.elements is not None and self.elements.wrong.any()
-        survey = self.elements if has_element else self.survey
-        assert survey is not None
-        return survey, int(survey.worst_first(survey.wrong if survey.wrong.any() else None)[0])
+def judge_formula(problem: Problem, leaf: int) -> Finding:
+    return _beside_kinks(problem, _on_own_branches(problem, _here(problem, leaf)))
 
 
-def judge_formula(site: Site, leaf: int) -> Finding:
-    """Is the wide gradient of this leaf the derivative of the function?"""
-    finding = _judge_here(site, leaf, excuse_kinks=True)
-    if finding.verdict == Verdict.WRONG and _is_tied(finding):
-        finding = finding.ruled(Verdict.NONSMOOTH)
-    if finding.verdict != Verdict.NONSMOOTH:
-        return finding
-    nearby = [_judge_here(other, leaf, excuse_kinks=False) for other in nearby_sites(site)]
-    for other in nearby:
-        if other.verdict == Verdict.WRONG:
-            return other.ruled(
-                Verdict.WRONG, "The point is on a kink, so this was found beside it."
-            )
-    if nearby and all(other.verdict.ok for other in nearby):
-        return finding.ruled(
-            Verdict.NONSMOOTH, "is on a kink; its gradient is right on either side."
+def standard_for(problem: Problem, leaf: int) -> Standard:
+    path, options = problem.program.paths[leaf], problem.options
+    sharpness = max(SHARP_WIDE if path.reference == FLOAT64 else SHARP_NARROW, options.rtol or 0)
+    limit = max(limits(path.unit).native, options.rtol or 0, options.native_rtol or 0)
+    return Standard(sharpness, limit, options.atol or 0.0)
+
+
+def _here(problem: Problem, leaf: int, *, excuses_kinks: bool = True) -> Finding:
+    """Judge at the points themselves, with live branches, and where those blur, with held ones."""
+    finding = Finding.unmeasured(problem, leaf, Rank.INCONCLUSIVE, Reason.FINITE_BY_ROUNDING)
+    rows = np.flatnonzero(np.isfinite(problem.wide.gradients[leaf]).all(-1))
+    if rows.size < len(problem):
+        judged = (
+            _here(problem.take(rows), leaf, excuses_kinks=excuses_kinks) if rows.size else finding
         )
-    return finding.ruled(
-        Verdict.INCONCLUSIVE,
-        "is on a kink, and nearby points could not be judged either. Try another point.",
-    )
-
-
-def nearby_sites(site: Site) -> list[Site]:
-    """Points on opposite sides of this one, or on one side at the edge of the domain."""
-    return list(itertools.islice(filter(_is_defined, sites_around(site)), 2))
-
-
-def sites_around(site: AnySite) -> Iterator[AnySite]:
-    unit = max(map(epsilon, site.program.precision.reference))
-    distance = min(max(NEARBY, NEARBY_ROUNDINGS * unit), FARTHEST)
-    shifts, values = site.shifts(distance), site.point.values
-    # Where a kink is at 0 or 1, the function is often defined only on the side between them.
-    inward = [
-        np.where(x == 0, np.abs(d), -np.sign(x) * np.abs(d))
-        for x, d in zip(values, shifts, strict=True)
-    ]
-    for moves in (shifts, [-shift for shift in shifts], inward):
-        moved = [x + move for x, move in zip(values, moves, strict=True)]
-        if unit > epsilon(FLOAT64):
-            moved = list(map(Leaf.rounded, site.program.leaves, moved))
-        yield site.moved(moved)
-
-
-def _is_defined(site: Site) -> bool:
-    try:
-        return all(np.isfinite(x).all() for x in (*site.wide.outputs, *site.wide.gradients))
-    except Exception:  # The function refuses this point, which we made up.
-        return False
-
-
-def _judge_here(site: Site, leaf: int, *, excuse_kinks: bool) -> Finding:
-    if not np.isfinite(site.wide.gradients[leaf]).all():
-        return Finding(leaf, Verdict.INCONCLUSIVE, site).ruled(
-            Verdict.INCONCLUSIVE,
-            "has a gradient that is finite only thanks to rounding. Try another point.",
-        )
-    if site.methods[leaf] == "coordinates":
-        survey = refine.of_coordinates(site, leaf)
-        return _weigh(Finding(leaf, Verdict.PASS, site, survey, survey), excuse_kinks)
-    for relative in (False, True):
-        survey = directions.survey(site, leaf, relative=relative)
-        finding = Finding(leaf, Verdict.PASS, site, survey, _trace_to_elements(site, survey))
-        finding = _weigh(finding, excuse_kinks)
-        if finding.verdict != Verdict.INCONCLUSIVE:
-            break
+        return finding.adopting(rows, judged)
+    finding, is_blurred = _compared(problem, leaf, excuses_kinks)
+    if is_blurred.any() and problem.program.paths[leaf].can_hold:
+        # Holding would hide a branch that only the point itself takes.
+        rows = np.flatnonzero(is_blurred & ~kinks.jumps(problem, leaf).any(-1))
+        if rows.size:
+            held = _compared(problem.take(rows).under(branches=Branches.WIDE), leaf, excuses_kinks)[
+                0
+            ]
+            finding = finding.adopting(rows, held, held.ranks == Rank.PASS)
     return finding
 
 
-def _trace_to_elements(site: Site, survey: Survey) -> Survey | None:
-    """Bisect a direction that has a gap, and survey the coordinates that cause it."""
-    if survey.recipe is None or not (is_gap := directions.real_gaps(site, survey)).any():
-        return None
-    excess = survey.analytic / survey.slopes.value - 1
-    if site.is_costly and np.ptp(excess) < UNIFORM * np.abs(excess).min():
-        steepest = np.argmax(np.abs(site.wide.gradients[survey.leaf]), keepdims=True)
-        return refine.of_coordinates(site, survey.leaf, steepest)
-    line = survey.line(int(survey.worst_first(is_gap)[0]))
-    suits = line is survey.lines[0] or site.is_costly
-    recipe = survey.recipe if suits else differences.by_pilots(site, line)[1]
-    return refine.of_coordinates(site, survey.leaf, bisection.suspects(site, line, recipe))
+def _compared(problem: Problem, leaf: int, excuses_kinks: bool) -> tuple[Finding, Flags]:
+    """The finding, and the points at which it is no pass, perhaps only for kinks crossed."""
+    by_coordinate = plan.methods_of(problem)[leaf] == "coordinates"
+    directions = coordinates(problem, leaf) if by_coordinate else at_random(problem, leaf)
+    now = refined(problem, directions)
+    finding = _decided(problem, now, excuses_kinks)
+    for row in () if by_coordinate else np.flatnonzero(_needs_search(problem, now, finding)):
+        rows = np.array([row])
+        alone = finding if len(problem) == 1 else None
+        finding = finding.adopting(rows, _searched(problem.take(rows), leaf, alone, excuses_kinks))
+    is_gross = (now.gaps > now.budget.total + CROSSED_KINKS * now.slopes.error).any(-1)
+    has_failed = np.isin(finding.ranks, (Rank.WRONG, Rank.INCONCLUSIVE))
+    return finding, has_failed & ~is_gross
 
 
-def _weigh(finding: Finding, excuse_kinks: bool) -> Finding:
-    site, survey = finding.site, finding.survey
-    assert survey is not None
-    if finding.elements is not None and finding.elements.wrong.any():
-        return finding.ruled(Verdict.WRONG)
-    rank, is_zero = weighing.weigh(site, survey, excuse_kinks=excuse_kinks)
-    if VERDICTS[rank] != Verdict.INCONCLUSIVE:
-        return finding.ruled(VERDICTS[rank], is_zero=bool(is_zero))
-    is_staircase = np.isfinite(survey.slopes.rival[survey.mismatched]).any()
-    return finding.ruled(Verdict.INCONCLUSIVE, _STAIRCASE if is_staircase else _too_blunt(finding))
+def _real_gaps(problem: Problem, now: Comparison) -> Flags:
+    """Directions with any real gap, even a tolerated one: it may all come from a few elements."""
+    if not (is_gap := (now.gaps > now.budget.differences) & ~now.on_kink).any():
+        return is_gap
+    strict = FORMULA_RTOL * now.directions.bound(problem.wide.gradients[now.directions.leaf])
+    return np.asarray(is_gap & ((now.gaps > strict + now.budget.differences) | now.mismatched))
 
 
-def _is_tied(finding: Finding) -> bool:
-    """Whether slopes fail to add up among equal coordinates, as for the median of a tie.
-
-    No single coordinate shows such a kink, yet the function has no gradient there.
-    """
-    site, leaf = finding.site, finding.leaf
-    survey, row = finding.worst_line()
-    if not survey.by_coordinate:
-        return False
-    values = site.point.values[leaf]
-    tied = np.flatnonzero(values == values[survey.lines[0].starts[row]])
-    if not 1 < tied.size <= MOST_TIES:
-        return False
-    single = differences.by_ladder(site, differences.coordinates(site, leaf, tied))
-    direction: Floats = np.zeros(values.size)
-    direction[tied] = random_weights(site.rng(Purpose.TIES), tied.size) * ~single.kink
-    line: Lines = differences.along(site, leaf, direction)
-    joint = differences.by_ladder(site, line)
-    gap = abs(joint.value[0] - direction[tied] @ single.value)
-    margin = joint.error[0] + np.abs(direction[tied]) @ (
-        single.error + weighing.SHARP_WIDE * np.abs(single.value)
+def _needs_search(problem: Problem, now: Comparison, finding: Finding) -> Flags:
+    is_open = (_real_gaps(problem, now) | now.on_kink).any(-1) | (
+        finding.ranks == Rank.INCONCLUSIVE
     )
-    return bool(joint.kink[0] or gap > margin)
+    # Among many points nobody reads which element is wrong, but a tie may yet excuse it.
+    is_settled = (finding.ranks == Rank.WRONG) & (len(problem) > 1)
+    if is_settled.any():
+        is_settled &= ~kinks.jumps(problem, finding.leaf).any(-1)
+    return np.asarray(is_open & ~is_settled)
 
 
-_STAIRCASE = (
-    "has one slope over short steps and another over long ones, like a staircase, and the "
-    "gradient follows the long steps. Check the function without its rounding or quantising."
-)
+def _searched(problem: Problem, leaf: int, finding: Finding | None, excuses_kinks: bool) -> Finding:
+    """At one point, follow random directions to the elements that are behind a gap or a kink."""
+    for relative in (False, True):
+        if relative or finding is None:
+            now = refined(problem, at_random(problem, leaf, relative=relative))
+            finding = _decided(problem, now, excuses_kinks)
+        assert finding.comparison is not None
+        now = finding.comparison
+        if (indices := _suspect_elements(problem, now)).size:
+            elements = refined(problem, coordinates(problem, leaf, indices))
+            if now.wrong.any() and elements.on_kink.any() and not elements.wrong.any():
+                finding = _decided(
+                    problem, refined(problem, now.directions, is_tied=True), excuses_kinks
+                )
+            finding = dataclasses.replace(finding, elements=elements)
+            finding = finding.ruled(elements.wrong.any(-1), Rank.WRONG)
+        if finding.verdict != Verdict.INCONCLUSIVE:
+            break
+    assert finding is not None
+    return finding
 
 
-def _too_blunt(finding: Finding) -> str:
-    site, survey = finding.site, finding.survey
-    assert survey is not None
-    error = float(np.max(survey.slopes.error))
-    if not np.isfinite(error):
-        return (
-            "could not be measured: the function is not finite around the point. Try another point."
+def _suspect_elements(problem: Problem, now: Comparison) -> Indices:
+    leaf, is_gap, found = now.directions.leaf, _real_gaps(problem, now)[0], np.zeros(0, np.int64)
+    if now.on_kink.any():  # Along a vector, one element's kink would excuse another's fault.
+        found = kinks.outliers(problem, leaf, bisection.COORDINATES_KEPT)
+    if not is_gap.any() or (now.wrong.any() and not plan.may_search(problem)):
+        return found
+    excess = now.analytic / now.slopes.value - 1
+    if plan.is_costly(problem.program) and np.ptp(excess) < UNIFORM * np.abs(excess).min():
+        return np.union1d(found, np.argmax(np.abs(problem.wide.gradients[leaf])))
+    worst = now[0][[np.argmax(np.where(is_gap, now.gaps[0], -1))]]
+    return np.union1d(found, bisection.suspects(problem, worst.directions, worst.slopes.step[0]))
+
+
+def _decided(problem: Problem, now: Comparison, excuses_kinks: bool) -> Finding:
+    leaf, slopes = now.directions.leaf, now.slopes
+    standard = dataclasses.replace(standard_for(problem, leaf), excuses_kinks=excuses_kinks)
+    decision = decide(now.analytic, slopes, now.budget, standard)
+    if decision.is_blunt.any():
+        standard = dataclasses.replace(
+            standard, negligible=_negligible(problem, now, decision.is_blunt)
         )
-    dtype = site.program.precision.reference[finding.leaf]
-    if site.options.step is not None:
-        remedy = "Try another step, or leave it to be chosen."
-    elif dtype != FLOAT64:
-        remedy = f"They were taken in {dtype}; try the function in float64."
-    elif error * site.scales[finding.leaf] < 1e3 * epsilon(dtype) * site.size:
-        remedy = (
-            "Its effect is lost beside the value; check its term alone, or remove a large constant."
-        )
-    else:
-        remedy = (
-            "The function is noisy or very rough here; fix its randomness, or try another point."
-        )
-    slope = largest(survey.analytic)
-    return (
-        f"cannot be judged: the differences err by {error:.0e} on slopes of {slope:.0e}. {remedy}"
+        decision = decide(now.analytic, slopes, now.budget, standard)
+    errors = relative_errors(now.analytic, slopes.value, noise_of(now))
+    has_few_digits = ~now.mismatched & (slopes.depth == Depth.ONE_STEP)
+    errors = np.where(
+        has_few_digits, np.fmin(errors, FEW_DIGITS * now.gaps / noise_of(now)), errors
     )
+    is_known = np.isfinite(now.gaps) & (now.wrong | ~now.on_kink)
+    reaches = reach(problem.points.values[leaf])
+    gaps = now.gaps * (reaches if now.by_coordinate else peak(reaches)[:, None])
+    gap, error = (
+        np.where(is_known.any(-1), peak(np.where(is_known, x, 0)), np.nan) for x in (gaps, errors)
+    )
+    outcome = Outcome.of(
+        decision.ranks,
+        is_zero=decision.is_zero,
+        agrees=~now.mismatched.any(-1),
+        error_bar=(slopes.error + now.budget.function_noise).max(-1),
+        variation=peak(slopes.variation),
+        gap=gap,
+        error=error,
+        excess=decision.excused,
+    )
+    return Finding(leaf, problem, outcome, now, now if now.by_coordinate else None)
+
+
+def noise_of(now: Comparison) -> Floats:
+    """The size below which a slope cannot be told from zero."""
+    return np.maximum(now.slopes.error, now.budget.gradient_noise + now.budget.model_error)
+
+
+def _negligible(problem: Problem, now: Comparison, among: Flags) -> PerPoint:
+    """The error bar within which the leaf's gradient may be accepted as zero."""
+    leaf, budget = now.directions.leaf, now.budget
+    path, scale, wide = (
+        problem.program.paths[leaf],
+        problem.scales[leaf],
+        problem.wide.gradients[leaf],
+    )
+    if not path.outputs:
+        return np.inf
+    others = np.maximum(variation(problem, path.outputs), peak(now.slopes.variation))
+    usual = np.maximum(others / scale, 1 / np.maximum(scale, 1))
+    # It must be zero but for rounding, not real and too small to measure.
+    vanishes = (np.abs(now.analytic) <= budget.gradient_noise + budget.model_error).all(-1)
+    vanishes |= peak(wide) <= peak(problem.native.gradients[leaf] - wide)
+    if (among & ~vanishes).any():
+        nudges = (max(noise.BESIDE, noise.least_nudge(problem, leaf)),) * len(problem.scales)
+        vanishes |= peak(wide) <= FEWEST_ULPS * peak(noise.sensitivity(problem, nudges)[leaf])
+    # A gradient that has vanished through many layers is zero as far as anyone can measure.
+    # That says nothing of a formula, so it is accepted only where nobody wrote one by hand.
+    return usual * np.where(vanishes, QUIET, -1 if path.has_rule else FAINT)
+
+
+def takes_other_branches(problem: Problem, leaf: int) -> Flags:
+    """Whether a hand-written rule on the leaf's way meets other branches than in float64."""
+    path = problem.program.paths[leaf]
+    is_narrow = path.native != FLOAT64 and problem.options.widen
+    # A solver's rounds differ between dtypes as a matter of course.
+    if not (path.can_hold and path.has_rule and is_narrow) or path.solver:
+        return np.zeros(len(problem), bool)
+    own = problem.under(branches=Branches.NATIVE).wide
+    pairs = [(own.outputs[n], problem.wide.outputs[n]) for n in path.outputs]
+    return ~_are_equal([*pairs, (own.gradients[leaf], problem.wide.gradients[leaf])])
+
+
+def _on_own_branches(problem: Problem, finding: Finding) -> Finding:
+    """Where rounding makes the user's run take other branches, judge a rule on those as well."""
+    leaf, path, is_open = finding.leaf, problem.program.paths[finding.leaf], is_ok(finding.ranks)
+    rows = np.flatnonzero(is_open & (is_open.any() and takes_other_branches(problem, leaf)))
+    if not rows.size:
+        return finding
+    own = problem.under(branches=Branches.NATIVE).take(rows)
+    other = _compared(own, leaf, True)[0]
+    # Two programs may round differently, and the differences must follow the gradient's own run.
+    pairs = [(differences.plain_outputs(own)[n], own.wide.outputs[n]) for n in path.outputs]
+    is_wrong = (other.ranks == Rank.WRONG) & _are_equal(pairs)
+    if is_wrong.any():
+        # Holding also flattens a bisection or a table, but then on any branches.
+        control = problem.take(rows[is_wrong]).under(branches=Branches.WIDE)
+        is_wrong[is_wrong] = is_ok(_compared(control, leaf, True)[0].ranks)
+    return finding.adopting(rows, other.ruled(is_wrong, Rank.WRONG, Reason.OTHER_BRANCH), is_wrong)
+
+
+def _are_equal(pairs: Iterable[tuple[Any, Any]]) -> Flags:
+    arrays = (flattened([y - z, z]) for y, z in pairs)
+    return np.asarray(
+        np.all([peak(gap) <= noise.UNRESOLVED * peak(z) for gap, z in arrays], axis=0)
+    )
+
+
+def _beside_kinks(problem: Problem, finding: Finding) -> Finding:
+    """The gradients around a kink excuse the one on it only if they are right themselves."""
+    if not (on_kink := np.flatnonzero(finding.ranks == Rank.NONSMOOTH)).size:
+        return finding
+    is_seen = np.zeros(len(on_kink), bool)
+    for near, beside in kinks.neighbours(problem.take(on_kink), finding.leaf):
+        other, rows = _here(beside, finding.leaf, excuses_kinks=False), on_kink[near]
+        is_seen[near], is_wrong = True, other.ranks == Rank.WRONG
+        is_unsure = ~is_ok(other.ranks) & (finding.ranks[rows] == Rank.NONSMOOTH)
+        finding = finding.ruled(rows[is_unsure], Rank.INCONCLUSIVE, Reason.KINK_UNJUDGED)
+        finding = finding.adopting(
+            rows, other.ruled(is_wrong, Rank.WRONG, Reason.BESIDE_KINK), is_wrong
+        )
+    return finding.ruled(on_kink[~is_seen], Rank.INCONCLUSIVE, Reason.KINK_UNJUDGED)

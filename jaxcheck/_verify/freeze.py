@@ -2,93 +2,72 @@
 
 import dataclasses
 
-from jaxcheck._evaluate.program import ReplayError
-from jaxcheck._evaluate.traced import TracedProgram
-from jaxcheck._jaxpr import source, structure
+import numpy as np
+
+from jaxcheck._evaluate.compiling import PointError, ReplayError
+from jaxcheck._evaluate.program import Program
 from jaxcheck._jaxpr.source import Place
+from jaxcheck._numerics.decide import Rank, is_ok
 from jaxcheck._report import Verdict
-from jaxcheck._verify.formula import Finding, judge_formula
-from jaxcheck._verify.problem import Site
+from jaxcheck._verify.finding import Finding
+from jaxcheck._verify.formula import judge_formula
+from jaxcheck._verify.problem import Problem
+
+# Up to this many of the user's own calls are also tried one at a time. Each costs a compilation.
+MOST_SINGLED_OUT = 4
 
 
-class Freezer:
-    """Judges the leaves of one site, with and without the stopped values held constant."""
-
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._sites: dict[frozenset[Place], Site] = {frozenset(): site}
-        self.notes: list[str] = []
-
-    def judge(self, leaf: int) -> Finding:
-        if self._site.options.stop_gradient == "freeze":
-            choices = [*self._choices(leaf), frozenset()]
-            findings = self._judge_until_ok(leaf, choices)
-            return findings[-1] if findings[-1].verdict.ok else findings[0]
-        finding = judge_formula(self._site, leaf)
-        if finding.verdict != Verdict.WRONG:
-            return finding
-        frozen = self._judge_until_ok(leaf, self._choices(leaf))
-        if frozen and frozen[-1].verdict.ok:
-            return dataclasses.replace(finding, verdict=Verdict.STOPPED, stops=frozen[-1].stops)
-        # With the deliberate part taken out, the numbers show the real fault more clearly.
-        is_clearer = frozen and frozen[0].verdict == Verdict.WRONG
-        return frozen[0] if is_clearer and any(not p.package for p in frozen[0].stops) else finding
-
-    def _judge_until_ok(self, leaf: int, choices: list[frozenset[Place]]) -> list[Finding]:
-        findings = []
-        for places in choices:
-            try:
-                if places not in self._sites:
-                    self._sites[places] = frozen_site(self._site, places)
-                finding = judge_formula(self._sites[places], leaf)
-            except ReplayError:
-                if not places:
-                    raise
-                self.notes.append("stop_gradient could not be frozen, since that needs vmap.")
-                continue
-            findings.append(dataclasses.replace(finding, stops=places))
-            if finding.verdict.ok:
-                break
-        return findings
-
-    def _choices(self, leaf: int) -> list[frozenset[Place]]:
-        if isinstance(self._site.program, TracedProgram):
-            return choices_for(self._site.program, leaf)
-        if self._site.options.stop_gradient == "freeze":
-            self.notes.append("stop_gradient cannot be frozen in a function that is not traced.")
-        return []
+def judge_with_stops(problem: Problem, leaf: int, notes: list[str]) -> Finding:
+    """Judge the formula with and without the stopped values held constant."""
+    choices, is_meant = _choices(problem.program, leaf), problem.options.stop_gradient == "freeze"
+    if is_meant and not problem.program.is_traced:
+        notes.append("stop_gradient cannot be frozen in a function that is not traced.")
+    finding: Finding | None = None
+    clearer: Finding | None = None
+    for places in [*choices, frozenset()] if is_meant else [frozenset(), *choices]:
+        rows = np.arange(len(problem))
+        if finding is not None:
+            rows = rows[~is_ok(finding.ranks) if is_meant else finding.ranks == Rank.WRONG]
+        if not rows.size:
+            break
+        try:
+            other = judge_formula(problem.take(rows).under(frozen=places), leaf)
+        except ReplayError as error:
+            if not places or isinstance(error, PointError):
+                raise
+            notes.append(f"stop_gradient could not be frozen ({error}).")
+            continue
+        other = dataclasses.replace(other, stops=places)
+        if finding is None:
+            finding = other
+        elif is_meant:
+            finding = finding.adopting(rows, other, is_ok(other.ranks))
+        else:
+            is_stopped = is_ok(other.ranks)
+            finding = dataclasses.replace(finding, stops=places) if is_stopped.any() else finding
+            finding = finding.ruled(rows[is_stopped], Rank.STOPPED)
+            if clearer is None and len(problem) == 1 and any(not p.package for p in places):
+                clearer = other
+    assert finding is not None
+    # With the deliberate part taken out, the numbers show a real fault more clearly.
+    return clearer if clearer and clearer.verdict == finding.verdict == Verdict.WRONG else finding
 
 
-def choices_for(program: TracedProgram, leaf: int) -> list[frozenset[Place]]:
+def _choices(program: Program, leaf: int) -> list[frozenset[Place]]:
     """Sets of calls to freeze, likeliest first.
 
-    Some libraries stop a value and restore its derivative by a rule, as lineax does with a
-    factorisation. Freezing that would break the function, so each is also tried unfrozen.
+    A stopped value may get its derivative back by a rule, as the factorisation in an implicit
+    solve does. Freezing that would break the function, so each is also tried unfrozen.
     """
-    places = stop_places(program)
-    reaching = {place for place, leaves in places.items() if leaves >> leaf & 1}
+    places = frozenset(program.stops)
+    reaching = [place for place in program.stops if program.stops[place] >> leaf & 1]
     packages = sorted({place.package for place in reaching} - {""})
-    choices = [frozenset(places)]
-    choices += [frozenset(p for p in places if p.package != package) for package in packages]
+    own = [place for place in reaching if not place.package]
+    choices = [places, *(frozenset(p for p in places if p.package != x) for x in packages)]
     choices.append(frozenset(place for place in places if not place.package))
-    return [choice for choice in dict.fromkeys(choices) if choice & reaching]
-
-
-def frozen_site(site: Site, places: frozenset[Place]) -> Site:
-    assert isinstance(site.program, TracedProgram)
-    return site.under(site.program.frozen(places))
-
-
-def stop_places(program: TracedProgram) -> dict[Place, int]:
-    """Each line that calls `stop_gradient`, with a bit mask of the leaves that reach it.
-
-    JAX's own calls are left out: those in `logsumexp` or `solve` do not change the derivative.
-    """
-    places: dict[Place, int] = {}
-    for eqn in structure.walk(program.trace.function):
-        leaves = program.trace.dependence.of(eqn)
-        if eqn.primitive.name == "stop_gradient" and leaves and not source.is_from_jax_library(eqn):
-            place = source.place(eqn)
-            if program.freezable is None or place in program.freezable:
-                places[place] = places.get(place, 0) | leaves
-    return places
+    if 1 < len(own) <= MOST_SINGLED_OUT:
+        choices += [places - {place} for place in own] + [frozenset({place}) for place in own]
+    distinct: dict[frozenset[Place], frozenset[Place]] = {}
+    for choice in choices:
+        distinct.setdefault(choice.intersection(reaching), choice)
+    return [choice for effect, choice in distinct.items() if effect]

@@ -1,96 +1,182 @@
-"""Whether rounding in the user's dtype ruins a gradient whose formula is right."""
+"""The gradient that people train with: does rounding in their dtypes spoil a right formula?"""
 
 import numpy as np
 
-from jaxcheck._evaluate.program import FLOAT64
-from jaxcheck._inputs.trees import Floats
-from jaxcheck._jaxpr.structure import epsilon
-from jaxcheck._numerics.arrays import PerPoint, largest, norm, peak
-from jaxcheck._verify.comparison import Survey
-from jaxcheck._verify.formula import Finding
-from jaxcheck._verify.problem import Site
-from jaxcheck._verify.tolerances import SINGLE_EPSILON
+from jaxcheck._evaluate.program import Branches, Pullback
+from jaxcheck._jaxpr.source import Place
+from jaxcheck._jaxpr.structure import FLOAT64, epsilon, float_info
+from jaxcheck._numerics.arrays import (
+    Flags,
+    Floats,
+    PerPoint,
+    largest,
+    norm,
+    peak,
+    reach,
+    relative_errors,
+)
+from jaxcheck._numerics.budget import DOUBLE_EPSILON, FULL_PRECISION, SINGLE_EPSILON, limits
+from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
+from jaxcheck._numerics.steps import first_share
+from jaxcheck._verify import cotangents, differences, noise, plan
+from jaxcheck._verify.directions import at_random, coordinates
+from jaxcheck._verify.finding import Finding, Reason
+from jaxcheck._verify.formula import judge_formula, standard_for
+from jaxcheck._verify.problem import Problem, remembered, size, variation
 
-# Shares of the gradient that rounding may cost. Healthy bfloat16 models lose a few percent.
-LIMIT_FULL, LIMIT_FLOAT16, LIMIT_COARSER = 0.01, 0.1, 0.25
-# An error is the point's own conditioning, not the code's, if this many roundings of the inputs
-# would cause it. The gradient at a minimum is the usual case.
-ROUNDINGS_FULL, ROUNDINGS_HALF = 16, 2
-# In error bars: a change that is no change, and a gap that no bluntness explains.
-FLAT, FAR_OUTSIDE = 1e3, 10
-
-
-def limit(site: Site) -> float:
-    unit = site.program.precision.native_unit
-    if unit <= SINGLE_EPSILON:
-        share = LIMIT_FULL
-    else:
-        share = LIMIT_FLOAT16 if unit <= epsilon(np.float16) else LIMIT_COARSER
-    return max(share, site.options.rtol or 0)
-
-
-def ruin(site: Site, leaf: int, native: Floats, among: PerPoint = True) -> PerPoint:
-    """The share of a leaf's gradient that `native` gets wrong, or 0 if that is normal."""
-    wide, unit = site.wide.gradients[leaf], site.program.precision.native_unit
-    is_half = unit > SINGLE_EPSILON
-    # In half precision single elements are often far off, when a relu falls on the other side.
-    size = norm if is_half else peak
-    errors, allowed = native - wide, limit(site) * size(wide)
-    is_ruined = among & ~(size(errors) <= allowed)
-    if is_ruined.any():
-        errors = np.maximum(np.abs(errors) - (site.options.atol or 0), 0)
-        if site.program.leaves[leaf].dtype != np.float16:  # There, underflow is a real hazard.
-            errors[errors < np.finfo(np.float32).tiny * (unit >= SINGLE_EPSILON)] = 0
-        is_ruined &= ~(size(errors) <= allowed)
-    if not is_ruined.any():
-        return np.zeros(site.point.shape)
-    conditioning = site.sensitivity(leaf, unit * (ROUNDINGS_HALF if is_half else ROUNDINGS_FULL))
-    is_ruined &= ~(size(np.maximum(errors - conditioning, 0)) <= allowed)
-    return np.where(is_ruined, size(errors) / size(wide), 0.0)
+# A change of the function within this many error bars is no change.
+FLAT = 1e3
+# The compiler is at fault if a run without it is this many times better than the limit.
+PLAIN_MARGIN = 30
 
 
-def is_step_choice(finding: Finding, share: float) -> bool:
-    """Whether the two gradients differ because an adaptive solver chose other steps for each.
+def limit(problem: Problem, leaf: int) -> float:
+    """The share of a leaf's gradient that rounding may cost."""
+    if problem.options.native_rtol is not None:
+        return problem.options.native_rtol
+    return standard_for(problem, leaf).limit
 
-    The frozen step sizes come from an error estimate that rounding can dominate. The two runs
-    are then different approximations, and their values differ by more than rounding as well.
+
+def judge_native(problem: Problem, finding: Finding) -> Finding:
+    """Measure the native gradient's error, and where the formula is not at fault, judge it."""
+    leaf, outcome, path = finding.leaf, finding.outcome, problem.program.paths[finding.leaf]
+    if not problem.options.widen or (finding.comparison is None and len(problem) == 1):
+        return finding
+    is_judged = (outcome.ranks >= Rank.INCONCLUSIVE) & np.isfinite(outcome.variation)
+    largest = np.zeros(len(problem))
+    for weighted in weightings(problem, leaf) if is_judged.any() else [problem]:
+        errors, sizes = rounding_errors(problem, weighted, leaf, finding.stops, among=is_judged)
+        largest = np.fmax(largest, share_of(errors, sizes))
+        is_telling = is_judged & _is_telling(weighted, finding, errors)
+        excess = excessive(weighted, leaf, errors, sizes, is_telling)
+        if (rows := np.flatnonzero((excess > 0) & (finding.ranks >= Rank.INCONCLUSIVE))).size:
+            spoiled = finding
+            if weighted is not problem and len(problem) == 1:  # The report shows these weights.
+                spoiled = judge_formula(weighted.under(frozen=finding.stops), leaf)
+            is_spoiled = np.isin(np.arange(len(problem)), rows)
+            gap = peak(errors * reach(problem.points.values[leaf]))
+            error = peak(
+                relative_errors(
+                    weighted.native.gradients[leaf], weighted.native.gradients[leaf] - errors, 0
+                )
+            )
+            changes = {"gap": gap, "error": error, "excess": excess}
+            changes = {
+                k: np.where(is_spoiled, x, getattr(spoiled.outcome, k)) for k, x in changes.items()
+            }
+            finding = spoiled.having(**changes).ruled(rows, Rank.IMPRECISE, Reason.NATIVE_ERROR)
+    # A vanishing gradient has no size to take a share of.
+    is_known = (~outcome.is_zero | (largest == 0)) & (finding.ranks != Rank.NONFINITE)
+    is_known &= problem.program.is_traced or path.formula == FLOAT64
+    return finding.having(native_error=np.where(is_known, largest, np.nan))
+
+
+def weightings(problem: Problem, leaf: int) -> list[Problem]:
+    is_narrow = problem.program.paths[leaf].native != FLOAT64
+    positive = cotangents.positive(problem) if is_narrow else None
+    return [problem] if positive is None else [problem, positive]
+
+
+def rounding_errors(
+    problem: Problem, weighted: Problem, leaf: int, stops: frozenset[Place], among: Flags
+) -> tuple[Floats, Floats]:
+    """The native gradient less the wide one, and the gradient whose size they are a share of.
+
+    Args:
+        weighted: The problem, perhaps with another cotangent.
+        among: The points at which it is worth holding the branches of the native run.
     """
-    site = finding.site
-    if not finding.stops or finding.leaf not in site.program.precision.iterative:
-        return False
-    pairs = zip(site.native.outputs, site.wide.outputs, strict=True)
-    rounding = ROUNDINGS_FULL * site.program.precision.native_unit
-    return share <= LIMIT_COARSER and any(largest(y - z) > rounding * largest(z) for y, z in pairs)
+    path, native = problem.program.paths[leaf], weighted.native.gradients[leaf]
+    errors, sizes = native - weighted.wide.gradients[leaf], weighted.wide.gradients[leaf]
+    if weighted is not problem:
+        # Weights of one sign can cancel, as through a softmax, or overflow. Neither is a finding.
+        errors, first = np.nan_to_num(errors, posinf=0, neginf=0), problem.wide.gradients[leaf]
+        sizes = np.where((norm(sizes) > norm(first))[:, None], sizes, first)
+    # A relu that rounding puts on the other side makes another piece, not a worse gradient.
+    may_flip = share_of(errors, sizes) > min(SINGLE_EPSILON**0.5, limit(problem, leaf))
+    if path.can_hold and (among & may_flip).any():
+        # Frozen step sizes come from an error estimate that rounding can dominate.
+        own = weighted.under(branches=Branches.NATIVE, frozen=stops if path.solver else frozenset())
+        held = native - own.wide.gradients[leaf]
+        errors = np.where((norm(held) < norm(errors))[:, None], held, errors)
+    return errors, sizes
 
 
-def native_ruin(site: Site, survey: Survey, is_ok: PerPoint, is_zero: PerPoint) -> PerPoint:
-    """The share of the gradient that the user's own run gets wrong, or 0 if that is normal."""
-    leaf, errors = survey.leaf, survey.slopes.error
-    native, is_telling = site.native.gradients[leaf], np.asarray(is_ok)
-    if not is_telling.all():
-        # However blunt the differences, the native gradient may lie far outside them.
-        is_outside = peak(native - site.wide.gradients[leaf]) > FAR_OUTSIDE * errors.max(-1)
-        is_telling = is_telling | (is_outside & ~survey.mismatched.any(-1))
-    if np.any(is_zero):
+def share_of(errors: Floats, sizes: Floats) -> PerPoint:
+    return np.where(errors.any(-1), norm(errors) / norm(sizes), 0.0)
+
+
+def excessive(problem: Problem, leaf: int, errors: Floats, sizes: Floats, among: Flags) -> PerPoint:
+    """The share of a leaf's gradient that these errors make, or 0 if that is within the limit."""
+    program, options, path = problem.program, problem.options, problem.program.paths[leaf]
+    # In half precision single elements are often far off.
+    is_full = limits(path.unit) is FULL_PRECISION and options.native_rtol is None
+    measure = peak if is_full else norm
+    allowed = limit(problem, leaf) * measure(sizes)
+    if not (among := among & ~(measure(errors) <= allowed)).any():
+        return np.zeros(len(problem))
+    errors = np.maximum(np.abs(errors) - (options.atol or 0), 0)
+    if program.leaves[leaf].dtype != np.float16:  # There, underflow is a real hazard.
+        errors[errors < np.finfo(np.float32).tiny * (path.native != FLOAT64)] = 0
+    among = among & ~(measure(errors) <= allowed)
+    if among.any() and options.native_rtol is None:
+        pairs = zip(program.leaves, program.paths, strict=True)
+        units = (max(epsilon(other.dtype), epsilon(way.matmuls)) for other, way in pairs)
+        conditioning = noise.sensitivity(problem, tuple(x * limits(x).inputs for x in units))[leaf]
+        among &= ~(measure(np.maximum(errors - conditioning, 0)) <= allowed)
+    return np.where(among, measure(errors) / measure(sizes), 0.0)
+
+
+def _is_telling(problem: Problem, finding: Finding, errors: Floats) -> Flags:
+    """Whether the differences bear out the wide gradient well enough to judge the native one."""
+    leaf, outcome, outputs = (
+        finding.leaf,
+        finding.outcome,
+        problem.program.paths[finding.leaf].outputs,
+    )
+    # However blunt they are, the native gradient may lie far outside them.
+    is_telling = is_ok(outcome.ranks) | (
+        outcome.agrees & (peak(errors) > CLEAR * outcome.error_bar)
+    )
+    if outcome.is_zero.any():
         # A zero has no scale of its own, so it borrows that of the function, unless that is flat.
-        scale = site.scales[leaf]
-        variation = np.max([site.variation, peak(survey.slopes.variation), site.size], axis=0)
-        is_flat = variation < FLAT * peak(errors) * scale
-        is_slight = is_flat | (peak(native) * scale <= limit(site) * variation)
-        is_telling = is_telling & ~(is_zero & is_slight)
-    return ruin(site, leaf, native, is_telling)
+        scale = problem.scales[leaf]
+        borrowed = np.max(
+            [variation(problem, outputs), outcome.variation, size(problem, outputs)], 0
+        )
+        is_flat = borrowed < FLAT * outcome.error_bar * scale
+        share = standard_for(problem, leaf).limit
+        is_slight = peak(problem.native.gradients[leaf]) * scale <= share * borrowed
+        is_telling &= ~(outcome.is_zero & (is_flat | is_slight))
+    return np.asarray(is_telling)
 
 
-def formula_ruin(site: Site, survey: Survey, is_ok: PerPoint, is_zero: PerPoint) -> PerPoint:
-    """The same for the wide gradient, whose own rounding was excused when it was judged."""
-    is_excused = is_ok & survey.slack.any(-1)
-    if site.program.precision.literals != FLOAT64:
-        # Rounded constants leave a small residue where the gradient should vanish.
-        is_excused &= ~np.asarray(is_zero)
-    if not is_excused.any():
-        return np.zeros(site.point.shape)
-    slopes, has_scale = survey.slopes, survey.scale > 0
-    excess = np.where(slopes.kink, 0, np.maximum(survey.gaps - slopes.error - survey.tolerance, 0))
-    scale = np.where(has_scale, survey.scale, FAR_OUTSIDE * peak(slopes.error))
-    share = np.where(is_excused & (scale > 0), peak(excess) / scale, 0.0)
-    return np.where(share > np.where(has_scale, limit(site), 1), share, 0.0)
+@remembered
+def plain_run(problem: Problem) -> Pullback | None:
+    return problem.program.plain(problem.points, problem.cotangent)
+
+
+def is_miscompiled(problem: Problem, leaf: int) -> bool:
+    """At one point: whether a run without the compiler is right, and no rounding explains ours."""
+    if (plain := plain_run(problem)) is None:
+        return False
+    path, wide = problem.program.paths[leaf], problem.wide.gradients[leaf]
+    allowed = standard_for(problem, leaf).limit / PLAIN_MARGIN * largest(wide)
+    if not np.abs(plain.gradients[leaf] - wide).max() <= allowed:
+        return False
+    # The compiler may round otherwise than a plain run, which is then right only by luck.
+    unit = max(path.unit, epsilon(path.native))
+    rounding = largest(noise.of_gradient(problem, leaf)) / DOUBLE_EPSILON + largest(wide)
+    return largest(problem.native.gradients[leaf] - wide) > PLAIN_MARGIN * unit * rounding
+
+
+def overflows(problem: Problem, leaf: int) -> Flags:
+    """Whether the true gradient is too large for the leaf's dtype."""
+    most = float(float_info(problem.program.leaves[leaf].dtype).max)
+    # In float64 nothing is wider, and only the differences can show that a slope is that large.
+    by_coordinate = plan.methods_of(problem)[leaf] == "coordinates"
+    directions = coordinates(problem, leaf) if by_coordinate else at_random(problem, leaf)
+    everything = directions[directions.starts >= 0]
+    lengths = first_share(differences.unit_of(problem, leaf)) * everything.scales
+    slopes = differences.by_one_step(problem, everything, lengths).value.reshape(len(problem), -1)
+    return np.asarray((peak(problem.wide.gradients[leaf]) > most) | (np.abs(slopes) > most).any(-1))

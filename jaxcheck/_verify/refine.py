@@ -1,113 +1,236 @@
-"""Measuring a leaf's slopes at one point, spending effort only on the suspects."""
+"""Measuring more, only where the decision is still open: more steps, and the budget's terms."""
+
+import functools
+from typing import Any
 
 import numpy as np
 
-from jaxcheck._evaluate.program import Indices
-from jaxcheck._verify import allowances, differences, tolerances
-from jaxcheck._verify.comparison import Survey
-from jaxcheck._verify.differences import Slopes
-from jaxcheck._verify.problem import LADDER_EVALUATIONS, PILOTS, Site
+from jaxcheck._evaluate.program import Branches
+from jaxcheck._jaxpr.structure import FLOAT64
+from jaxcheck._numerics.arrays import Flags, Floats, foremost
+from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, PROOF, ErrorBudget
+from jaxcheck._numerics.decide import CLEAR
+from jaxcheck._numerics.slopes import Depth
+from jaxcheck._verify import differences, kinks, model_error, noise, plan
+from jaxcheck._verify.comparison import Comparison
+from jaxcheck._verify.directions import Directions
+from jaxcheck._verify.problem import Problem, size
 
-# Every coordinate gets a ladder if that takes no longer than this, and every suspect likewise.
-ALL_LADDERS_SECONDS, ALL_SUSPECTS_SECONDS, LEAST_SECONDS = 0.03, 0.5, 1e-6
-# Error bars above these shares of the leaf's largest slope are worth a closer look.
-BLUNT_STEP, BLUNT_LADDER = 1e-5, 1e-7
+# Error bars above these shares of the leaf's largest slope are worth a closer look, by depth.
+BLUNT = np.array([1e-5, 1e-7, np.inf])
 # A closer look that does not shrink an error bar this much is not worth repeating on others.
-WORTHWHILE_GAIN, KINK_CLEARED = 4, 100
-FIRST_SUSPECTS = 4
+WORTHWHILE_GAIN = 4
+# The worst few suspects go first, since one confirmed fault settles the verdict.
+FIRST_SUSPECTS, GROWTH = 4, 4
 
 
-def of_coordinates(site: Site, leaf: int, indices: Indices | None = None) -> Survey:
-    """Survey these coordinates of a leaf, or all of them."""
-    gradient = site.wide.gradients[leaf]
-    lines = differences.coordinates(
-        site, leaf, np.arange(gradient.size) if indices is None else indices
-    )
-    analytic = gradient[lines.starts]
-    if _affords(site, len(lines), ALL_LADDERS_SECONDS) or len(lines) <= PILOTS or site.options.step:
-        slopes = differences.by_ladder(site, lines)
-    else:
-        # Pilots span the steeper half of the leaf, since flat lines say little about steps.
-        ranks = np.linspace(len(lines) // 2, len(lines) - 1, PILOTS).astype(int)
-        pilots = np.argpartition(np.abs(analytic), ranks)[ranks]
-        piloted, recipe = differences.by_pilots(site, lines[pilots])
-        slopes = differences.by_one_step(site, lines, recipe)
-        slopes[pilots] = piloted
-    survey = Survey.of(site, [lines], slopes)
-    pursue(site, survey)
-    return survey
+def refined(problem: Problem, directions: Directions, *, is_tied: bool = False) -> Comparison:
+    """Compare the wide gradient with differences along a grid of directions.
+
+    Args:
+        is_tied: Whether the leaf is known to be on a kink that no one direction shows.
+    """
+    return _Refinement(problem, directions, is_tied).run()
 
 
-def pursue(site: Site, survey: Survey) -> None:
-    """Look closer at suspects, worst first, until one is confirmed or none is left."""
-    leaf, slopes = survey.leaf, survey.slopes
-    tolerance = tolerances.for_leaf(site, leaf)
-    batch, is_weighed = FIRST_SUSPECTS, np.zeros(len(survey.analytic), bool)
-    can_sharpen = np.array([True, True, False])  # By depth.
-    while True:
-        if survey.by_coordinate:
-            survey.tolerance = tolerance.of(slopes.value)
-        if site.is_costly:  # There a gross gap is not worth a second ladder.
-            slopes.depth[survey.gross & (slopes.depth == Slopes.LADDER)] = Slopes.FULL_LADDER
-        is_final = slopes.depth == Slopes.FULL_LADDER
-        if (survey.mismatched & is_final & ~is_weighed).any():
-            is_weighed = is_final
-            allowances.allow_for_rounding(site, survey)
-        if (survey.wrong & is_final).any():
-            # The rest only sharpen the description of the fault.
-            rest = np.flatnonzero(survey.mismatched & (slopes.depth == Slopes.ONE_STEP))
-            if not rest.size or not _affords(site, rest.size, ALL_SUSPECTS_SECONDS):
-                return
-            _deepen(site, survey, rest)
-            continue
-        unconfirmed_kinks = slopes.kink & (slopes.depth == Slopes.ONE_STEP)
-        if not (slopes.kink & is_final).any():
-            unconfirmed_kinks = slopes.kink
-        suspects = (survey.mismatched | unconfirmed_kinks | np.isinf(slopes.error)) & ~is_final
-        if suspects.any():
-            rows = survey.worst_first(suspects)
-            # The worst go all the way first: one confirmed fault settles the verdict.
-            _deepen(site, survey, rows[np.argsort(-slopes.depth[rows], kind="stable")][:batch])
-        else:
-            limits = np.array([BLUNT_STEP, BLUNT_LADDER, np.inf]) * survey.scale
-            blunt = (slopes.error > limits[slopes.depth]) & can_sharpen[slopes.depth] & ~slopes.kink
-            if not blunt.any():
-                return
-            rows = np.flatnonzero(blunt)
-            rows = rows[np.argsort(-slopes.error[rows], kind="stable")][:batch]
-            depths, before = slopes.depth[rows], slopes.error[rows]
-            _deepen(site, survey, rows)
-            gained = slopes.error[rows] * WORTHWHILE_GAIN < before
-            for depth in np.unique(depths):
-                can_sharpen[depth] = gained[depths == depth].any()
-        batch *= 2
+def tolerance(problem: Problem, directions: Directions, slopes: Floats) -> Floats:
+    options = problem.options
+    rtol = FORMULA_RTOL if options.rtol is None else options.rtol
+    if not directions.vectors:
+        return np.asarray((options.atol or 0) + rtol * np.nan_to_num(np.abs(slopes)))
+    gradient = problem.wide.gradients[directions.leaf]
+    if not options.atol:
+        return rtol * directions.bound(gradient)
+    return directions.bound(options.atol * (gradient != 0) + rtol * np.abs(gradient))
 
 
-def _deepen(site: Site, survey: Survey, rows: Indices) -> None:
-    """Take each of these lines one depth further."""
-    slopes = survey.slopes
-    is_laddered = slopes.depth[rows] == Slopes.LADDER
-    for full, chosen in ((False, rows[~is_laddered]), (True, rows[is_laddered])):
-        groups = [chosen] if len(survey.lines) == 1 else list(chosen[:, None])
-        for group in filter(len, groups):
-            lines = survey.lines[0][group] if len(survey.lines) == 1 else survey.lines[group[0]]
-            measured = differences.by_ladder(site, lines, full=full)
-            slopes[group] = reconcile(slopes[group], measured) if full else measured
+class _Refinement:
+    """Collects measurements. Each `comparison` builds the budget afresh from them."""
 
+    def __init__(self, problem: Problem, directions: Directions, is_tied: bool) -> None:
+        self._problem, self._directions, self._leaf = problem, directions, directions.leaf
+        self._path, shape = problem.program.paths[self._leaf], directions.starts.shape
+        self._analytic = directions.along(problem.wide.gradients[self._leaf])
+        self._slopes = differences.first_pass(problem, directions)
+        self._along_vectors = (
+            tolerance(problem, directions, self._analytic) if directions.vectors else None
+        )
+        self._assumed = model_error.assumed(problem, directions)
+        self._model, self._series, self._kink = np.zeros((3, *shape))
+        self._function_noise, self._gradient_noise, self._roughness = np.zeros((3, *shape))
+        self._is_modelled, self._is_measured = np.zeros((2, *shape), bool)
+        self._is_tied = np.full(shape, is_tied)
+        if self._path.formula != FLOAT64:  # It is sure to matter, and `resolution` must show it.
+            self._gradient_noise = directions.bound(noise.of_gradient(problem, self._leaf))
+        self._suspect_jumps()
 
-def reconcile(usual: Slopes, full: Slopes) -> Slopes:
-    """The full ladder's result, except where it rests on extremely short steps alone."""
-    is_new_kink = full.kink & ~usual.kink & (usual.error < np.abs(usual.value))
-    full[is_new_kink] = usual[is_new_kink]
-    full.depth[:] = Slopes.FULL_LADDER
-    # A kink is cleared only by a much sharper slope, from steps that stop short of it.
-    full.kink |= usual.kink & ~(full.error * KINK_CLEARED < usual.error)
-    # Such steps may cast doubt on a clean slope, but are not trusted in its place.
-    is_overruled = np.abs(full.rival - usual.value) <= full.rival_error + usual.error
-    is_overruled &= np.isfinite(usual.error) & ~usual.kink
-    full.error += np.where(is_overruled, np.abs(full.rival - full.value), 0)
-    return full
+    def comparison(self) -> Comparison:
+        slopes, least = self._slopes[...], self._along_vectors
+        is_corner = np.isfinite(slopes.kink) & (slopes.depth > Depth.ONE_STEP)
+        kink = np.maximum(self._kink, np.where(is_corner, slopes.kink / 2, 0))
+        budget = ErrorBudget(
+            differences=slopes.error * (PROOF if self._path.reference == FLOAT64 else 1),
+            function_noise=self._function_noise.copy(),
+            # On a kink, disturbed runs land on other pieces, and would count its size twice.
+            gradient_noise=np.where(kink > 0, 0, self._gradient_noise),
+            model_error=self._assumed + self._model + self._series,
+            kink=kink,
+            tolerance=tolerance(self._problem, self._directions, slopes.value)
+            if least is None
+            else least,
+            unresolved=np.maximum(slopes.unresolved, np.where(kink > 0, 0, self._roughness)),
+            is_measured=self._is_measured.copy(),
+        )
+        return Comparison(self._directions, self._analytic, slopes, budget)
 
+    def run(self) -> Comparison:
+        slopes = self._slopes
+        count = 1 if plan.is_costly(self._problem.program) else FIRST_SUSPECTS
+        can_sharpen = np.ones((len(self._problem), len(Depth)), bool)
+        while True:
+            now = self.comparison()
+            is_unsettled = ~now.wrong.any(-1, keepdims=True)
+            is_open = (self._unmeasured(now) | self._too_shallow(now)) & is_unsettled
+            is_blunt = slopes.error > BLUNT[slopes.depth] * slopes.scale[:, None]
+            is_blunt &= np.take_along_axis(can_sharpen, slopes.depth, 1) & (slopes.kink == 0)
+            is_blunt &= is_unsettled & ~is_open.any(-1, keepdims=True)
+            if not (is_open | is_blunt).any():
+                return self._described(now)
+            self._settle(foremost(is_open, np.where(now.mismatched, now.gaps, -1.0), count))
+            chosen, depths, before = (
+                foremost(is_blunt, slopes.error, count),
+                slopes.depth.copy(),
+                slopes.error.copy(),
+            )
+            self._deepen(chosen)
+            has_gained = slopes.error * WORTHWHILE_GAIN < before
+            for depth in Depth:
+                tried = chosen & (depths == depth)
+                can_sharpen[:, depth] &= (tried & has_gained).any(-1) | ~tried.any(-1)
+            count *= GROWTH
 
-def _affords(site: Site, ladders: int, seconds: float) -> bool:
-    return ladders * LADDER_EVALUATIONS * max(site.program.seconds, LEAST_SECONDS) <= seconds
+    def _suspect_jumps(self) -> None:
+        """One step cannot tell a small kink from curvature, but the gradient jumps at one."""
+        problem, path, slopes = self._problem, self._path, self._slopes
+        may_bend = (
+            path.has_branches or path.is_opaque
+        ) and problem.variant.branches == Branches.LIVE
+        is_unsure = (slopes.depth == Depth.ONE_STEP) & (slopes.kink == 0)
+        if may_bend and is_unsure.any() and not problem.program.is_large:
+            is_suspect = self._directions.bound(kinks.jumps(problem, self._leaf).astype(float)) > 0
+            slopes.kink[is_unsure & is_suspect] = np.finfo(float).tiny
+
+    def _unmeasured(self, now: Comparison) -> Flags:
+        return np.asarray((now.mismatched | np.isinf(self._slopes.kink)) & ~self._is_measured)
+
+    def _too_shallow(self, now: Comparison) -> Flags:
+        slopes = self._slopes
+        is_kinked, is_final = slopes.kink > 0, slopes.depth == Depth.FULL_SEQUENCE
+        # One kink that the full sequence confirms speaks for the others in its leaf.
+        is_unconfirmed = (slopes.depth == Depth.ONE_STEP) | ~(is_kinked & is_final).any(
+            -1, keepdims=True
+        )
+        is_open = self._unmeasured(now) | np.isinf(slopes.error) | (is_kinked & is_unconfirmed)
+        return np.asarray(is_open & ~is_final)
+
+    def _settle(self, chosen: Flags) -> None:
+        """Take these directions as far as their decision needs, cheapest measurement first."""
+        if not chosen.any():
+            return
+        for _ in Depth:
+            self._measure_model(chosen)
+            self._deepen(chosen & self._too_shallow(self.comparison()))
+        chosen = chosen & self._unmeasured(self.comparison())
+        if chosen.any():
+            self._measure_kinks(chosen)
+            self._measure_noise(chosen & (self._kink == 0))
+            self._is_measured |= chosen
+
+    def _described(self, now: Comparison) -> Comparison:
+        """After a fault, a closer look at the other mismatches only sharpens its description."""
+        rest = now.mismatched & ~self._is_measured
+        if not rest.any() or not plan.affords(self._problem, rest.sum(), plan.ALL_SUSPECTS_SECONDS):
+            return now
+        self._deepen(rest & (self._slopes.depth == Depth.ONE_STEP))
+        self._measure_model(rest)
+        return self.comparison()
+
+    def _deepen(self, chosen: Flags) -> None:
+        slopes, measure = self._slopes, functools.partial(differences.by_sequence, self._problem)
+        first, second = (chosen & (slopes.depth == x) for x in (Depth.ONE_STEP, Depth.SEQUENCE))
+        if first.any():
+            slopes[first] = measure(self._directions[first])
+        if second.any():
+            slopes[second] = differences.reconciled(
+                slopes[second], measure(self._directions[second], full=True)
+            )
+        self._is_modelled &= ~chosen  # The best step may now be another.
+
+    def _measure_model(self, chosen: Flags) -> None:
+        program = self._problem.program
+        if (
+            program.constants
+            or self._path.solver
+            or self._problem.variant.branches == Branches.NATIVE
+        ):
+            rows = chosen & ~self._is_modelled & self.comparison().mismatched
+            if rows.any():
+                lengths = self._slopes.step[rows]
+                self._model[rows] = model_error.measured(
+                    self._problem, self._directions[rows], lengths
+                )
+                self._is_modelled |= rows
+
+    def _measure_kinks(self, chosen: Flags) -> None:
+        problem, slopes, starts = self._problem, self._slopes, self._directions.starts
+        is_smooth = chosen & (slopes.kink == 0) & ~self._is_tied
+        if not self._directions.vectors and problem.variant.branches == Branches.LIVE:
+            values = self._directions.along(problem.points.values[self._leaf])
+            worst = np.argmax(np.where(is_smooth, self.comparison().gaps, -1), axis=1)
+            for row in np.flatnonzero(is_smooth.any(-1)):
+                if kinks.is_tied(
+                    problem.take(np.array([row])), self._leaf, starts[row, worst[row]]
+                ):
+                    self._is_tied[row] |= values[row] == values[row, worst[row]]
+        if (rows := chosen & ((slopes.kink > 0) | self._is_tied)).any():
+            part = slopes[rows]
+            self._kink[rows] = kinks.excuse(problem, self._directions[rows], part)
+            slopes[rows] = part
+
+    def _measure_noise(self, chosen: Flags) -> None:
+        """Each term is measured at the points where a chosen mismatch is left."""
+        problem, leaf, directions = self._problem, self._leaf, self._directions
+
+        def among(is_needed: Any = True) -> Flags:
+            return np.asarray((chosen & self.comparison().mismatched & is_needed).any(-1))
+
+        if (rows := among()).any():
+            self._series[rows] = model_error.of_series(problem, directions[rows])
+        bound = np.broadcast_to(
+            noise.bound_on_gradient(problem, leaf)[:, None], problem.wide.gradients[leaf].shape
+        )
+        now = self.comparison()
+        if (rows := among(~(now.gaps > now.budget.total + directions.bound(bound)))).any():
+            self._gradient_noise[rows] = directions[rows].bound(noise.of_gradient(problem, leaf))
+        # In an elementwise function the other outputs, however large, hide nothing.
+        is_unclear = ~(np.abs(self._slopes.value) > CLEAR * self._slopes.error)
+        can_hide = (is_unclear | (not self._path.is_elementwise)) & (
+            self._path.reference == FLOAT64
+        )
+        if (rows := among(can_hide)).any():
+            self._measure_function_noise(rows[:, None] & can_hide, is_unclear)
+        if (rows := among()).any():
+            self._roughness[rows] = directions[rows].bound(
+                noise.roughness(problem, leaf, noise.UNRESOLVED)
+            )
+
+    def _measure_function_noise(self, rows: Flags, is_unclear: Flags) -> None:
+        """A change that rounding swallows, in a large term or a large output, looks like none."""
+        problem, scales = self._problem, self._directions.scales
+        swallowed = DOUBLE_EPSILON * size(problem, self._path.outputs)
+        if problem.program.is_traced:
+            swallowed = np.maximum(swallowed, noise.of_function(problem, self._leaf))
+        swallowed = swallowed[:, None] / differences.REACH
+        self._function_noise[rows] = (swallowed / np.maximum(scales, 1))[rows]
+        unresolved = np.where(rows & is_unclear, swallowed / scales, 0)
+        np.maximum(self._slopes.unresolved, unresolved, out=self._slopes.unresolved)

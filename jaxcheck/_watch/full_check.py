@@ -1,4 +1,4 @@
-"""The costly check: the received gradient of a suspect leaf against ladders of differences."""
+"""The costly check: the received gradient of a suspect leaf against sequences of differences."""
 
 from typing import NamedTuple
 
@@ -6,20 +6,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxcheck._inputs.trees import Floats
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.x64_call import on_host
 from jaxcheck._numerics import richardson
+from jaxcheck._numerics.arrays import Floats
+from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._watch import directions
-from jaxcheck._watch.loss import DOUBLE_EPSILON, Arrays, Loss, distances, dots, norms
+from jaxcheck._watch.loss import Arrays, Loss, distances, dots, norms
 from jaxcheck._watch.quick_check import Screening
 
 # The first line follows the received gradient and measures a wrong factor exactly. The others are
 # random, and the root mean square of what they miss estimates the norm of any other fault.
-LINES, RUNGS = 4, 8
+LINES, STEPS = 4, 8
 # The share of the loss that the longest step changes, and the ratio of one step to the next:
 # down to the screen's step in float64, and far less deep where an operation stays narrow.
-WIDE_LADDER, NARROW_LADDER = (1e-3, 8.0), (3e-2, 3.0)
+WIDE_SEQUENCE, NARROW_SEQUENCE = (1e-3, 8.0), (3e-2, 3.0)
 LONGEST_STEP = 0.1  # Of a leaf's reach.
 # Three random lines show less than a third of a fault's norm one time in 20, and less than a
 # tenth one time in 700. So this margin passes a fault of thrice the tolerance that seldom.
@@ -47,19 +48,19 @@ class Evidence(NamedTuple):
 
 
 def gather(loss: Loss, received: Arrays, screening: Screening, key: Value) -> Evidence:
-    """Compare with the screened gradient where it is vouched for, and else with ladders."""
+    """Compare with the screened gradient where it is vouched for, and else with step sequences."""
     gap, length = distances(received, screening.gradient), norms(received)
     factor = length**2 / dots(received, screening.gradient)
     direct = jnp.stack([gap, gap, gap, norms(screening.gradient), factor, jnp.zeros_like(gap)])
     suspects = ~screening.vouched & jnp.isfinite(length) & jnp.isfinite(screening.value)
 
     def measure() -> Value:
-        return jnp.where(suspects, _climb(loss, received, screening, suspects, key), direct)
+        return jnp.where(suspects, _measure(loss, received, screening, suspects, key), direct)
 
     return Evidence(*lax.cond(suspects.any(), measure, lambda: direct))
 
 
-def _climb(
+def _measure(
     loss: Loss, received: Arrays, screening: Screening, suspects: Value, key: Value
 ) -> Value:
     count, length = len(received), norms(received)
@@ -67,9 +68,9 @@ def _climb(
     sizes = norms(screening.gradient)
     sizes = jnp.where(sizes > 0, sizes, length)
     scale = directions.loss_scale(screening.value, sizes, magnitude)
-    change, ratio = WIDE_LADDER if loss.wide_unit <= DOUBLE_EPSILON else NARROW_LADDER
+    change, ratio = WIDE_SEQUENCE if loss.wide_unit <= DOUBLE_EPSILON else NARROW_SEQUENCE
     longest = jnp.fmin(change * scale / sizes, LONGEST_STEP * directions.reach(magnitude))
-    steps = longest[:, None] / ratio ** np.arange(RUNGS)
+    steps = longest[:, None] / ratio ** np.arange(STEPS)
 
     def line(index: Value) -> Value:
         leaf, number = jnp.divmod(index, LINES)
@@ -85,7 +86,7 @@ def _climb(
 
     rows = lax.map(
         lambda index: lax.cond(
-            suspects[index // LINES], line, lambda _: jnp.zeros(1 + 2 * RUNGS), index
+            suspects[index // LINES], line, lambda _: jnp.zeros(1 + 2 * STEPS), index
         ),
         jnp.arange(count * LINES),
     )
@@ -96,7 +97,7 @@ def _climb(
 def _read(steps: Floats, rows: Floats, rounding: Floats, expected: Floats) -> Evidence:
     """Each row holds the slope that the received gradient claims, and the changes of the loss."""
     steps = np.repeat(steps, LINES, axis=0)
-    claimed, up, down = rows[:, 0], rows[:, 1 : 1 + RUNGS], rows[:, 1 + RUNGS :]
+    claimed, up, down = rows[:, 0], rows[:, 1 : 1 + STEPS], rows[:, 1 + STEPS :]
     # A loss that is a small difference of large terms, like a cross entropy near zero, moves in
     # quanta far above its own rounding. Steps that it does not feel give them away.
     changes = np.abs(rows[:, 1:])
@@ -104,12 +105,14 @@ def _read(steps: Floats, rows: Floats, rounding: Floats, expected: Floats) -> Ev
     quantum = np.fmin.reduce(np.where(is_unfelt, np.nan, changes), axis=1, keepdims=True)
     rounding = np.fmax(rounding, quantum * is_unfelt.any(axis=1, keepdims=True))
     is_lost = is_unfelt.all(axis=1) & np.repeat(expected > 0, LINES)
-    reading = richardson.read(richardson.Ladder(steps, up, down, rounding * np.ones_like(steps)))
-    slope = np.nan_to_num(reading.slope)
+    reading = richardson.read(
+        richardson.StepSequence(steps, up, down, rounding * np.ones_like(steps))
+    )
+    slope, bar = np.nan_to_num(reading.slope), reading.error + np.nan_to_num(reading.kink, posinf=0)
     miss = np.abs(claimed - slope)
     # Where long steps side with the gradient, the short ones may only be seeing a staircase.
     has_rival = np.abs(claimed - reading.rival) < miss
-    error = np.where(has_rival, np.maximum(miss, reading.error), reading.error)
+    error = np.where(has_rival, np.maximum(miss, bar), bar)
     error = np.where(np.isnan(reading.slope) | is_lost, np.inf, error).reshape(-1, LINES)
     is_kinked = reading.kink.reshape(-1, LINES).any(axis=1, keepdims=True)
     error = np.where(is_kinked, KINK_ERROR_BARS * error.max(axis=1, keepdims=True), error).ravel()

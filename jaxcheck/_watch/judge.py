@@ -9,8 +9,7 @@ from jax import lax
 
 from jaxcheck._inputs.options import Options
 from jaxcheck._jaxpr.structure import Value, epsilon
-from jaxcheck._verify.native import LIMIT_COARSER, LIMIT_FLOAT16
-from jaxcheck._verify.tolerances import SINGLE_EPSILON
+from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._watch import directions
 from jaxcheck._watch.full_check import Evidence, gather
 from jaxcheck._watch.loss import Arrays, Loss, as_slopes, distances, norms
@@ -173,10 +172,8 @@ def _jittered(loss: Loss, number: Value, key: Value) -> Arrays:
 
 
 def _jitter(unit: float) -> float:
-    return unit * (JITTER_FULL if unit <= SINGLE_EPSILON else JITTER_HALF)
+    return unit * (JITTER_FULL if limits(unit) is FULL_PRECISION else JITTER_HALF)
 
 
 def _limit(unit: float) -> float:
-    if unit <= SINGLE_EPSILON:
-        return LIMIT_FULL
-    return LIMIT_FLOAT16 if unit <= epsilon(np.float16) else LIMIT_COARSER
+    return LIMIT_FULL if limits(unit) is FULL_PRECISION else limits(unit).native

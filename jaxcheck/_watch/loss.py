@@ -15,15 +15,16 @@ import numpy as np
 from jax import lax
 
 from jaxcheck._errors import UsageError
-from jaxcheck._jaxpr import source, structure
+from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.analysis import Dependence
+from jaxcheck._jaxpr.stop_gradient import stop_places
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import widened
 from jaxcheck._jaxpr.x64_call import Quiet, Wide
+from jaxcheck._numerics.budget import DOUBLE_EPSILON
 
 Arrays: TypeAlias = list[Value]
 
-DOUBLE_EPSILON = structure.epsilon(np.float64)
 # Padding a leaf to this many elements takes microseconds, and only on steps that are checked.
 SMALL_LEAF = 2048
 # These stop a value and restore its derivative by a rule, so freezing it would break the loss.
@@ -81,13 +82,8 @@ class Loss:
 
         dependence = Dependence(trace.function, [1] * len(leaves))
         reached = [eqn for eqn in structure.walk(trace.function) if dependence.of(eqn)]
-        self.stops = {
-            source.place(eqn)
-            for eqn in reached
-            if eqn.primitive.name == "stop_gradient"
-            and not source.is_from_jax_library(eqn)
-            and source.place(eqn).package not in _RESTORING_PACKAGES
-        }
+        places = stop_places(trace.function, dependence)
+        self.stops = {place for place in places if place.package not in _RESTORING_PACKAGES}
         self._frozen = self.stops if freeze else set()
         trial = Wide()
         jax.eval_shape(functools.partial(self._value, trial), self.point)

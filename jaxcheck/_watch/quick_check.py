@@ -2,7 +2,7 @@
 
 The gradient on trial is autodiff's, widened. It has no rounding to speak of, so the tolerance is
 tight enough for a small fault in one leaf to show among all the others. Once vouched for, it
-stands in for the truth in every element. A mismatch here accuses nobody: it calls for ladders.
+stands in for the truth in every element. A mismatch accuses nobody: it calls for the full check.
 """
 
 from typing import NamedTuple
@@ -13,8 +13,9 @@ import numpy as np
 from jax import lax
 
 from jaxcheck._jaxpr.structure import Value
+from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._watch import directions
-from jaxcheck._watch.loss import DOUBLE_EPSILON, Arrays, Loss, dots, norms
+from jaxcheck._watch.loss import Arrays, Loss, dots, norms
 
 # Each leaf changes the loss by this share: too little to cross many kinks, and 5e6 roundings.
 CHANGE = 1e-9

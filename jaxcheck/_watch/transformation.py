@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _UNUSED_OPTIONS = (
     *("cotangent", "grad", "method", "modes", "order", "points"),
-    *("step", "widen", "device", "max_memory", "progress"),
+    *("step", "widen", "device", "max_memory", "progress", "native_rtol"),
 )
 MOST_STEPS = np.iinfo(np.int32).max
 # Compiled checks kept for unjitted use: enough for a few models, each with a ragged last batch.

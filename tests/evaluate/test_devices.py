@@ -15,7 +15,7 @@ import pytest
 import jaxcheck
 from jaxcheck import UsageError
 from jaxcheck._evaluate import batching, devices, kernels, vmapped
-from jaxcheck._evaluate.program import OutOfMemory
+from jaxcheck._evaluate.compiling import OutOfMemory
 from tests.helpers import array, distorted, flat, randn, verdicts, wave, with_rule
 
 CPUS = jax.devices("cpu")

@@ -8,7 +8,7 @@ from jax import lax
 
 import jaxcheck
 from jaxcheck._evaluate import batching
-from jaxcheck._evaluate.kernels import Patched
+from jaxcheck._evaluate.kernels import Incremental
 from jaxcheck._jaxpr import incremental
 from jaxcheck._jaxpr.widen import Widen
 from tests.helpers import distorted, randn
@@ -110,7 +110,7 @@ def test_a_patched_check_names_one_wrong_element(kernels, kind):
         return jnp.tanh(x @ mark(w)) @ w.T
 
     (leaf,) = jaxcheck.check(f, w).leaves
-    assert any(isinstance(kernel, Patched) for kernel in kernels)
+    assert any(isinstance(kernel, Incremental) for kernel in kernels)
     assert (leaf.verdict, leaf.worst[0].index) == ("wrong", (7, 11))
     assert "1 of 600 elements" in leaf.explanation
 
@@ -120,11 +120,11 @@ def test_patches_respect_a_frozen_value(kernels):
         return jnp.tanh(A @ w) * lax.stop_gradient(A @ w)
 
     assert jaxcheck.check(f, randn(4, 90), stop_gradient="freeze").verdict == "pass"
-    assert any(isinstance(kernel, Patched) for kernel in kernels)
+    assert any(isinstance(kernel, Incremental) for kernel in kernels)
 
 
 def test_the_number_of_kernels_does_not_grow_with_the_leaves(kernels, monkeypatch):
-    monkeypatch.setattr(batching, "MOST_PATCHED_LEAVES", 2)
+    monkeypatch.setattr(batching, "MOST_INCREMENTAL_LEAVES", 2)
     leaves = [randn(300, seed=n) for n in range(6)]
     assert jaxcheck.check(lambda leaves: jnp.sin(sum(leaves)), leaves, method="coordinates").ok
     assert len(kernels) == 3

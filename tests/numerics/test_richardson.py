@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxcheck._numerics import richardson
-from jaxcheck._verify.comparison import PROOF
+from jaxcheck._numerics.budget import PROOF
 
 STEPS = 0.3 / 3.7 ** np.arange(18)[None]
 

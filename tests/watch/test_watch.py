@@ -18,7 +18,7 @@ from optax.tree_utils import tree_get
 import jaxcheck
 from benchmarks.watch import problem
 from examples import watch_training
-from jaxcheck._jaxpr.structure import quick_compiler_options
+from jaxcheck._jaxpr.compat import quick_compiler_options
 from tests.helpers import library
 
 PASSED, FAILED, UNSURE = (1, 0, 0), (0, 1, 0), (0, 0, 1)

@@ -25,10 +25,14 @@ ZERO_STEPS = 64
 
 def blame(examination: Examination) -> list[Culprit] | None:
     """Culprits for each bad output, or else each bad gradient; None if a plain run has neither."""
-    site = examination.site
-    assert isinstance(site.program, TracedProgram)
-    trace = site.program.trace
-    tape = Tape(trace.pullback, trace.native_inputs(site.point, site.cotangent), keep_rules=False)
+    problem = examination.problem
+    assert isinstance(problem.program, TracedProgram)
+    trace = problem.program.trace
+    tape = Tape(
+        trace.pullback,
+        problem.program.native_inputs(problem.points, problem.cotangent),
+        keep_rules=False,
+    )
     outputs, gradients = tape.outputs[: len(trace.outputs)], tape.outputs[len(trace.outputs) :]
     targets = [cell for cell in outputs if _badness(cell).any()]
     is_value = bool(targets)

@@ -1,6 +1,6 @@
 """The operation at fault when plain autodiff is wrong and no custom rule is.
 
-Move the input a little along the failing line. For each operation, compare the change of its
+Move the input a little along the failing direction. For each operation, compare the change of its
 outputs with what its derivative predicts from the change of its inputs, weighted by how much
 the result depends on those outputs. These residuals add up to the whole gap, so the largest
 shows where it arises.
@@ -21,9 +21,10 @@ from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.tape import Cell, Step, Tape
 from jaxcheck._jaxpr.widen import Widen
 from jaxcheck._report import Culprit
-from jaxcheck._verify.formula import Finding
+from jaxcheck._verify.differences import unit_of
+from jaxcheck._verify.finding import Finding
 
-# A share of the line's scale: short enough to be linear, and far above float64 rounding.
+# A share of the direction's scale: short enough to be linear, and far above float64 rounding.
 STEP = 1e-6
 # An operation is named if it accounts for this share of the gap.
 SIGNIFICANT = 0.1
@@ -35,21 +36,20 @@ Twin = Callable[[Cell], Value]
 
 
 def blame(finding: Finding) -> list[Culprit]:
-    site = finding.site
-    assert isinstance(site.program, TracedProgram)
-    trace, (survey, row) = site.program.trace, finding.worst_line()
-    line = survey.line(row)
-    length = max(STEP, structure.epsilon(site.program.precision.reference[finding.leaf]) ** (1 / 3))
-    length *= line.scales[0]
-    inputs = trace.native_inputs(site.point, site.cotangent)
+    problem = finding.problem
+    assert isinstance(problem.program, TracedProgram)
+    program, trace, worst = problem.program, problem.program.trace, finding.worst()
+    direction = worst.directions[0]
+    length = max(STEP, unit_of(problem, finding.leaf) ** (1 / 3)) * float(direction.scales)
+    inputs = problem.program.native_inputs(problem.points, problem.cotangent)
     tape = Tape(trace.function, inputs[: len(trace.avals)], keep_rules=True)
     contributions = _pull_back(tape, finding.leaf - len(trace.leaves), inputs[len(trace.avals) :])
 
     def twin(distance: float) -> Twin:
-        values = [x.copy() for x in site.point.values]
-        speed = 1 if line.direction is None else line.direction
-        values[finding.leaf][line.starts[0] : line.stops[0]] += distance * speed
-        return tape.twin(site.program.wide_inputs(site.moved(values).point), Widen())  # type: ignore[attr-defined]
+        values = [x.copy() for x in problem.points.values]
+        speed = direction.vectors[direction.numbers] if direction.vectors else 1
+        values[finding.leaf][0, direction.starts : direction.stops] += distance * speed
+        return tape.twin(program.wide_inputs(problem.points.at(values)), Widen())
 
     with jax.enable_x64(True):
         base, up, down = twin(0), twin(length), twin(-length)
@@ -66,7 +66,7 @@ def blame(finding: Finding) -> list[Culprit]:
     steps = [
         group[0]
         for group in by_equation.values()
-        if sum(residuals[step] for step in group) >= SIGNIFICANT * survey.gaps[row]
+        if sum(residuals[step] for step in group) >= SIGNIFICANT * worst.gaps[0]
     ]
     # A smooth operation can show a residual only because a `where` before it switched branch.
     steps = [step if _is_kinked(step) else next(_among(step, flipped), step) for step in steps]
@@ -161,4 +161,4 @@ def _culprit(operation: trail.Operation, step: Step, flips: bool, kinks: int) ->
             "Its own derivative rule disagrees with how its output really changes on these inputs. "
             "See whether they meet its assumptions, such as symmetry."
         )
-    return operation.culprit(f"{operation}; no custom rule is at fault. {why}")
+    return operation.culprit(f"{operation}. {why}")

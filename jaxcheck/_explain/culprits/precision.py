@@ -9,15 +9,17 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxcheck._evaluate.program import FLOAT64
-from jaxcheck._evaluate.traced import DITHER_PHASES, TracedProgram
+from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain.culprits import trail
 from jaxcheck._explain.culprits.trail import Element
 from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.random_rounding import RandomRounding
+from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._jaxpr.tape import Cell, Tape
 from jaxcheck._jaxpr.widen import Widen
+from jaxcheck._numerics.budget import SINGLE_EPSILON
 from jaxcheck._report import Culprit, Verdict
+from jaxcheck._verify.noise import PHASES
 from jaxcheck._verify.run import Examination
 
 _SUMS = frozenset({"add", "add_any", "sub", "reduce_sum", "cumsum", "dot_general", "scatter-add"})
@@ -27,14 +29,20 @@ CANCELLATION = 8
 
 def blame(examination: Examination) -> list[Culprit]:
     """Follow the worst element back, and name the operation that most amplifies its error."""
-    site, leaf = examination.site, examination.with_verdict(Verdict.IMPRECISE)[0].leaf
-    assert isinstance(site.program, TracedProgram)
-    trace, dtype = site.program.trace, site.program.precision.native
-    inputs = trace.native_inputs(site.point, site.cotangent)
+    finding = examination.with_verdict(Verdict.IMPRECISE)[0]
+    problem, leaf = finding.problem, finding.leaf
+    assert isinstance(problem.program, TracedProgram)
+    trace, dtype = problem.program.trace, problem.program.paths[leaf].native
+    unit = min(
+        structure.epsilon(problem.program.leaves[leaf].dtype),
+        structure.epsilon(problem.program.paths[leaf].forward),
+    )
+    unit = unit if dtype == FLOAT64 else max(unit, SINGLE_EPSILON)
+    inputs = problem.program.native_inputs(problem.points, problem.cotangent)
     tape = Tape(trace.pullback, inputs, keep_rules=False)
     with jax.enable_x64(True):
         # float64 has nothing wider to be compared with, only itself rounded differently.
-        replay = RandomRounding(DITHER_PHASES[0], (), enabled=True) if dtype == FLOAT64 else Widen()
+        replay = RandomRounding(PHASES[0]) if dtype == FLOAT64 else Widen()
         twin = tape.twin(inputs, replay)
 
         @functools.cache
@@ -44,7 +52,7 @@ def blame(examination: Examination) -> list[Culprit]:
         def relative(element: Element) -> float:
             size = max(abs(element.value), abs(np.asarray(twin(element.cell))[element.index]))
             share = errors(element.cell)[element.index] / size if size else 0
-            return max(float(share), structure.epsilon(dtype))
+            return max(float(share), unit)
 
         path = [trail.worst_element(tape.outputs[len(trace.outputs) + leaf], errors)]
         while others := [x for x in trail.operands(path[-1], errors) if errors(x.cell)[x.index]]:
@@ -53,7 +61,7 @@ def blame(examination: Examination) -> list[Culprit]:
             path.append(
                 max(others, key=(lambda x: errors(x.cell)[x.index]) if is_sum else relative)
             )
-        shares = [*map(relative, path), structure.epsilon(dtype)]
+        shares = [*map(relative, path), unit]
 
     # An operation in a loop is charged with all its iterations.
     losses: dict[Any, list[tuple[float, Element]]] = collections.defaultdict(list)
@@ -76,6 +84,9 @@ def _how(element: Element, terms: list[Any]) -> str:
     step, dtype = element.cell.step, element.cell.value.dtype
     assert step is not None
     listed = " and ".join(f"{term:.9g}" for term in terms)
+    if step.name in ("convert_element_type", "reduce_precision"):
+        cast = f"A cast to {dtype}" if step.name == "convert_element_type" else step.name
+        return f"{cast} there turns {listed} into {trail.number(element.value)}."
     if step.name in _SUMS and CANCELLATION * abs(element.value) < max(map(abs, terms), default=0):
         return (
             f"Nearly equal numbers cancel there ({listed} leave {trail.number(element.value)}). "

@@ -7,21 +7,29 @@ from typing import Any
 
 import numpy as np
 
+from jaxcheck._evaluate.compiled import Compiled
+from jaxcheck._evaluate.compiling import ReplayError
 from jaxcheck._evaluate.session import Session
 from jaxcheck._evaluate.traced import TracedProgram
+from jaxcheck._evaluate.vmapped import VmappedProgram
 from jaxcheck._explain import describe
-from jaxcheck._inputs.arguments import Arguments, Point
+from jaxcheck._inputs.arguments import Arguments, Points
+from jaxcheck._inputs.batch import Batch, stacked
 from jaxcheck._inputs.options import Options
 from jaxcheck._jaxpr import analysis, capture, source, structure
 from jaxcheck._jaxpr.structure import Equation, Value
 from jaxcheck._numerics.arrays import largest
-from jaxcheck._report import Culprit, Verdict, gravest, rank
-from jaxcheck._verify import run
-from jaxcheck._verify.formula import Finding, judge_formula
-from jaxcheck._verify.run import Examination
+from jaxcheck._numerics.decide import Rank
+from jaxcheck._report import Culprit, Verdict
+from jaxcheck._verify import cotangents, plan
+from jaxcheck._verify.cotangents import SECOND_WEIGHT
+from jaxcheck._verify.finding import Finding, Reason
+from jaxcheck._verify.formula import judge_formula
+from jaxcheck._verify.run import Examination, examine, examine_call
 
-# A rule in a long loop is checked on this many of its calls, and on those with extreme inputs.
-MOST_CALLS = 64
+# More calls of one rule than this are checked as a batch, if that takes no longer than this.
+# Otherwise this many are sampled, beside those with extreme inputs.
+MOST_CALLS, ALL_CALLS_SECONDS = 64, 20.0
 # Above the noise of an iterative solve in the rule, which need not scale exactly.
 NONLINEAR = 1e-3
 
@@ -63,8 +71,8 @@ class RuleCall:
 class RuleChecker:
     """Checks the rules of one program at one point. Equal rules are compiled only once."""
 
-    def __init__(self, program: TracedProgram, point: Point, options: Options) -> None:
-        self._trace, self._point = program.trace, point
+    def __init__(self, program: TracedProgram, point: Points, options: Options) -> None:
+        self._program, self._trace, self._point = program, program.trace, point
         self._options = dataclasses.replace(
             options,
             wrt=None,
@@ -73,7 +81,7 @@ class RuleChecker:
             cotangent="random",
             stop_gradient="report",
         )
-        self._programs: dict[str, TracedProgram] = {}
+        self._programs: dict[str, Compiled] = {}
         nestings = {nesting[-1]: nesting for nesting in capture.rules(self._trace.function)}
         leaves = len(program.leaves)
         marks = {eqn: 1 << (leaves + n) for n, eqn in enumerate(nestings)}
@@ -89,8 +97,8 @@ class RuleChecker:
         ]
 
     @functools.cached_property
-    def _inputs(self) -> dict[Equation, list[Sequence[Value]]]:
-        inputs = self._trace.native_inputs(self._point)
+    def _inputs(self) -> dict[Equation, capture.Seen]:
+        inputs = self._program.native_inputs(self._point)
         return capture.inputs_seen(self._trace.function, inputs, [call.eqn for call in self.calls])
 
     def check(self, call: RuleCall) -> Examination | None:
@@ -110,28 +118,59 @@ class RuleChecker:
             return structure.bind(call.eqn, inputs)
 
         options = dataclasses.replace(self._options, wrt=active)
-        session, results = Session(alone, options, shared=self._programs), []
-        for inputs in _sample(self._inputs[call.eqn], active):
+        session, seen, results = (
+            Session(alone, options, shared=self._programs),
+            self._inputs[call.eqn],
+            [],
+        )
+        chosen, checked = seen.inputs, len(seen.inputs)
+        if checked > MOST_CALLS and (worst := _worst_of_batch(session, seen.inputs)) is not None:
+            chosen = [worst]
+        elif checked > MOST_CALLS:
+            chosen = _sample(seen.inputs, active)
+            checked = len(chosen)
+        for inputs in chosen:
             arguments = session.arguments(inputs)
             _rename(arguments, call)
-            results.append(session.examine(arguments))
+            results.append(examine_call(session, arguments))
             if is_faulty(results[-1]):
                 return results[-1]
-        return min(results, key=gravity, default=None)
-
-
-def gravity(examination: Examination) -> int:
-    verdicts = [finding.verdict for finding in examination.findings]
-    return rank(gravest(verdicts + [Verdict.WRONG] * len(examination.changed_outputs)))
+        result = min(results, key=lambda result: result.ranks.min(), default=None)
+        if result is not None and checked < seen.count:
+            result.notes.append(
+                f"Only {checked:,} of the {seen.count:,} calls of {call.name} were checked."
+            )
+        return result
 
 
 def is_faulty(examination: Examination) -> bool:
-    return bool(examination.with_verdict(Verdict.WRONG) or examination.changed_outputs)
+    return bool((examination.ranks == Rank.WRONG).any())
+
+
+def _worst_of_batch(session: Session, calls: list[Sequence[Value]]) -> Sequence[Value] | None:
+    """The call with the gravest verdict, or None if they cannot all be checked together."""
+    example = session.arguments(calls[0])
+    program = session.traced(example)
+    if isinstance(program, str) or program.is_large or program.trace.holds_fixed:
+        return None
+    seconds = plan.seconds_per_point(program, session.options)
+    if seconds * len(calls) > ALL_CALLS_SECONDS:
+        return None
+    columns = [stacked(column) for column in zip(*calls, strict=True)]
+    points = Batch(columns, 0, example.names).calls(example).points
+    vmapped = VmappedProgram(program, plan.batch_size(program, session.options, len(calls)))
+    try:
+        problems = (
+            cotangents.problem_for(vmapped, points[start : start + vmapped.count], session.options)
+            for start in range(0, len(calls), vmapped.count)
+        )
+        ranks = np.concatenate([examine(problem).ranks.min(1) for problem in problems])
+    except ReplayError:
+        return None
+    return calls[np.argmin(np.where(ranks == Rank.WRONG, -1, ranks))]
 
 
 def _sample(calls: list[Sequence[Value]], active: list[int]) -> list[Sequence[Value]]:
-    if len(calls) <= MOST_CALLS:
-        return calls
     chosen = set(np.linspace(0, len(calls) - 1, MOST_CALLS).astype(int))
     for n in active:
         values = np.stack([np.asarray(inputs[n]).real.astype(float).ravel() for inputs in calls])
@@ -157,11 +196,11 @@ def _input_name(call: RuleCall, position: int) -> str:
 def blame(examination: Examination) -> list[Culprit]:
     """The innermost rules that fail alone, among those that the wrong leaves pass through."""
     findings = examination.with_verdict(Verdict.WRONG)
-    site = findings[0].site if findings else examination.site
-    assert isinstance(site.program, TracedProgram)
+    problem = findings[0].problem if findings else examination.problem
+    assert isinstance(problem.program, TracedProgram)
     wrong = analysis.union(1 << finding.leaf for finding in findings)
-    wrong = -1 if examination.changed_outputs else wrong
-    checker = RuleChecker(site.program, site.point, site.options)
+    wrong = -1 if examination.is_changed.any() else wrong
+    checker = RuleChecker(problem.program, problem.points, problem.options)
     suspects = [
         call for call in checker.calls if call.matters and analysis.union(call.sources) & wrong
     ]
@@ -194,6 +233,7 @@ def _innermost_faulty(
         if result is not None and is_faulty(result):
             faulty = [pair for pair in faulty if pair[0].eqn not in call.nesting] + [(call, result)]
         elif result is not None and result.ok:
+            notes += result.notes if call.is_users else []
             sound.add(call.eqn)
     return faulty
 
@@ -201,7 +241,7 @@ def _innermost_faulty(
 def _unexplained(wrong: int, call: RuleCall, result: Examination) -> tuple[int, int]:
     """How many wrong leaves the rule cannot explain, and how many right ones it should hurt."""
     positions = [
-        int(result.site.program.leaves[f.leaf].path[1:-1])
+        int(result.problem.program.leaves[f.leaf].path[1:-1])
         for f in result.with_verdict(Verdict.WRONG)
     ]
     hurt = analysis.union(call.sources[n] for n in positions)
@@ -210,47 +250,55 @@ def _unexplained(wrong: int, call: RuleCall, result: Examination) -> tuple[int, 
 
 def culprit(call: RuleCall, result: Examination) -> Culprit:
     rule, findings = call.rule, result.with_verdict(Verdict.WRONG)
-    place = rule.forward if result.changed_outputs else rule.derivative
-    label = "fwd rule" if result.changed_outputs and rule.kind == "custom_vjp" else "rule"
+    place = rule.forward if result.is_changed.any() else rule.derivative
+    label = "fwd rule" if result.is_changed.any() and rule.kind == "custom_vjp" else "rule"
     named = f"{place.function} " if place.function else ""
     text = f"the {rule.kind} {label} {named}({place}) of {call.name}"
     text += f", called at {call.site}. " if call.site.file else ". "
-    if result.changed_outputs:
+    if result.is_changed.any():
         text += f"The value that it returns differs from that of {call.name} itself."
     else:
-        leaf = result.site.program.leaves[findings[0].leaf]
+        leaf = result.problem.program.leaves[findings[0].leaf]
         fault = (
-            _cotangent_fault(findings[0])
-            or f"{leaf.name} {describe.pattern(findings[0], findings)}"
+            _branch_fault(findings[0])
+            or _cotangent_fault(findings[0])
+            or f"the gradient of {leaf.name} {describe.pattern(findings[0], findings)}"
         )
         text += f"It fails alone on the inputs that it sees there: {fault}"
     return Culprit("rule", call.name, place.file, place.line, text)
 
 
+def _branch_fault(finding: Finding) -> str:
+    words = "in your dtypes its backward pass takes another branch than its forward pass took."
+    return words if finding.reason == Reason.OTHER_BRANCH else ""
+
+
 def _cotangent_fault(finding: Finding) -> str:
-    site, leaf = finding.site, finding.leaf
-    gradient = site.wide.gradients[leaf]
+    problem, leaf = finding.problem, finding.leaf
+    gradient = problem.wide.gradients[leaf]
 
     def keeping(kept: Any) -> Any:
-        cotangent = [weights * (n in kept) for n, weights in enumerate(site.cotangent)]
-        return dataclasses.replace(site, cotangent=cotangent)
+        cotangent = [weights * (n in kept) for n, weights in enumerate(problem.cotangent)]
+        return problem.weighted(cotangent)
 
     if not gradient.any():
         return ""
     if np.array_equal(keeping(()).wide.gradients[leaf], gradient):
         return "it ignores its cotangent, so it is right only when that is 1."
-    second = site.reweighted(run.SECOND_WEIGHT).wide.gradients[leaf] / run.SECOND_WEIGHT
+    second = cotangents.second(problem).wide.gradients[leaf] / SECOND_WEIGHT
     if largest(second - gradient) > NONLINEAR * largest(gradient):
         return "it is not linear in its cotangent."
-    if site.program.leaves[leaf].is_complex and any(map(np.iscomplexobj, site.cotangent)):
+    if problem.program.leaves[leaf].is_complex and any(map(np.iscomplexobj, problem.cotangent)):
         # A complex cotangent mixes with a conjugated derivative, and hides the pattern.
-        real = [weights.real.astype(weights.dtype) for weights in site.cotangent]
-        again = judge_formula(dataclasses.replace(site, cotangent=real), leaf)
+        real = [weights.real.astype(weights.dtype) for weights in problem.cotangent]
+        again = judge_formula(problem.weighted(real), leaf)
         if again.verdict == Verdict.WRONG:
-            return f"{site.program.leaves[leaf].name} {describe.pattern(again, [])}"
+            return (
+                f"the gradient of {problem.program.leaves[leaf].name} {describe.pattern(again, [])}"
+            )
         if again.verdict.ok:
             return "it is right only for real cotangents, as if it conjugated them."
-    outputs = range(len(site.cotangent))
+    outputs = range(len(problem.cotangent))
     for n in outputs if len(outputs) > 1 else ():
         has_no_effect = not keeping({n}).wide.gradients[leaf].any()
         if has_no_effect and judge_formula(keeping(set(outputs) - {n}), leaf).verdict.ok:

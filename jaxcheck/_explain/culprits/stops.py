@@ -1,13 +1,12 @@
 """Which call of `stop_gradient` makes the gradient differ from the true one."""
 
-from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._report import Culprit, Verdict
-from jaxcheck._verify import differences, freeze
-from jaxcheck._verify.formula import Finding
+from jaxcheck._verify import differences
+from jaxcheck._verify.finding import Finding
 from jaxcheck._verify.run import Examination
 
-# Each place costs a compilation, and each leaf a ladder of steps.
+# Each place costs a compilation, and each leaf a sequence of steps.
 MOST_PLACES, MOST_LEAVES = 16, 8
 # Libraries are searched only until this share of every gap is accounted for.
 ENOUGH = 0.5
@@ -16,9 +15,8 @@ ENOUGH = 0.5
 def blame(examination: Examination) -> list[Culprit]:
     """The calls that move the slope when they alone are frozen. Harmless ones do not."""
     findings = examination.with_verdict(Verdict.STOPPED)[:MOST_LEAVES]
-    program = examination.site.program
-    assert isinstance(program, TracedProgram)
-    reach = freeze.stop_places(program)
+    program = examination.problem.program
+    reach = program.stops
     places = [place for place in reach if any(place in f.stops for f in findings)]
     places.sort(key=lambda place: bool(place.package))
     explained = dict.fromkeys((finding.leaf for finding in findings), 0.0)
@@ -37,16 +35,13 @@ def blame(examination: Examination) -> list[Culprit]:
 
 def _effect(finding: Finding, place: Place) -> float:
     """The share of the gap by which the slope moves when one call is frozen."""
-    survey, row = finding.worst_line()
-    frozen = differences.by_ladder(
-        freeze.frozen_site(finding.site, frozenset({place})), survey.line(row)
+    worst = finding.worst()
+    frozen = differences.by_sequence(
+        finding.problem.under(frozen=frozenset({place})), worst.directions
     )
-    shift = abs(frozen.value[0] - survey.slopes.value[row])
-    return (
-        min(float(shift / survey.gaps[row]), 1.0)
-        if shift > frozen.error[0] + survey.allowed[row]
-        else 0.0
-    )
+    shift = abs(frozen.value[0] - worst.slopes.value[0])
+    is_real = shift > frozen.error[0] + worst.budget.total[0]
+    return min(float(shift / worst.gaps[0]), 1.0) if is_real else 0.0
 
 
 def _culprit(place: Place, names: list[str]) -> Culprit:

@@ -10,8 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from jaxcheck._errors import UsageError
-from jaxcheck._inputs.options import suggest
+from jaxcheck._errors import UsageError, suggest
 from jaxcheck._render import text
 from jaxcheck._render.plots import canvas, error_map
 
@@ -65,8 +64,8 @@ def _choose(report: Report, name: str | None) -> LeafReport | None:
 
 
 def _caption(report: Report, leaf: LeafReport) -> list[str]:
-    name, shape, verdict, error, resolution = text.cells(leaf)
-    figures = (("max rel error", error), ("resolution", resolution))
+    name, shape, verdict, *numbers = text.cells(leaf)
+    figures = zip(text.COLUMNS[3:], numbers, strict=True)
     facts = "".join(f", {words} {figure}" for words, figure in figures if figure != "-")
     causes = [] if leaf.ok else [f"Cause: {one.explanation}" for one in report.culprits[:1]]
     return [f"Leaf {name}, shape {shape}: {verdict}{facts}", *text.sentences(leaf)[:1], *causes]

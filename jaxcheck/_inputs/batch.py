@@ -9,48 +9,37 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcheck._errors import UsageError
-from jaxcheck._evaluate.devices import to_host
 from jaxcheck._inputs import trees
-from jaxcheck._inputs.arguments import Arguments, Point
-from jaxcheck._inputs.trees import Floats, Item
+from jaxcheck._inputs.arguments import Arguments, Points
+from jaxcheck._inputs.trees import Item, to_host
+from jaxcheck._numerics.arrays import Floats
 
 MOST_COORDINATES = 2**26
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Points:
-    """Calls that differ from an example only in the values of arrays.
-
-    Attributes:
-        values: The coordinates of each checked leaf, with a first axis over the points.
-        fixed: The arrays that are held fixed. Those that are `mapped` have that axis too.
-    """
+class Calls:
+    """Calls that differ from an example only in the values of arrays."""
 
     example: Arguments
-    values: tuple[Floats, ...]
-    fixed: tuple[Any, ...]
-    mapped: tuple[bool, ...]
+    points: Points
 
     @classmethod
-    def around(cls, example: Arguments, values: Sequence[Floats]) -> "Points":
+    def around(cls, example: Arguments, values: Sequence[Floats]) -> "Calls":
         """The example at other values of its checked leaves, rounded to their dtypes."""
         rounded = tuple(leaf.rounded(x) for leaf, x in zip(example.leaves, values, strict=True))
         fixed = tuple(map(_kept, example.originals(example.fixed)))
-        return cls(example, rounded, fixed, (False,) * len(fixed))
+        return cls(example, Points(rounded, fixed, (False,) * len(fixed)))
 
     def __len__(self) -> int:
-        return len(self.values[0])
+        return len(self.points)
 
-    def __getitem__(self, rows: Any) -> "Points":
-        point = self.stacked(rows)
-        return Points(self.example, point.values, point.fixed, self.mapped)
-
-    def stacked(self, rows: Any) -> Point:
-        return take(Point(self.values, self.fixed), self.mapped, rows)
+    def __getitem__(self, rows: Any) -> "Calls":
+        return Calls(self.example, self.points[rows])
 
     def call(self, row: int) -> tuple[list[Any], Any]:
         """The positional and keyword arguments at one point."""
-        example, point = self.example, self.stacked(row)
+        example, point = self.example, self.points[row]
         arrays = [leaf.cast(x) for leaf, x in zip(example.leaves, point.values, strict=True)]
         return example.build(
             list(map(_like, example.originals(example.checked), arrays)),
@@ -61,12 +50,6 @@ class Points:
 def most_at_once(example: Arguments) -> int:
     """How many points like this one may be made up and held together."""
     return max(1, MOST_COORDINATES // sum(leaf.coordinates for leaf in example.leaves))
-
-
-def take(point: Point, mapped: Sequence[bool], rows: Any) -> Point:
-    """Some points of a stack."""
-    fixed = (x[rows] if varies else x for x, varies in zip(point.fixed, mapped, strict=True))
-    return Point(tuple(x[rows] for x in point.values), tuple(fixed))
 
 
 class Batch:
@@ -99,8 +82,8 @@ class Batch:
         ]
         return list(self._tree.rebuild(values)[:-1])
 
-    def points(self, example: Arguments) -> Points:
-        """All the points, given the first as parsed."""
+    def calls(self, example: Arguments) -> Calls:
+        """All the calls, given the first as parsed."""
         values = tuple(
             leaf.flatten(self._stacked[n].astype(leaf.dtype))
             if n in self._stacked
@@ -111,7 +94,8 @@ class Batch:
         )
         pairs = zip(example.fixed, example.originals(example.fixed), strict=True)
         fixed = tuple(self._stacked[n] if n in self._stacked else _kept(x) for n, x in pairs)
-        return Points(example, values, fixed, tuple(n in self._stacked for n in example.fixed))
+        mapped = tuple(n in self._stacked for n in example.fixed)
+        return Calls(example, Points(values, fixed, mapped))
 
 
 def _axes_of(items: list[Item], in_axes: Any, count: int) -> list[int | None]:
@@ -157,6 +141,10 @@ def _common_size(sizes: dict[str, int]) -> int:
     if not count:
         raise UsageError(f"{first} has no points to sweep over. Give it at least one.")
     return count
+
+
+def stacked(arrays: Sequence[Any]) -> Any:
+    return (jnp if _is_key(arrays[0]) else np).stack(arrays)
 
 
 def _is_key(array: Any) -> bool:

@@ -1,0 +1,258 @@
+"""One implementation against another, whose gradient stands in for the differences."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxcheck._evaluate.program import all_finite, first
+from jaxcheck._explain import messages, patterns, summary
+from jaxcheck._explain.culprits.diagnose import diagnose
+from jaxcheck._jaxpr.paths import LeafPath
+from jaxcheck._jaxpr.structure import epsilon
+from jaxcheck._numerics.arrays import Floats, PerPoint, largest
+from jaxcheck._numerics.budget import FORMULA_RTOL, FULL_PRECISION, ErrorBudget, limits
+from jaxcheck._numerics.decide import Rank, Standard, decide, is_ok
+from jaxcheck._numerics.slopes import Slopes
+from jaxcheck._report import LeafReport, Report, Verdict
+from jaxcheck._verify import cotangents, differences, kinks, native, noise, refine
+from jaxcheck._verify.directions import coordinates
+from jaxcheck._verify.finding import Finding
+from jaxcheck._verify.formula import takes_other_branches
+from jaxcheck._verify.model_error import SOLVER_RTOL
+from jaxcheck._verify.problem import Problem, variation
+from jaxcheck._verify.run import Examination, examine
+
+# A kernel may lose this many times what rounding costs its reference.
+REFERENCE_MULTIPLE = 4
+# However lucky the reference, it may lose this many roundings: another order of summing costs them.
+FREE_ROUNDINGS_FULL, FREE_ROUNDINGS_HALF = 1000, 2
+# A result that cancels to zero is left with this share of the size of its terms, in float64.
+CANCELLED = 1e-13
+
+Checks = Callable[[], tuple[Examination, Examination]]
+
+
+def compared(ours: Problem, theirs: Problem) -> Report:
+    """A leaf for each input, and then one for each output."""
+    checks = functools.cache(lambda: (examine(ours), examine(theirs)))
+    inputs = [_gradient(ours, theirs, n, checks) for n in range(len(ours.scales))]
+    outputs = [_output(ours, theirs, n) for n in range(len(ours.cotangent))]
+    notes = [*ours.program.notes]
+    notes += [f"In the reference: {note}" for note in theirs.program.notes if note not in notes]
+    culprits = []
+    if not all(leaf.ok for leaf in inputs + outputs):
+        own, other = checks()
+        findings = (
+            finding.ruled(leaf.verdict == Verdict.IMPRECISE and finding.verdict.ok, Rank.IMPRECISE)
+            for leaf, finding in zip(inputs, own.findings, strict=True)
+        )
+        culprits = diagnose(dataclasses.replace(own, findings=list(findings))) + [
+            dataclasses.replace(culprit, explanation=f"in the reference, {culprit.explanation}")
+            for culprit in diagnose(other)
+        ]
+        notes += own.notes + other.notes
+    reference, seed = "against the reference", ours.options.seed
+    return Report(
+        (*inputs, *outputs), tuple(culprits), tuple(dict.fromkeys(notes)), reference, seed
+    )
+
+
+def _allowed(ours: Problem, expected: Any, share: float, terms: PerPoint) -> Floats:
+    """Some share of the largest element, for two functions that need only be equal as rounded."""
+    options = ours.options
+    if options.rtol is not None:
+        return np.asarray((options.atol or 0.0) + options.rtol * np.abs(expected))
+    floor = max(share * largest(expected), CANCELLED * largest(terms), options.atol or 0.0)
+    return np.full(np.shape(expected), floor)
+
+
+def _rounding(paths: Iterable[LeafPath]) -> float:
+    """The share by which constants, approximations and solvers may part two right functions."""
+    units = [(epsilon(path.forward), path.solver) for path in paths]
+    shares = (max(unit * limits(unit).opaque, SOLVER_RTOL * bool(solver)) for unit, solver in units)
+    return max([FORMULA_RTOL, *shares])
+
+
+def _output(ours: Problem, theirs: Problem, n: int) -> LeafReport:
+    output = ours.program.outputs[n]
+    output = dataclasses.replace(output, path=f"output{output.path}")
+    natives, expected = (
+        first([ours.native.outputs[n], theirs.native.outputs[n]]),
+        theirs.wide.outputs[n][0],
+    )
+    paths = (path for side in (ours, theirs) for path in side.program.paths if n in path.outputs)
+    allowed = _allowed(ours, expected, _rounding(paths), variation(theirs, frozenset({n})))
+    if not np.isfinite(natives).all():
+        side = "the reference" if np.isfinite(natives[0]).all() else "f"
+        return summary.of_values(
+            output, natives[0], natives[1], allowed, f"of {side} is not finite."
+        )
+    words = "has another value in f than in the reference."
+    leaf = summary.of_values(output, ours.wide.outputs[n][0], expected, allowed, words)
+    if not leaf.ok:
+        return leaf
+    words = "has another value in f, without autodiff, than in the reference."
+    return summary.of_values(
+        output, differences.plain_outputs(ours)[n][0], expected, allowed, words
+    )
+
+
+def _gradient(ours: Problem, theirs: Problem, n: int, checks: Checks) -> LeafReport:
+    """Gradients that are not plainly equal are each checked, and then compared as rounded."""
+    # At a single cotangent, a rule that is not linear in it could agree by chance.
+    pairs = [(ours, theirs), (cotangents.second(ours), cotangents.second(theirs))]
+    unequal = [pair for pair in pairs if not _are_equal(*pair, n)]
+    report = _as_rounded(*(unequal or pairs)[0], n)
+    if unequal or takes_other_branches(ours, n).any():
+        report = _refereed(report, checks()[0].findings[n], checks()[1].findings[n], ours, theirs)
+    report = dataclasses.replace(report, _is_gradient=True)
+    return _with_rounding(report, ours, theirs, n) if report.ok else report
+
+
+def _are_equal(ours: Problem, theirs: Problem, n: int, *, roughly: bool = False) -> bool:
+    """Whether the wide gradients agree in every element; or `roughly`, but for their own noise."""
+    analytic, slopes = ours.wide.gradients[n], Slopes.of(theirs.wide.gradients[n], 0.0)
+    nothing = np.zeros_like(analytic)
+    budget = ErrorBudget(
+        differences=nothing,
+        function_noise=nothing + CANCELLED * _terms(theirs, n),
+        gradient_noise=noise.of_gradient(ours, n) + noise.of_gradient(theirs, n)
+        if roughly
+        else nothing,
+        model_error=roughly
+        * _rounding(x.program.paths[n] for x in (ours, theirs))
+        * np.abs(slopes.value),
+        kink=nothing,
+        tolerance=refine.tolerance(ours, coordinates(ours, n), slopes.value),
+        unresolved=nothing,
+        is_measured=nothing == 0,
+    )
+    is_finite = all_finite([ours.native.gradients[n], theirs.native.gradients[n], slopes.value])
+    decision = decide(
+        analytic, slopes, budget, Standard(limit=native.limit(ours, n), negligible=np.inf)
+    )
+    return bool(is_finite[0] and is_ok(decision.ranks[0]))
+
+
+def _terms(problem: Problem, n: int) -> PerPoint:
+    return variation(problem, problem.program.paths[n].outputs) / problem.scales[n]
+
+
+def _as_rounded(ours: Problem, theirs: Problem, n: int) -> LeafReport:
+    leaf, sides = ours.program.leaves[n], (ours, theirs)
+    natives = [side.native.gradients[n] for side in sides]
+    flats = [side.wide.gradients[n] for side in sides] if all_finite(natives)[0] else natives
+    actual, expected = (leaf.unflatten_gradient(flat[0] / ours.weight) for flat in flats)
+    share = _rounding(side.program.paths[n] for side in sides)
+    allowed = _allowed(ours, expected, share, _terms(theirs, n))
+    return summary.of_values(leaf, actual, expected, allowed)
+
+
+def _refereed(
+    report: LeafReport, own: Finding, other: Finding, ours: Problem, theirs: Problem
+) -> LeafReport:
+    """Let the differences of each function say which of two unequal gradients is off."""
+    n, is_off = own.leaf, [x.verdict in (Verdict.WRONG, Verdict.STOPPED) for x in (own, other)]
+    if report.verdict == Verdict.NONFINITE:
+        side, finding = ("f", own) if own.verdict == report.verdict else ("the reference", other)
+        return _ruled(report, report.verdict, f"in {side} {_words(finding)}")
+    # A surrogate gradient is off on both sides, and on purpose.
+    if report.ok and (all(is_off) or not any(is_off)):
+        is_unsure = own.verdict == Verdict.INCONCLUSIVE and not _are_equal(
+            ours, theirs, n, roughly=True
+        )
+        return _ruled(report, own.verdict, _words(own)) if is_unsure else report
+    if all(is_off):
+        ruling = "Finite differences say that both are off."
+    elif any(is_off):
+        ruling = f"Finite differences say that {'f' if is_off[0] else 'the reference'} is off."
+    elif Verdict.NONSMOOTH in (own.verdict, other.verdict) and _agree_nearby(ours, theirs, n):
+        words = "is taken on a kink, where the two choose different slopes. They agree beside it."
+        return _ruled(report, Verdict.NONSMOOTH, words)
+    elif not (own.verdict.ok and other.verdict.ok):
+        ruling = "Finite differences cannot tell which is off."
+    elif own.outcome.is_zero[0] and other.outcome.is_zero[0]:
+        return _ruled(report, Verdict.PASS, "")
+    else:
+        ruling = "Each gradient is right for its own function, so the functions differ."
+    return _ruled(
+        _described(report, own if is_off[0] else other, ours, theirs),
+        Verdict.WRONG,
+        ruling,
+        append=True,
+    )
+
+
+def _ruled(report: LeafReport, verdict: Verdict, words: str, *, append: bool = False) -> LeafReport:
+    words = f"{report.explanation} {words}" if append else words
+    return dataclasses.replace(report, verdict=verdict, explanation=words)
+
+
+def _words(finding: Finding) -> str:
+    return messages.explanation(finding, [], along_directions=False)
+
+
+def _described(report: LeafReport, off: Finding, ours: Problem, theirs: Problem) -> LeafReport:
+    """The report with the pattern of its gap."""
+    n, actual, expected = off.leaf, report.analytic, report.numeric
+    leaf = ours.program.leaves[n]
+    assert actual is not None and expected is not None
+    if report.ok:  # Only the differences showed it.
+        return summary.leaf_report(off, _words(off))
+    allowed = np.full(leaf.shape, report.worst[0].tolerance)
+    if ours.options.rtol is not None:
+        allowed = _allowed(ours, expected, 0, np.zeros(1))
+    inputs, wrong = leaf.unflatten(ours.points.values[n][0]), np.abs(actual - expected) > allowed
+    words = patterns.describe(actual, expected, allowed, wrong, inputs, "the reference's gradient")
+    return dataclasses.replace(
+        report, explanation=words + _through(ours, theirs, n, largest(allowed))
+    )
+
+
+def _through(ours: Problem, theirs: Problem, leaf: int, allowed: float) -> str:
+    """Which outputs' cotangents the disagreement comes through, if not all."""
+    outputs, names = ours.program.outputs, []
+    for n, output in enumerate(outputs if len(outputs) > 1 else ()):
+        alone = [weights * (m == n) for m, weights in enumerate(ours.cotangent)]
+        actual, expected = (side.weighted(alone).wide.gradients[leaf] for side in (ours, theirs))
+        if largest(actual - expected) > allowed:
+            names.append(output.name)
+    return (
+        f" They differ only through {' and '.join(names)}." if 0 < len(names) < len(outputs) else ""
+    )
+
+
+def _agree_nearby(ours: Problem, theirs: Problem, leaf: int) -> bool:
+    nearby = [beside for _, beside in kinks.neighbours(ours, leaf)]
+    return bool(nearby) and all(
+        _as_rounded(x, theirs.moved(x.points.values), leaf).ok for x in nearby
+    )
+
+
+def _with_rounding(report: LeafReport, ours: Problem, theirs: Problem, n: int) -> LeafReport:
+    """Hold the native gradient to the limit of `check`, and to the rounding of the reference."""
+    if not largest(theirs.wide.gradients[n]) > CANCELLED * largest(_terms(theirs, n)):
+        return report  # A vanishing gradient has no size to take a share of.
+    always, unit = np.ones(1, bool), theirs.program.paths[n].unit
+    free = unit * (FREE_ROUNDINGS_FULL if limits(unit) is FULL_PRECISION else FREE_ROUNDINGS_HALF)
+    for weighted in native.weightings(ours, n):
+        errors, sizes = native.rounding_errors(ours, weighted, n, frozenset(), always)
+        alike = theirs if weighted is ours else cotangents.positive(theirs) or theirs
+        plain = native.share_of(*native.rounding_errors(theirs, alike, n, frozenset(), always))[0]
+        share = float(native.share_of(errors, sizes)[0])
+        report = dataclasses.replace(
+            report, native_error=float(np.fmax(report.native_error, share))
+        )
+        limit = max(REFERENCE_MULTIPLE * plain, free, ours.options.rtol or 0)
+        is_worse = ours.options.native_rtol is None and share > limit
+        is_worse &= bool(np.abs(errors).max() > (ours.options.atol or 0))
+        if is_worse or native.excessive(weighted, n, errors, sizes, always)[0]:
+            words = (
+                f"has the right formula, but rounding puts it off by {messages.amount(share)} "
+                f"in f, against {messages.amount(plain)} in the reference."
+            )
+            return _ruled(report, Verdict.IMPRECISE, words)
+    return report

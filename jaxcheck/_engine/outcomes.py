@@ -1,0 +1,73 @@
+"""What a sweep keeps of each point."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxcheck._numerics.arrays import Flags, Floats, Indices
+from jaxcheck._numerics.decide import Rank
+from jaxcheck._verify import native
+from jaxcheck._verify.run import Examination
+
+
+@dataclasses.dataclass
+class Outcomes:
+    """Each array has a row for each point.
+
+    Attributes:
+        ranks: Of the verdicts, with a column for each leaf.
+        gaps: The largest absolute error of each leaf, times the `reach` of its element.
+        errors: The largest relative error of each leaf.
+        overflows: Whether the true gradient of each leaf is too large for its dtype.
+        is_defined: Whether the function's value is finite.
+        is_unusual: Whether the compiler may be to blame, which only a plain run can tell.
+        is_settled: Whether the point has been judged.
+    """
+
+    ranks: Indices
+    gaps: Floats
+    errors: Floats
+    overflows: Flags
+    is_defined: Flags
+    is_unusual: Flags
+    is_settled: Flags
+
+    @classmethod
+    def unsettled(cls, points: int, leaves: int) -> "Outcomes":
+        return cls(
+            ranks=np.full((points, leaves), Rank.PASS),
+            gaps=np.full((points, leaves), np.nan),
+            errors=np.full((points, leaves), np.nan),
+            overflows=np.zeros((points, leaves), bool),
+            is_defined=np.ones(points, bool),
+            is_unusual=np.zeros(points, bool),
+            is_settled=np.zeros(points, bool),
+        )
+
+    def including(self, examination: Examination, order: int) -> "Outcomes":
+        """Each leaf's gravest result, with that of one more derivative at the same points."""
+        findings, overflows = examination.findings, self.overflows.copy()
+        for finding in findings:
+            rows = np.flatnonzero((finding.ranks == Rank.NONFINITE) & examination.is_defined)
+            if rows.size:
+                overflows[rows, finding.leaf] |= native.overflows(
+                    examination.problem.take(rows), finding.leaf
+                )
+        is_unusual = (examination.ranks == Rank.IMPRECISE).any(1) | examination.is_erratic
+        return Outcomes(
+            np.minimum(self.ranks, examination.ranks),
+            np.fmax(self.gaps, np.stack([finding.outcome.gap for finding in findings], -1)),
+            np.fmax(self.errors, np.stack([finding.outcome.error for finding in findings], -1)),
+            overflows,
+            self.is_defined & (examination.is_defined | (order > 1)),
+            self.is_unusual | is_unusual | examination.is_changed.any(0),
+            np.ones_like(self.is_settled),
+        )
+
+    def __getitem__(self, rows: Any) -> "Outcomes":
+        return Outcomes(*(getattr(self, field.name)[rows] for field in dataclasses.fields(self)))
+
+    def __setitem__(self, rows: Any, other: "Outcomes") -> None:
+        for field in dataclasses.fields(self):
+            getattr(self, field.name)[rows] = getattr(other, field.name)

@@ -1,0 +1,119 @@
+"""The replays of one trace, as functions that can be compiled or vmapped.
+
+Each wide one takes the packed controls, and then the inputs of the jaxpr that it replays.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import jax
+
+from jaxcheck._evaluate import devices
+from jaxcheck._evaluate.program import Branches, Variant
+from jaxcheck._evaluate.tracing import Trace
+from jaxcheck._jaxpr import literals, paths, source, structure
+from jaxcheck._jaxpr.disturb import Controls, Disturb
+from jaxcheck._jaxpr.hold import Hold
+from jaxcheck._jaxpr.random_rounding import RandomRounding
+from jaxcheck._jaxpr.replay import AsWritten, placed
+from jaxcheck._jaxpr.source import Place
+from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, Value
+from jaxcheck._jaxpr.widen import run_widened, wide_aval, widened
+
+Replayed = Callable[..., list[Value]]
+
+
+class Replays:
+    """Widens the function and its pullback, and learns on the way what stays narrow."""
+
+    def __init__(self, trace: Trace, *, widen: bool) -> None:
+        self.trace, self._widens = trace, widen
+        self.constants = literals.unshared(trace.function, trace.pullback)
+        self._functions: dict[Variant, Jaxpr] = {}
+        self._narrow: dict[int, Equation] = {}
+        self.function(Variant())
+        in_function, self._narrow = list(self._narrow.values()), {}
+        eqns = structure.walk(trace.pullback)
+        avals = (var.aval for eqn in eqns for var in (*eqn.invars, *eqn.outvars))
+        has_narrow = any(map(literals.is_narrow, [*trace.avals, *avals]))
+        # A float64 gradient is its own wide form.
+        self.is_wide_native = not (widen and has_narrow)
+        self._pullback = None if self.is_wide_native else self._widened_pullback()
+        narrow = in_function, set(self._narrow.values()) if widen else None
+        self.paths = paths.leaf_paths(
+            trace.function, trace.pullback, trace.masks, narrow, devices.default_matmul_dtype()
+        )
+        self.notes = _notes(paths.lossy(in_function, trace.dependence)) if widen else []
+
+    def function(self, variant: Variant) -> Jaxpr:
+        """The widened function. With held branches, the point itself precedes the moved one."""
+        variant, trace = variant.compiled, self.trace
+        count = len(trace.leaves)
+
+        def live(vector: Value, *inputs: Value) -> list[Value]:
+            return self._disturb(vector, variant.frozen).run(trace.function, inputs)
+
+        def held(vector: Value, *inputs: Value) -> list[Value]:
+            moved = [*inputs[: -2 * count], *inputs[-count:]]
+            return self._hold(vector, variant)(trace.function, inputs[:-count], moved)
+
+        if variant not in self._functions:
+            is_live = variant.branches == Branches.LIVE
+            avals = trace.avals if is_live else [*trace.avals, *trace.avals[-count:]]
+            self._functions[variant] = self._traced(live if is_live else held, avals)
+        return self._functions[variant]
+
+    def native(self, *inputs: Value) -> list[Value]:
+        return AsWritten().run(self.trace.pullback, placed(self.trace.pullback, inputs))
+
+    def wide(self, variant: Variant) -> Replayed:
+        """The outputs and the gradients."""
+
+        def run(vector: Value, *inputs: Value) -> list[Value]:
+            if variant.branches == Branches.LIVE:
+                self._pullback = self._pullback or self._widened_pullback()
+                return run_widened(self._pullback, vector, *inputs)
+            wide = placed(self.trace.pullback, list(map(widened, inputs)))
+            return self._hold(vector, variant)(self.trace.pullback, wide, wide)
+
+        return run
+
+    def randomly_rounded(self, *, with_gradients: bool) -> Replayed:
+        jaxpr = self.trace.pullback if with_gradients else self.trace.function
+
+        def run(vector: Value, *inputs: Value) -> list[Value]:
+            replay = RandomRounding(Controls.unpacked(vector).phase, enabled=self._widens)
+            return replay.run(jaxpr, placed(jaxpr, list(map(widened, inputs))))
+
+        return run
+
+    def _disturb(self, vector: Value, frozen: Collection[Place] = ()) -> Disturb:
+        replay = Disturb(vector, self.constants, frozen, enabled=self._widens)
+        replay.narrow = self._narrow
+        return replay
+
+    def _hold(self, vector: Value, variant: Variant) -> Hold:
+        natively = variant.branches == Branches.NATIVE or not self._widens
+        return Hold(self._disturb(vector), natively=natively, frozen=variant.frozen)
+
+    def _widened_pullback(self) -> Jaxpr:
+        pullback = self.trace.pullback
+        avals = [var.aval for var in structure.opened(pullback).invars]
+        return self._traced(lambda vector, *xs: self._disturb(vector).run(pullback, xs), avals)
+
+    def _traced(self, replay: Replayed, avals: Sequence[Any]) -> Jaxpr:
+        with jax.enable_x64(True):
+            vector = Controls().packed(len(self.constants))
+            return jax.make_jaxpr(replay)(vector, *map(wide_aval, avals))
+
+
+def _notes(lossy: Iterable[Equation]) -> list[str]:
+    """What the user should know about the operations that stayed narrow."""
+    found = []
+    for eqn in lossy:
+        what = f"{structure.operation_name(eqn)} at {source.user_place(eqn)}"
+        if (dtype := paths.rounding_of(eqn)) != FLOAT64:
+            found.append(f"{what} cannot be widened, so steps and error bars are those of {dtype}.")
+        if eqn.primitive.name in structure.CALLBACKS:
+            found.append(f"{what} runs on the host, for one perturbation at a time.")
+    return list(dict.fromkeys(found))

@@ -1,0 +1,119 @@
+"""The words for a finding. Each sentence lacks its subject, which is "The gradient of x"."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxcheck._explain import describe
+from jaxcheck._jaxpr.structure import FLOAT64, epsilon
+from jaxcheck._numerics.arrays import largest
+from jaxcheck._report import Verdict
+from jaxcheck._verify.cotangents import SECOND_WEIGHT
+from jaxcheck._verify.finding import Finding, Reason
+from jaxcheck._verify.problem import size
+
+_SENTENCES = {
+    Reason.FINITE_BY_ROUNDING: "cannot be judged: it is finite in your dtypes, but not in float64.",
+    Reason.ERRATIC: "cannot be judged: f gives another value each time. "
+    "Fix its randomness or its state.",
+    Reason.KINK_UNJUDGED: "cannot be judged: the point is on a kink, "
+    "and the points beside it could not be judged.",
+}
+# These follow the description of a fault.
+_CIRCUMSTANCES = {
+    Reason.BESIDE_KINK: "The point is on a kink, so this was found beside it.",
+    Reason.NOT_LINEAR: f"It is not linear in the cotangent: this is for {SECOND_WEIGHT} times f.",
+    Reason.MISCOMPILED: "The formula and a plain run are right; this is the gradient under jit.",
+    Reason.OTHER_BRANCH: "It would be right in float64, but in your dtypes the backward "
+    "pass takes another branch than the forward pass took.",
+}
+# The differences are lost beside the value if they err by fewer than this many of its roundings.
+LOST_ROUNDINGS = 1e3
+
+
+def explanation(finding: Finding, faulty: list[Finding], *, along_directions: bool) -> str:
+    """What is the matter with a leaf at one point; empty for a pass.
+
+    Args:
+        faulty: The other leaves that are wrong, with which this one may be swapped.
+        along_directions: Whether the leaf's coordinates stand for random directions.
+    """
+    verdict, reason = finding.verdict, finding.reason
+    if verdict == Verdict.NONFINITE:
+        return _nonfinite(finding)
+    if verdict in (Verdict.WRONG, Verdict.STOPPED):
+        words = (
+            describe.uniformly(finding) if along_directions else describe.pattern(finding, faulty)
+        )
+        return f"{words} {_CIRCUMSTANCES.get(reason) or _kink_of(finding)}".strip()
+    if verdict == Verdict.IMPRECISE:
+        dtype = finding.problem.program.paths[finding.leaf].native
+        share = amount(finding.outcome.excess[0])
+        return f"has the right formula, but rounding in {dtype} puts it off by {share}."
+    if verdict == Verdict.INCONCLUSIVE:
+        return _SENTENCES.get(reason) or _inconclusive(finding)
+    if verdict == Verdict.NONSMOOTH:
+        return "is taken on a kink. It lies among the gradients around it, which are right."
+    return ""
+
+
+def amount(share: float) -> str:
+    if share < 10:
+        return f"{share:.1%}" if share >= 1e-3 or not share else f"{share:.1e} of its size"
+    return f"{share:,.0f} times its size" if share < 1e6 else "far more than its size"
+
+
+def _kink_of(finding: Finding) -> str:
+    if finding.worst().on_kink[0] and finding.verdict == Verdict.WRONG:
+        return "The point is on a kink, but one too small to explain that."
+    return ""
+
+
+def _nonfinite(finding: Finding) -> str:
+    run = finding.problem.native
+    if finding.reason == Reason.GRADIENT_NOT_FINITE:
+        gradient = run.gradients[finding.leaf]
+        count = f"{np.sum(~np.isfinite(gradient)):,} of {gradient.size:,}"
+        return f"holds {_kind(gradient)} in {count} coordinates; the value of f is finite."
+    outputs = zip(finding.problem.program.outputs, run.outputs, strict=True)
+    bad = [f": {leaf.name} holds {_kind(y)}" for leaf, y in outputs if not np.isfinite(y).all()]
+    return f"cannot be checked, since the value of f is not finite{''.join(bad[:1])}."
+
+
+def _kind(array: NDArray[Any]) -> str:
+    return "NaN" if np.isnan(array).any() else "inf"
+
+
+def _inconclusive(finding: Finding) -> str:
+    assert finding.comparison is not None
+    problem, now, error = finding.problem, finding.comparison[0], finding.outcome.error_bar[0]
+    path, slope = problem.program.paths[finding.leaf], largest(now.analytic)
+    if np.isfinite(now.slopes.rival[now.mismatched]).any():
+        return (
+            "cannot be judged: f has one slope over short steps and another over long ones, like a "
+            "staircase. Check the function without its rounding or quantising."
+        )
+    if np.isinf(now.budget.function_noise).any():
+        return "cannot be judged: even in float64, one rounding inside f swallows its effect."
+    if not np.isfinite(error):
+        return "cannot be judged: f is not finite around the point."
+    gaps = now.gaps - now.budget.total + now.budget.model_error
+    if not now.mismatched.any() and error < largest(gaps) <= largest(now.budget.model_error):
+        return (
+            f"cannot be judged: it is {largest(now.gaps):.0e} from the differences on slopes of "
+            f"{slope:.0e}, but f's own approximations can move it that far."
+        )
+    if now.mismatched.any():
+        return (
+            f"cannot be judged: it is {largest(now.gaps):.0e} from the differences, but f may have "
+            "detail that fine which no step can resolve."
+        )
+    remedy, rounding = "", epsilon(path.reference) * size(problem, path.outputs)[0]
+    if problem.options.step is not None:
+        remedy = " Try another step, or leave it to be chosen."
+    elif path.reference != FLOAT64:
+        remedy = f" They were taken in {path.reference}; try the function in float64."
+    elif error * problem.scales[finding.leaf][0] < LOST_ROUNDINGS * rounding:
+        remedy = " Its effect is lost beside the value; check its term alone, or drop a constant."
+    return f"cannot be judged: the differences err by {error:.0e} on slopes of {slope:.0e}.{remedy}"

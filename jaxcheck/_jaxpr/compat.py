@@ -1,0 +1,55 @@
+"""Workarounds for particular versions of JAX and XLA: what to delete as they move on."""
+
+import functools
+import traceback
+from typing import Any
+
+import jax
+
+from jaxcheck._jaxpr.structure import Jaxpr, current_device, is_literal, walk
+
+_NO_SUMS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+
+
+@functools.cache
+def safe_compiler_options() -> dict[str, Any]:
+    """Options that avoid XLA's miscompilation of a matmul and a sum on CPU (JAX 0.10, 0.11)."""
+    if jax.__version_info__ < (0, 12):
+        # The fault is in that library's sums. Without it a float64 convolution is ten times slower.
+        return {"xla_cpu_experimental_ynn_fusion_type": _NO_SUMS}
+    return {}
+
+
+def invites_miscompilation(jaxpr: Jaxpr) -> bool:
+    """Whether the jaxpr has what sets that fault off: a matmul with a broadcast scalar."""
+    eqns = list(walk(jaxpr)) if safe_compiler_options() else []
+    filled = {
+        e.outvars[0]
+        for e in eqns
+        if e.primitive.name == "broadcast_in_dim" and not e.invars[0].aval.shape
+    }
+    operands = (atom for e in eqns if e.primitive.name == "dot_general" for atom in e.invars)
+    return any(not is_literal(atom) and atom in filled for atom in operands)
+
+
+def quick_compiler_options() -> dict[str, Any]:
+    """Options that about halve the time to compile, for code that will hardly run."""
+    if current_device().platform != "cpu":
+        return {}
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_backend_optimization_level": 0} | older
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """XLA has one class for all its errors, and gives their status only in their first line."""
+    status = str(error).partition("\n")[0].lower()
+    is_exhausted = "resource_exhausted" in status or "out of memory" in status
+    return isinstance(error, MemoryError) or is_exhausted
+
+
+def is_jvp_of_custom_vjp(error: Exception) -> bool:
+    """Whether JAX refused forward mode through a `custom_vjp`, with its plain `TypeError`."""
+    # JAX hides its own frames from the error, and keeps them on the cause.
+    errors = filter(None, (error, error.__cause__, error.__context__))
+    frames = (frame for one in errors for frame, _ in traceback.walk_tb(one.__traceback__))
+    return any(frame.f_code.co_name == "raise_custom_vjp_error_on_jvp" for frame in frames)

@@ -1,0 +1,150 @@
+"""A replay that takes its branches from another run, and so computes one smooth piece.
+
+Each float is a pair: its value in the run that decides, and its float64 value at the point being
+evaluated. Every integer and boolean comes from the first half. Under `vmap` that half is not
+batched, so it costs one run.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxcheck._jaxpr import literals, source, structure
+from jaxcheck._jaxpr.disturb import Disturb, angles
+from jaxcheck._jaxpr.replay import DeepReplay
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
+from jaxcheck._jaxpr.widen import Widen
+
+# Each result is one of the inputs, perhaps negated, so the Jacobian is a table of which one.
+_SELECTIONS = """
+    abs clamp cummax cummin max min reduce_max reduce_min reduce_window_max reduce_window_min
+    scatter-max scatter-min sort top_k
+"""
+SELECTIONS = frozenset(_SELECTIONS.split())
+STAIRCASES = frozenset({"ceil", "floor", "round", "sign"})
+# The derivatives of pooling, whose second input only chooses.
+_SELECTED_BY_SECOND = frozenset({"select_and_gather_add", "select_and_scatter_add"})
+# Ties are broken by a nudge far below any narrow dtype's rounding, or by this much at zero.
+_NUDGE, _NUDGE_AT_ZERO = 1e-12, 1e-200
+
+
+class Pair(NamedTuple):
+    anchor: Value
+    moving: Value
+
+
+def is_branch(eqn: Equation) -> bool:
+    """Whether the equation makes a choice on the strength of floats."""
+    kinds = [any(structure.is_inexact(x.aval) for x in side) for side in (eqn.invars, eqn.outvars)]
+    is_discrete = bool(eqn.outvars) and not kinds[1] and not structure.bodies(eqn)
+    return kinds[0] and (is_discrete or eqn.primitive.name in SELECTIONS | STAIRCASES)
+
+
+class Hold(DeepReplay):
+    """Call it under `jax.enable_x64`.
+
+    Args:
+        moving: The replay of the second half.
+        natively: Whether the run that decides is the user's own, not a float64 one.
+        frozen: Places of `stop_gradient` whose values are taken from the run that decides.
+    """
+
+    def __init__(
+        self, moving: Disturb, *, natively: bool, frozen: Collection[source.Place] = ()
+    ) -> None:
+        self._moving, self._anchor, self._frozen = moving, Widen(enabled=not natively), frozen
+        self._natively, self._count = natively, 0
+
+    def __call__(
+        self, jaxpr: Jaxpr, anchors: Sequence[Value], inputs: Sequence[Value]
+    ) -> list[Value]:
+        return _halves(self.run(jaxpr, _paired(anchors, inputs)))[1]
+
+    def constant(self, value: Value, aval: Any) -> Value:
+        halves = ([replay.constant(value, aval)] for replay in (self._anchor, self._moving))
+        return _paired(*halves)[0]
+
+    def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        if structure.is_frexp(eqn) or structure.operation_name(eqn) == "ldexp":
+            anchors, moving = _halves(inputs)
+            anchored = self._anchor.equation(eqn, anchors)
+            if structure.is_frexp(eqn):
+                return [Pair(anchored[0], jnp.ldexp(moving[-1], -anchored[1])), anchored[1]]
+            return _paired(anchored, self._moving.equation(eqn, moving))
+        return super().equation(eqn, inputs)
+
+    def bounded(self, inputs: list[Value]) -> list[Value]:
+        return _paired(*map(super().bounded, _halves(inputs)))
+
+    def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        name, (anchors, moving) = eqn.primitive.name, _halves(inputs)
+        floats = [n for n, x in enumerate(inputs) if isinstance(x, Pair)]
+        is_real = bool(floats) and all(anchors[n].dtype.kind != "c" for n in floats)
+        if is_real and name in structure.ORDERINGS:
+            return structure.bind(eqn, self._untied(anchors, floats))
+        anchored = self._anchor.primitive(eqn, anchors)
+        if self._natively:
+            anchored = list(map(_rounded, anchored, eqn.outvars))
+        writes = any(structure.is_ref(eqn.invars[n].aval) for n in floats)
+        if not (writes or any(structure.is_inexact(var.aval) for var in eqn.outvars)):
+            return anchored
+        is_frozen = name == "stop_gradient" and source.place(eqn) in self._frozen
+        if is_frozen or (is_real and name in STAIRCASES):
+            return _paired(anchored, anchored)
+        if is_real and name in SELECTIONS:
+            return _paired(anchored, self._selected(eqn, anchors, moving, floats, anchored))
+        if name in _SELECTED_BY_SECOND:
+            moving[1] = anchors[1]
+        return _paired(anchored, self._moving.primitive(eqn, moving))
+
+    def _selected(
+        self,
+        eqn: Equation,
+        anchors: list[Value],
+        moving: list[Value],
+        floats: list[int],
+        anchored: list[Value],
+    ) -> list[Value]:
+        def select(*values: Value) -> list[Value]:
+            given = dict(zip(floats, values, strict=True))
+            return Widen().primitive(eqn, [given.get(n, x) for n, x in enumerate(anchors)])
+
+        untied = self._untied(anchors, floats)
+        # A mask of -inf does not move.
+        moves = [jnp.where(jnp.isfinite(anchors[n]), moving[n] - anchors[n], 0) for n in floats]
+        _, changes = jax.jvp(select, [untied[n] for n in floats], moves)
+        pairs = zip(anchored, changes, strict=True)
+        return [y + change if structure.is_inexact(y) else y for y, change in pairs]
+
+    def _untied(self, values: list[Value], floats: list[int]) -> list[Value]:
+        """With `ties` at 1 or -1 the first operand always wins or loses; beyond, at random."""
+        self._count += 1
+        ties, values = self._moving.controls.ties, list(values)
+        for n in floats:
+            x = jnp.asarray(values[n])
+            signs = (
+                (-1) ** n * jnp.sign(ties) * jnp.cos((abs(ties) - 1) * angles(self._count, x.shape))
+            )
+            nudge = signs * (_NUDGE * jnp.abs(x) + _NUDGE_AT_ZERO)
+            values[n] = jnp.where(jnp.isfinite(x), x + nudge, x)
+        return values
+
+
+def _paired(anchors: Sequence[Value], moving: Sequence[Value]) -> list[Value]:
+    pairs = zip(anchors, moving, strict=True)
+    return [Pair(a, b) if structure.is_inexact(a) else a for a, b in pairs]
+
+
+def _halves(values: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+    pairs = [x if isinstance(x, Pair) else (x, x) for x in values]
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+
+
+def _rounded(value: Value, var: Any) -> Value:
+    """XLA may skip the rounding of a half-precision result, in one program and not another."""
+    if not literals.is_narrow(var.aval) or var.aval.dtype.itemsize >= 4:
+        return value
+    return lax.reduce_precision(value, 11, structure.float_info(var.aval.dtype).nmant)

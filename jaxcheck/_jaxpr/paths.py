@@ -1,0 +1,202 @@
+"""What lies on the path of each leaf's derivative. Nothing else may bear on its verdict."""
+
+import collections
+import dataclasses
+import enum
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxcheck._jaxpr import axes, literals, source, structure
+from jaxcheck._jaxpr.analysis import Dependence, FloatDependence, union
+from jaxcheck._jaxpr.hold import is_branch
+from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, coarsest, epsilon
+
+
+class Solver(enum.IntEnum):
+    """Whether a leaf reaches a loop that stops at a tolerance, and if more rounds can be run."""
+
+    NONE, RUNS_ON, OPAQUE = range(3)
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafPath:
+    """Each dtype is the coarsest of its kind.
+
+    Attributes:
+        forward: Of the leaf, its way to the outputs, and the forward values that its gradient uses.
+            A cast in a backward rule is not among them: it is what we are looking for.
+        native: Of those and the backward pass.
+        outputs: The outputs that the leaf can move.
+        matmuls: Of float32 matmuls, which a GPU or TPU rounds further unless told not to.
+        reference: Of operations in the function that could not be widened.
+        formula: Of operations in the gradient that could not be widened.
+        has_rule: Whether anyone but JAX's authors may have written a part of its derivative.
+        has_branches: Whether it reaches a comparison, a maximum or the like.
+        is_opaque: Whether it reaches a kernel, a callback or other code that we cannot see into.
+        has_series: Whether it reaches a series that is only as exact as its own dtype.
+        is_elementwise: Whether each element is known to move one element of each output.
+        constants: The rounded constants of the functions with custom rules that it reaches.
+    """
+
+    forward: np.dtype[Any]
+    native: np.dtype[Any]
+    outputs: frozenset[int]
+    matmuls: np.dtype[Any] = FLOAT64
+    reference: np.dtype[Any] = FLOAT64
+    formula: np.dtype[Any] = FLOAT64
+    has_rule: bool = True
+    has_branches: bool = False
+    is_opaque: bool = True
+    has_series: bool = False
+    is_elementwise: bool = False
+    solver: Solver = Solver.NONE
+    constants: frozenset[literals.Key] = frozenset()
+
+    @property
+    def unit(self) -> float:
+        """The largest relative error of one forward operation in the user's own run."""
+        return max(epsilon(self.forward), epsilon(self.matmuls))
+
+    @property
+    def can_hold(self) -> bool:
+        """Whether it has branches to hold, and none may hide where they would stay live."""
+        return self.has_branches and not self.is_opaque
+
+
+def leaf_paths(
+    function: Jaxpr,
+    pullback: Jaxpr,
+    masks: Sequence[int],
+    narrow: tuple[Collection[Equation], Collection[Equation] | None],
+    matmul_dtype: np.dtype[Any],
+) -> list[LeafPath]:
+    """The path of each leaf.
+
+    Args:
+        masks: For each input of the function, the bit of its leaf, or 0. The leaves come last.
+        narrow: The equations of each jaxpr that stayed narrow; None if the pullback all did.
+        matmul_dtype: A dtype as precise as the device's default for float32 matmuls.
+    """
+    count, outputs = sum(map(bool, masks)), len(structure.opened(function).outvars)
+    dependence = Dependence(function, masks)
+    cotangents = Dependence(pullback, [0] * len(masks) + [1] * outputs)
+    anything = Dependence(pullback, [*masks, *[-1] * outputs])
+
+    def dtypes(eqn: Equation) -> set[Any]:
+        return {var.aval.dtype for var in eqn.outvars if structure.is_inexact(var.aval)}
+
+    def in_function(eqn: Equation) -> Iterator[Hashable]:
+        leaves = dependence.of(eqn)
+        yield from (("forward", dtype, leaves) for dtype in dtypes(eqn))
+        yield from (
+            ("matmuls", x, leaves) for x in [structure.matmul_dtype(eqn, matmul_dtype)] if x
+        )
+
+    def in_pullback(eqn: Equation) -> Iterator[Hashable]:
+        kind = "native" if cotangents.of(eqn) else "beside"
+        yield from ((kind, dtype) for dtype in dtypes(eqn))
+        yield from (("matmuls", x) for x in [structure.matmul_dtype(eqn, matmul_dtype)] if x)
+        if eqn in (narrow[1] or ()) and anything.of(eqn) and dtypes(eqn):
+            yield "formula", rounding_of(eqn)
+        if structure.is_opaque(eqn) and anything.of(eqn):
+            yield "opaque", None
+        if eqn.primitive.name == "while" and anything.of_test(eqn):
+            yield "solver", _solver(eqn)
+
+    forward = _reaching(function, len(masks), in_function)
+    backward = _reaching(pullback, len(masks) + outputs, in_pullback)[outputs:]
+    found = _on_the_way(function, dependence, narrow[0])
+    paths = []
+    for n, var in enumerate(structure.opened(function).invars[-count:]):
+        moved = frozenset(m for m, mask in enumerate(dependence.outputs) if mask >> n & 1)
+        facts = collections.defaultdict(list)
+        for kind, value, leaves in (fact for m in moved for fact in forward[m]):
+            facts[kind if leaves >> n & 1 else "elsewhere"].append(value)
+        for kind, value, leaves in found:
+            facts[kind] += [value] * (leaves >> n & 1)
+        for kind, value in backward[n]:
+            facts[kind].append(value)
+        paths.append(_path(var.aval.dtype, moved, facts, is_widened=narrow[1] is not None))
+    return paths
+
+
+def rounding_of(eqn: Equation) -> np.dtype[Any]:
+    avals = (atom.aval for atom in (*eqn.invars, *eqn.outvars))
+    return coarsest(aval.dtype for aval in avals if structure.is_inexact(aval))
+
+
+def lossy(narrow: Iterable[Equation], dependence: Dependence) -> list[Equation]:
+    """The operations that stayed narrow, and put their rounding into the differences."""
+    return [
+        eqn
+        for eqn in narrow
+        if dependence.of(eqn) and any(structure.is_inexact(var.aval) for var in eqn.outvars)
+    ]
+
+
+def _path(
+    dtype: Any, outputs: frozenset[int], facts: Mapping[str, list[Any]], *, is_widened: bool
+) -> LeafPath:
+    # A head in float32 inherits the rounding of features in bfloat16, if the function has that too.
+    beside = (x for x in facts["beside"] if x in facts["elsewhere"])
+    forward = coarsest([dtype, *facts["forward"], *beside])
+    native = coarsest([forward, *facts["beside"], *facts["native"]])
+    matmuls = coarsest(facts["matmuls"])
+    return LeafPath(
+        forward=forward,
+        native=native,
+        outputs=outputs,
+        matmuls=matmuls,
+        reference=coarsest(facts["reference"]),
+        formula=coarsest(facts["formula"] if is_widened else [native, matmuls]),
+        has_rule=bool(facts["rule"]),
+        has_branches=bool(facts["branch"]),
+        is_opaque=bool(facts["opaque"]),
+        has_series=bool(facts["series"]),
+        is_elementwise=not facts["mixing"],
+        solver=max(facts["solver"], default=Solver.NONE),
+        constants=frozenset(facts["constant"]),
+    )
+
+
+def _on_the_way(
+    function: Jaxpr, dependence: Dependence, narrow: Collection[Equation]
+) -> list[tuple[str, Any, int]]:
+    """Facts about the function's operations, each with a mask of the leaves that reach it."""
+    found: dict[tuple[str, Any], int] = collections.defaultdict(int)
+    for eqn in lossy(narrow, dependence):
+        found["reference", rounding_of(eqn)] |= dependence.of(eqn)
+    for eqn in filter(dependence.of, structure.walk(function)):
+        name = eqn.primitive.name
+        kinds = {
+            "rule": source.has_outside_rule(eqn),
+            "branch": is_branch(eqn),
+            "opaque": structure.is_opaque(eqn),
+            "series": source.is_special_function(eqn),
+            "mixing": name not in axes.ELEMENTWISE and not structure.as_call(eqn),
+        }
+        facts: list[tuple[str, Any]] = [(kind, None) for kind, holds in kinds.items() if holds]
+        for fact in facts + [("constant", key) for key in literals.in_rule(eqn)]:
+            found[fact] |= dependence.of(eqn)
+        if name == "while":
+            found["solver", _solver(eqn)] |= dependence.of_test(eqn)
+    return [(*fact, leaves) for fact, leaves in found.items() if leaves]
+
+
+def _solver(loop: Equation) -> Solver:
+    return Solver.RUNS_ON if structure.can_run_on(loop) else Solver.OPAQUE
+
+
+def _reaching(
+    jaxpr: Jaxpr, inputs: int, facts_of: Callable[[Equation], Iterable[Hashable]]
+) -> list[list[Any]]:
+    """For each output, the facts of the operations whose floats reach it."""
+    bits: dict[Hashable, int] = {}
+    marks = {
+        eqn: union(bits.setdefault(fact, 1 << len(bits)) for fact in facts_of(eqn))
+        for eqn in structure.walk(jaxpr)
+    }
+    outputs = FloatDependence(jaxpr, [0] * inputs, marks).outputs
+    return [[fact for fact, bit in bits.items() if mask & bit] for mask in outputs]

@@ -1,0 +1,190 @@
+"""The gradients around a point at which the function has no derivative.
+
+On a kink a gradient must lie within their spread. One coordinate's one-sided slopes would be too
+strict a test: for a relu layer with zero weights, 0 is the gradient of a piece that no coordinate
+leads into.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxcheck._evaluate.compiling import OutOfMemory, PointError
+from jaxcheck._evaluate.program import Branches, all_finite
+from jaxcheck._inputs.trees import Leaf
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, peak
+from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, PROOF
+from jaxcheck._numerics.decide import SHARP_WIDE
+from jaxcheck._numerics.draws import Purpose, random_weights
+from jaxcheck._numerics.slopes import Slopes
+from jaxcheck._verify import differences, noise
+from jaxcheck._verify.directions import Directions, along_vectors, coordinates
+from jaxcheck._verify.problem import Problem, remembered, shifted, shifts
+
+# Shares of each coordinate. The first is so near that a smooth term hardly varies. The second is
+# clear of a kink and of noise that grows towards it, yet in the same regime.
+NEAR, CLEAR_OF_KINK = 1e-6, 1e-3
+# Narrow differences need this many roundings of room beside a kink, up to this share.
+ROOM, FARTHEST = 3e4, 0.2
+# Opposite pairs of points. The spread that so few have missed is estimated as this many times
+# what the extremes exceed the standard deviation by, which is nothing for a simple corner.
+PAIRS, UNSEEN_SPREAD = 16, 5
+# A gradient jumps if a nudge changes it by this many times the nudge, relative to its size.
+JUMP = 1e3
+MOST_TIES = 32
+
+
+class Spread(NamedTuple):
+    """For each element, the interval that the gradients around the point fill."""
+
+    centre: Floats
+    radius: Floats
+
+
+def spread(problem: Problem, leaf: int, share: float = NEAR) -> Spread:
+    return _spreads(problem, max(share, noise.least_nudge(problem, leaf)))[leaf]
+
+
+@remembered
+def _spreads(problem: Problem, share: float) -> list[Spread]:
+    rng, bases = problem.rng(Purpose.SPREAD), problem.wide.gradients
+    # The lowest, the highest, the number, the sum and the sum of squares, about the base.
+    tallies = [[np.full_like(g, x) for x in (np.nan, np.nan, 0, 0, 0)] for g in bases]
+    for pair in range(PAIRS):
+        # Leaves move by different amounts, so that each is sometimes the one that picks the piece.
+        moves = [move * 10 ** rng.uniform(-2, 0) for move in shifts(problem, share, rng)]
+        moves = moves if pair % 4 else _inward(problem, moves)
+        for sign in (1, -1):
+            gradients = _defined(shifted(problem, moves, sign))[1]
+            for (low, high, *sums), gradient, base in zip(tallies, gradients, bases, strict=True):
+                change = gradient - base
+                np.fmin(low, change, out=low)
+                np.fmax(high, change, out=high)
+                for power, total in enumerate(sums):
+                    total += np.where(np.isfinite(change), change**power, 0)
+    spreads = []
+    for (low, high, count, total, squares), base in zip(tallies, bases, strict=True):
+        deviation = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
+        radius = (high - low) / 2 + UNSEEN_SPREAD * np.maximum((high - low) / 2 - deviation, 0)
+        # With no neighbour, nothing is known; the look beside the kink will say so.
+        centre = base + np.nan_to_num((low + high) / 2)
+        spreads.append(Spread(centre, np.nan_to_num(radius, nan=np.inf, posinf=np.inf)))
+    return spreads
+
+
+def excuse(problem: Problem, directions: Directions, slopes: Slopes) -> Floats:
+    """How far from the measured slopes a gradient may lie, for a list of kinked directions.
+
+    A cusp or a jump has no slope, so there `slopes` is given the centre of the spread.
+    """
+    near = spread(problem, directions.leaf)
+    centre, radius = directions.along(near.centre), directions.bound(near.radius)
+    if not directions.vectors:
+        far = spread(problem, directions.leaf, CLEAR_OF_KINK)
+        radius = np.where(
+            np.isinf(slopes.kink), radius, np.minimum(radius, directions.along(far.radius))
+        )
+    is_jump = np.isinf(slopes.kink)
+    slopes.value[is_jump], slopes.error[is_jump] = centre[is_jump], 0
+    allowed = radius + np.fmin(np.abs(centre - slopes.value), radius)
+    gaps = np.abs(directions.along(problem.wide.gradients[directions.leaf]) - slopes.value)
+    if (is_open := is_jump & (gaps > allowed)).any():
+        # A guard gives the point a piece of its own, whose slope no neighbour has.
+        allowed[is_open] = np.fmax(
+            allowed[is_open], _to_own_piece(problem, directions[is_open], centre[is_open])
+        )
+    return np.maximum(allowed, np.finfo(float).tiny)
+
+
+def _to_own_piece(problem: Problem, directions: Directions, centre: Floats) -> Floats:
+    if not problem.program.paths[directions.leaf].can_hold:
+        return np.full(len(directions), np.inf)
+    own = differences.by_sequence(problem.under(branches=Branches.WIDE), directions)
+    distance = np.abs(own.value - centre) + PROOF * own.error + own.kink
+    return np.nan_to_num(distance, nan=np.inf, posinf=np.inf)
+
+
+def outliers(problem: Problem, leaf: int, count: int) -> Indices:
+    """At one point, the elements furthest outside the spread of the gradients around it."""
+    gradient, around = problem.wide.gradients[leaf], spread(problem, leaf)
+    excess = np.abs(gradient - around.centre) - around.radius
+    return np.flatnonzero(foremost(excess > FORMULA_RTOL * peak(gradient), excess, count))
+
+
+def jumps(problem: Problem, leaf: int) -> Flags:
+    """The elements whose gradient changes abruptly right at the point. It points, never judges."""
+    return _jumps(problem, max(noise.BESIDE, noise.least_nudge(problem, leaf)))[leaf]
+
+
+@remembered
+def _jumps(problem: Problem, nudge: float) -> list[Flags]:
+    moves, bases = shifts(problem, nudge, problem.rng(Purpose.NEARBY)), problem.wide.gradients
+    found = [np.zeros(base.shape, bool) for base in bases]
+    for sign in (1, -1):
+        for flags, moved, base in zip(
+            found, _defined(shifted(problem, moves, sign))[1], bases, strict=True
+        ):
+            flags |= np.abs(moved - base) > JUMP * nudge * peak(base)[:, None]
+    return found
+
+
+def is_tied(problem: Problem, leaf: int, index: int) -> bool:
+    """At one point: whether slopes fail to add up among the coordinates equal to this one.
+
+    No single coordinate shows such a kink, as of the median of a tie, yet there is no gradient.
+    """
+    values = problem.points.values[leaf][0]
+    tied = np.flatnonzero(values == values[index])
+    if not 1 < tied.size <= MOST_TIES:
+        return False
+    single = differences.by_sequence(problem, coordinates(problem, leaf, tied)[0])
+    vector = np.zeros(values.size)
+    vector[tied] = speeds = random_weights(problem.rng(Purpose.TIES), tied.size) * (
+        single.kink == 0
+    )
+    joint = differences.by_sequence(problem, along_vectors(problem, leaf, [vector])[0])
+    margin = joint.error[0] + np.abs(speeds) @ (single.error + SHARP_WIDE * np.abs(single.value))
+    return bool(joint.kink[0] or abs(joint.value[0] - speeds @ single.value) > margin)
+
+
+def neighbours(problem: Problem, leaf: int) -> Iterator[tuple[Indices, Problem]]:
+    """Rows and their neighbours: two for each point, or one at the edge of the domain."""
+    seen, unit = np.zeros(len(problem), int), differences.unit_of(problem, leaf)
+    for number in range(3):
+        if (seen < 2).any():
+            is_defined, beside = _beside(problem, unit, number)
+            if (rows := np.flatnonzero(is_defined & (seen < 2))).size:
+                seen[rows] += 1
+                yield rows, beside.take(rows)
+
+
+@remembered
+def _beside(problem: Problem, unit: float, number: int) -> tuple[Flags, Problem]:
+    share = min(max(CLEAR_OF_KINK, ROOM * unit), FARTHEST)
+    moves = shifts(problem, share, problem.rng(Purpose.NEARBY))
+    beside = shifted(problem, _inward(problem, moves) if number == 2 else moves, (-1) ** number)
+    if unit > DOUBLE_EPSILON:
+        beside = beside.moved(map(Leaf.rounded, problem.program.leaves, beside.points.values))
+    return _defined(beside)[0], beside
+
+
+def _inward(problem: Problem, moves: Sequence[Floats]) -> list[Floats]:
+    """Where a kink is at 0 or 1, the function is often defined only on the side between them."""
+    pairs = zip(problem.points.values, moves, strict=True)
+    return [np.where(x == 0, 1, -np.sign(x)) * np.abs(move) for x, move in pairs]
+
+
+def _defined(problem: Problem) -> tuple[Flags, list[Floats]]:
+    """Which made-up points are in the function's domain, and their gradients; NaN for the rest."""
+    try:
+        run = problem.wide
+    except (OutOfMemory, PointError):
+        raise
+    except Exception:  # The function refuses the point.
+        return np.zeros(len(problem), bool), [
+            np.full_like(x, np.nan) for x in problem.points.values
+        ]
+    is_defined = all_finite(run.outputs)
+    gradients = [np.where(is_defined[:, None] & np.isfinite(g), g, np.nan) for g in run.gradients]
+    return is_defined & all_finite(gradients), gradients

@@ -1,0 +1,139 @@
+"""The gap that a right formula shows because the function is itself an approximation.
+
+A constant was rounded, a series was cut short, or a solver stopped at its tolerance. Where the
+cause can be disturbed, the gap is measured again without it, and the change is the error.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from jaxcheck._evaluate.program import Branches, Pullback, Variant, weighted_sizes
+from jaxcheck._jaxpr import literals
+from jaxcheck._jaxpr.paths import Solver
+from jaxcheck._jaxpr.structure import epsilon
+from jaxcheck._numerics.arrays import Flags, Floats, peak
+from jaxcheck._numerics.budget import FULL_PRECISION, limits
+from jaxcheck._numerics.draws import Purpose
+from jaxcheck._verify import differences, noise
+from jaxcheck._verify.directions import Directions
+from jaxcheck._verify.problem import Problem, remembered, size, variation
+
+# More constants than this are moved together, with random signs, and not one at a time.
+MOST_CONSTANTS = 16
+# The sum of the changes over all `PHASES` then exceeds their true effect at this amplitude.
+RANDOM_AMPLITUDE = 0.5
+# Assumed for a solver that cannot be run on, as a share of the leaf's largest slope.
+SOLVER_RTOL = 1e-4
+# A loop whose value more rounds change by this share had not converged to anything.
+UNCONVERGED = 1e-2
+# A series acts like this many roundings of its input.
+INPUT_ROUNDINGS = 2
+# Disturbed gradients up to this size are kept for the next leaf.
+MOST_COORDINATES_KEPT = 2**22
+
+
+def assumed(problem: Problem, directions: Directions) -> Floats:
+    """The part that cannot be measured, for a grid of directions."""
+    path, gradient = problem.program.paths[directions.leaf], problem.wide.gradients[directions.leaf]
+    unit, relative, share = epsilon(path.forward), 0.0, 0.0
+    if not problem.program.is_traced:  # Its constants cannot be seen.
+        relative = unit * limits(unit).opaque
+    elif path.has_series:
+        relative = unit * limits(unit).series
+    if path.solver == Solver.OPAQUE:
+        share = SOLVER_RTOL
+    elif problem.variant.branches == Branches.NATIVE:  # Each branch is held one rounding too far.
+        share = unit
+    if not (relative or share):
+        return np.zeros(directions.starts.shape)
+    # Along a vector, exact zeros earn nothing, or those of a large embedding would excuse anything.
+    floor = share * peak(gradient)[:, None] * ((gradient != 0) | (not directions.vectors))
+    return directions.bound(relative * np.abs(gradient) + floor)
+
+
+def measured(problem: Problem, directions: Directions, lengths: Floats) -> Floats:
+    """The rest, for a list of directions, with a single step of these lengths along each."""
+    leaf, program, gradient = (
+        directions.leaf,
+        problem.program,
+        problem.wide.gradients[directions.leaf],
+    )
+    path, error = program.paths[leaf], np.zeros(len(directions))
+    plain = functools.cache(lambda: differences.by_one_step(problem, directions, lengths).value)
+
+    def change_of_gap(variant: Variant, *, is_in_function: bool) -> Floats:
+        change = directions.along(_pullback(problem, variant).gradients[leaf] - gradient)
+        if is_in_function or change.any():
+            disturbed = dataclasses.replace(problem, variant=variant)
+            change -= differences.by_one_step(disturbed, directions, lengths).value - plain()
+        return np.nan_to_num(np.abs(change), posinf=0)
+
+    in_rules = frozenset().union(*(other.constants for other in program.paths))
+    for variant in _moving(problem, in_rules):
+        error += change_of_gap(variant, is_in_function=bool(path.constants))
+    if not in_rules.issuperset(program.constants):
+        error += directions.bound(_of_gradient_alone(problem, in_rules)[leaf])
+    if path.solver:
+        variant = problem.variant.having(run_on=True)
+        is_solved = _has_converged(problem, _pullback(problem, variant), path.outputs)
+        error += change_of_gap(variant, is_in_function=True) * is_solved[directions.points]
+    if problem.variant.branches == Branches.NATIVE:
+        # Values that rounding made equal are a kink of the user's run, where either slope is right.
+        for ties in np.outer([1, *noise.PHASES[:3]], [1, -1]).flat:
+            error += change_of_gap(problem.variant.having(ties=ties), is_in_function=True)
+    return noise.NOISE_MARGIN * error
+
+
+def of_series(problem: Problem, directions: Directions) -> Floats:
+    """What a series does beyond its assumed share, where terms cancel or are cut off."""
+    leaf, path = directions.leaf, problem.program.paths[directions.leaf]
+    unit, error = epsilon(path.forward), np.zeros(directions.starts.shape)
+    if path.has_series and limits(unit) is FULL_PRECISION:
+        error += directions.bound(noise.roughness(problem, leaf, INPUT_ROUNDINGS * unit))
+    if path.has_series and not path.has_rule:
+        # It stops at the terms that its own dtype would swallow, and their slopes go with them.
+        swallowed = limits(unit).series * unit * size(problem, path.outputs)[directions.points]
+        error += swallowed / (differences.REACH * np.maximum(directions.scales, 1))
+    return error
+
+
+def _moving(problem: Problem, keys: Collection[literals.Key]) -> Iterator[Variant]:
+    """Variants that move these constants by as much as rounding can have moved them."""
+    constants = problem.program.constants
+    is_chosen = np.array([key in keys for key in constants], bool)
+    is_alone = is_chosen & np.array(list(map(literals.is_scalar, constants)), bool)
+    is_alone &= is_alone.sum() <= MOST_CONSTANTS
+    for number in np.flatnonzero(is_alone):
+        yield problem.variant.having(constants=tuple(np.arange(len(constants)) == number))
+    rng = problem.rng(Purpose.CONSTANTS)
+    for phase in noise.PHASES if (together := is_chosen & ~is_alone).any() else ():
+        signs = rng.choice([-RANDOM_AMPLITUDE, RANDOM_AMPLITUDE], len(constants))
+        yield problem.variant.having(constants=tuple(signs * together), phase=phase)
+
+
+@remembered
+def _of_gradient_alone(problem: Problem, in_rules: frozenset[literals.Key]) -> list[Floats]:
+    """The effect of the constants that the function lacks, and so no differences need measure."""
+    totals = [np.zeros_like(gradient) for gradient in problem.wide.gradients]
+    for variant in _moving(problem, set(problem.program.constants) - in_rules):
+        run = problem.program.wide(problem.points, problem.cotangent, variant.of_gradient)
+        for total, moved, base in zip(totals, run.gradients, problem.wide.gradients, strict=True):
+            total += np.nan_to_num(np.abs(moved - base), copy=False, posinf=0)
+    return totals
+
+
+def _pullback(problem: Problem, variant: Variant) -> Pullback:
+    is_small = sum(x.size for x in problem.points.values) <= MOST_COORDINATES_KEPT
+    known = problem.known if is_small else dict(problem.known)
+    return dataclasses.replace(problem, variant=variant, known=known).wide
+
+
+def _has_converged(problem: Problem, further: Pullback, outputs: frozenset[int]) -> Flags:
+    changes = [y - z for y, z in zip(further.outputs, problem.wide.outputs, strict=True)]
+    change = weighted_sizes(problem.cotangent, changes)[sorted(outputs)].sum(0)
+    return np.asarray(
+        change <= UNCONVERGED * (size(problem, outputs) + variation(problem, outputs))
+    )

@@ -1,0 +1,98 @@
+"""What rounding does to the function and to its gradient, measured by running them disturbed."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxcheck._evaluate.program import weighted_sums
+from jaxcheck._jaxpr.structure import FLOAT64, epsilon
+from jaxcheck._numerics.arrays import Floats, PerPoint, peak, spread_of
+from jaxcheck._numerics.draws import Purpose, random_weights
+from jaxcheck._numerics.steps import FEWEST_ULPS
+from jaxcheck._verify.problem import Problem, remembered, shifted, shifts, size
+
+# Unrelated angles, each of which gives another pattern of disturbances.
+PHASES = tuple(np.sqrt([2.0, 3.0, 5.0, 7.0, 13.0, 17.0, 23.0, 29.0]))
+# A quantity is as noisy as the spread of a few disturbed runs, and perhaps this much more.
+NOISE_MARGIN = 1.5
+# Shares of a coordinate: a move that leaves a special point but changes no smooth gradient, and
+# the finest detail that the shortest steps can resolve.
+BESIDE, UNRESOLVED = 1e-9, 1e-12
+
+
+def of_function(problem: Problem, leaf: int) -> PerPoint:
+    """How far rounding inside a traced function can move the outputs that a leaf reaches."""
+    return _of_outputs(problem)[sorted(problem.program.paths[leaf].outputs)].sum(0)
+
+
+@remembered
+def _of_outputs(problem: Problem) -> Floats:
+    # Just beside the point, which may be on a jump, or take a branch that computes nothing.
+    points = shifted(problem, shifts(problem, BESIDE, problem.rng(Purpose.NEARBY))).points
+    plain, *runs = (problem.program.randomly_rounded(points, [], x).outputs for x in (0, *PHASES))
+    gaps = ([y - z for y, z in zip(run, plain, strict=True)] for run in runs)
+    largest = np.abs([weighted_sums(problem.cotangent, gap) for gap in gaps]).max(axis=0)
+    # Where one rounding can make the value NaN, rounding has swallowed all that there was.
+    is_defined = np.isfinite(weighted_sums(problem.cotangent, plain))
+    return np.where(is_defined, np.nan_to_num(largest, nan=np.inf, posinf=np.inf), 0)
+
+
+def of_gradient(problem: Problem, leaf: int) -> Floats:
+    """How far rounding can move each element of a leaf's wide gradient."""
+    if problem.program.is_traced:
+        return NOISE_MARGIN * _randomly_rounded(problem)[leaf]
+    return roughness(problem, leaf, least_nudge(problem, leaf))
+
+
+def bound_on_gradient(problem: Problem, leaf: int) -> PerPoint:
+    """A bound on the same that needs no compilation: float64 errs less than a narrower run."""
+    path, gradient = problem.program.paths[leaf], problem.wide.gradients[leaf]
+    if path.native == FLOAT64 or path.formula != FLOAT64:
+        return np.full(len(problem), np.inf)
+    # Terms of ordinary size may have cancelled in both runs alike.
+    cancelled = UNRESOLVED * np.maximum(1, size(problem, path.outputs) / problem.scales[leaf])
+    return cancelled + peak(problem.native.gradients[leaf] - gradient)
+
+
+@remembered
+def _randomly_rounded(problem: Problem) -> list[Floats]:
+    run = functools.partial(problem.program.randomly_rounded, problem.points, problem.cotangent)
+    return spread_of(run(phase).gradients for phase in PHASES)
+
+
+def least_nudge(problem: Problem, leaf: int) -> float:
+    """A relative move of the inputs that is sure to change how the gradient rounds."""
+    return FEWEST_ULPS * epsilon(problem.program.paths[leaf].formula)
+
+
+def roughness(problem: Problem, leaf: int, nudge: float) -> Floats:
+    """How far the gradient varies among nudged points. This one may be a special case."""
+    return NOISE_MARGIN * _roughness(problem, nudge)[leaf]
+
+
+@remembered
+def _roughness(problem: Problem, nudge: float) -> list[Floats]:
+    return spread_of(_nudged(problem, (nudge,) * len(problem.program.leaves)))
+
+
+@remembered
+def sensitivity(problem: Problem, nudges: tuple[float, ...]) -> list[Floats]:
+    """How far each wide gradient moves when each leaf moves by its relative nudge."""
+    moves = [np.zeros_like(gradient) for gradient in problem.wide.gradients]
+    for run in _nudged(problem, nudges):
+        for move, moved, base in zip(moves, run, problem.wide.gradients, strict=True):
+            np.fmax(move, np.abs(moved - base), out=move)
+    return moves
+
+
+def _nudged(problem: Problem, nudges: Sequence[float]) -> Iterator[list[Floats]]:
+    rng, values = problem.rng(Purpose.NUDGE), problem.points.values
+    for _ in PHASES[::2]:
+        moves = [
+            x * nudge * random_weights(rng, x.shape[-1])
+            for x, nudge in zip(values, nudges, strict=True)
+        ]
+        moves = [np.nan_to_num(move, copy=False, posinf=0, neginf=0) for move in moves]
+        for sign in (1, -1):
+            yield shifted(problem, moves, sign).wide.gradients

@@ -1,0 +1,95 @@
+"""How much to measure. Cost never decides which rule applies.
+
+Times are estimates from the jaxpr, never readings of a clock, so that a check is repeatable.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from jaxcheck._evaluate.program import Program, Variant
+from jaxcheck._evaluate.traced import TracedProgram
+from jaxcheck._inputs.options import Options
+from jaxcheck._verify.problem import Problem, remembered
+
+# `method="auto"` checks every coordinate of the smallest leaves until this much time is spent.
+COORDINATE_SECONDS = 2.0
+# Evaluations in one sequence of steps, and the coordinates of a leaf that choose a step for all.
+SEQUENCE_EVALUATIONS, PILOTS = 36, 4
+# Where one evaluation takes this long, sequences are sparse and a fault is traced to one element.
+COSTLY_SECONDS = 0.01
+# Directions in each leaf; and the fewest, for when more would take longer than this in all.
+DIRECTIONS, FEWEST_DIRECTIONS, DIRECTION_SECONDS = 4, 2, 10.0
+# Every coordinate gets a sequence if that takes no longer than this, and every suspect likewise.
+ALL_SEQUENCES_SECONDS, ALL_SUSPECTS_SECONDS, LEAST_SECONDS = 0.03, 0.5, 1e-6
+# The search for a wrong element takes about this many evaluations, and all of them this long.
+SEARCH_EVALUATIONS, SEARCH_SECONDS = 150, 20.0
+# The host holds some dozens of numbers for each coordinate of a batch of points, and progress
+# shows between batches.
+BATCH_COORDINATES, BATCH_SECONDS = 2**18, 5.0
+
+
+def methods(program: Program, options: Options) -> list[str]:
+    sizes = [leaf.coordinates for leaf in program.leaves]
+    if options.method != "auto":
+        return [options.method] * len(sizes)
+    chosen, seconds = ["directions"] * len(sizes), 0.0
+    for n in sorted(range(len(sizes)), key=lambda n: sizes[n]):
+        seconds += _evaluations("coordinates", sizes[n]) * program.seconds
+        if seconds <= COORDINATE_SECONDS or sizes[n] <= DIRECTIONS:
+            chosen[n] = "coordinates"
+    return chosen
+
+
+@remembered
+def methods_of(problem: Problem) -> list[str]:
+    return methods(problem.program, problem.options)
+
+
+def evaluations(program: Program, options: Options) -> list[int]:
+    """About how many evaluations each leaf needs at one point, if nothing is amiss."""
+    sizes = (leaf.coordinates for leaf in program.leaves)
+    return list(map(_evaluations, methods(program, options), sizes))
+
+
+def seconds_per_point(program: TracedProgram, options: Options) -> float:
+    batches = program.compiled.batches(Variant())
+    return sum(evaluations(program, options)) * batches.seconds / batches.speedup
+
+
+def batch_size(program: TracedProgram, options: Options, points: int) -> int:
+    """How many of these points to take at a time, so that the batches are about equal."""
+    by_memory = BATCH_COORDINATES / sum(leaf.coordinates for leaf in program.leaves)
+    most = max(1, min(by_memory, BATCH_SECONDS / seconds_per_point(program, options)))
+    return math.ceil(points / math.ceil(points / most))
+
+
+def is_costly(program: Program) -> bool:
+    return program.is_large and program.seconds > COSTLY_SECONDS
+
+
+def direction_count(program: Program) -> int:
+    seconds = 2 * DIRECTIONS * len(program.leaves) * program.seconds
+    return FEWEST_DIRECTIONS if is_costly(program) and seconds > DIRECTION_SECONDS else DIRECTIONS
+
+
+def affords(problem: Problem, sequences: int, seconds: float) -> bool:
+    """Whether sequences beyond need are worth their time. They only make a report more exact."""
+    needed = sequences * SEQUENCE_EVALUATIONS * max(problem.program.seconds, LEAST_SECONDS)
+    return len(problem) == 1 and needed <= seconds
+
+
+def may_search(problem: Problem) -> bool:
+    """Whether there is time to trace one more wrong leaf to its elements."""
+    return next(_searches(problem)) * SEARCH_EVALUATIONS * problem.program.seconds < SEARCH_SECONDS
+
+
+@remembered
+def _searches(problem: Problem) -> Iterator[int]:
+    return itertools.count()
+
+
+def _evaluations(method: str, coordinates: int) -> int:
+    if method == "directions":
+        return SEQUENCE_EVALUATIONS + 2 * DIRECTIONS
+    return SEQUENCE_EVALUATIONS * min(coordinates, PILOTS) + 2 * coordinates

@@ -189,7 +189,7 @@ def _read(
         rounding += unit * _magnitudes(problem, directions)[:, None] * slope_sizes
     sequence = StepSequence(lengths, up, down, rounding)
     extrapolations = FINE_EXTRAPOLATIONS if fine else EXTRAPOLATIONS
-    reading = richardson.read(sequence, extrapolations)
+    reading = as_seen = richardson.read(sequence, extrapolations)
     is_contested = full and reading.contested.any()
     if is_contested and problem.program.is_traced:
         # Short steps can vanish in a sum such as x + 1000, and then look perfectly converged.
@@ -204,6 +204,9 @@ def _read(
     has_rival = reading.rival_error < RIVAL_SHARPNESS * np.abs(reading.rival)
     if is_contested and not problem.program.is_traced:  # It may be rounding that we cannot see.
         error = np.where(has_rival, error + np.abs(reading.rival - reading.slope), error)
+    # Noise elsewhere in the function can drown short steps that were right, and leave no slope.
+    drowned = np.nan_to_num(np.abs(as_seen.slope - reading.slope)) * noise.NOISE_MARGIN
+    unresolved = np.where(np.abs(reading.slope) > CLEAR * error, 0, floor / scales + drowned)
     # This direction may be flat or straight where others are not, so never choose a long step.
     is_short = lengths <= LONGEST_PILOT * steps.first_share(unit) * scales[:, None]
     best = (
@@ -215,7 +218,7 @@ def _read(
         # These two are left to the full sequence.
         np.where((reading.one_sided | has_rival) & (not full), np.inf, error),
         kink=reading.kink,
-        unresolved=np.where(np.abs(reading.slope) > CLEAR * error, 0, floor / scales),
+        unresolved=unresolved,
         rival=np.where(has_rival, reading.rival, np.nan),
         rival_error=reading.rival_error,
         variation=np.max(changes, axis=1, where=lengths <= scales[:, None], initial=0.0),

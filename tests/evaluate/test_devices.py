@@ -14,8 +14,9 @@ import pytest
 
 import jaxcheck
 from jaxcheck import UsageError
-from jaxcheck._evaluate import batching, devices, kernels, vmapped
+from jaxcheck._evaluate import batching, devices, kernels, traced, vmapped
 from jaxcheck._evaluate.compiling import OutOfMemory
+from jaxcheck._inputs.trees import to_host
 from tests.helpers import array, distorted, flat, randn, verdicts, wave, with_rule
 
 CPUS = jax.devices("cpu")
@@ -32,17 +33,22 @@ ARGS = W, randn(40), X, jax.random.key(0)
 VERDICTS = {"w": "pass", "b": "wrong", "x": "stopped"}
 
 
+def spy_on_transfers(monkeypatch, spy):
+    for module in batching, traced, vmapped:
+        monkeypatch.setattr(module, "to_host", spy)
+
+
 @pytest.fixture
 def used(monkeypatch):
     """The sets of devices that held the results of batches."""
-    seen, to_host = set(), devices.to_host
+    seen = set()
 
     def spy(array, dtype=None):
         if isinstance(array, jax.Array) and array.dtype == np.float64:
             seen.add(frozenset(array.devices()))
         return to_host(array, dtype)
 
-    monkeypatch.setattr(devices, "to_host", spy)
+    spy_on_transfers(monkeypatch, spy)
     return seen
 
 
@@ -188,14 +194,14 @@ def test_chunks_are_halved_until_they_fit(scarce_memory):
 def test_without_float64_the_reference_runs_on_the_host(monkeypatch, used):
     accelerator, native = CPUS[2], set()
     monkeypatch.setattr(devices, "has_float64", lambda device: device != accelerator)
-    to_host = devices.to_host
 
     def spy(array, dtype=None):
         if isinstance(array, jax.Array) and array.dtype == np.float32:
             native.update(array.devices())
-        return to_host(array, dtype)
+        return inner(array, dtype)
 
-    monkeypatch.setattr(devices, "to_host", spy)
+    inner = traced.to_host
+    spy_on_transfers(monkeypatch, spy)
     w, x = jax.device_put((W, X), accelerator)
     report = jaxcheck.check(lambda w, x: jnp.tanh(x @ w), w, x, wrt=0, device=accelerator)
     result = jaxcheck.sweep(lambda x: jnp.tanh(x @ w), x, device=accelerator)

@@ -14,7 +14,7 @@ def read(f, x):
         steps = (abs(x) + STEPS) - abs(x)
         rounding = np.finfo(float).eps * np.fmax(abs(f(x)), abs(f(x + steps)))
         return richardson.read(
-            richardson.Ladder(steps, f(x + steps) - f(x), f(x - steps) - f(x), rounding)
+            richardson.StepSequence(steps, f(x + steps) - f(x), f(x - steps) - f(x), rounding)
         )
 
 
@@ -59,8 +59,8 @@ def test_a_kink_that_a_short_step_spans_counts_against_every_longer_one():
         return (h + kinks + 1e-10 * rng.standard_normal(h.size))[None]
 
     for _ in range(20):
-        ladder = richardson.Ladder(
+        sequence = richardson.StepSequence(
             steps[None], change(steps), change(-steps), np.full((1, 17), 1e-16)
         )
-        reading = richardson.read(ladder)
+        reading = richardson.read(sequence)
         assert abs(reading.slope[0] - 1) <= PROOF * reading.error[0]

@@ -1,4 +1,4 @@
-"""Models large enough to run one perturbation at a time, and to share one pilot."""
+"""Models large enough to run one perturbation at a time."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import pytest
 
 import jaxcheck
 from jaxcheck._evaluate import batching
-from jaxcheck._verify import directions, problem
+from jaxcheck._verify import plan
 from tests.helpers import distorted, randn, scaled, verdicts
 
 X = randn(4, 40)
@@ -18,10 +18,10 @@ def evaluations(monkeypatch):
     """Treats every model as large and costly, and counts its evaluations."""
     monkeypatch.setattr(batching, "LARGE_SECONDS", 0)
     monkeypatch.setattr(batching, "LARGE_BYTES", 0)
-    monkeypatch.setattr(problem, "COSTLY_SECONDS", 0)
-    monkeypatch.setattr(problem, "COORDINATE_SECONDS", 0)
-    monkeypatch.setattr(problem, "DIRECTION_SECONDS", 0)
-    monkeypatch.setattr(directions, "FAULT_SECONDS", 1e-9)
+    monkeypatch.setattr(plan, "COSTLY_SECONDS", 0)
+    monkeypatch.setattr(plan, "COORDINATE_SECONDS", 0)
+    monkeypatch.setattr(plan, "DIRECTION_SECONDS", 0)
+    monkeypatch.setattr(plan, "SEARCH_SECONDS", 1e-9)
     counts = []
     monkeypatch.setattr("jaxcheck._evaluate.progress.advance", counts.append)
     return counts

@@ -60,6 +60,15 @@ def scaled(function, factor):
     return distorted(function, lambda gradient, x: factor * gradient)
 
 
+def tap(change):
+    """The identity, with `change` applied to its cotangent."""
+
+    def tapped(x):
+        return x
+
+    return with_rule(tapped, lambda g, x: change(g).astype(g.dtype))
+
+
 def wave(x):
     return jnp.sin(x)
 

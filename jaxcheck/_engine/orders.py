@@ -21,7 +21,6 @@ from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.options import Options
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._jaxpr import compat
 from jaxcheck._jaxpr.structure import Value, float_info
 from jaxcheck._numerics.arrays import typical
 from jaxcheck._numerics.draws import Purpose, random_weights
@@ -94,11 +93,12 @@ class Compositions:
             try:
                 examination = examine_call(session, derived)
             except TypeError as error:
-                if not compat.is_jvp_of_custom_vjp(error):
+                is_forward = "fwd" in composition and not self.session.raises(arguments)
+                if not (is_forward and session.raises(derived)):
                     raise
                 raise UsageError(
-                    f"JAX has no forward mode for a custom_vjp, so {_words(composition)} cannot be "
-                    "checked. Pass modes=('rev',), or write the rule as a custom_jvp."
+                    f"JAX cannot differentiate f in {_words(composition)}: {error} Reverse mode "
+                    "works, so pass modes=('rev',). A custom_jvp, unlike a custom_vjp, serves both."
                 ) from None
             yield composition, examination, sampled
             # Beyond a wrong derivative there is nothing to learn.
@@ -107,13 +107,11 @@ class Compositions:
 
     def raises(self, arguments: Arguments) -> bool:
         """Whether the user's own function, or its derivative, raises at this point."""
-        try:
-            for order in range(1, self._options.order + 1):
-                for composition in itertools.product(self._options.modes, repeat=order):
-                    session, derived, _ = self._derive(composition, arguments)
-                    session.rehearse(derived)
-        except Exception:
-            return True
+        for order in range(1, self._options.order + 1):
+            for composition in itertools.product(self._options.modes, repeat=order):
+                session, derived, _ = self._derive(composition, arguments)
+                if session.raises(derived):
+                    return True
         return False
 
     def _derive(

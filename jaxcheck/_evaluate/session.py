@@ -103,11 +103,15 @@ class Session:
         eager = EagerProgram(self._call(arguments), self._derivative, point, traced)
         return job(eager.widened(point) if self.options.widen else eager)
 
-    def rehearse(self, arguments: Arguments) -> None:
-        """Run the function and its derivative as the user would, so that their own errors show."""
+    def raises(self, arguments: Arguments) -> bool:
+        """Whether the function or its derivative raises when run as the user would run it."""
         point = arguments.point()
-        eager = EagerProgram(self._call(arguments), self._derivative, point, "")
-        eager.native(point, [y.unflatten(np.ones((1, y.coordinates))) for y in eager.outputs])
+        try:
+            eager = EagerProgram(self._call(arguments), self._derivative, point, "")
+            eager.native(point, [y.unflatten(np.ones((1, y.coordinates))) for y in eager.outputs])
+        except Exception:
+            return True
+        return False
 
     def traced(self, arguments: Arguments) -> TracedProgram | str:
         if not arguments.canonical:

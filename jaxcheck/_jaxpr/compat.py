@@ -1,7 +1,6 @@
 """Workarounds for particular versions of JAX and XLA: what to delete as they move on."""
 
 import functools
-import traceback
 from typing import Any
 
 import jax
@@ -45,11 +44,3 @@ def is_out_of_memory(error: Exception) -> bool:
     status = str(error).partition("\n")[0].lower()
     is_exhausted = "resource_exhausted" in status or "out of memory" in status
     return isinstance(error, MemoryError) or is_exhausted
-
-
-def is_jvp_of_custom_vjp(error: Exception) -> bool:
-    """Whether JAX refused forward mode through a `custom_vjp`, with its plain `TypeError`."""
-    # JAX hides its own frames from the error, and keeps them on the cause.
-    errors = filter(None, (error, error.__cause__, error.__context__))
-    frames = (frame for one in errors for frame, _ in traceback.walk_tb(one.__traceback__))
-    return any(frame.f_code.co_name == "raise_custom_vjp_error_on_jvp" for frame in frames)

@@ -41,10 +41,14 @@ def problem_for(program: Program, points: Points, options: Options) -> Problem:
     if not isinstance(wanted, str):
         return having(_given(wanted, outputs))
     summed = having([1.0] * len(outputs))
-    if wanted == "ones" or sum(y.coordinates for y in outputs) == 1:
-        return summed  # A scalar loss gets the 1 of `jax.grad`.
+    # A scalar loss gets the 1 of `jax.grad`, whatever other leaves give other outputs.
+    shared = {n for path in program.paths if len(path.outputs) > 1 for n in path.outputs}
+    is_loss = [y.coordinates == 1 and n not in shared for n, y in enumerate(outputs)]
+    if wanted == "ones" or all(is_loss):
+        return summed
     rng = problem.rng(Purpose.COTANGENT)
     weights = [y.unflatten(random_weights(rng, y.coordinates)) for y in outputs]
+    weights = [np.ones_like(w) if alone else w for w, alone in zip(weights, is_loss, strict=True)]
     return having(list(map(np.multiply.outer, _balance(summed), weights)))
 
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxcheck
-from tests.helpers import array, flat, randn, scaled, verdicts, wave, with_rule
+from tests.helpers import array, flat, randn, scaled, tap, verdicts, wave, with_rule
 
 
 def test_two_ways_to_write_one_function_agree(dtype):
@@ -67,3 +67,23 @@ def test_nan_and_lost_precision_are_not_agreement():
 def test_outputs_must_match():
     with pytest.raises(jaxcheck.UsageError, match=r"float32\[3\].*float32\[\]"):
         jaxcheck.compare(wave, jnp.sum, randn(3))
+
+
+def test_a_small_element_is_compared_beside_a_steep_one():
+    flip = tap(lambda g: g.at[1].multiply(-1))
+    report = jaxcheck.compare(lambda x: jnp.log(flip(x)), jnp.log, array(1e-7, 2))
+    assert (report.verdict, report.leaves[0].worst[0].index) == ("wrong", (1,))
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.005, "wrong")])
+def test_a_cast_in_both_functions_hides_no_fault(factor, verdict):
+    def reference(x):
+        return jnp.tanh(x).astype("bfloat16").astype("float32")
+
+    off = tap(lambda g: factor * g)
+    assert jaxcheck.compare(lambda x: reference(off(x)), reference, randn(8)).verdict == verdict
+
+
+def test_a_surrogate_may_be_compared_with_its_reference():
+    op = with_rule(lambda x: jnp.round(x), lambda g, x: g)
+    assert jaxcheck.compare(op, lambda x: x + jax.lax.stop_gradient(jnp.round(x) - x), randn(4)).ok

@@ -305,3 +305,14 @@ def test_a_failed_diagnosis_leaves_the_verdict(monkeypatch):
     assert (report.verdict, report.culprits) == ("wrong", ())
     assert "ZeroDivisionError" in report.notes[0]
     assert jaxcheck.check(scaled(wave, 1.0), 1.0).notes == ()
+
+
+def test_a_stop_that_only_shields_a_factorisation_is_not_frozen():
+    def f(a):
+        inverse = jnp.linalg.inv(lax.stop_gradient(a))
+        solve, transposed = (lambda _, v: inverse @ v), (lambda _, v: inverse.T @ v)
+        x = lax.custom_linear_solve(lambda v: a @ v, jnp.ones(2), solve, transposed)
+        return x.sum() + jnp.sum(a * lax.stop_gradient(a))
+
+    report = jaxcheck.check(f, array([2, 0.5], [0.3, 1]))
+    assert (report.verdict, report.culprits[0].line) == ("stopped", line_of(f, "return"))

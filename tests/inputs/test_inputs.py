@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -270,3 +271,41 @@ def test_five_hundred_leaves_give_a_short_report():
     assert [leaf.ok for leaf in report.leaves] == [False] * 40 + [True] * 460
     assert len(str(report).splitlines()) < 40
     assert "28 more leaves are wrong" in str(report) and "460 other leaves pass" in str(report)
+
+
+class Params(dict):
+    pass
+
+
+@pytest.mark.parametrize("box", [Params, types.SimpleNamespace])
+def test_arrays_in_a_container_that_is_no_pytree_are_mentioned(box):
+    def f(params, x):
+        return x * getattr(params, "get", lambda name: params.w)("w"), box(w=x)
+
+    args = box(w=randn(3)), randn(3)
+    note = f"float arrays inside params were not checked, since a {box.__name__} is not a pytree"
+    assert note in flat(report := jaxcheck.check(f, *args)) and "inside output/1" in flat(report)
+    assert note in flat(jaxcheck.sweep(f, *args))
+    assert note not in flat(jaxcheck.check(f, *args, wrt="x"))
+    with pytest.raises(jaxcheck.UsageError, match=note):
+        jaxcheck.check(lambda params: 1.0, args[0])
+
+
+def test_an_error_of_ours_is_not_blamed_on_f(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxcheck._jaxpr.paths.leaf_paths", lambda *args: 1 / 0)
+        report = jaxcheck.check(wave, 1.0)
+    assert report.ok and report.notes[0].startswith("jaxcheck could not replay")
+    monkeypatch.setattr("jaxcheck._verify.formula.decide", lambda *args: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        jaxcheck.hunt(lambda x: x if x > 0 else -x, 1.0, points=3)
+
+
+def test_matmul_algorithms_and_output_dtypes_are_widened():
+    with jax.default_matmul_precision("F32_F32_F32"):
+        report = jaxcheck.check(lambda w: jnp.tanh(randn(4, 3) @ w), randn(3, 2))
+    assert (report.verdict, report.notes) == ("pass", ())
+    report = jaxcheck.check(
+        lambda x: lax.mul(x, x, out_dtype="float32"), randn(3, dtype="bfloat16")
+    )
+    assert (report.verdict, report.notes) == ("pass", ())

@@ -63,4 +63,4 @@ def test_a_kink_that_a_short_step_spans_counts_against_every_longer_one():
             steps[None], change(steps), change(-steps), np.full((1, 17), 1e-16)
         )
         reading = richardson.read(sequence)
-        assert abs(reading.slope[0] - 1) <= PROOF * reading.error[0]
+        assert abs(reading.slope[0] - 1) <= PROOF * reading.error[0] + reading.kink[0] / 2

@@ -21,6 +21,7 @@ def evaluations(monkeypatch):
     monkeypatch.setattr(plan, "COSTLY_SECONDS", 0)
     monkeypatch.setattr(plan, "COORDINATE_SECONDS", 0)
     monkeypatch.setattr(plan, "DIRECTION_SECONDS", 0)
+    monkeypatch.setattr(plan, "ALL_SEQUENCES_SECONDS", 0)
     monkeypatch.setattr(plan, "SEARCH_SECONDS", 1e-9)
     counts = []
     monkeypatch.setattr("jaxcheck._evaluate.progress.advance", counts.append)
@@ -63,7 +64,7 @@ def test_many_wrong_leaves_do_not_each_get_a_search(evaluations):
     assert [bool(leaf.worst) for leaf in report.leaves[:4]] == [True, False, False, False]
 
 
-def test_a_borrowed_step_passes_no_zero_or_faint_gradient():
+def test_a_single_step_passes_no_zero_or_faint_gradient():
     def f(layers, ignored, faint):
         return loss(layers) + scaled(jnp.sum, 0.0)(ignored) + 1e-7 * scaled(jnp.sum, 1.1)(faint)
 

@@ -1,0 +1,46 @@
+"""`check_rules`: its result, and what it says of the calls that it left out."""
+
+import pickle
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxcheck
+from jaxcheck._explain.culprits import rules
+from jaxcheck._jaxpr import capture
+from tests.helpers import distorted, flat, randn, scaled, wave
+
+
+def test_the_result_has_ok_and_warns_of_a_bare_assert():
+    bad, good = (jaxcheck.check_rules(scaled(wave, factor), randn(3)) for factor in (2.0, 1.0))
+    assert isinstance(bad, dict) and (bad.ok, good.ok) == (False, True)
+    with pytest.warns(UserWarning, match=r"\.ok"):
+        assert bad
+    with warnings.catch_warnings(action="error"):
+        assert good and not jaxcheck.check_rules(wave, 1.0)
+    assert str(bad).splitlines()[3].split()[:3] == ["wave", "wrong", "x"]
+    assert "2.000 times the true gradient" in flat(bad)
+    assert pickle.loads(pickle.dumps(bad)).ok is False
+
+
+def in_a_loop(xs):
+    op = distorted(wave, lambda g, x: jnp.where(x == 1, 0, g))
+    return jax.lax.scan(lambda c, x: (c + op(x), None), 0.0, xs)[0]
+
+
+def test_every_call_in_a_long_loop_is_checked():
+    xs = randn(500)
+    sound, faulty = (jaxcheck.check_rules(in_a_loop, x)["wave"] for x in (xs, xs.at[101].set(1)))
+    assert (sound.verdict, sound.notes, faulty.verdict) == ("pass", (), "wrong")
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value"), [(rules, "ALL_CALLS_SECONDS", 0), (capture, "MOST_CALLS_KEPT", 9)]
+)
+def test_calls_that_are_left_out_are_counted(monkeypatch, module, name, value):
+    monkeypatch.setattr(module, name, value)
+    assert "of the 100 calls of wave were checked" in flat(
+        jaxcheck.check_rules(in_a_loop, randn(100))
+    )

@@ -1,0 +1,102 @@
+"""Differences that follow the branches of the user's own run."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxcheck
+from tests.helpers import array, flat, randn, with_rule
+
+# The first two of the first row are equal in bfloat16.
+SCORES = array([1.0, 1.002, 0.2], [0.3, 0.9, 0.1])
+
+
+def route(z):
+    return jnp.take_along_axis(z, z.astype("bfloat16").argmax(-1)[:, None], 1)[:, 0]
+
+
+@pytest.mark.parametrize(("again_in", "verdict"), [("bfloat16", "pass"), ("float32", "wrong")])
+def test_a_backward_pass_must_choose_as_the_forward_pass_did(again_in, verdict):
+    op = with_rule(
+        route, lambda g, z: g[:, None] * jax.nn.one_hot(z.astype(again_in).argmax(-1), 3)
+    )
+    report = jaxcheck.check(op, SCORES)
+    assert report.verdict == jaxcheck.compare(op, route, SCORES).verdict == verdict, report
+    assert [culprit.name for culprit in report.culprits] == ["route"] * (verdict == "wrong")
+    assert ("another branch" in flat(report)) == (verdict == "wrong")
+    assert jaxcheck.sweep(op, jnp.stack([SCORES, SCORES**9])).verdicts == (verdict, "pass")
+
+
+def pooled(h):
+    return h.reshape(-1, 8).max(-1)
+
+
+@pytest.mark.parametrize(
+    ("function", "backward"),
+    [
+        (lambda h: jnp.maximum(h, 0), lambda g, h: g * (h > 0)),
+        (lambda h: jnp.where(h >= 0, h, 0), lambda g, h: g * (h > 0)),
+        (lambda h: jnp.clip(h, -1, 1), lambda g, h: g * (jnp.abs(h) < 1)),
+        (
+            pooled,
+            lambda g, h: (
+                g[:, None] * jax.nn.one_hot(h.reshape(-1, 8).argmax(-1), 8, dtype=h.dtype)
+            ).reshape(h.shape),
+        ),
+    ],
+    ids=["relu", "where", "clip", "pool"],
+)
+def test_values_that_rounding_makes_equal_are_a_kink_and_no_fault(function, backward):
+    x, b = randn(256, 6, dtype="bfloat16"), randn(16, seed=2, dtype="bfloat16")
+    op, w = with_rule(function, backward), randn(6, 16, seed=1, scale=0.5, dtype="bfloat16")
+    h = np.float32(x @ w + b)
+    assert (h == 0).any() and (abs(h) == 1).any()
+    report = jaxcheck.check(lambda w: op(x @ w + b), w)
+    assert report.verdict == "pass", report
+
+
+def test_another_choice_of_the_native_run_is_not_a_native_error():
+    def router(z):
+        return lax.top_k(z + 40, 8)[0].astype("float32").sum()
+
+    report = jaxcheck.check(router, randn(256, scale=0.1, dtype="bfloat16"))
+    assert report.ok and report.leaves[0].native_error < 0.01, report
+
+
+def bisect(a):
+    def halve(_, bounds):
+        middle = sum(bounds) / 2
+        return jax.tree.map(
+            lambda *pair: jnp.where(middle**2 < a, *pair), (middle, bounds[1]), (bounds[0], middle)
+        )
+
+    return lax.fori_loop(0, 60, halve, (0.0, 2.0))[0]
+
+
+def test_a_bisection_is_not_taken_for_its_flat_pieces():
+    assert jaxcheck.check(bisect, 2.0).verdict == "wrong"
+    assert (
+        jaxcheck.check(with_rule(bisect, lambda g, a: g / (2 * bisect(a))), 2.0).verdict == "pass"
+    )
+
+
+def test_a_long_step_does_not_run_a_loop_for_long():
+    rounds = []
+
+    def count(y):
+        rounds.append(1)
+        return y
+
+    def root(a):
+        def improve(y):
+            y = jax.pure_callback(count, jax.typeof(y), y, vmap_method="expand_dims")
+            return (y + a / y) / 2
+
+        return lax.while_loop(lambda y: jnp.abs(y * y - a) > 1e-6, improve, a + 1)
+
+    # Long steps make the argument negative, and Newton's method then wanders for ever.
+    op = with_rule(lambda x: root(x - 0.9), lambda g, x: g / (2 * root(x - 0.9)))
+    assert jaxcheck.check(op, np.float32(1.0)).verdict == "pass"
+    assert len(rounds) < 50_000

@@ -1,0 +1,80 @@
+"""A kink excuses only its own size, and only in its own elements."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxcheck
+from tests.helpers import array, flat, randn, with_rule
+
+
+def logistic(logits, labels):
+    """Smooth, but its two kinks at 0 get slopes that do not cancel."""
+    return jnp.maximum(logits, 0) - logits * labels + jnp.log1p(jnp.exp(-jnp.abs(logits)))
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0.0, "wrong"), (0.1, "nonsmooth")])
+def test_a_small_penalty_does_not_excuse_the_loss(offset, verdict):
+    x, labels = randn(32, 5), randn(32, seed=1) > 0
+
+    def f(w):
+        return logistic(x @ w + offset, labels).mean() + 1e-4 * jnp.abs(w).sum()
+
+    report = jaxcheck.check(f, jnp.zeros(5))
+    assert report.verdict == verdict, report
+    assert ("too small to explain" in flat(report)) == (verdict == "wrong")
+
+
+@pytest.mark.parametrize("at", [0.0, 1.0])
+@pytest.mark.parametrize(
+    ("slope", "verdict"), [(0, "nonsmooth"), (1, "nonsmooth"), (1.2, "wrong"), (-0.2, "wrong")]
+)
+def test_the_slope_chosen_at_a_corner_must_lie_between_its_sides(at, slope, verdict):
+    op = with_rule(
+        lambda x: jnp.maximum(x - at, 0), lambda g, x: g * jnp.where(x == at, slope, x > at)
+    )
+    x = array(0, 1, -1) + at
+    assert jaxcheck.check(op, x).verdict == verdict
+    assert jaxcheck.sweep(op, jnp.stack([x, x + 0.5])).verdicts == (verdict, "pass")
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0, "nonsmooth"), (50, "wrong")])
+def test_a_jump_excuses_only_the_slopes_of_its_pieces(slope, verdict):
+    op = with_rule(lambda x: jnp.floor(x), lambda g, x: g * slope * (x == 2))
+    assert jaxcheck.check(lambda x: op(x) + x, 2.0).verdict == verdict
+
+
+def test_a_guard_may_give_the_point_a_slope_of_its_own():
+    def entropy(p):
+        return jnp.where(p == 0, 0, -p * jnp.log(jnp.where(p == 0, 1, p))) + 3 * p
+
+    assert jaxcheck.check(lambda x: jnp.where(x == 0, 5, x) + 3 * x, 0.0).verdict == "nonsmooth"
+    assert jaxcheck.check(entropy, 0.0).verdict != "pass"
+
+
+@pytest.mark.parametrize(("hidden", "verdict"), [(0.5, "nonsmooth"), (0.0, "wrong")])
+def test_along_directions_many_kinks_do_not_excuse_another_element(hidden, verdict):
+    x = jnp.zeros(3000).at[-1].set(hidden)
+    report = jaxcheck.check(
+        lambda x: jnp.abs(x[:-1]).sum() + logistic(x[-1], 0), x, method="directions"
+    )
+    assert report.verdict == verdict, report
+    assert report.ok or report.leaves[0].worst[0].index == (2999,)
+
+
+@pytest.mark.parametrize("method", ["coordinates", "directions"])
+def test_zero_weights_before_a_relu_have_the_gradient_of_a_neighbouring_piece(method):
+    x, v = randn(64, 12), randn(64, 30, seed=1)
+
+    def f(w, b):
+        return jnp.sum(jax.nn.relu(x @ w + b) * v)
+
+    assert (
+        jaxcheck.check(f, jnp.zeros((12, 30)), jnp.zeros(30), method=method).verdict == "nonsmooth"
+    )
+
+
+def test_a_sweep_sees_a_kink_that_one_step_takes_for_curvature():
+    op = with_rule(jax.nn.relu, lambda g, x: g * jnp.where(x == 0, 0.5, -7.0 * (x > 0)))
+    result = jaxcheck.sweep(lambda x: x + 4e-4 * op(x), jnp.zeros(2))
+    assert result.verdicts[0] == result[0].verdict == "wrong"

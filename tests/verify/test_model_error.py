@@ -1,0 +1,92 @@
+"""Rounded constants, series and solvers: the sound gradient that each saves, and a wrong one."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.scipy import special
+
+import jaxcheck
+from tests.helpers import array, randn, scaled, tap, with_rule
+
+third = with_rule(lambda x: x**3 * (1 / 3), lambda g, x: g * x**2)
+
+
+@pytest.mark.parametrize("op", [special.erf, third], ids=["in the gradient", "in the function"])
+@pytest.mark.parametrize(("fault", "verdict"), [(0, "pass"), (0.01, "wrong")])
+def test_a_rounded_constant_does_not_hide_one_percent_in_bfloat16(op, fault, verdict):
+    off = tap(lambda g: g + fault * g)
+    assert jaxcheck.check(lambda x: op(off(x)), randn(40, dtype="bfloat16")).verdict == verdict
+
+
+@pytest.mark.parametrize(("kept", "verdict"), [(300, "pass"), (1, "wrong")])
+def test_one_steep_element_does_not_excuse_the_rest(kept, verdict):
+    weights, drop = jnp.ones(300, "bfloat16").at[0].set(4000), tap(lambda g: g.at[kept:].set(0))
+    x = randn(300, dtype="bfloat16").at[0].set(1)
+    assert jaxcheck.check(lambda x: (weights * third(drop(x))).sum(), x).verdict == verdict
+
+
+@pytest.mark.parametrize(("fault", "verdict"), [(0, "pass"), (0.02, "wrong")])
+def test_a_constant_inside_a_kernel_is_disturbed_too(fault, verdict):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = x_ref[...] ** 3 * (1 / 3)
+
+    def cube(x):
+        return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(x)
+
+    op = with_rule(cube, lambda g, x: (g + fault * g) * x**2)
+    report = jaxcheck.check(op, randn(8, dtype="bfloat16"))
+    assert (report.verdict, report.notes) == (verdict, ()), report
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.0002, "wrong")])
+def test_a_series(factor, verdict):
+    assert jaxcheck.check(scaled(special.dawsn, factor), array(-3.5, 0.4)).verdict == verdict
+
+
+def fixed_point(tolerance, factor):
+    def solve(a):
+        return lax.while_loop(
+            lambda y: jnp.abs(a * jnp.cos(y) - y).max() > tolerance, lambda y: a * jnp.cos(y), 0 * a
+        )
+
+    def backward(g, a):
+        y = solve(a)
+        return factor * g * jnp.cos(y) / (1 + a * jnp.sin(y))
+
+    return with_rule(solve, backward)
+
+
+@pytest.mark.parametrize(
+    ("tolerance", "factor", "verdict"),
+    [(1e-4, 1, "pass"), (1e-4, 1.02, "wrong"), (1e-12, 1, "pass"), (1e-12, 1 + 2e-6, "wrong")],
+)
+def test_a_solver_excuses_about_its_own_tolerance(x64, tolerance, factor, verdict):
+    report = jaxcheck.check(fixed_point(tolerance, factor), array(0.8, 0.3, dtype="float64"))
+    assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize(("leak", "verdict"), [(2.0**-14, "pass"), (0, "wrong")])
+@pytest.mark.parametrize("is_counted", [True, False])
+def test_a_loop_that_is_no_solver_excuses_nothing(is_counted, leak, verdict):
+    def shrink(x, n):
+        if is_counted:
+            return lax.fori_loop(0, n, lambda _, c: jnp.where(c > 0, c, c / 2), x)
+        return lax.while_loop(lambda c: c[1] < -1e-4, lambda c: c * array(1, 0.5), x)
+
+    op = with_rule(shrink, lambda g, x, n: (g * jnp.where(x > 0, 1, leak), None))
+    assert jaxcheck.check(op, array(0.7, -1.3), jnp.int32(14)).verdict == verdict
+
+
+@pytest.mark.parametrize("fault", [0, 1])
+def test_scores_that_a_mask_swallows_are_not_called_wrong(fault):
+    mask, off = jnp.finfo("float32").min * array([0, 0, 1], [1, 1, 1]), tap(lambda g: g + fault * g)
+    report = jaxcheck.check(lambda s: jax.nn.softmax(off(s) + mask), randn(2, 3))
+    assert not report.ok and (fault or report.verdict != "wrong")
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_noise_in_one_term_neither_accuses_nor_acquits_another(factor):
+    report = jaxcheck.check(scaled(lambda x: jnp.sin(jnp.exp(x)).sum(), factor), array(14, 60))
+    assert not report.ok and (factor != 1 or report.verdict != "wrong")

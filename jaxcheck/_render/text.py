@@ -61,7 +61,7 @@ def render_sweep(sweep: Sweep) -> str:
 
 def render_rules(reports: Mapping[str, Report]) -> str:
     """A row for each rule, with its worst input; then the reports of those that failed."""
-    if not reports:
+    if len(reports) == 0:
         return "No custom rule ran."
     rows: list[tuple[str, ...]] = [("rule", "verdict", "input", *COLUMNS[3:])]
     blocks = []

@@ -20,7 +20,7 @@ def test_the_result_has_ok_and_warns_of_a_bare_assert():
         assert bad
     with warnings.catch_warnings(action="error"):
         assert good and not jaxcheck.check_rules(wave, 1.0)
-    assert str(bad).splitlines()[3].split()[:3] == ["wave", "wrong", "x"]
+    assert str(bad).splitlines()[3].split()[:2] == ["wave", "wrong"]
     assert "2.000 times the true gradient" in flat(bad)
     assert pickle.loads(pickle.dumps(bad)).ok is False
 

@@ -68,15 +68,20 @@ def test_a_solver_excuses_about_its_own_tolerance(x64, tolerance, factor, verdic
 
 
 @pytest.mark.parametrize(("leak", "verdict"), [(2.0**-14, "pass"), (0, "wrong")])
-@pytest.mark.parametrize("is_counted", [True, False])
-def test_a_loop_that_is_no_solver_excuses_nothing(is_counted, leak, verdict):
+def test_a_counted_loop_is_no_solver(leak, verdict):
     def shrink(x, n):
-        if is_counted:
-            return lax.fori_loop(0, n, lambda _, c: jnp.where(c > 0, c, c / 2), x)
-        return lax.while_loop(lambda c: c[1] < -1e-4, lambda c: c * array(1, 0.5), x)
+        return lax.fori_loop(0, n, lambda _, c: jnp.where(c > 0, c, c / 2), x)
 
     op = with_rule(shrink, lambda g, x, n: (g * jnp.where(x > 0, 1, leak), None))
     assert jaxcheck.check(op, array(0.7, -1.3), jnp.int32(14)).verdict == verdict
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(1 / 8, "pass"), (1.00001 / 8, "wrong")])
+def test_a_loop_that_converges_to_nothing_excuses_nothing(slope, verdict):
+    op = with_rule(
+        lambda x: lax.while_loop(lambda y: y > 1, lambda y: y / 2, x), lambda g, x: g * slope
+    )
+    assert jaxcheck.check(op, 5.0).verdict == verdict
 
 
 @pytest.mark.parametrize("fault", [0, 1])

@@ -17,12 +17,13 @@ from jaxcheck._jaxpr.random_rounding import RandomRounding
 from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._jaxpr.tape import Cell, Tape
 from jaxcheck._jaxpr.widen import Widen
-from jaxcheck._numerics.budget import SINGLE_EPSILON
+from jaxcheck._numerics.budget import FULL_PRECISION
 from jaxcheck._report import Culprit, Verdict
 from jaxcheck._verify.noise import PHASES
 from jaxcheck._verify.run import Examination
 
 _SUMS = frozenset({"add", "add_any", "sub", "reduce_sum", "cumsum", "dot_general", "scatter-add"})
+_CASTS = frozenset({"convert_element_type", "reduce_precision"})
 # A step that multiplies the relative error by this much cancels; less, and it only accumulates.
 CANCELLATION = 8
 
@@ -30,20 +31,14 @@ CANCELLATION = 8
 def blame(examination: Examination) -> list[Culprit]:
     """Follow the worst element back, and name the operation that most amplifies its error."""
     finding = examination.with_verdict(Verdict.IMPRECISE)[0]
-    problem, leaf = finding.problem, finding.leaf
-    assert isinstance(problem.program, TracedProgram)
-    trace, dtype = problem.program.trace, problem.program.paths[leaf].native
-    unit = min(
-        structure.epsilon(problem.program.leaves[leaf].dtype),
-        structure.epsilon(problem.program.paths[leaf].forward),
-    )
-    unit = unit if dtype == FLOAT64 else max(unit, SINGLE_EPSILON)
-    inputs = problem.program.native_inputs(problem.points, problem.cotangent)
-    tape = Tape(trace.pullback, inputs, keep_rules=False)
+    problem, program, leaf = finding.problem, finding.problem.program, finding.leaf
+    assert isinstance(program, TracedProgram)
+    inputs = program.native_inputs(problem.points, problem.cotangent)
+    tape = Tape(program.trace.pullback, inputs, keep_rules=False)
     with jax.enable_x64(True):
         # float64 has nothing wider to be compared with, only itself rounded differently.
-        replay = RandomRounding(PHASES[0]) if dtype == FLOAT64 else Widen()
-        twin = tape.twin(inputs, replay)
+        is_wide = program.paths[leaf].native == FLOAT64
+        twin = tape.twin(inputs, RandomRounding(PHASES[0]) if is_wide else Widen())
 
         @functools.cache
         def errors(cell: Cell) -> NDArray[Any]:
@@ -51,40 +46,57 @@ def blame(examination: Examination) -> list[Culprit]:
 
         def relative(element: Element) -> float:
             size = max(abs(element.value), abs(np.asarray(twin(element.cell))[element.index]))
-            share = errors(element.cell)[element.index] / size if size else 0
-            return max(float(share), unit)
+            return float(errors(element.cell)[element.index] / size) if size else 0.0
 
-        path = [trail.worst_element(tape.outputs[len(trace.outputs) + leaf], errors)]
+        path = [trail.worst_element(tape.outputs[len(program.outputs) + leaf], errors)]
         while others := [x for x in trail.operands(path[-1], errors) if errors(x.cell)[x.index]]:
             assert path[-1].cell.step is not None
             is_sum = path[-1].cell.step.name in _SUMS
             path.append(
                 max(others, key=(lambda x: errors(x.cell)[x.index]) if is_sum else relative)
             )
-        shares = [*map(relative, path), unit]
+        shares = [*map(relative, path), 0.0]
 
-    # An operation in a loop is charged with all its iterations.
-    losses: dict[Any, list[tuple[float, Element]]] = collections.defaultdict(list)
-    for element, after, before in zip(path, shares, shares[1:], strict=False):
-        if element.cell.step is not None:
-            losses[element.cell.step.eqn].append((math.log(after / before), element))
-    if not losses:
+    if (element := _costliest(path, shares)) is None:
         return []
-    # A sum of cotangents has no line of its own, so it yields to an operation that does.
-    weights = {eqn: 0.5 if eqn.primitive.name == "add_any" else 1 for eqn in losses}
-    worst = losses[max(losses, key=lambda eqn: weights[eqn] * sum(loss for loss, _ in losses[eqn]))]
-    element = max(worst, key=lambda pair: pair[0])[1]
     assert element.cell.step is not None
-    operation = trail.Names(trace.function).of(element.cell.step)
+    operation = trail.Names(program.trace.function).of(element.cell.step)
     terms = [other.value for other in trail.operands(element, errors)]
     return [operation.culprit(f"precision is lost in {operation}. {_how(element, terms)}")]
+
+
+def _costliest(path: list[Element], shares: list[float]) -> Element | None:
+    """The element of the path whose operation does most harm, given their relative errors."""
+    # An operation in a loop is charged with all its iterations.
+    losses: dict[Any, list[tuple[float, int]]] = collections.defaultdict(list)
+    for n, element in enumerate(path):
+        if element.cell.step is not None:
+            # One rounding is no loss, unless it is more than a gradient can bear.
+            usual = min(structure.epsilon(element.cell.value.dtype), FULL_PRECISION.native)
+            loss = math.log(max(shares[n], usual) / max(shares[n + 1], usual))
+            losses[element.cell.step.eqn].append((loss, n))
+    if not losses:
+        return None
+    # A sum of cotangents has no line of its own, so it yields to an operation that does.
+    weights = {eqn: 0.5 if eqn.primitive.name == "add_any" else 1 for eqn in losses}
+    eqn = max(losses, key=lambda eqn: weights[eqn] * sum(loss for loss, _ in losses[eqn]))
+    worst = max(losses[eqn], key=lambda pair: pair[0])[1]
+    # Any other operation only magnifies an error, and the cast that made it is the thing to mend.
+    casts = (
+        element
+        for n, element in enumerate(path[worst:], worst)
+        if element.cell.step
+        and element.cell.step.name in _CASTS
+        and shares[n] > CANCELLATION * shares[n + 1]
+    )
+    return path[worst] if eqn.primitive.name in _SUMS else next(casts, path[worst])
 
 
 def _how(element: Element, terms: list[Any]) -> str:
     step, dtype = element.cell.step, element.cell.value.dtype
     assert step is not None
     listed = " and ".join(f"{term:.9g}" for term in terms)
-    if step.name in ("convert_element_type", "reduce_precision"):
+    if step.name in _CASTS:
         cast = f"A cast to {dtype}" if step.name == "convert_element_type" else step.name
         return f"{cast} there turns {listed} into {trail.number(element.value)}."
     if step.name in _SUMS and CANCELLATION * abs(element.value) < max(map(abs, terms), default=0):

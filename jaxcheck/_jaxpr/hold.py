@@ -116,8 +116,12 @@ class Hold(DeepReplay):
         # A mask of -inf does not move.
         moves = [jnp.where(jnp.isfinite(anchors[n]), moving[n] - anchors[n], 0) for n in floats]
         _, changes = jax.jvp(select, [untied[n] for n in floats], moves)
-        pairs = zip(anchored, changes, strict=True)
-        return [y + change if structure.is_inexact(y) else y for y, change in pairs]
+        # An overflow in the deciding run is an error to be seen, not a choice to follow.
+        triples = zip(anchored, changes, self._moving.primitive(eqn, moving), strict=True)
+        return [
+            jnp.where(jnp.isfinite(y), y + change, live) if structure.is_inexact(y) else y
+            for y, change, live in triples
+        ]
 
     def _untied(self, values: list[Value], floats: list[int]) -> list[Value]:
         """With `ties` at 1 or -1 the first operand always wins or loses; beyond, at random."""

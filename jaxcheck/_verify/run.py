@@ -23,7 +23,8 @@ from jaxcheck._verify.problem import Problem, variation
 LINEAR_RTOL = 1e-9
 # Two runs of one function agree to this share of its size, and to this many narrow roundings.
 VALUE_RTOL, VALUE_ROUNDINGS = 2e-6, 4
-# A moved point's loop may take this many times the rounds that the point's own needs, at least.
+# Limits on a loop's rounds are tried from the first of these up, by factors of the second. A moved
+# point gets the limit after the first one that the point itself stays within.
 FEWEST_ROUNDS, ROUNDS_GROWTH = 16, 8
 
 
@@ -99,7 +100,8 @@ def examine(problem: Problem) -> Examination:
     ]
     is_changed = np.zeros((len(problem.cotangent), len(problem)), bool)
     if (rows := np.flatnonzero(is_defined & ~is_erratic)).size:
-        part = _with_bounded_loops(problem.take(rows))
+        problem = problem.under(rounds=_rounds_allowed(problem.take(rows)))
+        part = problem.take(rows)
         progress.expect(sum(plan.evaluations(problem.program, problem.options)))
         findings = [
             findings[leaf].adopting(rows, _judge_leaf(part, leaf, notes)) for leaf in leaves
@@ -140,15 +142,17 @@ def is_linear(problem: Problem, leaf: int) -> Flags:
     return np.asarray((np.abs(again - gradient) <= allowed).all(-1))
 
 
-def _with_bounded_loops(problem: Problem) -> Problem:
+def _rounds_allowed(problem: Problem) -> int:
     """After a long step a loop may never end, so allow it little more than the points need."""
     rounds = FEWEST_ROUNDS
     while problem.program.has_loops and rounds * ROUNDS_GROWTH < MOST_ITERATIONS:
-        cut, whole = (differences.plain_outputs(x) for x in (problem.under(rounds=rounds), problem))
+        is_enough = not differ(
+            problem, differences.plain_outputs(problem.under(rounds=rounds))
+        ).any()
         rounds *= ROUNDS_GROWTH
-        if all(np.array_equal(y, z, equal_nan=True) for y, z in zip(cut, whole, strict=True)):
-            return problem.under(rounds=rounds)
-    return problem
+        if is_enough:
+            return rounds
+    return MOST_ITERATIONS
 
 
 def _native_outputs(problem: Problem, notes: list[str]) -> Arrays:

@@ -200,7 +200,7 @@ def test_logging_is_not_repeated_for_each_perturbation():
         return jnp.sin(x)
 
     assert jaxcheck.check(f, randn(30)).verdict == "pass"
-    assert sorted(seen) == [1, 2]
+    assert sorted(seen) == [1, 1, 2, 2]  # The native gradient runs with two cotangents.
 
 
 @sound_and_faulty

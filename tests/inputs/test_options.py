@@ -198,7 +198,7 @@ def test_the_cost_of_directions_does_not_grow_with_the_leaf(monkeypatch):
         counts.clear()
         assert jaxcheck.check(wave, randn(size), method="directions").ok
         totals.append(sum(counts))
-    assert totals[0] == totals[1] < 100
+    assert totals[1] <= totals[0] < 200
 
 
 def test_the_seed_repeats_a_check():

@@ -112,7 +112,7 @@ def _notes(lossy: Iterable[Equation]) -> list[str]:
     found = []
     for eqn in lossy:
         what = f"{structure.operation_name(eqn)} at {source.user_place(eqn)}"
-        if (dtype := paths.rounding_of(eqn)) != FLOAT64:
+        if (dtype := structure.rounding_of(eqn)) != FLOAT64:
             found.append(f"{what} cannot be widened, so steps and error bars are those of {dtype}.")
         if eqn.primitive.name in structure.CALLBACKS:
             found.append(f"{what} runs on the host, for one perturbation at a time.")

@@ -5,6 +5,7 @@ evaluated. Every integer and boolean comes from the first half. Under `vmap` tha
 batched, so it costs one run.
 """
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -29,11 +30,21 @@ STAIRCASES = frozenset({"ceil", "floor", "round", "sign"})
 _SELECTED_BY_SECOND = frozenset({"select_and_gather_add", "select_and_scatter_add"})
 # Ties are broken by a nudge far below any narrow dtype's rounding, or by this much at zero.
 _NUDGE, _NUDGE_AT_ZERO = 1e-12, 1e-200
+# Two pieces meet at a tie if their values are within this many roundings of what was compared.
+_MEETING = 4
 
 
 class Pair(NamedTuple):
     anchor: Value
     moving: Value
+
+
+class _Tied(NamedTuple):
+    """A mask with its ties broken, the mask that the run had, and the rounding of its operands."""
+
+    broken: Value
+    actual: Value
+    rounding: Value
 
 
 def is_branch(eqn: Equation) -> bool:
@@ -57,6 +68,7 @@ class Hold(DeepReplay):
     ) -> None:
         self._moving, self._anchor, self._frozen = moving, Widen(enabled=not natively), frozen
         self._natively, self._count = natively, 0
+        self._tied: dict[int, _Tied] = {}
 
     def __call__(
         self, jaxpr: Jaxpr, anchors: Sequence[Value], inputs: Sequence[Value]
@@ -80,6 +92,26 @@ class Hold(DeepReplay):
         return _paired(*map(super().bounded, _halves(inputs)))
 
     def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        """A tie may be broken either way at a corner. At a jump, the run's own choice stands."""
+        name, outputs = eqn.primitive.name, self._held(eqn, inputs)
+        if self._natively and structure.is_float_ordering(eqn):
+            anchors = _halves(inputs)[0]
+            rounding = _MEETING * structure.epsilon(eqn.invars[0].aval.dtype) * abs(anchors[0])
+            self._tied[id(outputs[0])] = _Tied(*outputs, *structure.bind(eqn, anchors), rounding)
+        masks = [self._tied[id(x)] for x in inputs if id(x) in self._tied]
+        if not masks or name not in ("convert_element_type", "mul", "select_n"):
+            return outputs
+        (actual,) = self._held(
+            eqn, [masks[0].actual if x is masks[0].broken else x for x in inputs]
+        )
+        if name == "convert_element_type":
+            self._tied[id(outputs[0])] = _Tied(outputs[0], actual, masks[0].rounding)
+        elif isinstance(actual, Pair):
+            meets = abs(outputs[0].anchor - actual.anchor) <= masks[0].rounding
+            return [jax.tree.map(functools.partial(jnp.where, meets), outputs[0], actual)]
+        return outputs
+
+    def _held(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         name, (anchors, moving) = eqn.primitive.name, _halves(inputs)
         floats = [n for n, x in enumerate(inputs) if isinstance(x, Pair)]
         is_real = bool(floats) and all(anchors[n].dtype.kind != "c" for n in floats)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxcheck._jaxpr import axes, literals, source, structure
 from jaxcheck._jaxpr.analysis import Dependence, FloatDependence, union
 from jaxcheck._jaxpr.hold import is_branch
-from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, coarsest, epsilon
+from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, coarsest, epsilon, rounding_of
 
 
 class Solver(enum.IntEnum):
@@ -120,11 +120,6 @@ def leaf_paths(
             facts[kind].append(value)
         paths.append(_path(var.aval.dtype, moved, facts, is_widened=narrow[1] is not None))
     return paths
-
-
-def rounding_of(eqn: Equation) -> np.dtype[Any]:
-    avals = (atom.aval for atom in (*eqn.invars, *eqn.outvars))
-    return coarsest(aval.dtype for aval in avals if structure.is_inexact(aval))
 
 
 def lossy(narrow: Iterable[Equation], dependence: Dependence) -> list[Equation]:

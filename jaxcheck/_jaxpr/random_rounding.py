@@ -14,7 +14,9 @@ from jaxcheck._numerics.budget import limits
 
 # Operations whose result may dwarf, and so absorb, a small change of an input.
 _ABSORBING = frozenset({"add", "exp", "cos", "cosh", "dot_general", "reduce_sum"})
-_CANCELLING = frozenset({"add", "add_any", "sub", "one_minus_square"})
+_CANCELLING = frozenset({"add", "add_any", "sub", "one_minus_square", "reduce_sum"})
+# XLA's tanh is a ratio of polynomials, which stays this many roundings short of 1.
+TANH_ROUNDINGS = 4
 
 
 class RandomRounding(Widen):
@@ -43,8 +45,9 @@ class RandomRounding(Widen):
         if name == "igammac":  # For small inputs XLA takes it as 1 - igamma.
             return [y + 1 - self._shaken([jnp.ones_like(y)], outputs)[0] for y in outputs]
         if id(eqn) in self.narrow and name != "bitcast_convert_type":
-            avals = [var.aval for var in eqn.outvars]
-            return self._shaken(outputs, avals, is_opaque=structure.is_opaque(eqn))
+            return self._shaken(outputs, [var.aval for var in eqn.outvars], _roundings(eqn))
+        if name == "tanh":
+            return self._shaken(outputs, outputs, TANH_ROUNDINGS)
         return self._shaken(outputs, outputs) if name in _ABSORBING else outputs
 
     def _narrowly(
@@ -54,17 +57,19 @@ class RandomRounding(Widen):
             inputs = self._shaken(inputs, [atom.aval for atom in eqn.invars])
         return super()._narrowly(eqn, inputs, apply)
 
-    def _shaken(
-        self, values: list[Value], types: Sequence[Any], *, is_opaque: bool = False
-    ) -> list[Value]:
-        shaken = []
-        for value, typed in zip(values, types, strict=True):
-            if structure.is_inexact(value):
-                self._count += 1
-                unit = structure.epsilon(typed.dtype)
-                unit *= limits(unit).opaque if is_opaque else 1
-                value = value * (
-                    1 + unit * jnp.sin(self._phase * angles(self._count, np.shape(value)))
-                )
-            shaken.append(value)
-        return shaken
+    def _shaken(self, values: list[Value], types: Sequence[Any], roundings: int = 1) -> list[Value]:
+        def shake(value: Value, typed: Any) -> Value:
+            self._count += 1
+            pattern = jnp.sin(self._phase * angles(self._count, np.shape(value)))
+            return value * (1 + roundings * structure.epsilon(typed.dtype) * pattern)
+
+        pairs = zip(values, types, strict=True)
+        return [shake(x, typed) if structure.is_inexact(x) else x for x, typed in pairs]
+
+
+def _roundings(eqn: Equation) -> int:
+    return (
+        limits(structure.epsilon(structure.rounding_of(eqn))).opaque
+        if structure.is_opaque(eqn)
+        else 1
+    )

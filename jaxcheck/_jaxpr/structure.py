@@ -101,6 +101,11 @@ def coarsest(dtypes: Iterable[Any]) -> np.dtype[Any]:
     return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
+def rounding_of(eqn: Equation) -> np.dtype[Any]:
+    """The coarsest dtype among the equation's inputs and outputs."""
+    return coarsest(x.aval.dtype for x in (*eqn.invars, *eqn.outvars) if is_inexact(x.aval))
+
+
 def wide_dtype(dtype: Any) -> Any:
     if jnp.issubdtype(dtype, jnp.complexfloating):
         return np.dtype(np.complex128)

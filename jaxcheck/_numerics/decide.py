@@ -92,7 +92,8 @@ def decide(analytic: Floats, slopes: Slopes, budget: ErrorBudget, standard: Stan
     gaps = np.abs(analytic - slopes.value) - budget.differences - budget.function_noise
     gaps = np.maximum(gaps - budget.kink - budget.tolerance, 0)
     by_noise = peak(np.maximum(gaps - budget.model_error, 0))
-    allowed = np.where(scale > 0, standard.limit * scale, CLEAR * peak(errors))
+    for_zero = np.maximum(CLEAR * peak(errors), standard.limit * standard.negligible)
+    allowed = np.where(scale > 0, standard.limit * scale, for_zero)
     is_accepted = agrees & (~is_blunt | is_null)
     cases = {
         Rank.WRONG: faults(analytic, slopes, budget).any(-1),

@@ -28,8 +28,6 @@ QUIET, FAINT = 1e-3, 1e-10
 CROSSED_KINKS = 100
 # A gradient that is off by the same factor in every direction, to this share, needs no bisection.
 UNIFORM = 1e-2
-# A fault on held branches must be this many times the distance of the native gradient from them.
-ON_THE_PIECE = 2
 # An element that one step found right, but knows to few digits, counts as off by this at most.
 FEW_DIGITS = 1e-6
 
@@ -219,9 +217,6 @@ def _on_own_branches(problem: Problem, finding: Finding) -> Finding:
     # Two programs may round differently, and the differences must follow the gradient's own run.
     pairs = [(differences.plain_outputs(own)[n], own.wide.outputs[n]) for n in path.outputs]
     is_wrong = (other.ranks == Rank.WRONG) & _are_equal(pairs)
-    # Where rounding spoils the native run by as much, it is on no piece of the function at all.
-    errors = own.native.gradients[leaf] - own.wide.gradients[leaf]
-    is_wrong &= ON_THE_PIECE * peak(errors * reach(own.points.values[leaf])) < other.outcome.gap
     if is_wrong.any():
         # Holding also flattens a bisection or a table, but then on any branches.
         control = problem.take(rows[is_wrong]).under(branches=Branches.WIDE)

@@ -15,7 +15,7 @@ from jaxcheck._jaxpr import literals
 from jaxcheck._jaxpr.paths import Solver
 from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._numerics.arrays import Flags, Floats, peak
-from jaxcheck._numerics.budget import FULL_PRECISION, limits
+from jaxcheck._numerics.budget import FULL_PRECISION, SINGLE_EPSILON, limits
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._verify import differences, noise
 from jaxcheck._verify.directions import Directions
@@ -84,6 +84,9 @@ def measured(problem: Problem, directions: Directions, lengths: Floats) -> Float
         # Values that rounding made equal are a kink of the user's run, where either slope is right.
         for ties in np.outer([1, *noise.PHASES[:3]], [1, -1]).flat:
             error += change_of_gap(problem.variant.having(ties=ties), is_in_function=True)
+        # So are pieces that lie within float32's rounding of the inputs, which no code can part.
+        live, nudge = problem.under(branches=Branches.LIVE), FULL_PRECISION.inputs * SINGLE_EPSILON
+        error += directions.bound(noise.roughness(live, leaf, nudge))
     return noise.NOISE_MARGIN * error
 
 

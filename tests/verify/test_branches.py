@@ -100,3 +100,28 @@ def test_a_long_step_does_not_run_a_loop_for_long():
     op = with_rule(lambda x: root(x - 0.9), lambda g, x: g / (2 * root(x - 0.9)))
     assert jaxcheck.check(op, np.float32(1.0)).verdict == "pass"
     assert len(rounds) < 50_000
+
+
+@pytest.mark.parametrize(("again_in", "verdict"), [("bfloat16", "pass"), ("float32", "wrong")])
+@pytest.mark.parametrize("masked", [lambda on, z: jnp.where(on, z, 0), lambda on, z: on * z])
+def test_a_tie_at_a_jump_excuses_no_other_choice(masked, again_in, verdict):
+    gate = with_rule(
+        lambda z: masked(z.astype("bfloat16") > 1, z), lambda g, z: g * (z.astype(again_in) > 1)
+    )
+    assert jaxcheck.check(gate, array(1.002, 2.0, 0.5)).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "ok"), [(1.0, True), (1.01, False)])
+def test_pieces_within_a_rounding_of_the_input_are_no_other_branch(factor, ok):
+    def project(x):
+        sums, counts = jnp.cumsum(jnp.sort(x)[::-1]), jnp.arange(1, x.size + 1)
+        kept = jnp.count_nonzero(1 / counts + (jnp.sort(x)[::-1] - sums / counts) > 0)
+        return jax.nn.relu(1 / kept + (x - sums[kept - 1] / kept))
+
+    def backward(g, x):
+        support = project(x) > 0
+        return factor * support * (g - g @ support / support.sum())
+
+    # Floats are 8 apart here, and the simplex is 1 wide.
+    report = jaxcheck.check(with_rule(project, backward), jnp.full(3, 1e8))
+    assert (report.verdict != "wrong") == ok, report

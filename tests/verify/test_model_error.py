@@ -95,3 +95,9 @@ def test_scores_that_a_mask_swallows_are_not_called_wrong(fault):
 def test_noise_in_one_term_neither_accuses_nor_acquits_another(factor):
     report = jaxcheck.check(scaled(lambda x: jnp.sin(jnp.exp(x)).sum(), factor), array(14, 60))
     assert not report.ok and (factor != 1 or report.verdict != "wrong")
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0.0, "pass"), (1e-12, "wrong")])
+def test_saturated_terms_that_cancel_in_a_sum_keep_their_own_rounding(offset, verdict):
+    op = with_rule(jnp.tanh, lambda g, x: g * (1 - jnp.tanh(x) ** 2) + g * offset)
+    assert jaxcheck.check(lambda x: op(x).sum(), array(18.0, -19.0)).verdict == verdict

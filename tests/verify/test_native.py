@@ -105,3 +105,10 @@ def test_compare_holds_a_kernel_to_the_rounding_of_its_reference():
     assert jaxcheck.compare(total("bfloat16"), total("bfloat16"), TABLE).ok
     assert jaxcheck.compare(total("float32"), total("bfloat16"), TABLE).ok
     assert jaxcheck.compare(total("bfloat16"), total("float32"), TABLE, native_rtol=0.3).ok
+
+
+def test_an_overflow_in_the_native_run_is_not_taken_for_a_branch():
+    x = jnp.asarray([3e19, -1e19, 2e19])
+    assert (
+        jaxcheck.check(lambda x: x / jnp.sqrt(jnp.maximum(x @ x, 1e-6)), x).verdict == "imprecise"
+    )

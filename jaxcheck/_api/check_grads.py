@@ -32,7 +32,7 @@ def check_grads(
         atol: A number, or a dict from dtype to number. It applies to each element, and does not
             grow with the size of an array. By default none is needed.
         rtol: The same, relative to the true slope.
-        eps: Accepted and not used: a step tuned for float32 would only blunt the differences.
+        eps: Accepted and not used: a step tuned for float32 would only spoil the differences.
 
     Raises:
         GradientError: An `AssertionError`, if a derivative cannot be trusted.
@@ -42,14 +42,8 @@ def check_grads(
         raise UsageError("args must be a tuple of the arguments of f: check_grads(f, (x,), 1).")
     Options(step=eps)
     dtypes = {leaf.dtype for leaf in Arguments(f, args).leaves}
-    assert_grads(
-        f,
-        *args,
-        order=order,
-        modes=modes,
-        atol=_for_dtypes(atol, dtypes),
-        rtol=_for_dtypes(rtol, dtypes),
-    )
+    atol, rtol = _for_dtypes(atol, dtypes), _for_dtypes(rtol, dtypes)
+    assert_grads(f, *args, order=order, modes=modes, atol=atol, rtol=rtol)
 
 
 def _for_dtypes(tolerance: Tolerance, dtypes: set[np.dtype[Any]]) -> float | None:

@@ -8,7 +8,7 @@ from jaxcheck._errors import UsageError
 from jaxcheck._evaluate.program import Program
 from jaxcheck._evaluate.session import Session, environment
 from jaxcheck._harness import entry_point
-from jaxcheck._inputs.options import OptionKeywords, parse_options
+from jaxcheck._inputs.options import ONE_DERIVATIVE, OptionKeywords, parse_options
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._report import Report
 from jaxcheck._verify import cotangents
@@ -37,21 +37,21 @@ def compare(
     Returns:
         A `Report` with a leaf for each input, and after those, one for each output.
     """
-    parsed = parse_options(options, "compare", without=("grad", "modes", "order", "points"))
+    parsed = parse_options(options, "compare", without=ONE_DERIVATIVE)
     with environment(parsed):
         ours, theirs = Session(f, parsed), Session(reference, parsed)
         theirs.arguments(args)  # Refuses a reference that is not a function.
         arguments = ours.arguments(args)
 
-        def with_programs(first: Program, second: Program) -> Report:
-            _require_same_outputs(first.outputs, second.outputs)
-            problem = cotangents.problem_for(first, arguments.point(), parsed)
-            return compared(problem, Problem(second, problem.points, problem.cotangent, parsed))
+        def with_ours(first: Program) -> Report:
+            def with_theirs(second: Program) -> Report:
+                _require_same_outputs(first.outputs, second.outputs)
+                problem = cotangents.problem_for(first, arguments.point(), parsed)
+                return compared(problem, Problem(second, problem.points, problem.cotangent, parsed))
 
-        return ours.use(
-            arguments,
-            lambda first: theirs.use(arguments, lambda second: with_programs(first, second)),
-        )
+            return theirs.use(arguments, with_theirs)
+
+        return ours.use(arguments, with_ours)
 
 
 def _require_same_outputs(ours: list[Leaf], theirs: list[Leaf]) -> None:

@@ -1,6 +1,7 @@
 """The entry points `check_jacobian` and `check_hessian`: every entry, one row at a time."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Unpack
 
@@ -88,16 +89,13 @@ def check_hessian(
     """
     parsed = parse_options(options, "check_hessian", without=_UNUSED)
     with environment(parsed):
-        plain = Session(
-            f, parsed, Reverse() if hessian is None and parsed.grad is None else Absent()
-        )
+        is_autodiff = hessian is None and parsed.grad is None
+        plain = Session(f, parsed, Reverse() if is_autodiff else Absent())
         arguments = plain.arguments(args)
         size = sum(leaf.coordinates for leaf in arguments.leaves)
         _require_small("Hessian", size, size)
         plain.use(arguments, _require_real_scalar)
-        gradient, first = _gradient(
-            f, args, arguments, plain, parsed, may_estimate=hessian is not None
-        )
+        gradient, first = _gradient(f, arguments, plain, may_estimate=hessian is not None)
         if first is not None and not first.ok:
             note = "The gradient itself is at fault, so the Hessian was not checked."
             report = summary.report(first, diagnose(first))
@@ -107,9 +105,8 @@ def check_hessian(
         if isinstance(theirs := derivative, Given):
 
             def by_row(*args: Any, **kwargs: Any) -> Any:
-                return theirs.split(
-                    theirs.evaluate(arguments, *arguments.take(args, kwargs)), arguments, 0
-                )
+                result = theirs.evaluate(arguments, *arguments.take(args, kwargs))
+                return theirs.split(result, arguments, 0)
 
             derivative = Given(by_row, "hessian")
         parsed = dataclasses.replace(parsed, has_aux=False)
@@ -128,15 +125,10 @@ def _given(derivative: Callable[..., Any] | None, option: str) -> Derivative:
 
 
 def _gradient(
-    f: Callable[..., Any],
-    args: Sequence[Any],
-    arguments: Arguments,
-    plain: Session,
-    options: Options,
-    *,
-    may_estimate: bool,
+    f: Callable[..., Any], arguments: Arguments, plain: Session, *, may_estimate: bool
 ) -> tuple[Callable[..., list[Any]], Examination | None]:
     """The gradient, as a list over the checked leaves, and its own check if it needs one."""
+    options = plain.options
     call = FlatCall(f, arguments, has_aux=options.has_aux)
     if options.grad is not None:
         given = Given(options.grad, "grad")
@@ -152,10 +144,8 @@ def _gradient(
         return list(jax.grad(lambda checked: call(checked, fixed)[0].sum())(checked))
 
     def by_differences(*args: Any, **kwargs: Any) -> list[Any]:
-        moved = arguments.like(f, args, kwargs)
-        value = numerical_grad.estimate(
-            plain, moved, dataclasses.replace(options, cotangent="ones")
-        ).value
+        summed = dataclasses.replace(options, cotangent="ones")
+        value = numerical_grad.estimate(plain, arguments.like(f, args, kwargs), summed).value
         return [item.value for item in trees.flatten(value).items]
 
     if not may_estimate:
@@ -176,9 +166,8 @@ def _require_small(what: str, rows: int, columns: int) -> None:
 
 
 def _require_real_scalar(program: Program) -> None:
-    if sum(y.coordinates for y in program.outputs) != 1 or any(
-        x.is_complex for x in program.leaves
-    ):
+    is_scalar = sum(y.coordinates for y in program.outputs) == 1
+    if not is_scalar or any(x.is_complex for x in program.leaves):
         raise UsageError(
             "check_hessian needs one real scalar output and real inputs. "
             "For other functions use check(f, *args, order=2)."
@@ -206,11 +195,8 @@ def _check_rows(
             leaves += [_as_row(leaf, name, index) for leaf in report.leaves]
             notes += report.notes
             rows += [examination] if what == "Hessian" else []
-        changes: dict[str, Any] = {
-            "culprits": tuple(dict.fromkeys(culprits)),
-            "notes": tuple(dict.fromkeys(notes)),
-        }
-        return dataclasses.replace(report, leaves=tuple(leaves), **changes), rows
+        causes, said = tuple(dict.fromkeys(culprits)), tuple(dict.fromkeys(notes))
+        return Report(tuple(leaves), causes, said, report.reference, report.seed), rows
 
     return session.use(arguments, check)
 
@@ -220,17 +206,12 @@ def _components(
 ) -> Iterator[tuple[str, tuple[int, ...], list[Any]]]:
     """The name, the index and the cotangent of each real output component."""
     for n, output in enumerate(outputs):
-        for index in np.ndindex(output.shape):
-            for suffix, weight in (
-                ((".real", 1), (".imag", -1j)) if output.is_complex else (("", 1),)
-            ):
-                cotangent = [y.unflatten(np.zeros(y.coordinates)) for y in outputs]
-                cotangent[n][index] = weight
-                yield (
-                    f"{names[n] if names else output.name}{text.subscript(index)}{suffix}",
-                    index,
-                    cotangent,
-                )
+        name = names[n] if names else output.name
+        parts = {".real": 1, ".imag": -1j} if output.is_complex else {"": 1}
+        for index, suffix in itertools.product(np.ndindex(output.shape), parts):
+            cotangent = [y.unflatten(np.zeros(y.coordinates)) for y in outputs]
+            cotangent[n][index] = parts[suffix]
+            yield f"{name}{text.subscript(index)}{suffix}", index, cotangent
 
 
 def _as_row(leaf: LeafReport, output: str, index: tuple[int, ...]) -> LeafReport:

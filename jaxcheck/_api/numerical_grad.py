@@ -13,9 +13,9 @@ from jaxcheck._evaluate.derivative import Absent
 from jaxcheck._evaluate.program import Program
 from jaxcheck._evaluate.session import Session, environment
 from jaxcheck._inputs.arguments import Arguments
-from jaxcheck._inputs.options import OptionKeywords, Options, parse_options
+from jaxcheck._inputs.options import ONE_DERIVATIVE, OptionKeywords, Options, parse_options
 from jaxcheck._jaxpr.structure import FLOAT64
-from jaxcheck._numerics.arrays import Floats
+from jaxcheck._numerics.arrays import Floats, unbounded
 from jaxcheck._report import Estimate
 from jaxcheck._verify import cotangents, differences, plan
 from jaxcheck._verify.directions import coordinates
@@ -27,6 +27,7 @@ WANTED_ERROR = 1e-9
 # steps from 9% to 0.2% of their size.
 MANY_COORDINATES, USUAL_PART = 32, slice(6, 13)
 SHAPES_KEPT = 16
+_UNUSED = (*ONE_DERIVATIVE, "method", "rtol", "atol", "native_rtol", "stop_gradient")
 
 # Like `jax.jit`, keep compiled code for as long as the function lives. It is traced on every
 # call, so that a change in its closure is seen.
@@ -52,18 +53,7 @@ def numerical_grad(
         >>> print(f"{slope:.10f}")
         -3.0000000000
     """
-    unused = (
-        "grad",
-        "method",
-        "modes",
-        "order",
-        "points",
-        "rtol",
-        "atol",
-        "native_rtol",
-        "stop_gradient",
-    )
-    parsed = parse_options({"cotangent": "ones"} | dict(options), "numerical_grad", without=unused)
+    parsed = parse_options({"cotangent": "ones"} | dict(options), "numerical_grad", _UNUSED)
     with environment(parsed):
         session = Session(f, parsed, Absent(), shared=_programs_of(f, parsed))
         return estimate(session, session.arguments(args), parsed)
@@ -81,10 +71,12 @@ def estimate(session: Session, arguments: Arguments, options: Options) -> Estima
 
     values: list[Any] = [None] * len(arguments.tree.items)
     errors = values.copy()
-    measured = session.use(arguments, measure)
-    for position, leaf, (value, error) in zip(
-        arguments.checked, arguments.leaves, measured, strict=True
-    ):
+    positions, leaves, measured = (
+        arguments.checked,
+        arguments.leaves,
+        session.use(arguments, measure),
+    )
+    for position, leaf, (value, error) in zip(positions, leaves, measured, strict=True):
         values[position] = leaf.unflatten_gradient(value)
         errors[position] = np.asarray(error.reshape(*leaf.shape, -1).sum(-1))
     return Estimate(*(tuple(arguments.tree.rebuild(items)[:-1]) for items in (values, errors)))
@@ -102,13 +94,13 @@ def _measure(problem: Problem, leaf: int) -> tuple[Floats, Floats]:
         sizes = np.maximum(sizes, np.median(sizes)) if part == USUAL_PART else sizes
         if not (rows := rows[~(error <= WANTED_ERROR * sizes)[rows]]).size:
             break
-    return value, np.where(np.isnan(error), np.inf, error)
+    return value, unbounded(error)
 
 
-def _programs_of(f: Callable[..., Any], options: Options) -> dict[str, Any] | None:
+def _programs_of(f: Callable[..., Any], options: Options) -> dict[Any, Any] | None:
     with contextlib.suppress(TypeError):  # Not every callable can be hashed and weakly held.
         key = options.widen, options.device, options.max_memory
-        programs: dict[str, Any] = _compiled.setdefault(f, {}).setdefault(key, {})
+        programs: dict[Any, Any] = _compiled.setdefault(f, {}).setdefault(key, {})
         if len(programs) >= SHAPES_KEPT:
             programs.clear()
         return programs

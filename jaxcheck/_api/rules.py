@@ -10,7 +10,7 @@ from jaxcheck._evaluate.session import Session, environment
 from jaxcheck._explain import summary
 from jaxcheck._explain.culprits import diagnose, rules
 from jaxcheck._harness import entry_point
-from jaxcheck._inputs.options import OptionKeywords, parse_options
+from jaxcheck._inputs.options import ONE_DERIVATIVE, OptionKeywords, parse_options
 from jaxcheck._report import Report, RuleReports, rank
 
 
@@ -30,7 +30,7 @@ def check_rules(
     Raises:
         UsageError: If `f` cannot be traced, since its rules cannot then be found.
     """
-    parsed = parse_options(options, "check_rules", without=("grad", "modes", "order", "points"))
+    parsed = parse_options(options, "check_rules", without=ONE_DERIVATIVE)
     with environment(parsed):
         session = Session(f, parsed)
         arguments = session.arguments(args)
@@ -69,13 +69,10 @@ def _check_alone(checker: rules.RuleChecker, call: rules.RuleCall) -> Report | N
     try:
         result = checker.check(call)
     except Exception as error:
-        reason = one_line(error)
-        return Report(
-            (), notes=(f"jaxcheck could not check the rule of {call.name} alone ({reason}).",)
-        )
+        note = f"jaxcheck could not check the rule of {call.name} alone ({one_line(error)})."
+        return Report((), notes=(note,))
     if result is None:
         return None
-    culprits = (
-        [rules.culprit(call, result)] if rules.is_faulty(result) else diagnose.diagnose(result)
-    )
-    return summary.report(result, culprits)
+    if rules.is_faulty(result):
+        return summary.report(result, [rules.culprit(call, result)])
+    return summary.report(result, diagnose.diagnose(result))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import importlib.metadata
 import json
 import os
@@ -23,19 +24,6 @@ if TYPE_CHECKING:
     from jaxcheck._sweep_report import Sweep
 
 OK, FAILED, BAD_CALL, INTERRUPTED = 0, 1, 2, 130
-OPTIONS = (
-    "wrt",
-    "has_aux",
-    "method",
-    "modes",
-    "order",
-    "points",
-    "stop_gradient",
-    "rtol",
-    "atol",
-    "native_rtol",
-    "seed",
-)
 
 _EPILOG = """\
 example, for `jaxcheck model.py:case`:
@@ -116,12 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--rtol", type=float, metavar="X", help="relative tolerance (default: automatic)")
     add("--atol", type=float, metavar="X", help="absolute tolerance (default: automatic)")
-    add(
-        "--native-rtol",
-        type=float,
-        metavar="X",
-        help="limit on the native error (default: automatic)",
-    )
+    add("--native-rtol", type=float, metavar="X", help="native error allowed (default: automatic)")
     add("--seed", type=int, metavar="N", help="seeds every random choice (default: 0)")
 
     add = parser.add_argument_group("output").add_argument
@@ -157,7 +140,8 @@ def _parse(argv: Sequence[str] | None, flags: argparse.Namespace) -> None:
 
 def _options(flags: argparse.Namespace) -> dict[str, Any]:
     """Only those that were given, so that each default has one home."""
-    return {name: value for name in OPTIONS if (value := getattr(flags, name)) is not None}
+    given = {name: value for name, value in vars(flags).items() if value is not None}
+    return {x.name: given[x.name] for x in dataclasses.fields(jaxcheck.Options) if x.name in given}
 
 
 def _run(flags: argparse.Namespace, *, owns_process: bool) -> int:

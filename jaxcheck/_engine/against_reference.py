@@ -54,10 +54,8 @@ def compared(ours: Problem, theirs: Problem) -> Report:
             for culprit in diagnose(other)
         ]
         notes += own.notes + other.notes
-    reference, seed = "against the reference", ours.options.seed
-    return Report(
-        (*inputs, *outputs), tuple(culprits), tuple(dict.fromkeys(notes)), reference, seed
-    )
+    leaves, distinct = (*inputs, *outputs), tuple(dict.fromkeys(notes))
+    return Report(leaves, tuple(culprits), distinct, "against the reference", ours.options.seed)
 
 
 def _allowed(ours: Problem, expected: Any, share: float, terms: PerPoint) -> Floats:
@@ -79,25 +77,20 @@ def _rounding(paths: Iterable[LeafPath]) -> float:
 def _output(ours: Problem, theirs: Problem, n: int) -> LeafReport:
     output = ours.program.outputs[n]
     output = dataclasses.replace(output, path=f"output{output.path}")
-    natives, expected = (
-        first([ours.native.outputs[n], theirs.native.outputs[n]]),
-        theirs.wide.outputs[n][0],
-    )
+    natives = first([ours.native.outputs[n], theirs.native.outputs[n]])
+    expected = theirs.wide.outputs[n][0]
     paths = (path for side in (ours, theirs) for path in side.program.paths if n in path.outputs)
     allowed = _allowed(ours, expected, _rounding(paths), variation(theirs, frozenset({n})))
     if not np.isfinite(natives).all():
-        side = "the reference" if np.isfinite(natives[0]).all() else "f"
-        return summary.of_values(
-            output, natives[0], natives[1], allowed, f"of {side} is not finite."
-        )
+        words = f"of {'the reference' if np.isfinite(natives[0]).all() else 'f'} is not finite."
+        return summary.of_values(output, natives[0], natives[1], allowed, words)
     words = "has another value in f than in the reference."
     leaf = summary.of_values(output, ours.wide.outputs[n][0], expected, allowed, words)
     if not leaf.ok:
         return leaf
     words = "has another value in f, without autodiff, than in the reference."
-    return summary.of_values(
-        output, differences.plain_outputs(ours)[n][0], expected, allowed, words
-    )
+    plain = differences.plain_outputs(ours)[n][0]
+    return summary.of_values(output, plain, expected, allowed, words)
 
 
 def _gradient(ours: Problem, theirs: Problem, n: int, checks: Checks) -> LeafReport:
@@ -115,26 +108,21 @@ def _gradient(ours: Problem, theirs: Problem, n: int, checks: Checks) -> LeafRep
 def _are_equal(ours: Problem, theirs: Problem, n: int, *, roughly: bool = False) -> bool:
     """Whether the wide gradients agree in every element; or `roughly`, but for their own noise."""
     analytic, slopes = ours.wide.gradients[n], Slopes.of(theirs.wide.gradients[n], 0.0)
-    nothing = np.zeros_like(analytic)
+    nothing, sides = np.zeros_like(analytic), (ours, theirs)
+    share = _rounding(side.program.paths[n] for side in sides) if roughly else 0.0
     budget = ErrorBudget(
         differences=nothing,
         function_noise=nothing + CANCELLED * _terms(theirs, n),
-        gradient_noise=noise.of_gradient(ours, n) + noise.of_gradient(theirs, n)
-        if roughly
-        else nothing,
-        model_error=roughly
-        * _rounding(x.program.paths[n] for x in (ours, theirs))
-        * np.abs(slopes.value),
+        gradient_noise=sum((noise.of_gradient(side, n) for side in sides if roughly), nothing),
+        model_error=share * np.abs(slopes.value),
         kink=nothing,
         tolerance=refine.tolerance(ours, coordinates(ours, n), slopes.value),
         unresolved=nothing,
         is_measured=nothing == 0,
     )
     is_finite = all_finite([ours.native.gradients[n], theirs.native.gradients[n], slopes.value])
-    decision = decide(
-        analytic, slopes, budget, Standard(limit=native.limit(ours, n), negligible=np.inf)
-    )
-    return bool(is_finite[0] and is_ok(decision.ranks[0]))
+    standard = Standard(limit=native.limit(ours, n), negligible=np.inf)
+    return bool(is_finite[0] and is_ok(decide(analytic, slopes, budget, standard).ranks[0]))
 
 
 def _terms(problem: Problem, n: int) -> PerPoint:
@@ -161,10 +149,9 @@ def _refereed(
         return _ruled(report, report.verdict, f"in {side} {_words(finding)}")
     # A surrogate gradient is off on both sides, and on purpose.
     if report.ok and (all(is_off) or not any(is_off)):
-        is_unsure = own.verdict == Verdict.INCONCLUSIVE and not _are_equal(
-            ours, theirs, n, roughly=True
-        )
-        return _ruled(report, own.verdict, _words(own)) if is_unsure else report
+        if own.verdict != Verdict.INCONCLUSIVE or _are_equal(ours, theirs, n, roughly=True):
+            return report
+        return _ruled(report, own.verdict, _words(own))
     if all(is_off):
         ruling = "Finite differences say that both are off."
     elif any(is_off):
@@ -178,16 +165,11 @@ def _refereed(
         return _ruled(report, Verdict.PASS, "")
     else:
         ruling = "Each gradient is right for its own function, so the functions differ."
-    return _ruled(
-        _described(report, own if is_off[0] else other, ours, theirs),
-        Verdict.WRONG,
-        ruling,
-        append=True,
-    )
+    report = _described(report, own if is_off[0] else other, ours, theirs)
+    return _ruled(report, Verdict.WRONG, f"{report.explanation} {ruling}")
 
 
-def _ruled(report: LeafReport, verdict: Verdict, words: str, *, append: bool = False) -> LeafReport:
-    words = f"{report.explanation} {words}" if append else words
+def _ruled(report: LeafReport, verdict: Verdict, words: str) -> LeafReport:
     return dataclasses.replace(report, verdict=verdict, explanation=words)
 
 
@@ -207,9 +189,7 @@ def _described(report: LeafReport, off: Finding, ours: Problem, theirs: Problem)
         allowed = _allowed(ours, expected, 0, np.zeros(1))
     inputs, wrong = leaf.unflatten(ours.points.values[n][0]), np.abs(actual - expected) > allowed
     words = patterns.describe(actual, expected, allowed, wrong, inputs, "the reference's gradient")
-    return dataclasses.replace(
-        report, explanation=words + _through(ours, theirs, n, largest(allowed))
-    )
+    return _ruled(report, report.verdict, words + _through(ours, theirs, n, largest(allowed)))
 
 
 def _through(ours: Problem, theirs: Problem, leaf: int, allowed: float) -> str:
@@ -220,9 +200,8 @@ def _through(ours: Problem, theirs: Problem, leaf: int, allowed: float) -> str:
         actual, expected = (side.weighted(alone).wide.gradients[leaf] for side in (ours, theirs))
         if largest(actual - expected) > allowed:
             names.append(output.name)
-    return (
-        f" They differ only through {' and '.join(names)}." if 0 < len(names) < len(outputs) else ""
-    )
+    is_partial = 0 < len(names) < len(outputs)
+    return f" They differ only through {' and '.join(names)}." if is_partial else ""
 
 
 def _agree_nearby(ours: Problem, theirs: Problem, leaf: int) -> bool:
@@ -243,9 +222,8 @@ def _with_rounding(report: LeafReport, ours: Problem, theirs: Problem, n: int) -
         alike = theirs if weighted is ours else cotangents.positive(theirs) or theirs
         plain = native.share_of(*native.rounding_errors(theirs, alike, n, frozenset(), always))[0]
         share = float(native.share_of(errors, sizes)[0])
-        report = dataclasses.replace(
-            report, native_error=float(np.fmax(report.native_error, share))
-        )
+        worst = float(np.fmax(report.native_error, share))
+        report = dataclasses.replace(report, native_error=worst)
         limit = max(REFERENCE_MULTIPLE * plain, free, ours.options.rtol or 0)
         is_worse = ours.options.native_rtol is None and share > limit
         is_worse &= bool(np.abs(errors).max() > (ours.options.atol or 0))

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxcheck._errors import UsageError
 from jaxcheck._evaluate.derivative import Forward, Function, Given, Reverse
-from jaxcheck._evaluate.program import Program, first
+from jaxcheck._evaluate.program import Program
 from jaxcheck._evaluate.session import Session
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain import summary
@@ -69,11 +69,10 @@ class Compositions:
 
     def programs(self, arguments: Arguments) -> Iterator[tuple[Composition, TracedProgram | str]]:
         """Each composition, shortest first, and its program for these leaves or why it has none."""
-        for order in range(1, self._options.order + 1):
-            for composition in itertools.product(self._options.modes, repeat=order):
-                session, derived, directions = self._derive(composition, arguments)
-                too_large = "Forward mode needs directions in a large leaf"
-                yield composition, too_large if directions else session.traced(derived)
+        for composition in self._every_composition():
+            session, derived, directions = self._derive(composition, arguments)
+            too_large = "Forward mode needs directions in a large leaf"
+            yield composition, too_large if directions else session.traced(derived)
 
     def options_for(self, composition: Composition) -> Options:
         if composition == ("rev",):
@@ -107,12 +106,12 @@ class Compositions:
 
     def raises(self, arguments: Arguments) -> bool:
         """Whether the user's own function, or its derivative, raises at this point."""
+        derived = (self._derive(x, arguments) for x in self._every_composition())
+        return any(session.raises(call) for session, call, _ in derived)
+
+    def _every_composition(self) -> Iterator[Composition]:
         for order in range(1, self._options.order + 1):
-            for composition in itertools.product(self._options.modes, repeat=order):
-                session, derived, _ = self._derive(composition, arguments)
-                if session.raises(derived):
-                    return True
-        return False
+            yield from itertools.product(self._options.modes, repeat=order)
 
     def _derive(
         self, composition: Composition, arguments: Arguments
@@ -120,26 +119,21 @@ class Compositions:
         """The derived function, its arguments, and the leaves that it moves along directions."""
         if composition == ("rev",):
             return self.session, arguments, []
-        point, leaves = arguments.point(), arguments.leaves
-        checked = [
-            jnp.asarray(x) if type(x) in (float, complex) else x
-            for x in arguments.originals(arguments.checked)
-        ]
+        point, leaves, given = arguments.point(), arguments.leaves, arguments.arrays[0]
+        checked = [jnp.asarray(x) if type(x) in (float, complex) else x for x in given]
         rng = np.random.default_rng([self._options.seed, Purpose.DIRECTION])
         directions = {
-            n: np.stack(
-                [leaf.cast(typical(x) * random_weights(rng, x.size)) for _ in range(DIRECTIONS)]
-            )
-            for n, (leaf, x) in enumerate(zip(leaves, first(point.values), strict=True))
+            n: leaf.cast(typical(x) * random_weights(rng, (DIRECTIONS, x.size)))
+            for n, (leaf, x) in enumerate(zip(leaves, point.values, strict=True))
             if composition[-1] == "fwd" and self._is_large(leaf)
         }
         moving = [
             np.zeros(DIRECTIONS, float_info(leaves[n].dtype).dtype) if n in directions else x
             for n, x in enumerate(checked)
         ]
-        lines = {n: (checked[n], directions[n]) for n in directions}
+        spans = {n: (checked[n], directions[n]) for n in directions}
         session = self._session_for(composition, arguments)
-        derived = session.arguments((moving, lines, point.fixed))
+        derived = session.arguments((moving, spans, point.fixed))
         derived.leaves = [
             dataclasses.replace(new, path=leaf.path, name=leaf.name)
             for new, leaf in zip(derived.leaves, leaves, strict=True)
@@ -183,10 +177,9 @@ def prepare(
         )
     given, options = Given(options.grad, "grad"), dataclasses.replace(options, cotangent="ones")
     arguments = Session(f, options, given).arguments(args)
-    if options.wrt is None and len(args) > 1:
-        originals = arguments.originals(arguments.checked), arguments.originals(arguments.fixed)
-        if type(given.evaluate(arguments, *originals)) is not tuple:
-            options = dataclasses.replace(options, wrt=0)  # Like jax.grad, it covers the first.
+    is_open = options.wrt is None and len(args) > 1
+    if is_open and type(given.evaluate(arguments, *arguments.arrays)) is not tuple:
+        options = dataclasses.replace(options, wrt=0)  # Like jax.grad, it covers the first.
     session = Session(f, options, given, points=points)
     return Compositions(f, session, options), session.arguments(args)
 
@@ -196,17 +189,16 @@ def _derived(
     inner: Composition,
     seed: int,
     moving: list[Value],
-    lines: dict[int, Any],
+    spans: dict[int, Any],
     fixed: Sequence[Value],
 ) -> Any:
     """The function, differentiated along fixed random vectors in each of the `inner` modes."""
     function: Function = lambda *checked: call(checked, fixed)  # noqa: E731
     for level, mode in enumerate(inner):
-        function = functools.partial(
-            _differentiate, function, mode, [seed, Purpose.COTANGENT, level]
-        )
+        key = [seed, Purpose.COTANGENT, level]
+        function = functools.partial(_differentiate, function, mode, key)
     checked = [
-        lines[n][0] + jnp.tensordot(x, lines[n][1], 1) if n in lines else x
+        spans[n][0] + jnp.tensordot(x, spans[n][1], 1) if n in spans else x
         for n, x in enumerate(moving)
     ]
     if not inner:  # With its own structure, which the user's cotangent has too.
@@ -229,15 +221,8 @@ def _differentiate(function: Function, mode: str, seed: list[int], *checked: Val
 
 
 def _along_directions(found: LeafReport, leaf: Leaf) -> LeafReport:
-    return dataclasses.replace(
-        found,
-        shape=leaf.shape,
-        dtype=str(leaf.dtype),
-        method="directions",
-        worst=(),
-        analytic=None,
-        numeric=None,
-    )
+    own: dict[str, Any] = {"shape": leaf.shape, "dtype": str(leaf.dtype), "method": "directions"}
+    return dataclasses.replace(found, **own, worst=(), analytic=None, numeric=None)
 
 
 def _merge(reports: dict[Composition, Report]) -> Report:
@@ -247,16 +232,10 @@ def _merge(reports: dict[Composition, Report]) -> Report:
         for leaf in report.leaves:
             known = leaves.get(leaf.name + leaf.path)
             if known is None or rank(leaf.verdict) < rank(known.verdict):
-                where = f" Found in {_words(composition)}." if leaf.explanation else ""
-                leaves[leaf.name + leaf.path] = dataclasses.replace(
-                    leaf, explanation=leaf.explanation + where
-                )
-    failed = [_words(key) for key, report in reports.items() if not report.ok]
-    notes = [
-        f"Failed in {'; '.join(failed)}."
-        if failed
-        else f"Checked {'; '.join(map(_words, reports))}."
-    ]
+                words = leaf.explanation and f"{leaf.explanation} Found in {_words(composition)}."
+                leaves[leaf.name + leaf.path] = dataclasses.replace(leaf, explanation=words)
+    failed = [key for key, report in reports.items() if not report.ok]
+    notes = [f"{'Failed in' if failed else 'Checked'} {'; '.join(map(_words, failed or reports))}."]
     notes += [note for report in reports.values() for note in report.notes]
     culprits = (culprit for report in reports.values() for culprit in report.culprits)
     return dataclasses.replace(

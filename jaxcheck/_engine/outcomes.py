@@ -1,18 +1,17 @@
 """What a sweep keeps of each point."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
-from jaxcheck._numerics.arrays import Flags, Floats, Indices
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, Table
 from jaxcheck._numerics.decide import Rank
 from jaxcheck._verify import native
 from jaxcheck._verify.run import Examination
 
 
 @dataclasses.dataclass
-class Outcomes:
+class Outcomes(Table):
     """Each array has a row for each point.
 
     Attributes:
@@ -49,11 +48,10 @@ class Outcomes:
         """Each leaf's gravest result, with that of one more derivative at the same points."""
         findings, overflows = examination.findings, self.overflows.copy()
         for finding in findings:
-            rows = np.flatnonzero((finding.ranks == Rank.NONFINITE) & examination.is_defined)
-            if rows.size:
-                overflows[rows, finding.leaf] |= native.overflows(
-                    examination.problem.take(rows), finding.leaf
-                )
+            is_bad = (finding.ranks == Rank.NONFINITE) & examination.is_defined
+            if (rows := np.flatnonzero(is_bad)).size:
+                part = examination.problem.take(rows)
+                overflows[rows, finding.leaf] |= native.overflows(part, finding.leaf)
         is_unusual = (examination.ranks == Rank.IMPRECISE).any(1) | examination.is_erratic
         return Outcomes(
             np.minimum(self.ranks, examination.ranks),
@@ -64,10 +62,3 @@ class Outcomes:
             self.is_unusual | is_unusual | examination.is_changed.any(0),
             np.ones_like(self.is_settled),
         )
-
-    def __getitem__(self, rows: Any) -> "Outcomes":
-        return Outcomes(*(getattr(self, field.name)[rows] for field in dataclasses.fields(self)))
-
-    def __setitem__(self, rows: Any, other: "Outcomes") -> None:
-        for field in dataclasses.fields(self):
-            getattr(self, field.name)[rows] = getattr(other, field.name)

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcheck._hunt.shrink import LONGEST_LITERAL
 from jaxcheck._inputs import trees
 from jaxcheck._inputs.batch import Calls
 from jaxcheck._inputs.options import Options
 
+LONGEST_LITERAL = 64
 _UNPRINTABLE = "<a large array>"
 _HUNT_ONLY = "points", "device", "max_memory", "progress"
 
@@ -43,7 +43,7 @@ def _name_of(f: Callable[..., Any]) -> str:
 def arguments(calls: Calls, row: int) -> str:
     """An assignment to `args`."""
     example = calls.example
-    given, _ = example.build(example.originals(example.checked), example.originals(example.fixed))
+    given, _ = example.build(*example.arrays)
     names = (name + "_" * keyword.iskeyword(name) for name in example.names)
     sources = list(map(_changed, calls.call(row)[0], given, names))
     if len(line := f"args = ({', '.join(sources)}{',' * (len(sources) == 1)})") <= 96:

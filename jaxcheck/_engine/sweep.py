@@ -77,9 +77,8 @@ class Sweeper:
                 report = self._alone(calls, row, self._compositions.check)
             if isinstance(report, Report):
                 return report
-            return Report(
-                (), notes=(f"At this point f raised {one_line(report)}",), seed=self._options.seed
-            )
+            note = f"At this point f raised {one_line(report)}"
+            return Report((), notes=(note,), seed=self._options.seed)
 
         verdicts, args = tuple(VERDICTS[n] for n in ranks.tolist()), tuple(calls.call(worst)[0])
         return Sweep(verdicts, errors, args, tuple(self.notes), self._options.seed, worst, explain)
@@ -105,11 +104,8 @@ class Sweeper:
                 self._notes.append(f"At some points f raised {one_line(found)}")
             self._raised.append(found)
             found = Outcomes.unsettled(1, len(calls.example.leaves))
-            found.ranks[:], found.is_defined[:], found.is_settled[:] = (
-                Rank.INCONCLUSIVE,
-                False,
-                True,
-            )
+            found.ranks[:] = Rank.INCONCLUSIVE
+            found.is_defined[:], found.is_settled[:] = False, True
         outcomes[[row]] = found
 
     def _alone(
@@ -128,23 +124,18 @@ class Sweeper:
 
     def _vmapped(self, calls: Calls) -> dict[Composition, VmappedProgram] | None:
         """A program for each derivative under test, or None if points must go one at a time."""
-        programs = {}
+        programs, options = {}, self._options
         for composition, single in self._compositions.programs(calls.example):
             if isinstance(single, str):
                 reason = single
             elif single.trace.holds_fixed and any(calls.points.mapped):
                 reason = "f can be traced only for fixed values of an array that is swept"
-            elif (
-                single.is_large
-                or plan.seconds_per_point(single, self._options) > LONG_POINT_SECONDS
-            ):
+            elif single.is_large or plan.seconds_per_point(single, options) > LONG_POINT_SECONDS:
                 reason = "Each point fills the device by itself"
             else:
                 known = self._programs.get(composition)
                 if known is None or known.single is not single:
-                    known = VmappedProgram(
-                        single, plan.batch_size(single, self._options, len(calls))
-                    )
+                    known = VmappedProgram(single, plan.batch_size(single, options, len(calls)))
                 programs[composition] = self._programs[composition] = known
                 continue
             self._notes.append(f"{reason}, so the points were checked in turn.")

@@ -92,11 +92,8 @@ class Batches:
                 saved = seconds * (self.seconds - INCREMENTAL_SHARE * cost.seconds)
                 savings[n] = saved - COMPILE_SECONDS - COMPILE_SECONDS_PER_EQUATION * cost.equations
         best = sorted((n for n in savings if savings[n] > 0), key=lambda n: -savings[n])
-        return (
-            best[:MOST_INCREMENTAL_LEAVES]
-            if best and incremental.is_patchable(self.function)
-            else []
-        )
+        is_possible = best and incremental.applies_to(self.function)
+        return best[:MOST_INCREMENTAL_LEAVES] if is_possible else []
 
     def kernel(self, leaf: int | None, evaluations: Sequence[int]) -> Kernel:
         """The kernel of one leaf, or for None the one that serves all."""
@@ -175,7 +172,7 @@ class BatchedProbe:
         is_first = np.diff(starts, prepend=-1) != 0
         if 2 * is_first.sum() >= len(steps):
             return self._run(leaf, leaf, None, moves[1:])
-        # A patch may round otherwise than the values that it replaces. One central difference
+        # An incremental run may round otherwise than the whole one. One central difference
         # cancels that, but a sequence would take it for a jump, so a step of 0 measures it.
         still = starts[is_first], stops[is_first], np.zeros(is_first.sum())
         joined = [np.concatenate(pair) for pair in zip(moves[1:], still, strict=True)]

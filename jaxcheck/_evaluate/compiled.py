@@ -31,9 +31,8 @@ class Compiled:
     def __init__(self, trace: Trace, options: Options, points: int = 1) -> None:
         self.trace, self.replays = trace, Replays(trace, widen=options.widen)
         self._max_memory, self._points = options.max_memory, points
-        self._cost_of = functools.cache(
-            functools.partial(analysis.cost, trace.function, trace.dependence)
-        )
+        cost = functools.partial(analysis.cost, trace.function, trace.dependence)
+        self._cost_of = functools.cache(cost)
         weighing = SECONDS_PER_OUTPUT * sum(y.coordinates for y in trace.outputs)
         self.seconds = self._cost_of(-1).seconds + weighing
         self._batches: dict[Variant, Batches] = {}

@@ -1,9 +1,10 @@
 """The derivatives that can be put to the test: JAX's two modes, the user's own, or none."""
 
 import abc
+import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,15 @@ Function = Callable[..., list[Value]]
 # Exact in every dtype, and not 1, so that a rule that is not linear in its tangent shows.
 TANGENT = -0.5
 TANGENTS_PER_BATCH = 64
+
+
+class Evaluation(NamedTuple):
+    """`function(*checked)` gives the outputs of `call`, with the other arrays at `fixed`."""
+
+    function: Function
+    call: FlatCall
+    checked: list[Value]
+    fixed: list[Value]
 
 
 class Derivative(abc.ABC):
@@ -45,58 +55,32 @@ class Derivative(abc.ABC):
             ) from error
 
     @abc.abstractmethod
-    def pull_back(
-        self,
-        function: Function,
-        call: FlatCall,
-        checked: list[Value],
-        fixed: list[Value],
-        cotangent: list[Value],
-    ) -> list[Value]:
-        """The outputs of `function(*checked)`, and then a gradient for each checked array."""
+    def pull_back(self, at: Evaluation, cotangent: list[Value]) -> list[Value]:
+        """The outputs, and then a gradient for each checked array."""
 
 
 class Reverse(Derivative):
-    def pull_back(
-        self,
-        function: Function,
-        call: FlatCall,
-        checked: list[Value],
-        fixed: list[Value],
-        cotangent: list[Value],
-    ) -> list[Value]:
-        outputs, pull_back = jax.vjp(function, *checked)
+    def pull_back(self, at: Evaluation, cotangent: list[Value]) -> list[Value]:
+        outputs, pull_back = jax.vjp(at.function, *at.checked)
         return [*outputs, *pull_back(cotangent)]
 
 
 class Forward(Derivative):
     """One JVP for each coordinate, so that nothing is transposed."""
 
-    def pull_back(
-        self,
-        function: Function,
-        call: FlatCall,
-        checked: list[Value],
-        fixed: list[Value],
-        cotangent: list[Value],
-    ) -> list[Value]:
-        checked = list(map(jnp.asarray, checked))
+    def pull_back(self, at: Evaluation, cotangent: list[Value]) -> list[Value]:
+        function, checked = at.function, list(map(jnp.asarray, at.checked))
         outputs = jax.jvp(function, checked, list(map(jnp.zeros_like, checked)))[0]
-        gradients = []
+        slopes, gradients = functools.partial(self._slopes, function, checked, cotangent), []
         for n, x in enumerate(checked):
-            gradient = self._slopes(function, checked, n, cotangent, TANGENT)
+            gradient = slopes(n, TANGENT)
             if jnp.iscomplexobj(x):
-                gradient -= 1j * self._slopes(function, checked, n, cotangent, 1j * TANGENT)
+                gradient -= 1j * slopes(n, 1j * TANGENT)
             gradients.append((gradient / TANGENT).reshape(x.shape).astype(x.dtype))
         return [*outputs, *gradients]
 
     def _slopes(
-        self,
-        function: Function,
-        checked: list[Value],
-        n: int,
-        cotangent: list[Value],
-        unit: complex,
+        self, function: Function, checked: list[Any], cotangent: list[Any], n: int, unit: complex
     ) -> Value:
         x = checked[n]
 
@@ -118,15 +102,8 @@ class Absent(Derivative):
 
     is_autodiff = False
 
-    def pull_back(
-        self,
-        function: Function,
-        call: FlatCall,
-        checked: list[Value],
-        fixed: list[Value],
-        cotangent: list[Value],
-    ) -> list[Value]:
-        return [*function(*checked), *(_arrays(x).zeros_like(x) for x in checked)]
+    def pull_back(self, at: Evaluation, cotangent: list[Value]) -> list[Value]:
+        return [*at.function(*at.checked), *(_arrays(x).zeros_like(x) for x in at.checked)]
 
 
 class Given(Derivative):
@@ -142,14 +119,8 @@ class Given(Derivative):
         self._derivative = derivative
         self._option = option
 
-    def pull_back(
-        self,
-        function: Function,
-        call: FlatCall,
-        checked: list[Value],
-        fixed: list[Value],
-        cotangent: list[Value],
-    ) -> list[Value]:
+    def pull_back(self, at: Evaluation, cotangent: list[Value]) -> list[Value]:
+        function, call, checked, fixed = at
         result = self.evaluate(call.arguments, checked, fixed)
         arrays, leaves = _arrays(*checked), call.arguments.leaves
         parts: list[tuple[Any, tuple[int, ...], Value]]
@@ -189,9 +160,7 @@ class Given(Derivative):
         """The part of a result that belongs to each checked leaf. `axis` output axes come first."""
         paths = [arguments.tree.items[n].path for n in arguments.checked]
         positions = sorted({path[0].idx for path in paths})
-        is_sequence = (
-            all(isinstance(key, tree_util.SequenceKey) for key in paths[0][1:2]) and paths[0][1:]
-        )
+        is_sequence = len(paths[0]) > 1 and isinstance(paths[0][1], tree_util.SequenceKey)
         if len(positions) == 1 and (type(result) is not tuple or is_sequence):
             by_position = {positions[0]: result}
         elif isinstance(result, tuple | list) and len(result) in (len(positions), arguments.count):

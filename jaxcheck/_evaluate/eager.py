@@ -3,26 +3,16 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcheck._evaluate import devices, progress
-from jaxcheck._evaluate.derivative import Derivative
-from jaxcheck._evaluate.program import (
-    Moves,
-    Probe,
-    Program,
-    Pullback,
-    Variant,
-    as_wide,
-    first,
-    weighted_sizes,
-    weighted_sums,
-)
+from jaxcheck._evaluate import devices, program, progress
+from jaxcheck._evaluate.derivative import Derivative, Evaluation
+from jaxcheck._evaluate.program import Moves, Probe, Program, Pullback, Variant, as_wide, first
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.trees import Leaf
@@ -102,7 +92,7 @@ class EagerProgram(Program):
     def probe(
         self, points: Points, cotangent: Arrays, variant: Variant, evaluations: Sequence[int]
     ) -> Probe:
-        return EagerProbe(self.evaluate, points, cotangent)
+        return EagerProbe(self, points, cotangent)
 
     def evaluate(self, point: Points) -> Arrays:
         with self._setting():
@@ -120,13 +110,14 @@ class EagerProgram(Program):
 
         pairs = zip(cotangent, self.outputs, strict=True)
         weights = [arrays.asarray(c if self._is_wide else c.astype(y.dtype)) for c, y in pairs]
-        results = self.derivative.pull_back(function, self._call, checked, fixed, weights)
+        at = Evaluation(function, self._call, checked, fixed)
+        results = self.derivative.pull_back(at, weights)
         return results[: len(weights)], results[len(weights) :]
 
     def _inputs(self, point: Points) -> tuple[list[Any], list[Any]]:
         """Fresh copies, since the function may donate its arguments or write into them."""
         arguments = self._call.arguments
-        originals = arguments.originals(arguments.checked)
+        originals = arguments.arrays[0]
         checked = [
             self._like(original, leaf.unflatten(x) if self._is_wide else leaf.cast(x))
             for original, leaf, x in zip(originals, self.leaves, first(point.values), strict=True)
@@ -154,13 +145,9 @@ class EagerProgram(Program):
 class EagerProbe:
     """A `Probe` that calls a function in a loop."""
 
-    def __init__(
-        self, evaluate: Callable[[Points], Arrays], point: Points, cotangent: Arrays
-    ) -> None:
-        self._evaluate = evaluate
-        self._point = point
-        self._cotangent = cotangent
-        self.bases = evaluate(point)
+    def __init__(self, eager: EagerProgram, point: Points, cotangent: Arrays) -> None:
+        self._evaluate, self._point, self._cotangent = eager.evaluate, point, cotangent
+        self.bases = eager.evaluate(point)
 
     def changes(
         self, leaf: int, direction: Floats | None, moves: Moves, *, plainly: bool = False
@@ -170,9 +157,8 @@ class EagerProbe:
         values = list(self._point.values)
         for n, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
             values[leaf] = self._point.values[leaf].copy()
-            values[leaf][0, start:stop] += step * (
-                1 if direction is None else direction[start:stop]
-            )
+            speeds = 1 if direction is None else direction[start:stop]
+            values[leaf][0, start:stop] += step * speeds
             progress.advance(1)
             try:
                 outputs = self._evaluate(self._point.at(values))
@@ -181,6 +167,6 @@ class EagerProbe:
             if [y.shape for y in outputs] == [y.shape for y in self.bases]:
                 gaps = [y - base for y, base in zip(outputs, self.bases, strict=True)]
                 moved = [base * (gap != 0) for base, gap in zip(self.bases, gaps, strict=True)]
-                changes[n] = weighted_sums(self._cotangent, gaps).sum()
-                sizes[n] = weighted_sizes(self._cotangent, moved).sum()
+                changes[n] = program.weighted_sums(self._cotangent, gaps).sum()
+                sizes[n] = program.weighted_sizes(self._cotangent, moved).sum()
         return changes, sizes

@@ -27,6 +27,7 @@ from jaxcheck._numerics.arrays import Arrays, Floats
 
 Chunk = tuple[Value, Value, Value]  # Starts, stops and steps, on the host or traced.
 Results = tuple[Value, Value, list[Value]]
+Runner = Callable[[Chunk], Results]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,9 +77,7 @@ class Kernel(abc.ABC):
     blocks: int = 1
 
     @abc.abstractmethod
-    def along(
-        self, inputs: Inputs, leaf: int, direction: Floats | None
-    ) -> Callable[[Chunk], Results]:
+    def along(self, inputs: Inputs, leaf: int, direction: Floats | None) -> Runner:
         """A function that makes one chunk of moves in a leaf."""
 
     @abc.abstractmethod
@@ -102,9 +101,7 @@ class Kernel(abc.ABC):
 class Joined(Kernel):
     """Batches all the leaves as one vector, so that one compilation serves every move."""
 
-    def along(
-        self, inputs: Inputs, leaf: int, direction: Floats | None
-    ) -> Callable[[Chunk], Results]:
+    def along(self, inputs: Inputs, leaf: int, direction: Floats | None) -> Runner:
         offset = sum(x.size for x in inputs.values[:leaf])
         speeds = np.ones(inputs.joined.size)
         if direction is not None:
@@ -127,14 +124,12 @@ class Joined(Kernel):
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Incremental(Kernel):
-    """Chunk single coordinates of one leaf, and computes only what each can reach."""
+    """Moves single coordinates of one leaf, and computes only what each can reach."""
 
     leaf: int
     all_values: Callable[..., list[Value]]
 
-    def along(
-        self, inputs: Inputs, leaf: int, direction: Floats | None
-    ) -> Callable[[Chunk], Results]:
+    def along(self, inputs: Inputs, leaf: int, direction: Floats | None) -> Runner:
         held, cotangent = inputs.constants
         if not inputs.intermediates:
             inputs.intermediates.extend(self.all_values(held, inputs.separate))
@@ -152,11 +147,7 @@ class Incremental(Kernel):
             change = incremental.element(inputs[position], start, step)
             outputs = incremental.rerun(self.function, inputs, intermediates, position, change)
             return [
-                (
-                    cut(w, y.index),
-                    y.part,
-                    cut(y.base, y.index) if y.index else None,
-                )
+                (cut(w, y.index), y.part, cut(y.base, y.index) if y.index else None)
                 for w, y in zip(cotangent, outputs, strict=True)
             ]
 
@@ -200,9 +191,7 @@ class Single(Kernel):
         each = self.spread.each(move)
         self._move = guarded(jax.jit(lambda _, *a: each(*a), donate_argnums=0, keep_unused=True))
 
-    def along(
-        self, inputs: Inputs, leaf: int, direction: Floats | None
-    ) -> Callable[[Chunk], Results]:
+    def along(self, inputs: Inputs, leaf: int, direction: Floats | None) -> Runner:
         origins, bases = inputs.repeated, inputs.outputs
         if not bases:
             zeros = [self.spread.repeated(np.zeros_like(weights)) for weights in inputs.cotangent]

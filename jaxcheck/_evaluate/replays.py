@@ -33,8 +33,7 @@ class Replays:
         self._narrow: dict[int, Equation] = {}
         self.function(Variant())
         in_function, self._narrow = list(self._narrow.values()), {}
-        eqns = structure.walk(trace.pullback)
-        avals = (var.aval for eqn in eqns for var in (*eqn.invars, *eqn.outvars))
+        avals = (aval for eqn in structure.walk(trace.pullback) for aval in structure.avals(eqn))
         has_narrow = any(map(literals.is_narrow, [*trace.avals, *avals]))
         # A float64 gradient is its own wide form.
         self.is_wide_native = not (widen and has_narrow)
@@ -97,8 +96,7 @@ class Replays:
         return Hold(self._disturb(vector), natively=natively, frozen=variant.frozen)
 
     def _widened_pullback(self) -> Jaxpr:
-        pullback = self.trace.pullback
-        avals = [var.aval for var in structure.opened(pullback).invars]
+        pullback, avals = self.trace.pullback, self.trace.pullback.in_avals
         return self._traced(lambda vector, *xs: self._disturb(vector).run(pullback, xs), avals)
 
     def _traced(self, replay: Replayed, avals: Sequence[Any]) -> Jaxpr:
@@ -114,6 +112,6 @@ def _notes(lossy: Iterable[Equation]) -> list[str]:
         what = f"{structure.operation_name(eqn)} at {source.user_place(eqn)}"
         if (dtype := structure.rounding_of(eqn)) != FLOAT64:
             found.append(f"{what} cannot be widened, so steps and error bars are those of {dtype}.")
-        if eqn.primitive.name in structure.CALLBACKS:
+        if structure.operation_name(eqn) in structure.CALLBACKS:
             found.append(f"{what} runs on the host, for one perturbation at a time.")
     return list(dict.fromkeys(found))

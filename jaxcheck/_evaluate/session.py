@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -29,17 +29,17 @@ Result = TypeVar("Result")
 @contextlib.contextmanager
 def environment(options: Options) -> Iterator[None]:
     """Settings for one check. All are local to the thread, and end with the check."""
-    with contextlib.ExitStack() as stack:
-        # Long steps leave the function's domain as a matter of course.
-        stack.enter_context(np.errstate(all="ignore"))
-        stack.enter_context(jax.debug_nans(False))
-        stack.enter_context(jax.debug_infs(False))
-        stack.enter_context(jax.disable_jit(False))
-        stack.enter_context(jax.transfer_guard("allow"))
-        stack.enter_context(jax.numpy_rank_promotion("allow"))
-        stack.enter_context(jax.numpy_dtype_promotion("standard"))
-        stack.enter_context(devices.placing(find_devices(options.device)))
-        stack.enter_context(progress.showing(options.progress))
+    with (
+        np.errstate(all="ignore"),  # Long steps leave the function's domain as a matter of course.
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.disable_jit(False),
+        jax.transfer_guard("allow"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        devices.placing(find_devices(options.device)),
+        progress.showing(options.progress),
+    ):
         yield
 
 
@@ -59,7 +59,7 @@ class Session:
         options: Options,
         derivative: Derivative | None = None,
         *,
-        shared: dict[str, Compiled] | None = None,
+        shared: dict[Hashable, Compiled] | None = None,
         freezable: Collection[Place] | None = None,
         points: int = 1,
     ) -> None:
@@ -74,18 +74,15 @@ class Session:
         self._traced: list[tuple[Arguments, TracedProgram | str]] = []
 
     def arguments(self, args: Sequence[Any]) -> Arguments:
-        build = functools.partial(
-            Arguments, self._f, args, wrt=self.options.wrt, kwargs=self.options.kwargs
-        )
+        wrt, kwargs = self.options.wrt, self.options.kwargs
+        build = functools.partial(Arguments, self._f, args, wrt=wrt, kwargs=kwargs)
         arguments = build()
-        checked = arguments.originals(arguments.checked)
+        checked, fixed = arguments.arrays
         if self._derivative.is_autodiff or any(isinstance(x, jax.Array) for x in checked):
             return arguments
         # NumPy code works in float64 whatever JAX's setting, and shows itself by its result.
         try:
-            items = self._call(arguments).items(
-                copied(checked), copied(arguments.originals(arguments.fixed))
-            )
+            items = self._call(arguments).items(copied(checked), copied(fixed))
         except AttributeError:  # It may use `x.at`; any other error will come again.
             return arguments
         return build(canonical=any(isinstance(item.value, jax.Array) for item in items))
@@ -129,11 +126,11 @@ class Session:
         # A boolean mask or a shape among the fixed arrays can be traced only as a constant.
         for hold_fixed in (False, True)[: 1 + bool(arguments.fixed)]:
             try:
-                trace = tracing.trace(
-                    self._call(arguments), self._derivative, hold_fixed=hold_fixed
-                )
+                trace = tracing.trace(self._call(arguments), self._derivative, hold_fixed)
             except UsageError:
                 raise
+            except ReplayError as error:
+                return f"jaxcheck could not differentiate its replay of f ({error})"
             except Exception as error:
                 reason = f"f cannot be traced ({type(error).__name__})"
                 continue
@@ -144,13 +141,11 @@ class Session:
         return reason
 
     def _program(self, trace: tracing.Trace) -> TracedProgram:
-        text = None if self._shared is None else trace.text()
-        if self._shared is None or text is None:
+        compiled: Compiled | None
+        if self._shared is None:
             compiled = Compiled(trace, self.options, self._points)
-        elif (known := self._shared.get(text)) is not None:
-            compiled = known
-        else:
-            compiled = self._shared[text] = Compiled(trace, self.options)
+        elif (compiled := self._shared.get(key := trace.key())) is None:
+            compiled = self._shared[key] = Compiled(trace, self.options)
         # A hand-written derivative owes nothing to stop_gradient.
         freezable = self._freezable if self._derivative.is_autodiff else ()
         return TracedProgram(compiled, trace.closure, freezable)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -41,11 +41,8 @@ class TracedProgram(Program):
         self.compiled, self.trace, self.closure = compiled, compiled.trace, closure
         trace, replays = self.trace, compiled.replays
         self.derivative, self.leaves, self.outputs = trace.derivative, trace.leaves, trace.outputs
-        self.paths, self.constants, self.seconds = (
-            replays.paths,
-            replays.constants,
-            compiled.seconds,
-        )
+        self.paths, self.constants = replays.paths, replays.constants
+        self.seconds = compiled.seconds
         if not trace.derivative.is_autodiff:
             self.paths = [dataclasses.replace(path, has_rule=True) for path in self.paths]
         self.is_large = compiled.batches(Variant()).is_large
@@ -65,14 +62,13 @@ class TracedProgram(Program):
     def wide(self, points: Points, cotangent: Arrays, variant: Variant) -> Pullback:
         replays = self.compiled.replays
         if replays.is_wide_native and variant == Variant():
-            return self._run(self.compiled.own_wide, self.native_inputs(points, cotangent))
-        function = self.compiled.wide(variant.compiled, replays.wide(variant))
-        return self._widely(function, points, cotangent, variant.controls)
+            return self._natively_wide(points, cotangent)
+        key = "wide", variant.compiled
+        return self._widely(key, replays.wide(variant), points, cotangent, variant.controls)
 
     def randomly_rounded(self, points: Points, cotangent: Arrays, phase: float) -> Pullback:
         replay = self.compiled.replays.randomly_rounded(with_gradients=bool(cotangent))
-        function = self.compiled.wide(bool(cotangent), replay)
-        return self._widely(function, points, cotangent, Controls(phase=phase))
+        return self._widely(bool(cotangent), replay, points, cotangent, Controls(phase=phase))
 
     def plain(self, points: Points, cotangent: Arrays) -> Pullback | None:
         replay = guarded(lambda *inputs: DeepReplay().run(self.trace.pullback, inputs))
@@ -89,10 +85,9 @@ class TracedProgram(Program):
     def probe(
         self, points: Points, cotangent: Arrays, variant: Variant, evaluations: Sequence[int]
     ) -> Probe:
-        inputs = (
-            self.held(points) if variant.branches == Branches.LIVE else self.wide_inputs(points)
-        )
-        inputs = [variant.controls.packed(len(self.constants)), *inputs]
+        is_live = variant.branches == Branches.LIVE
+        held = self.held(points) if is_live else self.wide_inputs(points)
+        inputs = [variant.controls.packed(len(self.constants)), *held]
         batches = self.compiled.batches(variant)
         return BatchedProbe(batches, inputs, points.values, cotangent, evaluations)
 
@@ -117,16 +112,16 @@ class TracedProgram(Program):
         gradients = list(map(Leaf.flatten_gradient, self.leaves, results[count:]))
         return Pullback(*self._placement.spread.agree((as_wide(results[:count]), gradients)))
 
+    def _natively_wide(self, points: Points, cotangent: Arrays) -> Pullback:
+        return self._run(self.compiled.own_wide, self.native_inputs(points, cotangent))
+
     def _widely(
-        self, function: Replayed, points: Points, cotangent: Arrays, controls: Controls
+        self, key: Hashable, replay: Replayed, points: Points, cotangent: Arrays, controls: Controls
     ) -> Pullback:
-        inputs = [
-            controls.packed(len(self.constants)),
-            *self.wide_inputs(points),
-            *first(cotangent),
-        ]
+        inputs = *self.wide_inputs(points), *first(cotangent)
         with jax.enable_x64(True):
-            return self._run(function, inputs)
+            function = self.compiled.wide(key, replay)
+            return self._run(function, [controls.packed(len(self.constants)), *inputs])
 
     def _run(self, function: Replayed, inputs: Sequence[Value]) -> Pullback:
         return self.as_pullback([to_host(x)[None] for x in function(*inputs)])

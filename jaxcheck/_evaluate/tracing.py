@@ -2,16 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 
-from jaxcheck._evaluate.derivative import Derivative
+from jaxcheck._errors import UsageError, one_line
+from jaxcheck._evaluate.compiling import ReplayError
+from jaxcheck._evaluate.derivative import Derivative, Evaluation
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.analysis import Dependence
+from jaxcheck._jaxpr.fingerprint import contents, fingerprint
 from jaxcheck._jaxpr.replay import Replay
 from jaxcheck._jaxpr.structure import Jaxpr, Value
 
@@ -45,23 +48,19 @@ class Trace:
 
     @property
     def masks(self) -> list[int]:
-        return [0] * (len(self.avals) - len(self.leaves)) + [
-            1 << n for n in range(len(self.leaves))
-        ]
+        count = len(self.leaves)
+        return [0] * (len(self.avals) - count) + [1 << n for n in range(count)]
 
-    def text(self) -> str | None:
-        """Text that is equal only for traces that compute the same, if the jaxprs say it all."""
-        eqns = [*structure.walk(self.function), *structure.walk(self.pullback)]
-        inner = [self.pullback, *(body for eqn in eqns for body in structure.bodies(eqn))]
-        if any(map(structure.constants, inner)) or not all(map(structure.is_self_contained, eqns)):
-            return None
-        return f"{self.leaves} {self.outputs} {self.function} {self.pullback}"
+    def key(self) -> Hashable:
+        """Equal only for traces that compute the same from the same closure."""
+        constants = map(contents, structure.constants(self.pullback))
+        jaxprs = map(fingerprint, (self.function, self.pullback))
+        return *self.leaves, *self.outputs, *jaxprs, *constants
 
 
-def trace(call: FlatCall, derivative: Derivative, *, hold_fixed: bool) -> Trace:
+def trace(call: FlatCall, derivative: Derivative, hold_fixed: bool) -> Trace:
     arguments = call.arguments
-    checked = arguments.originals(arguments.checked)
-    fixed = arguments.originals(arguments.fixed)
+    checked, fixed = arguments.arrays
 
     def function(*inputs: Value) -> list[Value]:
         split = len(inputs) - len(checked)
@@ -70,8 +69,7 @@ def trace(call: FlatCall, derivative: Derivative, *, hold_fixed: bool) -> Trace:
     # A new wrapper each time, since JAX would otherwise reuse a trace with stale closures.
     closed = jax.make_jaxpr(function)(*([] if hold_fixed else fixed), *checked)
     closure = structure.constants(closed)
-    body = structure.opened(closed)
-    avals = [var.aval for var in (*body.constvars, *body.invars)]
+    avals = structure.input_avals(closed)
     are_refs = list(map(structure.is_ref, avals))
     avals = [aval.inner_aval if structure.is_ref(aval) else aval for aval in avals]
 
@@ -86,30 +84,21 @@ def trace(call: FlatCall, derivative: Derivative, *, hold_fixed: bool) -> Trace:
             bound = functools.partial(primal, *inputs[:split])
             held = fixed if hold_fixed else list(inputs[len(closure) : split])
             moving, cotangent = list(inputs[split : len(avals)]), list(inputs[len(avals) :])
-            return derivative.pull_back(bound, call, moving, held, cotangent)
+            return derivative.pull_back(Evaluation(bound, call, moving, held), cotangent)
 
-        return jax.make_jaxpr(pullback)(*avals, *map(_cotangent_aval, closed.out_avals))
+        cotangent = [aval.update(weak_type=False) for aval in closed.out_avals]
+        return jax.make_jaxpr(pullback)(*avals, *cotangent)
 
     try:
         pullback = pullback_of(replay)
-    except jax.errors.UnexpectedTracerError:
-        # A custom rule closes over a value of the first trace, which has ended.
+    except UsageError:
+        raise
+    except Exception as error:
+        # As when a custom rule closes over a value of the first trace, which has ended.
+        # Differentiating f itself either works, or shows that the error is not the replay's.
         if any(are_refs):
-            raise
+            raise ReplayError(one_line(error)) from error
         pullback = pullback_of(lambda *inputs: function(*inputs[len(closure) :]))
     primal = jax.make_jaxpr(replay)(*avals) if any(are_refs) else closed
-    return Trace(
-        arguments.leaves,
-        call.outputs,
-        primal,
-        pullback,
-        closure,
-        avals,
-        hold_fixed,
-        derivative,
-        call.notes,
-    )
-
-
-def _cotangent_aval(aval: Any) -> Any:
-    return aval.update(weak_type=False)
+    jaxprs = primal, pullback, closure, avals
+    return Trace(arguments.leaves, call.outputs, *jaxprs, hold_fixed, derivative, call.notes)

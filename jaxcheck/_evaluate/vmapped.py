@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxcheck._evaluate import batching, devices, kernels
 from jaxcheck._evaluate.compiling import OutOfMemory, PointError, ReplayError, compile_guarded
-from jaxcheck._evaluate.program import Branches, Moves, Probe, Program, Pullback, Variant
+from jaxcheck._evaluate.program import Branches, Moves, Probe, Pullback, Variant
 from jaxcheck._evaluate.replays import Replayed
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._inputs.arguments import Points
@@ -28,24 +28,16 @@ LANES = 17
 GRADIENT_LANES = 4
 
 
-class VmappedProgram(Program):
-    """Runs the replays of a `TracedProgram` at a batch of points.
+class VmappedProgram(TracedProgram):
+    """Runs the replays of a program at a batch of points.
 
     Args:
         count: How many points are expected at a time.
     """
 
-    is_traced = True
-
     def __init__(self, single: TracedProgram, count: int) -> None:
+        super().__init__(single.compiled, single.closure, single.stops)
         self.single, self.count, self._replays = single, count, single.compiled.replays
-        self.derivative, self.leaves, self.outputs = (
-            single.derivative,
-            single.leaves,
-            single.outputs,
-        )
-        self.paths, self.constants, self.stops = single.paths, single.constants, single.stops
-        self.seconds, self.has_loops = single.seconds, single.has_loops
         self._batches = single.compiled.batches(Variant())
         self._spread = self._batches.spread
         self._notes: list[str] = []
@@ -56,24 +48,19 @@ class VmappedProgram(Program):
 
     @property
     def notes(self) -> list[str]:
-        return self.single.trace.notes + self._notes
+        return self.trace.notes + self._notes
 
     def native(self, points: Points, cotangent: Arrays) -> Pullback:
-        inputs = self.single.narrowed(points, cotangent)
+        inputs = self.narrowed(points, cotangent)
         with devices.natively():
             results = self._map("native", self._replays.native, points, inputs)
-        return self.single.as_pullback(results)
+        return self.as_pullback(results)
 
-    def wide(self, points: Points, cotangent: Arrays, variant: Variant) -> Pullback:
-        is_native = self._replays.is_wide_native and devices.current().native is None
-        if is_native and variant == Variant():
-            return self.native(points, cotangent)
-        key, replay = ("wide", variant.compiled), self._replays.wide(variant)
-        return self._widely(key, replay, points, cotangent, variant.controls)
+    def plain(self, points: Points, cotangent: Arrays) -> None:
+        return None
 
-    def randomly_rounded(self, points: Points, cotangent: Arrays, phase: float) -> Pullback:
-        replay = self._replays.randomly_rounded(with_gradients=bool(cotangent))
-        return self._widely(bool(cotangent), replay, points, cotangent, Controls(phase=phase))
+    def compiled_alone(self, points: Points) -> None:
+        return None
 
     def probe(
         self, points: Points, cotangent: Arrays, variant: Variant, evaluations: Sequence[int]
@@ -110,13 +97,18 @@ class VmappedProgram(Program):
         with jax.enable_x64(True):
             return self._map(variant, row, probe.points, inputs, *common, rows=rows, moves=[moves])
 
+    def _natively_wide(self, points: Points, cotangent: Arrays) -> Pullback:
+        if devices.current().native is None:
+            return self.native(points, cotangent)
+        return self._widely("own", self._replays.wide(Variant()), points, cotangent, Controls())
+
     def _widely(
         self, key: Hashable, replay: Replayed, points: Points, cotangent: Arrays, controls: Controls
     ) -> Pullback:
         inputs = [*map(Leaf.unflatten, self.leaves, points.values), *cotangent]
         with jax.enable_x64(True):
             results = self._map(key, replay, points, inputs, controls.packed(len(self.constants)))
-        return self.single.as_pullback(results)
+        return self.as_pullback(results)
 
     def _map(
         self,
@@ -130,8 +122,8 @@ class VmappedProgram(Program):
     ) -> Arrays:
         """Run `function(*common, *held, *inputs, *moves)` for each row, in chunks of one size."""
         rows = np.arange(len(points)) if rows is None else rows
-        is_mapped = [False] * len(self.single.closure) + list(points.mapped)
-        held = list(zip(self.single.held(points), is_mapped, strict=False))
+        is_mapped = [False] * len(self.closure) + list(points.mapped)
+        held = list(zip(self.held(points), is_mapped, strict=False))
         varying = [x for x, varies in held if varies], inputs
         shared = list(map(np.asarray, common)), [None if varies else x for x, varies in held]
         if key not in self._rows:
@@ -231,9 +223,8 @@ class VmappedProbe:
 
         ranges = (packed(part + edges[leaf], np.int32) for part in (moves.starts, moves.stops))
         owners = np.repeat(np.arange(len(rows)), rows)
-        change, size, *bases = self.program.changes(
-            self, speeds, owners, [*ranges, packed(moves.steps, float)]
-        )
+        lanes = [*ranges, packed(moves.steps, float)]
+        change, size, *bases = self.program.changes(self, speeds, owners, lanes)
         if not self.bases and rows.all():
             self.bases = [y[first_rows] for y in bases]
         return change.ravel()[places], size.ravel()[places]

@@ -69,12 +69,10 @@ def pattern(finding: Finding, others: list[Finding]) -> str:
     for other in others if whole.analytic.any() else ():
         is_alike = other is not finding and leaves[other.leaf].shape == leaves[finding.leaf].shape
         twin = elements(other) if is_alike else None
-        if twin and patterns.fits(
-            whole.analytic, twin.numeric, whole.numeric, whole.allowed + twin.allowed
-        ):
-            return (
-                f"is the one that belongs to {leaves[other.leaf].name}: the two seem to be swapped."
-            )
+        allowed = whole.allowed + (twin.allowed if twin else 0)
+        if twin and patterns.fits(whole.analytic, twin.numeric, whole.numeric, allowed):
+            name = leaves[other.leaf].name
+            return f"is the one that belongs to {name}: the two seem to be swapped."
     inputs = leaves[finding.leaf].unflatten(finding.problem.points.values[finding.leaf][0])
     return patterns.describe(whole.analytic, whole.numeric, whole.allowed, whole.wrong, inputs)
 
@@ -119,9 +117,8 @@ def _regions(finding: Finding) -> list[tuple[str, Flags]]:
             (f"in the last {n} elements, a ragged tail", positions >= leaf.coordinates - n)
             for n in tails
         ]
-    regions.append(
-        ("where the input is negative", finding.problem.points.values[finding.leaf][0] < 0)
-    )
+    values = finding.problem.points.values[finding.leaf][0]
+    regions.append(("where the input is negative", values < 0))
     return [(words, region) for words, region in regions if region[indices].all()]
 
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from jaxcheck._numerics.arrays import Flags, Floats
 from jaxcheck._numerics.decide import CLEAR
+from jaxcheck._render import text
 
 Array = NDArray[Any]
 
@@ -38,9 +39,8 @@ def describe(
         return f"is the transpose of {truth}."
     if analytic.ndim == 2 and fits(analytic, numeric.T.reshape(numeric.shape), numeric, allowed):
         return f"is the transpose of {truth}, reshaped."
-    words = (
-        relation(analytic[wrong], numeric[wrong], allowed[wrong], truth) if wrong.sum() > 1 else ""
-    )
+    parts = analytic[wrong], numeric[wrong], allowed[wrong]
+    words = relation(*parts, truth) if wrong.sum() > 1 else ""
     words = words or ("zero" if not analytic[wrong].any() else "wrong")
     # Where the true slope is zero, most faults cannot show, so those elements tell nothing.
     telling = wrong | (np.abs(numeric) > CLEAR * allowed)
@@ -54,9 +54,8 @@ def fits(analytic: Array, guess: Array, numeric: Array, allowed: Floats) -> bool
 
 def relation(analytic: Array, numeric: Array, allowed: Floats, truth: str = TRUTH) -> str:
     """Words for a gradient that is a constant times the truth, or an empty string."""
-    peak = np.unravel_index(
-        np.argmax(np.where(np.isfinite(allowed), np.abs(numeric), 0)), numeric.shape
-    )
+    sizes = np.where(np.isfinite(allowed), np.abs(numeric), 0)
+    peak = np.unravel_index(np.argmax(sizes), numeric.shape)
     if not abs(numeric[peak]) > allowed[peak]:
         return ""
     factor = (analytic[peak] / numeric[peak]).real
@@ -75,11 +74,8 @@ def _extent(wrong: Flags, telling: Flags, inputs: Array) -> str:
     if wrong.sum() == 1 or wrong.all():
         return f"in {share}"
     if inputs.dtype.kind != "c":
-        for words, region in (
-            ("negative", inputs < 0),
-            ("positive", inputs > 0),
-            ("zero", inputs == 0),
-        ):
+        signs = {"negative": inputs < 0, "positive": inputs > 0, "zero": inputs == 0}
+        for words, region in signs.items():
             if _is_exactly(wrong, region, telling):
                 return f"only where the input is {words} ({share})"
     if wrong.ndim > 1:
@@ -89,9 +85,8 @@ def _extent(wrong: Flags, telling: Flags, inputs: Array) -> str:
             region = np.broadcast_to(np.expand_dims(hit, others), wrong.shape)
             if (seen & ~hit).any() and _is_exactly(wrong, region, telling):
                 noun = {wrong.ndim - 1: "column", wrong.ndim - 2: "row"}.get(axis)
-                return f"only in {_positions(hit, noun or 'slice')}" + (
-                    "" if noun else f" of axis {axis}"
-                )
+                where = _positions(hit, noun or "slice")
+                return f"only in {where}" if noun else f"only in {where} of axis {axis}"
     flat = wrong.ravel()
     first = int(np.argmax(flat))
     if first and flat[first:][telling.ravel()[first:]].all():
@@ -110,10 +105,6 @@ def _positions(hit: Flags, noun: str) -> str:
     if found.size == 1:
         return f"{noun} {found[0]}" + (", the last" if hit[-1] else "")
     if found[-1] - found[0] + 1 == found.size:
-        return f"{noun}s {found[0]} to {found[-1]}" + (
-            f", the last {found.size} (a ragged tail)" if hit[-1] else ""
-        )
-    listed = ", ".join(map(str, found[:MOST_LISTED]))
-    return f"{noun}s {listed}" + (
-        f" and {found.size - MOST_LISTED} more" if found[MOST_LISTED:].size else ""
-    )
+        tail = f", the last {found.size} (a ragged tail)" if hit[-1] else ""
+        return f"{noun}s {found[0]} to {found[-1]}{tail}"
+    return f"{noun}s {text.listed(list(map(str, found)), MOST_LISTED)}"

@@ -41,14 +41,11 @@ def report(
         if wrong:
             notes.append(f"{output.name} {words}")
         else:
-            leaves.append(
-                of_values(output, problem.wide.outputs[n][0], plain, np.zeros(output.shape), words)
-            )
-    if unused := [
-        x.name for x, path in zip(program.leaves, program.paths, strict=True) if not path.outputs
-    ]:
-        more = f" and {text.count(len(unused) - 3, 'other')}" if unused[3:] else ""
-        notes.append(f"The output does not depend on {', '.join(unused[:3])}{more}.")
+            value = problem.wide.outputs[n][0]
+            leaves.append(of_values(output, value, plain, np.zeros(output.shape), words))
+    pairs = zip(program.leaves, program.paths, strict=True)
+    if unused := [leaf.name for leaf, path in pairs if not path.outputs]:
+        notes.append(f"The output does not depend on {text.listed(unused, 3)}.")
     if any(program.paths[finding.leaf].solver == Solver.OPAQUE for finding in wrong):
         notes.append(
             "f runs a loop to a tolerance, whose own error could not be measured. "
@@ -77,11 +74,8 @@ def of_values(
     worst = []
     for position in order[: int(outside.sum()) or MOST_MISMATCHES][:MOST_LISTED_VALUES]:
         index = _index(leaf, int(position))
-        worst.append(
-            Mismatch(
-                index, actual[index].item(), expected[index].item(), 0.0, float(tolerance[index])
-            )
-        )
+        pair = actual[index].item(), expected[index].item()
+        worst.append(Mismatch(index, *pair, 0.0, float(tolerance[index])))
     scale = largest(expected)
     return LeafReport(
         **_identity(leaf),
@@ -143,10 +137,7 @@ def _resolution(finding: Finding, now: Comparison) -> float:
 
 def _curve(finding: Finding, leaf: Leaf) -> StepCurve | None:
     """The sequence of steps along the worst direction that had one."""
-    has_element = finding.elements is not None and finding.elements.wrong.any()
-    comparison = finding.elements if has_element else finding.comparison
-    assert comparison is not None
-    now, weight = describe.claimed(finding, comparison), finding.problem.weight
+    now, weight = describe.claimed(finding, finding.evidence), finding.problem.weight
     rows = now.worst_first()
     if not (rows := rows[now.slopes.depth[rows] != Depth.ONE_STEP]).size:
         return None

@@ -29,9 +29,8 @@ def candidates(
     """The example, special points with the plainest first, and random ones. All differ."""
     special = _distinct(leaves, itertools.chain([list(example)], _special(leaves, example)), set())
     seen: set[int] = set()
-    yield from _distinct(
-        leaves, itertools.islice(special, math.ceil((1 - RANDOM_SHARE) * budget)), seen
-    )
+    most = math.ceil((1 - RANDOM_SHARE) * budget)
+    yield from _distinct(leaves, itertools.islice(special, most), seen)
     # A scalar in half precision has few values to give, so the draws must end.
     drawn = (_random(leaves, example, rng) for _ in range(2 * budget))
     yield from itertools.islice(_distinct(leaves, drawn, seen), budget - len(seen))
@@ -121,9 +120,8 @@ def _repeated_eigenvalue(leaf: Leaf, values: Floats) -> Floats:
     if len(leaf.shape) < 2:
         return values
     diagonal = np.maximum(np.arange(leaf.shape[-1]) + 1, 2)
-    return leaf.flatten(
-        np.broadcast_to(np.eye(leaf.shape[-2], leaf.shape[-1]) * diagonal, leaf.shape)
-    )
+    matrix = np.eye(leaf.shape[-2], leaf.shape[-1]) * diagonal
+    return leaf.flatten(np.broadcast_to(matrix, leaf.shape))
 
 
 def _random(leaves: Sequence[Leaf], example: Sequence[Floats], rng: np.random.Generator) -> Values:

@@ -40,7 +40,7 @@ class Hunter:
         self._f, self._options, self._iterations = f, options, replay.MOST_ITERATIONS
         compositions, self._example = prepare(f, args, options, MOST_POINTS)
         self._problem = compositions.problem(self._example)
-        self._triage = Triage(self._problem)
+        self._given, self._triage = first(self._problem.points.values), Triage(self._problem)
         # One tries the points, and the other, whose loops run as in `check`, has the last word.
         self._scout = self._referee = Sweeper(f, compositions, options)
         program = self._problem.program
@@ -59,9 +59,7 @@ class Hunter:
 
     def run(self, budget: int) -> Sweep:
         rng = np.random.default_rng([self._options.seed, Purpose.POINTS])
-        tried = list(
-            candidates(self._example.leaves, first(self._problem.points.values), budget, rng)
-        )
+        tried = list(candidates(self._example.leaves, self._given, budget, rng))
         calls, outcomes = self._try(tried)
         self._triage.excuse(calls, outcomes)
         found = self._first_confirmed(calls, outcomes)
@@ -106,11 +104,8 @@ class Hunter:
             self._triage.excuse(calls, found)
             return np.asarray(found.is_defined & (found.ranks.min(1) == wanted))
 
-        given, most_tries = (
-            first(self._problem.points.values),
-            math.ceil(TRIES_SHARE * self.affordable_points()),
-        )
-        plainest = simplified(self._example.leaves, tried[row], given, still_fail, most_tries)
+        most_tries = math.ceil(TRIES_SHARE * self.affordable_points())
+        plainest = simplified(self._example.leaves, tried[row], self._given, still_fail, most_tries)
         calls, last = self._points([*tried, plainest]), len(tried)
         if plainest is not tried[row]:
             extended = outcomes[[*range(last), row]]

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from jaxcheck._engine.snippet import LONGEST_LITERAL
 from jaxcheck._hunt.candidates import Values
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.structure import float_info
-from jaxcheck._numerics.arrays import Flags, Floats
+from jaxcheck._numerics.arrays import Flags, Floats, finite
 
 MOST_ROUNDS = 12
 # Only so many values are changed one at a time; a larger leaf is changed in this many runs.
 MOST_RUNS = 16
 DIGITS = 1, 2, 4
-LONGEST_LITERAL = 64
 
 
 def simplified(
@@ -55,19 +55,15 @@ def _complexity(leaves: Sequence[Leaf], example: Sequence[Floats], point: Values
             _to_digits(distinct, n).astype(float_info(leaf.dtype).dtype) != distinct for n in DIGITS
         )
         decades = np.abs(np.log10(np.abs(distinct), where=distinct != 0, out=0 * distinct))
-        total += float(
-            np.sum(0.5 + (distinct != 0) + 2 * digits + decades / 2 + (distinct < 0) / 8)
-        )
+        costs = 0.5 + (distinct != 0) + 2 * digits + decades / 2 + (distinct < 0) / 8
+        total += float(costs.sum())
         total += min(int(np.count_nonzero(values)), LONGEST_LITERAL) / LONGEST_LITERAL
     return total
 
 
 def _to_digits(values: Floats, digits: int) -> Floats:
     unit = 10 ** (np.floor(np.log10(np.abs(values))) - digits + 1)
-    rounded: Floats = np.where(
-        np.isfinite(values) & (values != 0), np.round(values / unit) * unit, values
-    )
-    return rounded
+    return np.where(finite(values) != 0, np.round(values / unit) * unit, values)
 
 
 def _changed(leaves: Sequence[Leaf], point: Values, example: Sequence[Floats]) -> Iterator[Values]:
@@ -86,9 +82,7 @@ def _plainer(values: Floats, given: Floats) -> Iterator[Floats]:
     for value in (0.0, 1.0, values[np.argmax(sizes)], values[np.argmin(sizes)]):
         yield np.full(values.size, value)
     # Towards 1, by a decade and by half the decades.
-    decades = np.round(
-        np.log10(sizes, where=(sizes > 0) & np.isfinite(sizes), out=np.zeros(sizes.size))
-    )
+    decades = np.round(finite(np.log10(sizes)))
     others: list[Any] = [_to_digits(values, digits) for digits in DIGITS]
     others += [
         np.sign(values) * 10**power
@@ -98,10 +92,8 @@ def _plainer(values: Floats, given: Floats) -> Iterator[Floats]:
     if values.size > LONGEST_LITERAL:
         others, places = [given], np.flatnonzero(values != given)
     else:
-        others, places = (
-            [np.zeros(values.size), np.ones(values.size), *others],
-            np.arange(values.size),
-        )
+        others = [np.zeros(values.size), np.ones(values.size), *others]
+        places = np.arange(values.size)
     for parts in (2, MOST_RUNS):
         for run, other in itertools.product(np.array_split(places, parts), others):
             if (values[run] != other[run]).any():

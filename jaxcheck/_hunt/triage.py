@@ -39,11 +39,11 @@ class Triage:
 
     def kept(self, outcomes: Outcomes) -> tuple[Flags, list[str]]:
         """Which points count, and a note on the rest."""
-        is_blunt = outcomes.is_defined & (outcomes.ranks.min(1) == Rank.INCONCLUSIVE)
+        is_uncertain = outcomes.is_defined & (outcomes.ranks.min(1) == Rank.INCONCLUSIVE)
         reasons = {
             "f is not finite": ~outcomes.is_defined[1:],
-            "the gradient is too large for its dtype, or too faint to judge": is_blunt[1:],
+            "the gradient is too large for its dtype, or too faint to judge": is_uncertain[1:],
         }
         counts = [f"{rows.sum():,} where {why}" for why, rows in reasons.items() if rows.any()]
-        note = f"Tried {text.count(len(is_blunt), 'point')}, and left out {'; '.join(counts)}."
-        return outcomes.is_defined & ~is_blunt, [note] if counts else []
+        note = f"Tried {text.count(len(is_uncertain), 'point')}, and left out {'; '.join(counts)}."
+        return outcomes.is_defined & ~is_uncertain, [note] if counts else []

@@ -11,8 +11,9 @@ import numpy as np
 
 from jaxcheck._errors import UsageError, suggest
 from jaxcheck._inputs import trees
-from jaxcheck._inputs.trees import Item, Leaf, to_host
+from jaxcheck._inputs.trees import Item, to_host
 from jaxcheck._numerics.arrays import Floats
+from jaxcheck._render import text
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,27 +68,24 @@ class Arguments:
         names = [trees.name_of(roots[item.path[0].idx], item.path[1:]) for item in items]
         selected = _select(wrt, args, items, names)
         self.checked = [n for n in selected if items[n].is_inexact]
-        self.notes = [
-            trees.closed_note(names[n], items[n]) for n in selected if items[n].hides_floats
-        ]
-        self.leaves: list[Leaf] = [
-            items[n].as_leaf(names[n], canonical=canonical) for n in self.checked
-        ]
+        self.notes = trees.closed_notes((names[n], items[n]) for n in selected)
+        self.leaves = [items[n].as_leaf(names[n], canonical=canonical) for n in self.checked]
         chosen = set(self.checked)
         rest = [(n, item) for n, item in enumerate(self.tree.items) if n not in chosen]
         self.fixed = [n for n, item in rest if item.is_array]
         self._static = [item.value for _, item in rest if not item.is_array]
 
-    def originals(self, positions: Sequence[int]) -> list[Any]:
-        return [self.tree.items[position].value for position in positions]
+    @property
+    def arrays(self) -> tuple[list[Any], list[Any]]:
+        """The checked arrays and the fixed ones, as the user gave them."""
+        return self._arrays_of(self.tree)
 
     def point(self) -> Points:
+        checked, fixed = self.arrays
         with np.errstate(over="ignore"):
-            values = tuple(
-                leaf.flatten(to_host(value, leaf.dtype))[None]
-                for leaf, value in zip(self.leaves, self.originals(self.checked), strict=True)
-            )
-        return Points(values, tuple(self.originals(self.fixed)), (False,) * len(self.fixed))
+            pairs = zip(self.leaves, checked, strict=True)
+            values = tuple(leaf.flatten(to_host(x, leaf.dtype))[None] for leaf, x in pairs)
+        return Points(values, tuple(fixed), (False,) * len(fixed))
 
     def build(self, checked: Sequence[Any], fixed: Sequence[Any]) -> tuple[list[Any], Any]:
         """Fresh positional and keyword arguments that hold these arrays."""
@@ -99,8 +97,7 @@ class Arguments:
 
     def take(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
         """The checked and the fixed arrays of another call with the same structure."""
-        items = trees.flatten((*args, dict(kwargs))).items
-        return [items[n].value for n in self.checked], [items[n].value for n in self.fixed]
+        return self._arrays_of(trees.flatten((*args, dict(kwargs))))
 
     def like(
         self, f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -111,13 +108,13 @@ class Arguments:
         """Whether a trace made for `other` also serves these arguments."""
         if self.checked != other.checked or self.fixed != other.fixed:
             return False
-        arrays = self.checked + self.fixed
-        return (
-            _equal(self.tree.skeleton, other.tree.skeleton)
-            and list(map(_type, self.originals(arrays)))
-            == list(map(_type, other.originals(arrays)))
-            and all(map(_equal, self._static, other._static))
-        )
+        ours, theirs = (jax.tree.map(_type, side.arrays) for side in (self, other))
+        is_alike = ours == theirs and _equal(self.tree.skeleton, other.tree.skeleton)
+        return is_alike and all(map(_equal, self._static, other._static))
+
+    def _arrays_of(self, tree: trees.Tree) -> tuple[list[Any], list[Any]]:
+        values = [item.value for item in tree.items]
+        return [values[n] for n in self.checked], [values[n] for n in self.fixed]
 
 
 def copied(values: Sequence[Any]) -> list[Any]:
@@ -139,8 +136,7 @@ def _equal(first: Any, second: Any) -> bool:
 def _select(wrt: Any, args: Sequence[Any], items: list[Item], names: list[str]) -> list[int]:
     if not any(item.is_inexact for item in items):
         found = f"the arguments hold only {trees.describe(items)}" if args else "f has no arguments"
-        pairs = zip(names, items, strict=True)
-        remedy = " ".join(trees.closed_note(name, x) for name, x in pairs if x.hides_floats)
+        remedy = " ".join(trees.closed_notes(zip(names, items, strict=True)))
         raise UsageError(
             f"Nothing is differentiable: {found}. "
             + (remedy or "Pass at least one float or complex value after f, such as 1.0 for 1.")
@@ -227,4 +223,4 @@ def _masked(mask: Any, args: Sequence[Any], items: list[Item]) -> set[int]:
 
 def _float_names(items: list[Item], names: list[str], most: int = 8) -> str:
     floats = [repr(name) for item, name in zip(items, names, strict=True) if item.is_inexact]
-    return ", ".join(floats[:most]) + (f" and {len(floats) - most} more" if floats[most:] else "")
+    return text.listed(floats, most)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxcheck._errors import UsageError
 from jaxcheck._inputs import trees
 from jaxcheck._inputs.arguments import Arguments, Points
-from jaxcheck._inputs.trees import Item, to_host
+from jaxcheck._inputs.trees import Item, Leaf, to_host
 from jaxcheck._numerics.arrays import Floats
 
 MOST_COORDINATES = 2**26
@@ -28,7 +28,7 @@ class Calls:
     def around(cls, example: Arguments, values: Sequence[Floats]) -> "Calls":
         """The example at other values of its checked leaves, rounded to their dtypes."""
         rounded = tuple(leaf.rounded(x) for leaf, x in zip(example.leaves, values, strict=True))
-        fixed = tuple(map(_kept, example.originals(example.fixed)))
+        fixed = tuple(map(_kept, example.arrays[1]))
         return cls(example, Points(rounded, fixed, (False,) * len(fixed)))
 
     def __len__(self) -> int:
@@ -40,11 +40,8 @@ class Calls:
     def call(self, row: int) -> tuple[list[Any], Any]:
         """The positional and keyword arguments at one point."""
         example, point = self.example, self.points[row]
-        arrays = [leaf.cast(x) for leaf, x in zip(example.leaves, point.values, strict=True)]
-        return example.build(
-            list(map(_like, example.originals(example.checked), arrays)),
-            list(map(_like, example.originals(example.fixed), point.fixed)),
-        )
+        arrays = list(map(Leaf.cast, example.leaves, point.values)), list(point.fixed)
+        return example.build(*jax.tree.map(_like, example.arrays, arrays))
 
 
 def most_at_once(example: Arguments) -> int:
@@ -84,15 +81,14 @@ class Batch:
 
     def calls(self, example: Arguments) -> Calls:
         """All the calls, given the first as parsed."""
+        triples = zip(example.checked, example.leaves, example.point().values, strict=True)
         values = tuple(
             leaf.flatten(self._stacked[n].astype(leaf.dtype))
             if n in self._stacked
             else np.broadcast_to(x, (self.count, x.size))
-            for n, leaf, x in zip(
-                example.checked, example.leaves, example.point().values, strict=True
-            )
+            for n, leaf, x in triples
         )
-        pairs = zip(example.fixed, example.originals(example.fixed), strict=True)
+        pairs = zip(example.fixed, example.arrays[1], strict=True)
         fixed = tuple(self._stacked[n] if n in self._stacked else _kept(x) for n, x in pairs)
         mapped = tuple(n in self._stacked for n in example.fixed)
         return Calls(example, Points(values, fixed, mapped))

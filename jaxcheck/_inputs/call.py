@@ -43,12 +43,9 @@ class FlatCall:
         """Call the function, and remember what it returned."""
         result = self.result(checked, fixed)
         items = trees.float_outputs(result, has_aux=self.has_aux)
-        closed = (
-            x for x in trees.flatten(result[0] if self.has_aux else result).items if x.hides_floats
-        )
-        self.notes = self.arguments.notes + [
-            trees.closed_note(trees.name_of("output", x.path), x) for x in closed
-        ]
+        everything = trees.flatten(result[0] if self.has_aux else result).items
+        named = ((trees.name_of("output", item.path), item) for item in everything)
+        self.notes = self.arguments.notes + trees.closed_notes(named)
         self.paths = [item.path for item in items]
         self.outputs = [
             item.as_leaf(trees.name_of("output", item.path), canonical=self.arguments.canonical)

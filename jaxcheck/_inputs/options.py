@@ -15,6 +15,8 @@ from jaxcheck._errors import UsageError, suggest
 
 Method = Literal["auto", "coordinates", "directions"]
 StopGradient = Literal["report", "freeze"]
+# The options that have no meaning where one derivative of f's own is taken at one point.
+ONE_DERIVATIVE = "grad", "modes", "order", "points"
 
 
 class OptionKeywords(TypedDict, total=False):

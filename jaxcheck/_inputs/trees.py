@@ -7,7 +7,8 @@ import functools
 import inspect
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import jax
@@ -54,9 +55,8 @@ class Leaf:
         points = np.shape(array)[: np.ndim(array) - len(self.shape)]
         size = math.prod(points) * self.coordinates
         spare = np.empty(size + ALIGNMENT // 8)
-        flat = spare[-spare.ctypes.data % ALIGNMENT // 8 :][:size].reshape(
-            *points, self.coordinates
-        )
+        start = -spare.ctypes.data % ALIGNMENT // 8
+        flat = spare[start : start + size].reshape(*points, self.coordinates)
         self.unflatten(flat)[...] = array
         return flat
 
@@ -100,16 +100,10 @@ class Item:
     @property
     def is_inexact(self) -> bool:
         value = self.value
-        if isinstance(value, np.ndarray | np.generic | jax.Array) and not isinstance(
-            value, jax.Ref
-        ):
+        is_typed = isinstance(value, np.ndarray | np.generic | jax.Array)
+        if is_typed and not isinstance(value, jax.Ref):
             return bool(jnp.issubdtype(value.dtype, jnp.inexact) and value.size)
         return isinstance(value, float | complex)
-
-    @property
-    def hides_floats(self) -> bool:
-        """Whether this is a container that holds float arrays, but is no pytree."""
-        return not self.is_array and _holds_floats(self.value, set())
 
     def as_leaf(self, name: str, *, canonical: bool = True) -> Leaf:
         """Describe the item, in the dtype that JAX would give it if `canonical`."""
@@ -155,12 +149,7 @@ def _join(parts: list[Tree], skeleton: Any, build: Callable[[list[Any]], Any]) -
 def _holds_floats(value: Any, seen: set[int]) -> bool:
     if (item := Item((), value)).is_array:
         return item.is_inexact
-    if (
-        isinstance(value, str | int | float | None)
-        or id(value) in seen
-        or inspect.isclass(value)
-        or inspect.ismodule(value)
-    ):
+    if id(value) in seen or isinstance(value, str | int | float | type | ModuleType | None):
         return False
     seen.add(id(value))
     slots = getattr(type(value), "__slots__", ())
@@ -170,12 +159,14 @@ def _holds_floats(value: Any, seen: set[int]) -> bool:
     return len(seen) < MOST_OBJECTS_SEARCHED and any(_holds_floats(x, seen) for x in members)
 
 
-def closed_note(name: str, item: Item) -> str:
-    kind = type(item.value).__name__
-    return (
-        f"The float arrays inside {name} were not checked, since a {kind} is not a pytree. "
-        "Use a plain dict or a dataclass, or register the class with jax.tree_util."
-    )
+def closed_notes(named: Iterable[tuple[str, Item]]) -> list[str]:
+    """A note on each container that holds float arrays, but is no pytree."""
+    return [
+        f"The float arrays inside {name} were not checked, since a {type(item.value).__name__} is "
+        "not a pytree. Use a plain dict or a dataclass, or register the class with jax.tree_util."
+        for name, item in named
+        if not item.is_array and _holds_floats(item.value, set())
+    ]
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -43,6 +44,11 @@ class Dependence:
 
     def of(self, eqn: Equation) -> int:
         return union(self.of_inputs(eqn))
+
+    def reached(self, eqn: Equation) -> list[Any]:
+        """The types of the equation's outputs, and of the inputs that any leaf reaches."""
+        inputs = itertools.compress(eqn.invars, self.of_inputs(eqn))
+        return [var.aval for var in (*inputs, *eqn.outvars)]
 
     def _propagate(self, jaxpr: Jaxpr, masks: Sequence[int]) -> list[int]:
         body = structure.opened(jaxpr)
@@ -167,13 +173,9 @@ def _repeats(eqn: Equation) -> int:
     name = eqn.primitive.name
     if name == "pallas_call":
         return 10 * math.prod(n for n in eqn.params["grid_mapping"].grid if isinstance(n, int))
-    return (
-        int(eqn.params["length"])
-        if name == "scan"
-        else ASSUMED_ITERATIONS
-        if name == "while"
-        else 1
-    )
+    if name == "scan":
+        return int(eqn.params["length"])
+    return ASSUMED_ITERATIONS if name == "while" else 1
 
 
 def _seconds(eqn: Equation) -> float:
@@ -185,10 +187,8 @@ def _seconds(eqn: Equation) -> float:
         (contracted, _), _ = eqn.params["dimension_numbers"]
         terms = math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
     elif name == "conv_general_dilated":
-        kernel = eqn.invars[1].aval.shape
-        terms = (
-            10 * math.prod(kernel) // max(1, kernel[eqn.params["dimension_numbers"].rhs_spec[0]])
-        )
+        kernel, spec = eqn.invars[1].aval.shape, eqn.params["dimension_numbers"].rhs_spec
+        terms = 10 * math.prod(kernel) // max(1, kernel[spec[0]])
     elif name in _CUBIC:
         terms = 500 + 30 * eqn.invars[0].aval.shape[-1]
     elif name in _SLOW_PER_ELEMENT or name in ("sort", "fft"):

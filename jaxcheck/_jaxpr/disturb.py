@@ -79,9 +79,8 @@ class Disturb(Widen):
             return wide
         if (number := self._numbers.get(literals.key_of(value, aval))) is None:
             return wide
-        shift = self.controls.constants[number] * literals.rounding_error(
-            np.asarray(value, aval.dtype), aval.dtype
-        )
+        error = literals.rounding_error(np.asarray(value, aval.dtype), aval.dtype)
+        shift = self.controls.constants[number] * error
         if aval.size > 1:
             shift *= jnp.sign(jnp.sin(self.controls.phase * angles(number + 1, aval.shape)))
         return wide + shift

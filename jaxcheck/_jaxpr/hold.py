@@ -97,7 +97,9 @@ class Hold(DeepReplay):
         if self._natively and structure.is_float_ordering(eqn):
             anchors = _halves(inputs)[0]
             rounding = _MEETING * structure.epsilon(eqn.invars[0].aval.dtype) * abs(anchors[0])
-            self._tied[id(outputs[0])] = _Tied(*outputs, *structure.bind(eqn, anchors), rounding)
+            self._tied[id(outputs[0])] = _Tied(
+                outputs[0], structure.bind(eqn, anchors)[0], rounding
+            )
         masks = [self._tied[id(x)] for x in inputs if id(x) in self._tied]
         if not masks or name not in ("convert_element_type", "mul", "select_n"):
             return outputs
@@ -161,10 +163,8 @@ class Hold(DeepReplay):
         ties, values = self._moving.controls.ties, list(values)
         for n in floats:
             x = jnp.asarray(values[n])
-            signs = (
-                (-1) ** n * jnp.sign(ties) * jnp.cos((abs(ties) - 1) * angles(self._count, x.shape))
-            )
-            nudge = signs * (_NUDGE * jnp.abs(x) + _NUDGE_AT_ZERO)
+            signs = jnp.sign(ties) * jnp.cos((abs(ties) - 1) * angles(self._count, x.shape))
+            nudge = (-1) ** n * signs * (_NUDGE * jnp.abs(x) + _NUDGE_AT_ZERO)
             values[n] = jnp.where(jnp.isfinite(x), x + nudge, x)
         return values
 

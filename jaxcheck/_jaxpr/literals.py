@@ -50,9 +50,7 @@ def rounding_error(value: Value, dtype: Any) -> Value:
 
 def _rounded(jaxpr: Jaxpr, *, enter_rules: bool) -> Iterator[Key]:
     body = structure.opened(jaxpr)
-    pairs = list(
-        zip(structure.constants(jaxpr), (var.aval for var in body.constvars), strict=False)
-    )
+    pairs = list(zip(structure.constants(jaxpr), (x.aval for x in body.constvars), strict=False))
     for eqn in body.eqns:
         if eqn.primitive.name not in THRESHOLDS:
             pairs += [(atom.val, atom.aval) for atom in eqn.invars if structure.is_literal(atom)]
@@ -65,10 +63,8 @@ def _rounded(jaxpr: Jaxpr, *, enter_rules: bool) -> Iterator[Key]:
 
 
 def is_narrow(aval: Any) -> bool:
-    is_ref = structure.is_ref(aval)
-    return (
-        structure.is_inexact(aval) and aval.dtype != structure.wide_dtype(aval.dtype) and not is_ref
-    )
+    is_float = structure.is_inexact(aval) and not structure.is_ref(aval)
+    return is_float and aval.dtype != structure.wide_dtype(aval.dtype)
 
 
 def key_of(value: Value, aval: Any) -> Key:

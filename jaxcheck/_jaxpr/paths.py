@@ -87,17 +87,16 @@ def leaf_paths(
     def dtypes(eqn: Equation) -> set[Any]:
         return {var.aval.dtype for var in eqn.outvars if structure.is_inexact(var.aval)}
 
+    def matmuls(eqn: Equation) -> list[tuple[str, Any]]:
+        return [("matmuls", x) for x in [structure.matmul_dtype(eqn, matmul_dtype)] if x]
+
     def in_function(eqn: Equation) -> Iterator[Hashable]:
-        leaves = dependence.of(eqn)
-        yield from (("forward", dtype, leaves) for dtype in dtypes(eqn))
-        yield from (
-            ("matmuls", x, leaves) for x in [structure.matmul_dtype(eqn, matmul_dtype)] if x
-        )
+        facts = [("forward", dtype) for dtype in dtypes(eqn)] + matmuls(eqn)
+        return ((*fact, dependence.of(eqn)) for fact in facts)
 
     def in_pullback(eqn: Equation) -> Iterator[Hashable]:
         kind = "native" if cotangents.of(eqn) else "beside"
-        yield from ((kind, dtype) for dtype in dtypes(eqn))
-        yield from (("matmuls", x) for x in [structure.matmul_dtype(eqn, matmul_dtype)] if x)
+        yield from [(kind, dtype) for dtype in dtypes(eqn)] + matmuls(eqn)
         if eqn in (narrow[1] or ()) and anything.of(eqn) and dtypes(eqn):
             yield "formula", rounding_of(eqn)
         if structure.is_opaque(eqn) and anything.of(eqn):

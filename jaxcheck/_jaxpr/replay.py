@@ -140,20 +140,18 @@ class DeepReplay(Replay):
     def _while(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         for_condition, for_body, carry = structure.split_while(eqn, inputs)
         condition, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-        if structure.opened(condition).outvars[0].aval.shape:
-            # A vmapped loop has a condition for each lane, and finished lanes stand still.
-            def step(carry: list[Value]) -> list[Value]:
-                (active,) = self.run(condition, [*for_condition, *carry])
-                updated = self.run(body, [*for_body, *carry])
-                return list(jax.tree.map(functools.partial(_select_lanes, active), updated, carry))
-        else:
 
-            def step(carry: list[Value]) -> list[Value]:
-                return self.run(body, [*for_body, *carry])
+        def is_active(carry: list[Value]) -> Value:
+            return self.run(condition, [*for_condition, *carry])[0]
 
-        return self.loop(
-            eqn, lambda carry: _any(self.run(condition, [*for_condition, *carry])[0]), step, carry
-        )
+        def step(carry: list[Value]) -> list[Value]:
+            updated = self.run(body, [*for_body, *carry])
+            if not structure.is_vmapped_loop(eqn):
+                return updated
+            select = functools.partial(_select_lanes, is_active(carry))
+            return list(jax.tree.map(select, updated, carry))  # Finished lanes stand still.
+
+        return self.loop(eqn, lambda carry: _any(is_active(carry)), step, carry)
 
     def _shard_map(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         mapped = jax.shard_map(

@@ -19,6 +19,7 @@ _JAX = os.path.dirname(jax.__file__) + os.sep
 _MACHINERY = re.compile(
     r"(traceback_util|pjit|profiler|custom_derivatives|array_methods|ufunc_api|core|partial_eval|source_info_util|api|linear_util|api_util|util|loops|conditionals|ad_checkpoint|common)\.py$"
 )
+_LIBRARY = re.compile(r"[/\\](nn|scipy|numpy|ops|random|linalg|solves)\b")
 _JAXCHECK = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
@@ -63,9 +64,8 @@ def _stack(eqn: Equation) -> list[Place]:
     for frame in traceback.frames if traceback else ():
         if frame.file_name.startswith(_JAXCHECK):
             break
-        stack.append(
-            Place(frame.function_name.rpartition("<locals>.")[2], frame.file_name, frame.line_num)
-        )
+        name = frame.function_name.rpartition("<locals>.")[2]
+        stack.append(Place(name, frame.file_name, frame.line_num))
     return stack
 
 
@@ -86,9 +86,7 @@ def is_from_jax_library(eqn: Equation) -> bool:
     for frame in _stack(eqn):
         if frame.package not in ("jax", "python"):
             break
-        if re.search(
-            r"[/\\](nn|scipy|numpy|ops|random|linalg|solves)\b", (frame.file or "")[len(_JAX) - 1 :]
-        ):
+        if _LIBRARY.search((frame.file or "")[len(_JAX) - 1 :]):
             return True
     return False
 

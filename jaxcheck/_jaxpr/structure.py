@@ -101,9 +101,24 @@ def coarsest(dtypes: Iterable[Any]) -> np.dtype[Any]:
     return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
+def avals(eqn: Equation) -> list[Any]:
+    """The types of the equation's inputs, and then of its outputs."""
+    return [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+
+
+def input_avals(jaxpr: Jaxpr) -> list[Any]:
+    """The types of the jaxpr's constants, and then of its arguments."""
+    return [var.aval for var in (*opened(jaxpr).constvars, *opened(jaxpr).invars)]
+
+
 def rounding_of(eqn: Equation) -> np.dtype[Any]:
     """The coarsest dtype among the equation's inputs and outputs."""
-    return coarsest(x.aval.dtype for x in (*eqn.invars, *eqn.outvars) if is_inexact(x.aval))
+    return coarsest(aval.dtype for aval in avals(eqn) if is_inexact(aval))
+
+
+def rule_arguments(eqn: Equation) -> dict[int, Any]:
+    """The type of each argument of a custom rule, by its position after what it closes over."""
+    return {n: x.aval for n, x in enumerate(eqn.invars) if n >= eqn.params["num_consts"]}
 
 
 def wide_dtype(dtype: Any) -> Any:
@@ -242,15 +257,19 @@ def is_float_ordering(eqn: Equation) -> bool:
     return eqn.primitive.name in ORDERINGS and is_inexact(eqn.invars[0].aval)
 
 
+def is_vmapped_loop(eqn: Equation) -> bool:
+    """Whether a while loop has a condition for each lane."""
+    return bool(opened(eqn.params["cond_jaxpr"]).outvars[0].aval.shape)
+
+
 def can_run_on(eqn: Equation) -> bool:
     """Whether more rounds of a loop would carry on what it does, as for Newton's method or CG.
 
     A body that compares floats itself may accept and reject steps, or stand still once done.
     """
     condition, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-    is_scalar = not opened(condition).outvars[0].aval.shape
     tests_floats = [any(map(is_float_ordering, walk(part))) for part in (condition, body)]
-    return is_scalar and tests_floats == [True, False]
+    return tests_floats == [True, False] and not is_vmapped_loop(eqn)
 
 
 def is_error_callback(eqn: Equation) -> bool:
@@ -289,13 +308,6 @@ def is_elementwise(eqn: Equation) -> bool:
     """Whether each output element depends only on the input elements in the same place."""
     only_types = {"accuracy", "new_dtype", "out_dtype", "sharding", "weak_type", "y"}
     return set(eqn.params) <= only_types and eqn.primitive.name not in ("cholesky", "lu", "geqrf")
-
-
-def is_self_contained(eqn: Equation) -> bool:
-    """Whether the equation's printed form says all that it computes."""
-    has_array = any(is_literal(atom) and atom.aval.shape for atom in eqn.invars)
-    is_known = is_builtin(eqn) or eqn.primitive.name in _CALLS
-    return is_known and not has_array and eqn.primitive.name not in CALLBACKS
 
 
 def is_x64() -> bool:

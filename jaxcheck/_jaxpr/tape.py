@@ -85,10 +85,7 @@ class Tape(Replay):
                 return self.run(eqn.params["branches"][self._decide(inputs[0])], inputs[1:])
             if name == "scan":
                 return self._scan(eqn, inputs)
-            if (
-                name == "while"
-                and not structure.opened(eqn.params["cond_jaxpr"]).outvars[0].aval.shape
-            ):
+            if name == "while" and not structure.is_vmapped_loop(eqn):
                 return self._while(eqn, inputs)
             return self._record(inputs)
         finally:

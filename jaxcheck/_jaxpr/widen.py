@@ -61,11 +61,8 @@ class Widen(DeepReplay):
         if not any(structure.is_inexact(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
             return structure.bind(eqn, inputs)
         holds_refs = any(structure.is_ref(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
-        if (
-            (self._enabled or holds_refs)
-            and structure.is_builtin(eqn)
-            and name not in _ALWAYS_NARROW
-        ):
+        can_widen = structure.is_builtin(eqn) and name not in _ALWAYS_NARROW
+        if can_widen and (self._enabled or holds_refs):
             try:
                 return self._widely(eqn, inputs)
             except Exception:

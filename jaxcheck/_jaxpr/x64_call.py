@@ -7,7 +7,7 @@ primitive, whose own inputs and outputs are narrow, and which turns x64 on while
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -149,26 +149,3 @@ def runs_in_step(jaxpr: Jaxpr, arrays: Sequence[Value]) -> bool:
         return False
     talks = any(type(effect).__name__ == "NamedAxisEffect" for effect in jaxpr.effects)
     return not talks or any(e.primitive.name == "psum_invariant" for e in structure.walk(jaxpr))
-
-
-def fingerprint(jaxpr: Jaxpr) -> Hashable:
-    """Equal for two jaxprs only if they compute the same, given the same outermost constants."""
-    unprinted: list[Hashable] = []
-    for eqn in structure.walk(jaxpr):
-        bodies = structure.bodies(eqn)
-        values = [atom.val for atom in eqn.invars if structure.is_literal(atom)]
-        values += [value for body in bodies for value in structure.constants(body)]
-        unprinted += map(_contents, values)
-        if eqn.primitive.name in structure.CALLBACKS:
-            unprinted.append(eqn.params["callback"])
-        elif not bodies and not structure.is_builtin(eqn):
-            unprinted.append(object())
-    return str(jaxpr), tuple(unprinted)
-
-
-def _contents(value: Value) -> Hashable:
-    try:
-        return np.asarray(value).tobytes()
-    except TypeError:
-        is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-        return _contents(jax.random.key_data(value)) if is_key else object()

@@ -4,10 +4,11 @@ Points lie along the first axis. Every function but `largest` reduces the last a
 gives one number for each point.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,29 @@ MANY_VALUES = 4096
 SAFE_NORM = 1e100
 # Activations saturate within this range. Beyond it, an input is large.
 ORDINARY_SIZE = 10
+
+
+class Table:
+    """For a dataclass of arrays that share their leading axes, and so are indexed together."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __getitem__(self, rows: Any) -> Self:
+        return type(self)(*(getattr(self, x.name)[rows] for x in dataclasses.fields(self)))
+
+    def __setitem__(self, rows: Any, other: Self) -> None:
+        for field in dataclasses.fields(self):
+            getattr(self, field.name)[rows] = getattr(other, field.name)
+
+
+def finite(values: Any) -> Floats:
+    """The values, with zero for NaN and inf."""
+    return np.asarray(np.nan_to_num(values, posinf=0, neginf=0))
+
+
+def unbounded(errors: Floats) -> Floats:
+    """Errors with inf for NaN: what could not be measured may be of any size."""
+    return np.where(np.isnan(errors), np.inf, errors)
 
 
 def largest(values: Any) -> float:

@@ -2,11 +2,10 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import numpy as np
 
-from jaxcheck._numerics.arrays import Flags, Floats
+from jaxcheck._numerics.arrays import Flags, Floats, Table
 
 # Far above float64 rounding, and below any fault that could matter in training.
 FORMULA_RTOL = 2e-7
@@ -50,7 +49,7 @@ def limits(unit: float) -> Limits:
 
 
 @dataclasses.dataclass(frozen=True)
-class ErrorBudget:
+class ErrorBudget(Table):
     """The gap that each element may show, term by term. A term not yet measured is zero.
 
     Attributes:
@@ -80,6 +79,3 @@ class ErrorBudget:
     @functools.cached_property
     def total(self) -> Floats:
         return self.differences + self.function_noise + self.kink + self.of_gradient
-
-    def __getitem__(self, rows: Any) -> "ErrorBudget":
-        return ErrorBudget(*(getattr(self, term.name)[rows] for term in dataclasses.fields(self)))

@@ -14,7 +14,7 @@ from jaxcheck._numerics.budget import FULL_PRECISION, PROOF, ErrorBudget
 from jaxcheck._numerics.slopes import Slopes
 
 # Differences must resolve this share of a leaf's largest slope for agreement to mean anything.
-SHARP_WIDE, SHARP_NARROW = 0.01, 0.05
+UNCERTAINTY_WIDE, UNCERTAINTY_NARROW = 0.01, 0.05
 # A slope or a gap this many times its error bar is clearly measured.
 CLEAR = 10
 
@@ -34,14 +34,14 @@ class Standard:
     """What agreement must amount to.
 
     Attributes:
-        sharpness: The largest error bar, as a share of the leaf's largest slope.
+        uncertainty: The largest error bar, as a share of the leaf's largest slope.
         limit: The largest gap that the budget may excuse, as the same share.
         absolute: An error bar that is small enough whatever the slopes.
         negligible: The same for a gradient that vanishes, and so has no scale of its own.
         excuses_kinks: If not, a kink only widens the error bar.
     """
 
-    sharpness: float = SHARP_WIDE
+    uncertainty: float = UNCERTAINTY_WIDE
     limit: float = FULL_PRECISION.native
     absolute: float = 0.0
     negligible: PerPoint = -1.0
@@ -53,13 +53,13 @@ class Decision:
     """For each point: the rank of its verdict, and how it was reached.
 
     Attributes:
-        is_blunt: Whether the two agree, but within error bars too large for the slopes.
+        is_uncertain: Whether the two agree, but within error bars too large for the slopes.
         is_zero: Whether the gradient was accepted as zero, so that relative errors mean nothing.
         excused: The largest gap that the budget excused, as a share of the largest slope.
     """
 
     ranks: Indices
-    is_blunt: Flags
+    is_uncertain: Flags
     is_zero: Flags
     excused: Floats
 
@@ -77,15 +77,15 @@ def faults(analytic: Floats, slopes: Slopes, budget: ErrorBudget) -> Flags:
 
 
 def decide(analytic: Floats, slopes: Slopes, budget: ErrorBudget, standard: Standard) -> Decision:
-    """A gap beyond the budget is wrong. One within it passes if the evidence is sharp enough."""
+    """A gap beyond the budget is wrong. One within it passes if the uncertainty is small."""
     agrees = ~mismatches(analytic, slopes, budget).any(-1) & np.isfinite(analytic).all(-1)
     errors = np.where(np.isnan(slopes.value), np.inf, slopes.error + budget.function_noise)
     is_excused = (budget.kink > 0) & standard.excuses_kinks
     error = np.max(errors + budget.kink, axis=-1, where=~is_excused, initial=0.0)
     scale = slopes.scale
-    is_sharp = (scale > 0) & (error <= standard.sharpness * scale + standard.absolute)
-    is_blunt = agrees & ~(is_sharp | is_excused.all(-1))
-    is_null = is_blunt & (error <= np.maximum(standard.negligible, standard.absolute or -1))
+    is_resolved = (scale > 0) & (error <= standard.uncertainty * scale + standard.absolute)
+    is_uncertain = agrees & ~(is_resolved | is_excused.all(-1))
+    is_null = is_uncertain & (error <= np.maximum(standard.negligible, standard.absolute or -1))
     is_zero = is_null & ~(np.abs(slopes.value) > PROOF * errors).any(-1)
 
     # The budget excuses a gap as no fault of the formula, but a large one is still no pass.
@@ -94,7 +94,7 @@ def decide(analytic: Floats, slopes: Slopes, budget: ErrorBudget, standard: Stan
     by_noise = peak(np.maximum(gaps - budget.model_error, 0))
     for_zero = np.maximum(CLEAR * peak(errors), standard.limit * standard.negligible)
     allowed = np.where(scale > 0, standard.limit * scale, for_zero)
-    is_accepted = agrees & (~is_blunt | is_null)
+    is_accepted = agrees & (~is_uncertain | is_null)
     cases = {
         Rank.WRONG: faults(analytic, slopes, budget).any(-1),
         Rank.IMPRECISE: is_accepted & (by_noise > allowed),
@@ -103,4 +103,4 @@ def decide(analytic: Floats, slopes: Slopes, budget: ErrorBudget, standard: Stan
     }
     ranks = np.select(list(cases.values()), list(map(int, cases)), int(Rank.PASS))
     excused = np.divide(peak(gaps), scale, out=np.full(ranks.shape, np.inf), where=scale > 0)
-    return Decision(ranks, is_blunt & ~is_null, is_zero, excused)
+    return Decision(ranks, is_uncertain & ~is_null, is_zero, excused)

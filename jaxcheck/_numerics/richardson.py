@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxcheck._numerics.arrays import Flags, Floats
+from jaxcheck._numerics.arrays import Flags, Floats, unbounded
 
 # An error is estimated from a few samples, any of which may be small by luck.
 SAFETY = 5.0
@@ -74,9 +74,7 @@ def read(sequence: StepSequence, extrapolations: int = 2) -> Reading:
     is_corner = np.abs(gap) > KINK_ERROR_BARS * gap_error + SMALLEST_KINK * np.abs(slope)
     if is_corner.any():  # Its size is reported apart, so only other kinks join the error bar.
         others = _spanned(gaps - gap[:, None], gap_errors + gap_error[:, None])
-        slope[is_corner], error[is_corner], *_ = _choose(
-            slopes[is_corner], (errors + others)[is_corner]
-        )
+        slope, error = np.where(is_corner, _choose(slopes, errors + others)[:2], (slope, error))
     diverges = _diverges(up, sequence) | _diverges(down, sequence)
     return Reading(
         slope=slope,
@@ -116,7 +114,7 @@ def _extrapolate(
         quotients, errors = refined, _errors(refined, steps) + rounding
         is_better = errors < least
         best[is_better], least[is_better] = quotients[is_better], errors[is_better]
-    return best, np.where(np.isnan(least), np.inf, least)
+    return best, unbounded(least)
 
 
 def _errors(values: Floats, steps: Floats) -> Floats:
@@ -135,29 +133,27 @@ def _errors(values: Floats, steps: Floats) -> Floats:
 
 
 def _choose(values: Floats, errors: Floats) -> tuple[Floats, Floats, Floats, Floats]:
-    """The sharpest value that no shorter step contradicts, and the sharpest that one does."""
+    """The most precise value that no shorter step contradicts, and the same of the others."""
     errors = np.where(np.isnan(values), np.inf, errors)
     low, high = (values - errors)[:, ::-1], (values + errors)[:, ::-1]
     floor, ceiling = np.fmax.accumulate(low, axis=1), np.fmin.accumulate(high, axis=1)
     is_contradicted = ((high < floor) | (low > ceiling))[:, ::-1]
 
-    def sharpest(excluded: Flags) -> tuple[Floats, Floats]:
+    def most_precise(excluded: Flags) -> tuple[Floats, Floats]:
         eligible = np.where(excluded, np.inf, errors)
         rows, columns = np.arange(len(values)), np.argmin(eligible, axis=1)
         error = eligible[rows, columns]
         return np.where(np.isfinite(error), values[rows, columns], np.nan), error
 
-    return *sharpest(is_contradicted), *sharpest(~is_contradicted)
+    return *most_precise(is_contradicted), *most_precise(~is_contradicted)
 
 
 def _diverges(changes: Floats, sequence: StepSequence) -> Flags:
     """Whether the quotient grows steadily as the step shrinks. Noise makes it grow erratically."""
     taken = np.sum(~np.isnan(sequence.steps), axis=1, keepdims=True)
     columns = np.maximum(taken - DIVERGING_STEPS + np.arange(DIVERGING_STEPS), 0)
-    last, steps, rounding = (
-        np.take_along_axis(array, columns, 1)
-        for array in (changes, sequence.steps, sequence.rounding)
-    )
+    arrays = changes, sequence.steps, sequence.rounding
+    last, steps, rounding = (np.take_along_axis(array, columns, 1) for array in arrays)
     quotients = last / steps
     growth = quotients[:, 1:] / quotients[:, :-1]
     is_steady = growth.max(axis=1) < STEADY_GROWTH * growth.min(axis=1)
@@ -172,5 +168,4 @@ def _plain_errors(
 ) -> Floats:
     misses = np.abs(central - slope[:, None])
     noise = np.fmax.accumulate((np.fmax(misses - error[:, None], 0) * steps)[:, ::-1], axis=1)
-    errors = np.maximum(misses, noise[:, ::-1] / steps) + rounding + error[:, None]
-    return np.where(np.isnan(errors), np.inf, errors)
+    return unbounded(np.maximum(misses, noise[:, ::-1] / steps) + rounding + error[:, None])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxcheck._numerics.arrays import Floats, Indices, PerPoint, peak
+from jaxcheck._numerics.arrays import Floats, Indices, PerPoint, Table, peak
 
 
 class Depth(enum.IntEnum):
@@ -17,7 +17,7 @@ class Depth(enum.IntEnum):
 
 
 @dataclasses.dataclass
-class Slopes:
+class Slopes(Table):
     """A slope for each direction. Nothing in it depends on the gradient under test.
 
     Attributes:
@@ -55,10 +55,3 @@ class Slopes:
         """The largest slope that stands clear of its error bar, or the largest corner."""
         is_clear = (np.abs(self.value) > self.error) & np.isfinite(self.kink)
         return np.maximum(peak(np.where(is_clear, self.value, 0)), peak(self.kink))
-
-    def __getitem__(self, rows: Any) -> "Slopes":
-        return Slopes(*(getattr(self, field.name)[rows] for field in dataclasses.fields(self)))
-
-    def __setitem__(self, rows: Any, other: "Slopes") -> None:
-        for field in dataclasses.fields(self):
-            getattr(self, field.name)[rows] = getattr(other, field.name)

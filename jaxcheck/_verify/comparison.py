@@ -2,11 +2,10 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import numpy as np
 
-from jaxcheck._numerics.arrays import Flags, Floats, Indices
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, Table
 from jaxcheck._numerics.budget import ErrorBudget
 from jaxcheck._numerics.decide import faults, mismatches
 from jaxcheck._numerics.slopes import Slopes
@@ -14,16 +13,13 @@ from jaxcheck._verify.directions import Directions
 
 
 @dataclasses.dataclass(frozen=True)
-class Comparison:
+class Comparison(Table):
     """Directions lie along the last axis. Index it to take the points' axis away."""
 
     directions: Directions
     analytic: Floats
     slopes: Slopes
     budget: ErrorBudget
-
-    def __getitem__(self, rows: Any) -> "Comparison":
-        return Comparison(*(getattr(self, part.name)[rows] for part in dataclasses.fields(self)))
 
     @property
     def by_coordinate(self) -> bool:

@@ -26,17 +26,12 @@ SECOND_WEIGHT = -0.5
 
 def problem_for(program: Program, points: Points, options: Options) -> Problem:
     """The points with the cotangent that the options ask for."""
-    problem, outputs, wanted = (
-        Problem(program, points, [], options),
-        program.outputs,
-        options.cotangent,
-    )
+    problem = Problem(program, points, [], options)
+    outputs, wanted = program.outputs, options.cotangent
 
     def having(weights: Sequence[Any]) -> Problem:
-        pairs = zip(outputs, weights, strict=True)
-        return problem.weighted(
-            _rounded(y, np.broadcast_to(w, (len(points), *y.shape))) for y, w in pairs
-        )
+        shapes = [(len(points), *y.shape) for y in outputs]
+        return problem.weighted(map(_rounded, outputs, map(np.broadcast_to, weights, shapes)))
 
     if not isinstance(wanted, str):
         return having(_given(wanted, outputs))
@@ -59,9 +54,7 @@ def is_random(problem: Problem) -> bool:
 @remembered
 def second(problem: Problem) -> Problem:
     """The problem with a multiple of its cotangent, which shows a rule that is not linear."""
-    return problem.weighted(
-        (SECOND_WEIGHT * weights for weights in problem.cotangent), SECOND_WEIGHT
-    )
+    return problem.weighted((SECOND_WEIGHT * w for w in problem.cotangent), SECOND_WEIGHT)
 
 
 @remembered
@@ -100,12 +93,8 @@ def _balance(problem: Problem) -> Sequence[PerPoint]:
 
 
 def _given(cotangent: Any, outputs: list[Leaf]) -> Arrays:
-    items = trees.flatten(cotangent).items
-    by_path = {
-        item.as_leaf("").path: item.value
-        for item in items
-        if item.is_array or np.isscalar(item.value)
-    }
+    items = [x for x in trees.flatten(cotangent).items if x.is_array or np.isscalar(x.value)]
+    by_path = {item.as_leaf("").path: item.value for item in items}
     if len(outputs) == 1 and outputs[0].path == "" and isinstance(cotangent, list):
         by_path = {"": np.asarray(cotangent)}
     weights = []

@@ -8,7 +8,7 @@ import numpy as np
 from jaxcheck._evaluate.program import Moves, Probe, weighted_sizes
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics import richardson, steps
-from jaxcheck._numerics.arrays import Arrays, Floats, PerPoint
+from jaxcheck._numerics.arrays import Arrays, Floats, PerPoint, finite, unbounded
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose
@@ -24,7 +24,7 @@ EXTRAPOLATIONS, FINE_EXTRAPOLATIONS, LONGEST_FINE_STEP = 2, 6, 4.1
 # Detail finer than the noise is invisible, so no slope is known better than noise over this reach.
 REACH = 0.1
 # Long steps that agree to this relative error are a serious rival to the short ones.
-RIVAL_SHARPNESS = 1e-2
+RIVAL_ERROR = 1e-2
 # Other coordinates may be this much noisier or more curved than the pilots, or take steps this
 # much longer than the usual first one.
 PILOT_MARGIN, LONGEST_PILOT = 3, 60
@@ -100,9 +100,8 @@ def first_pass(problem: Problem, directions: Directions) -> Slopes:
         share, error = _by_pilots(problem, directions, share)
     elif directions.vectors and path.has_branches and path.reference == FLOAT64:
         share /= steps.WIDE_RATIO**2  # A vector moves every coordinate towards its kinks.
-    slopes[everything] = by_one_step(
-        problem, directions[everything], (share * directions.scales).ravel()
-    )
+    lengths = (share * directions.scales).ravel()
+    slopes[everything] = by_one_step(problem, directions[everything], lengths)
     slopes.error += error
     slopes.kink = steps.suspected_kinks(slopes, share)
     return slopes
@@ -132,9 +131,7 @@ def by_sequence(
         # Report the classic difference. Its distance from the best slope joins the error bar.
         lengths = problem.options.step * np.maximum(1, _magnitudes(problem, directions))
         value = by_one_step(problem, directions, lengths).value
-        slopes.error = np.nan_to_num(
-            slopes.error + np.abs(value - slopes.value), nan=np.inf, posinf=np.inf
-        )
+        slopes.error = unbounded(slopes.error + np.abs(value - slopes.value))
         slopes.value = value
     return slopes
 
@@ -142,9 +139,9 @@ def by_sequence(
 def reconciled(usual: Slopes, full: Slopes) -> Slopes:
     """The full sequence's result, except where it rests on extremely short steps alone."""
     is_new_kink = (full.kink > 0) & (usual.kink == 0) & (usual.error < np.abs(usual.value))
-    # A kink is cleared only by a much sharper slope, from steps that stop short of it.
+    # A kink is cleared only by a much more precise slope, from steps that stop short of it.
     is_uncleared = (full.kink == 0) & (usual.kink > 0)
-    is_uncleared &= ~(full.error * KINK_CLEARED < usual.error + np.nan_to_num(usual.kink, posinf=0))
+    is_uncleared &= ~(full.error * KINK_CLEARED < usual.error + finite(usual.kink))
     full[is_new_kink | is_uncleared] = usual[is_new_kink | is_uncleared]
     full.depth[:] = Depth.FULL_SEQUENCE
     # Such steps may cast doubt on a clean slope, but are not trusted in its place.
@@ -178,7 +175,7 @@ def _read(
     up, down, sizes = measure(problem, directions, lengths, plainly=full)
     # An output that a short step leaves unchanged may only have rounded back to itself.
     moved = np.nanmax(np.nan_to_num(sizes), axis=1, keepdims=True)
-    changes = np.nan_to_num(np.fmax(np.abs(up), np.abs(down)), posinf=0)
+    changes = finite(np.fmax(np.abs(up), np.abs(down)))
     if not (has_changed := changes.any(axis=1, keepdims=True)).all():
         moved = np.where(has_changed, moved, _size(problem, directions)[:, None])
     rounding = unit * (moved + changes)
@@ -193,15 +190,13 @@ def _read(
     is_contested = full and reading.contested.any()
     if is_contested and problem.program.is_traced:
         # Short steps can vanish in a sum such as x + 1000, and then look perfectly converged.
-        extra = np.nan_to_num(noise.of_function(problem, directions.leaf), posinf=0)[
-            directions.points
-        ]
+        extra = finite(noise.of_function(problem, directions.leaf))[directions.points]
         sequence = _with_noise(sequence, (extra * reading.contested)[:, None], scales[:, None])
         reading = richardson.read(sequence, extrapolations)
 
     floor = unit * moved[:, 0] / REACH
     error = np.maximum(reading.error, floor / np.maximum(scales, 1))
-    has_rival = reading.rival_error < RIVAL_SHARPNESS * np.abs(reading.rival)
+    has_rival = reading.rival_error < RIVAL_ERROR * np.abs(reading.rival)
     if is_contested and not problem.program.is_traced:  # It may be rounding that we cannot see.
         error = np.where(has_rival, error + np.abs(reading.rival - reading.slope), error)
     # Noise elsewhere in the function can drown short steps that were right, and leave no slope.
@@ -209,10 +204,8 @@ def _read(
     unresolved = np.where(np.abs(reading.slope) > CLEAR * error, 0, floor / scales + drowned)
     # This direction may be flat or straight where others are not, so never choose a long step.
     is_short = lengths <= LONGEST_PILOT * steps.first_share(unit) * scales[:, None]
-    best = (
-        np.arange(len(error)),
-        np.argmin(np.where(is_short, reading.plain_errors, np.inf), axis=1),
-    )
+    plain_errors = np.where(is_short, reading.plain_errors, np.inf)
+    best = np.arange(len(error)), np.argmin(plain_errors, axis=1)
     return Slopes.of(
         reading.slope,
         # These two are left to the full sequence.
@@ -239,7 +232,7 @@ def _with_noise(sequence: StepSequence, extra: Floats, scales: Floats) -> StepSe
     is_long = sequence.steps >= CLEAR_OF_NOISE * scales
     distant = dataclasses.replace(sequence, steps=np.where(is_long, sequence.steps, np.nan))
     reading = richardson.read(distant)
-    is_clean = (reading.error < RIVAL_SHARPNESS * np.abs(reading.slope)) & ~reading.contested
+    is_clean = (reading.error < RIVAL_ERROR * np.abs(reading.slope)) & ~reading.contested
     is_local = (is_clean & (reading.kink == 0))[:, None] & (extra > reading.error[:, None] * scales)
     return dataclasses.replace(
         sequence,
@@ -249,9 +242,8 @@ def _with_noise(sequence: StepSequence, extra: Floats, scales: Floats) -> StepSe
 
 
 def _size(problem: Problem, directions: Directions) -> Floats:
-    return np.asarray(
-        _sizes(problem, problem.program.paths[directions.leaf].outputs)[directions.points]
-    )
+    outputs = problem.program.paths[directions.leaf].outputs
+    return np.asarray(_sizes(problem, outputs)[directions.points])
 
 
 @remembered
@@ -263,21 +255,16 @@ def _magnitudes(problem: Problem, directions: Directions) -> Floats:
     """The size of the coordinate that each direction moves, or a typical one."""
     if directions.vectors:
         return directions.scales
-    values = directions.along(problem.points.values[directions.leaf])
-    return np.nan_to_num(np.abs(values), nan=0, posinf=0)
+    return np.abs(finite(directions.along(problem.points.values[directions.leaf])))
 
 
 def _lengths(problem: Problem, directions: Directions, *, full: bool, fine: bool) -> Floats:
     unit, ratio = unit_of(problem, directions.leaf), steps.NARROW_RATIO
     if unit == DOUBLE_EPSILON and not fine:
         ratio = steps.WIDE_RATIO ** (2 if plan.is_costly(problem.program) else 1)
-    sizes, longest = (
-        _magnitudes(problem, directions),
-        LONGEST_FINE_STEP if fine else steps.LONGEST_STEP,
-    )
-    lengths = steps.sequence(
-        directions.scales, sizes, unit, ratio=ratio, longest=longest, full=full
-    )
+    scales, sizes = directions.scales, _magnitudes(problem, directions)
+    longest = LONGEST_FINE_STEP if fine else steps.LONGEST_STEP
+    lengths = steps.sequence(scales, sizes, unit, ratio=ratio, longest=longest, full=full)
     return _representable(problem, directions, lengths)
 
 

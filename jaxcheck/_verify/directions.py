@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcheck._numerics.arrays import Floats, Indices, PerPoint, norm
+from jaxcheck._numerics.arrays import Floats, Indices, PerPoint, finite, norm
 from jaxcheck._numerics.budget import RANDOM_WALK
 from jaxcheck._numerics.draws import Purpose, random_direction
 from jaxcheck._verify import plan
@@ -59,7 +59,7 @@ def coordinates(problem: Problem, leaf: int, indices: Indices | None = None) -> 
     """These coordinates of a leaf, or all of them."""
     values = problem.points.values[leaf]
     starts = np.arange(values.shape[1]) if indices is None else indices
-    sizes = np.nan_to_num(np.abs(values[:, starts]), nan=0, posinf=0)
+    sizes = np.abs(finite(values[:, starts]))
     return _grid(leaf, (), 0, starts, starts + 1, np.maximum(sizes, problem.scales[leaf][:, None]))
 
 
@@ -71,15 +71,18 @@ def along_vectors(problem: Problem, leaf: int, vectors: Sequence[Floats]) -> Dir
 def at_random(problem: Problem, leaf: int, *, relative: bool = False) -> Directions:
     """Vectors that move all coordinates alike, or at one point, `relative` to their sizes."""
     rng, values = problem.rng(Purpose.DIRECTION, leaf), problem.points.values[leaf][0]
-    vectors = [
-        random_direction(rng, values.size) for _ in range(plan.direction_count(problem.program))
-    ]
+    count = plan.direction_count(problem.program)
+    vectors = [random_direction(rng, values.size) for _ in range(count)]
     if relative:
-        sizes = np.where(
-            np.isfinite(values) & (values != 0), np.abs(values) / problem.scales[leaf], 1
-        )
+        sizes = np.where(finite(values) != 0, np.abs(values) / problem.scales[leaf], 1)
         vectors = [vector * sizes for vector in vectors]
     return along_vectors(problem, leaf, vectors)
+
+
+def planned(problem: Problem, leaf: int) -> Directions:
+    """Every coordinate of the leaf, or a few random vectors if that would cost too much."""
+    by_coordinate = plan.methods_of(problem)[leaf] == "coordinates"
+    return coordinates(problem, leaf) if by_coordinate else at_random(problem, leaf)
 
 
 def _grid(leaf: int, vectors: tuple[Floats, ...], *arrays: Any) -> Directions:

@@ -1,5 +1,6 @@
 """What was learned about one leaf: a verdict at each point, and the evidence for it."""
 
+import copy
 import dataclasses
 import enum
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxcheck._jaxpr.source import Place
-from jaxcheck._numerics.arrays import Flags, Floats, Indices
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, Table
 from jaxcheck._numerics.decide import Rank
 from jaxcheck._report import VERDICTS, Verdict
 from jaxcheck._verify.comparison import Comparison
@@ -31,7 +32,7 @@ class Reason(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class Outcome(Table):
     """Each array has an entry for each point.
 
     Attributes:
@@ -111,14 +112,19 @@ class Finding:
         """Take the finding of `other`, which is for these rows, at some of them."""
         if len(rows := rows[among]) in (0, len(self.ranks)):
             return other if len(rows) else self
-        merged = {name: array.copy() for name, array in dataclasses.asdict(self.outcome).items()}
-        for name, array in merged.items():
-            array[rows] = getattr(other.outcome, name)[among]
-        return dataclasses.replace(self.having(**merged), stops=self.stops | other.stops)
+        outcome = copy.deepcopy(self.outcome)
+        outcome[rows] = other.outcome[among]
+        return dataclasses.replace(self, outcome=outcome, stops=self.stops | other.stops)
 
-    def worst(self) -> Comparison:
-        """At one point, the one direction that best shows a mismatch, as a list of one."""
+    @property
+    def evidence(self) -> Comparison:
+        """The comparison that best shows a mismatch: of elements, if any was found wrong."""
         has_element = self.elements is not None and self.elements.wrong.any()
         comparison = self.elements if has_element else self.comparison
         assert comparison is not None
-        return comparison[0][comparison[0].worst_first()[:1]]
+        return comparison
+
+    def worst(self) -> Comparison:
+        """At one point, the one direction that best shows a mismatch, as a list of one."""
+        now = self.evidence[0]
+        return now[now.worst_first()[:1]]

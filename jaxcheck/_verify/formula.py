@@ -10,13 +10,20 @@ from jaxcheck._evaluate.program import Branches, flattened
 from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, PerPoint, peak, reach, relative_errors
 from jaxcheck._numerics.budget import FORMULA_RTOL, limits
-from jaxcheck._numerics.decide import SHARP_NARROW, SHARP_WIDE, Rank, Standard, decide, is_ok
+from jaxcheck._numerics.decide import (
+    UNCERTAINTY_NARROW,
+    UNCERTAINTY_WIDE,
+    Rank,
+    Standard,
+    decide,
+    is_ok,
+)
 from jaxcheck._numerics.slopes import Depth
 from jaxcheck._numerics.steps import FEWEST_ULPS
 from jaxcheck._report import Verdict
 from jaxcheck._verify import bisection, differences, kinks, noise, plan
 from jaxcheck._verify.comparison import Comparison
-from jaxcheck._verify.directions import at_random, coordinates
+from jaxcheck._verify.directions import at_random, coordinates, planned
 from jaxcheck._verify.finding import Finding, Outcome, Reason
 from jaxcheck._verify.problem import Problem, variation
 from jaxcheck._verify.refine import refined
@@ -38,39 +45,33 @@ def judge_formula(problem: Problem, leaf: int) -> Finding:
 
 def standard_for(problem: Problem, leaf: int) -> Standard:
     path, options = problem.program.paths[leaf], problem.options
-    sharpness = max(SHARP_WIDE if path.reference == FLOAT64 else SHARP_NARROW, options.rtol or 0)
+    usual = UNCERTAINTY_WIDE if path.reference == FLOAT64 else UNCERTAINTY_NARROW
     limit = max(limits(path.unit).native, options.rtol or 0, options.native_rtol or 0)
-    return Standard(sharpness, limit, options.atol or 0.0)
+    return Standard(max(usual, options.rtol or 0), limit, options.atol or 0.0)
 
 
-def _here(problem: Problem, leaf: int, *, excuses_kinks: bool = True) -> Finding:
+def _here(problem: Problem, leaf: int, excuses_kinks: bool = True) -> Finding:
     """Judge at the points themselves, with live branches, and where those blur, with held ones."""
     finding = Finding.unmeasured(problem, leaf, Rank.INCONCLUSIVE, Reason.FINITE_BY_ROUNDING)
     rows = np.flatnonzero(np.isfinite(problem.wide.gradients[leaf]).all(-1))
     if rows.size < len(problem):
-        judged = (
-            _here(problem.take(rows), leaf, excuses_kinks=excuses_kinks) if rows.size else finding
-        )
+        judged = _here(problem.take(rows), leaf, excuses_kinks) if rows.size else finding
         return finding.adopting(rows, judged)
     finding, is_blurred = _compared(problem, leaf, excuses_kinks)
-    if is_blurred.any() and problem.program.paths[leaf].can_hold:
-        # Holding would hide a branch that only the point itself takes.
-        rows = np.flatnonzero(is_blurred & ~kinks.jumps(problem, leaf).any(-1))
-        if rows.size:
-            held = _compared(problem.take(rows).under(branches=Branches.WIDE), leaf, excuses_kinks)[
-                0
-            ]
-            finding = finding.adopting(rows, held, held.ranks == Rank.PASS)
+    if not (is_blurred.any() and problem.program.paths[leaf].can_hold):
+        return finding
+    # Holding would hide a branch that only the point itself takes.
+    if (rows := np.flatnonzero(is_blurred & ~kinks.jumps(problem, leaf).any(-1))).size:
+        held, _ = _compared(problem.take(rows).under(branches=Branches.WIDE), leaf, excuses_kinks)
+        finding = finding.adopting(rows, held, held.ranks == Rank.PASS)
     return finding
 
 
 def _compared(problem: Problem, leaf: int, excuses_kinks: bool) -> tuple[Finding, Flags]:
     """The finding, and the points at which it is no pass, perhaps only for kinks crossed."""
-    by_coordinate = plan.methods_of(problem)[leaf] == "coordinates"
-    directions = coordinates(problem, leaf) if by_coordinate else at_random(problem, leaf)
-    now = refined(problem, directions)
+    now = refined(problem, planned(problem, leaf))
     finding = _decided(problem, now, excuses_kinks)
-    for row in () if by_coordinate else np.flatnonzero(_needs_search(problem, now, finding)):
+    for row in () if now.by_coordinate else np.flatnonzero(_needs_search(problem, now, finding)):
         rows = np.array([row])
         alone = finding if len(problem) == 1 else None
         finding = finding.adopting(rows, _searched(problem.take(rows), leaf, alone, excuses_kinks))
@@ -88,9 +89,8 @@ def _real_gaps(problem: Problem, now: Comparison) -> Flags:
 
 
 def _needs_search(problem: Problem, now: Comparison, finding: Finding) -> Flags:
-    is_open = (_real_gaps(problem, now) | now.on_kink).any(-1) | (
-        finding.ranks == Rank.INCONCLUSIVE
-    )
+    is_open = (_real_gaps(problem, now) | now.on_kink).any(-1)
+    is_open |= finding.ranks == Rank.INCONCLUSIVE
     # Among many points nobody reads which element is wrong, but a tie may yet excuse it.
     is_settled = (finding.ranks == Rank.WRONG) & (len(problem) > 1)
     if is_settled.any():
@@ -109,9 +109,8 @@ def _searched(problem: Problem, leaf: int, finding: Finding | None, excuses_kink
         if (indices := _suspect_elements(problem, now)).size:
             elements = refined(problem, coordinates(problem, leaf, indices))
             if now.wrong.any() and elements.on_kink.any() and not elements.wrong.any():
-                finding = _decided(
-                    problem, refined(problem, now.directions, is_tied=True), excuses_kinks
-                )
+                tied = refined(problem, now.directions, is_tied=True)
+                finding = _decided(problem, tied, excuses_kinks)
             finding = dataclasses.replace(finding, elements=elements)
             finding = finding.ruled(elements.wrong.any(-1), Rank.WRONG)
         if finding.verdict != Verdict.INCONCLUSIVE:
@@ -137,22 +136,18 @@ def _decided(problem: Problem, now: Comparison, excuses_kinks: bool) -> Finding:
     leaf, slopes = now.directions.leaf, now.slopes
     standard = dataclasses.replace(standard_for(problem, leaf), excuses_kinks=excuses_kinks)
     decision = decide(now.analytic, slopes, now.budget, standard)
-    if decision.is_blunt.any():
-        standard = dataclasses.replace(
-            standard, negligible=_negligible(problem, now, decision.is_blunt)
-        )
+    if decision.is_uncertain.any():
+        negligible = _negligible(problem, now, decision.is_uncertain)
+        standard = dataclasses.replace(standard, negligible=negligible)
         decision = decide(now.analytic, slopes, now.budget, standard)
     errors = relative_errors(now.analytic, slopes.value, noise_of(now))
     has_few_digits = ~now.mismatched & (slopes.depth == Depth.ONE_STEP)
-    errors = np.where(
-        has_few_digits, np.fmin(errors, FEW_DIGITS * now.gaps / noise_of(now)), errors
-    )
+    capped = np.fmin(errors, FEW_DIGITS * now.gaps / noise_of(now))
+    errors = np.where(has_few_digits, capped, errors)
     is_known = np.isfinite(now.gaps) & (now.wrong | ~now.on_kink)
     reaches = reach(problem.points.values[leaf])
     gaps = now.gaps * (reaches if now.by_coordinate else peak(reaches)[:, None])
-    gap, error = (
-        np.where(is_known.any(-1), peak(np.where(is_known, x, 0)), np.nan) for x in (gaps, errors)
-    )
+    gap, error = np.where(is_known.any(-1), peak(np.where(is_known, [gaps, errors], 0)), np.nan)
     outcome = Outcome.of(
         decision.ranks,
         is_zero=decision.is_zero,
@@ -173,12 +168,8 @@ def noise_of(now: Comparison) -> Floats:
 
 def _negligible(problem: Problem, now: Comparison, among: Flags) -> PerPoint:
     """The error bar within which the leaf's gradient may be accepted as zero."""
-    leaf, budget = now.directions.leaf, now.budget
-    path, scale, wide = (
-        problem.program.paths[leaf],
-        problem.scales[leaf],
-        problem.wide.gradients[leaf],
-    )
+    leaf, budget, scale = now.directions.leaf, now.budget, problem.scales[now.directions.leaf]
+    path, wide = problem.program.paths[leaf], problem.wide.gradients[leaf]
     if not path.outputs:
         return np.inf
     others = np.maximum(variation(problem, path.outputs), peak(now.slopes.variation))
@@ -226,9 +217,7 @@ def _on_own_branches(problem: Problem, finding: Finding) -> Finding:
 
 def _are_equal(pairs: Iterable[tuple[Any, Any]]) -> Flags:
     arrays = (flattened([y - z, z]) for y, z in pairs)
-    return np.asarray(
-        np.all([peak(gap) <= noise.UNRESOLVED * peak(z) for gap, z in arrays], axis=0)
-    )
+    return np.asarray(np.all([peak(gap) <= noise.UNRESOLVED * peak(z) for gap, z in arrays], 0))
 
 
 def _beside_kinks(problem: Problem, finding: Finding) -> Finding:
@@ -241,7 +230,6 @@ def _beside_kinks(problem: Problem, finding: Finding) -> Finding:
         is_seen[near], is_wrong = True, other.ranks == Rank.WRONG
         is_unsure = ~is_ok(other.ranks) & (finding.ranks[rows] == Rank.NONSMOOTH)
         finding = finding.ruled(rows[is_unsure], Rank.INCONCLUSIVE, Reason.KINK_UNJUDGED)
-        finding = finding.adopting(
-            rows, other.ruled(is_wrong, Rank.WRONG, Reason.BESIDE_KINK), is_wrong
-        )
+        other = other.ruled(is_wrong, Rank.WRONG, Reason.BESIDE_KINK)
+        finding = finding.adopting(rows, other, is_wrong)
     return finding.ruled(on_kink[~is_seen], Rank.INCONCLUSIVE, Reason.KINK_UNJUDGED)

@@ -13,9 +13,9 @@ import numpy as np
 from jaxcheck._evaluate.compiling import OutOfMemory, PointError
 from jaxcheck._evaluate.program import Branches, all_finite
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, peak
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, peak, unbounded
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, PROOF
-from jaxcheck._numerics.decide import SHARP_WIDE
+from jaxcheck._numerics.decide import UNCERTAINTY_WIDE
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.slopes import Slopes
 from jaxcheck._verify import differences, noise
@@ -69,7 +69,7 @@ def _spreads(problem: Problem, share: float) -> list[Spread]:
         radius = (high - low) / 2 + UNSEEN_SPREAD * np.maximum((high - low) / 2 - deviation, 0)
         # With no neighbour, nothing is known; the look beside the kink will say so.
         centre = base + np.nan_to_num((low + high) / 2)
-        spreads.append(Spread(centre, np.nan_to_num(radius, nan=np.inf, posinf=np.inf)))
+        spreads.append(Spread(centre, unbounded(radius)))
     return spreads
 
 
@@ -80,20 +80,17 @@ def excuse(problem: Problem, directions: Directions, slopes: Slopes) -> Floats:
     """
     near = spread(problem, directions.leaf)
     centre, radius = directions.along(near.centre), directions.bound(near.radius)
-    if not directions.vectors:
-        far = spread(problem, directions.leaf, CLEAR_OF_KINK)
-        radius = np.where(
-            np.isinf(slopes.kink), radius, np.minimum(radius, directions.along(far.radius))
-        )
     is_jump = np.isinf(slopes.kink)
+    if not directions.vectors:
+        far = directions.along(spread(problem, directions.leaf, CLEAR_OF_KINK).radius)
+        radius = np.where(is_jump, radius, np.minimum(radius, far))
     slopes.value[is_jump], slopes.error[is_jump] = centre[is_jump], 0
     allowed = radius + np.fmin(np.abs(centre - slopes.value), radius)
     gaps = np.abs(directions.along(problem.wide.gradients[directions.leaf]) - slopes.value)
     if (is_open := is_jump & (gaps > allowed)).any():
         # A guard gives the point a piece of its own, whose slope no neighbour has.
-        allowed[is_open] = np.fmax(
-            allowed[is_open], _to_own_piece(problem, directions[is_open], centre[is_open])
-        )
+        own = _to_own_piece(problem, directions[is_open], centre[is_open])
+        allowed[is_open] = np.fmax(allowed[is_open], own)
     return np.maximum(allowed, np.finfo(float).tiny)
 
 
@@ -101,8 +98,7 @@ def _to_own_piece(problem: Problem, directions: Directions, centre: Floats) -> F
     if not problem.program.paths[directions.leaf].can_hold:
         return np.full(len(directions), np.inf)
     own = differences.by_sequence(problem.under(branches=Branches.WIDE), directions)
-    distance = np.abs(own.value - centre) + PROOF * own.error + own.kink
-    return np.nan_to_num(distance, nan=np.inf, posinf=np.inf)
+    return unbounded(np.abs(own.value - centre) + PROOF * own.error + own.kink)
 
 
 def outliers(problem: Problem, leaf: int, count: int) -> Indices:
@@ -122,9 +118,8 @@ def _jumps(problem: Problem, nudge: float) -> list[Flags]:
     moves, bases = shifts(problem, nudge, problem.rng(Purpose.NEARBY)), problem.wide.gradients
     found = [np.zeros(base.shape, bool) for base in bases]
     for sign in (1, -1):
-        for flags, moved, base in zip(
-            found, _defined(shifted(problem, moves, sign))[1], bases, strict=True
-        ):
+        _, gradients = _defined(shifted(problem, moves, sign))
+        for flags, moved, base in zip(found, gradients, bases, strict=True):
             flags |= np.abs(moved - base) > JUMP * nudge * peak(base)[:, None]
     return found
 
@@ -139,12 +134,11 @@ def is_tied(problem: Problem, leaf: int, index: int) -> bool:
     if not 1 < tied.size <= MOST_TIES:
         return False
     single = differences.by_sequence(problem, coordinates(problem, leaf, tied)[0])
-    vector = np.zeros(values.size)
-    vector[tied] = speeds = random_weights(problem.rng(Purpose.TIES), tied.size) * (
-        single.kink == 0
-    )
+    vector, rng = np.zeros(values.size), problem.rng(Purpose.TIES)
+    vector[tied] = speeds = random_weights(rng, tied.size) * (single.kink == 0)
     joint = differences.by_sequence(problem, along_vectors(problem, leaf, [vector])[0])
-    margin = joint.error[0] + np.abs(speeds) @ (single.error + SHARP_WIDE * np.abs(single.value))
+    errors = single.error + UNCERTAINTY_WIDE * np.abs(single.value)
+    margin = joint.error[0] + np.abs(speeds) @ errors
     return bool(joint.kink[0] or abs(joint.value[0] - speeds @ single.value) > margin)
 
 
@@ -182,9 +176,7 @@ def _defined(problem: Problem) -> tuple[Flags, list[Floats]]:
     except (OutOfMemory, PointError):
         raise
     except Exception:  # The function refuses the point.
-        return np.zeros(len(problem), bool), [
-            np.full_like(x, np.nan) for x in problem.points.values
-        ]
+        return np.zeros(len(problem), bool), [x * np.nan for x in problem.points.values]
     is_defined = all_finite(run.outputs)
     gradients = [np.where(is_defined[:, None] & np.isfinite(g), g, np.nan) for g in run.gradients]
     return is_defined & all_finite(gradients), gradients

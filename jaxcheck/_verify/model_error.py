@@ -14,7 +14,7 @@ from jaxcheck._evaluate.program import Branches, Pullback, Variant, weighted_siz
 from jaxcheck._jaxpr import literals
 from jaxcheck._jaxpr.paths import Solver
 from jaxcheck._jaxpr.structure import epsilon
-from jaxcheck._numerics.arrays import Flags, Floats, peak
+from jaxcheck._numerics.arrays import Flags, Floats, finite, peak
 from jaxcheck._numerics.budget import FULL_PRECISION, SINGLE_EPSILON, limits
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._verify import differences, noise
@@ -54,14 +54,16 @@ def assumed(problem: Problem, directions: Directions) -> Floats:
     return directions.bound(relative * np.abs(gradient) + floor)
 
 
+def is_measurable(problem: Problem, leaf: int) -> bool:
+    """Whether there is anything to disturb."""
+    has_ties = problem.variant.branches == Branches.NATIVE
+    return bool(problem.program.constants or problem.program.paths[leaf].solver or has_ties)
+
+
 def measured(problem: Problem, directions: Directions, lengths: Floats) -> Floats:
     """The rest, for a list of directions, with a single step of these lengths along each."""
-    leaf, program, gradient = (
-        directions.leaf,
-        problem.program,
-        problem.wide.gradients[directions.leaf],
-    )
-    path, error = program.paths[leaf], np.zeros(len(directions))
+    leaf, program, error = directions.leaf, problem.program, np.zeros(len(directions))
+    path, gradient = program.paths[leaf], problem.wide.gradients[leaf]
     plain = functools.cache(lambda: differences.by_one_step(problem, directions, lengths).value)
 
     def change_of_gap(variant: Variant, *, is_in_function: bool) -> Floats:
@@ -69,7 +71,7 @@ def measured(problem: Problem, directions: Directions, lengths: Floats) -> Float
         if is_in_function or change.any():
             disturbed = dataclasses.replace(problem, variant=variant)
             change -= differences.by_one_step(disturbed, directions, lengths).value - plain()
-        return np.nan_to_num(np.abs(change), posinf=0)
+        return finite(np.abs(change))
 
     in_rules = frozenset().union(*(other.constants for other in program.paths))
     for variant in _moving(problem, in_rules):
@@ -137,6 +139,5 @@ def _pullback(problem: Problem, variant: Variant) -> Pullback:
 def _has_converged(problem: Problem, further: Pullback, outputs: frozenset[int]) -> Flags:
     changes = [y - z for y, z in zip(further.outputs, problem.wide.outputs, strict=True)]
     change = weighted_sizes(problem.cotangent, changes)[sorted(outputs)].sum(0)
-    return np.asarray(
-        change <= UNCONVERGED * (size(problem, outputs) + variation(problem, outputs))
-    )
+    scale = size(problem, outputs) + variation(problem, outputs)
+    return np.asarray(change <= UNCONVERGED * scale)

@@ -5,21 +5,13 @@ import numpy as np
 from jaxcheck._evaluate.program import Branches, Pullback
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon, float_info
-from jaxcheck._numerics.arrays import (
-    Flags,
-    Floats,
-    PerPoint,
-    largest,
-    norm,
-    peak,
-    reach,
-    relative_errors,
-)
+from jaxcheck._numerics import arrays
+from jaxcheck._numerics.arrays import Flags, Floats, PerPoint, finite, largest, norm, peak
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, FULL_PRECISION, SINGLE_EPSILON, limits
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.steps import first_share
-from jaxcheck._verify import cotangents, differences, noise, plan
-from jaxcheck._verify.directions import at_random, coordinates
+from jaxcheck._verify import cotangents, differences, noise
+from jaxcheck._verify.directions import planned
 from jaxcheck._verify.finding import Finding, Reason
 from jaxcheck._verify.formula import judge_formula, standard_for
 from jaxcheck._verify.problem import Problem, remembered, size, variation
@@ -43,32 +35,25 @@ def judge_native(problem: Problem, finding: Finding) -> Finding:
     if not problem.options.widen or (finding.comparison is None and len(problem) == 1):
         return finding
     is_judged = (outcome.ranks >= Rank.INCONCLUSIVE) & np.isfinite(outcome.variation)
-    largest = np.zeros(len(problem))
+    worst = np.zeros(len(problem))
     for weighted in weightings(problem, leaf) if is_judged.any() else [problem]:
         errors, sizes = rounding_errors(problem, weighted, leaf, finding.stops, among=is_judged)
-        largest = np.fmax(largest, share_of(errors, sizes))
+        worst = np.fmax(worst, share_of(errors, sizes))
         is_telling = is_judged & _is_telling(weighted, finding, errors)
         excess = excessive(weighted, leaf, errors, sizes, is_telling)
-        if (rows := np.flatnonzero((excess > 0) & (finding.ranks >= Rank.INCONCLUSIVE))).size:
-            spoiled = finding
+        if (is_spoiled := (excess > 0) & (finding.ranks >= Rank.INCONCLUSIVE)).any():
             if weighted is not problem and len(problem) == 1:  # The report shows these weights.
-                spoiled = judge_formula(weighted.under(frozen=finding.stops), leaf)
-            is_spoiled = np.isin(np.arange(len(problem)), rows)
-            gap = peak(errors * reach(problem.points.values[leaf]))
-            error = peak(
-                relative_errors(
-                    weighted.native.gradients[leaf], weighted.native.gradients[leaf] - errors, 0
-                )
-            )
-            changes = {"gap": gap, "error": error, "excess": excess}
-            changes = {
-                k: np.where(is_spoiled, x, getattr(spoiled.outcome, k)) for k, x in changes.items()
-            }
-            finding = spoiled.having(**changes).ruled(rows, Rank.IMPRECISE, Reason.NATIVE_ERROR)
+                finding = judge_formula(weighted.under(frozen=finding.stops), leaf)
+            gradient, rows = weighted.native.gradients[leaf], np.flatnonzero(is_spoiled)
+            gap = peak(errors * arrays.reach(problem.points.values[leaf]))
+            error = peak(arrays.relative_errors(gradient, gradient - errors, 0))
+            spoiled = finding.having(gap=gap, error=error, excess=excess)
+            finding = finding.adopting(np.arange(len(problem)), spoiled, is_spoiled)
+            finding = finding.ruled(rows, Rank.IMPRECISE, Reason.NATIVE_ERROR)
     # A vanishing gradient has no size to take a share of.
-    is_known = (~outcome.is_zero | (largest == 0)) & (finding.ranks != Rank.NONFINITE)
+    is_known = (~outcome.is_zero | (worst == 0)) & (finding.ranks != Rank.NONFINITE)
     is_known &= problem.program.is_traced or path.formula == FLOAT64
-    return finding.having(native_error=np.where(is_known, largest, np.nan))
+    return finding.having(native_error=np.where(is_known, worst, np.nan))
 
 
 def weightings(problem: Problem, leaf: int) -> list[Problem]:
@@ -90,7 +75,7 @@ def rounding_errors(
     errors, sizes = native - weighted.wide.gradients[leaf], weighted.wide.gradients[leaf]
     if weighted is not problem:
         # Weights of one sign can cancel, as through a softmax, or overflow. Neither is a finding.
-        errors, first = np.nan_to_num(errors, posinf=0, neginf=0), problem.wide.gradients[leaf]
+        errors, first = finite(errors), problem.wide.gradients[leaf]
         sizes = np.where((norm(sizes) > norm(first))[:, None], sizes, first)
     # A relu that rounding puts on the other side makes another piece, not a worse gradient.
     may_flip = share_of(errors, sizes) > min(SINGLE_EPSILON**0.5, limit(problem, leaf))
@@ -129,21 +114,15 @@ def excessive(problem: Problem, leaf: int, errors: Floats, sizes: Floats, among:
 
 def _is_telling(problem: Problem, finding: Finding, errors: Floats) -> Flags:
     """Whether the differences bear out the wide gradient well enough to judge the native one."""
-    leaf, outcome, outputs = (
-        finding.leaf,
-        finding.outcome,
-        problem.program.paths[finding.leaf].outputs,
-    )
-    # However blunt they are, the native gradient may lie far outside them.
-    is_telling = is_ok(outcome.ranks) | (
-        outcome.agrees & (peak(errors) > CLEAR * outcome.error_bar)
-    )
+    leaf, outcome = finding.leaf, finding.outcome
+    # However uncertain they are, the native gradient may lie far outside them.
+    is_far = outcome.agrees & (peak(errors) > CLEAR * outcome.error_bar)
+    is_telling = is_ok(outcome.ranks) | is_far
     if outcome.is_zero.any():
         # A zero has no scale of its own, so it borrows that of the function, unless that is flat.
-        scale = problem.scales[leaf]
-        borrowed = np.max(
-            [variation(problem, outputs), outcome.variation, size(problem, outputs)], 0
-        )
+        scale, outputs = problem.scales[leaf], problem.program.paths[leaf].outputs
+        sizes = variation(problem, outputs), outcome.variation, size(problem, outputs)
+        borrowed = np.max(sizes, axis=0)
         is_flat = borrowed < FLAT * outcome.error_bar * scale
         share = standard_for(problem, leaf).limit
         is_slight = peak(problem.native.gradients[leaf]) * scale <= share * borrowed
@@ -174,8 +153,7 @@ def overflows(problem: Problem, leaf: int) -> Flags:
     """Whether the true gradient is too large for the leaf's dtype."""
     most = float(float_info(problem.program.leaves[leaf].dtype).max)
     # In float64 nothing is wider, and only the differences can show that a slope is that large.
-    by_coordinate = plan.methods_of(problem)[leaf] == "coordinates"
-    directions = coordinates(problem, leaf) if by_coordinate else at_random(problem, leaf)
+    directions = planned(problem, leaf)
     everything = directions[directions.starts >= 0]
     lengths = first_share(differences.unit_of(problem, leaf)) * everything.scales
     slopes = differences.by_one_step(problem, everything, lengths).value.reshape(len(problem), -1)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxcheck._evaluate.program import weighted_sums
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
-from jaxcheck._numerics.arrays import Floats, PerPoint, peak, spread_of
+from jaxcheck._numerics.arrays import Floats, PerPoint, finite, peak, spread_of, unbounded
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import FEWEST_ULPS
 from jaxcheck._verify.problem import Problem, remembered, shifted, shifts, size
@@ -35,7 +35,7 @@ def _of_outputs(problem: Problem) -> Floats:
     largest = np.abs([weighted_sums(problem.cotangent, gap) for gap in gaps]).max(axis=0)
     # Where one rounding can make the value NaN, rounding has swallowed all that there was.
     is_defined = np.isfinite(weighted_sums(problem.cotangent, plain))
-    return np.where(is_defined, np.nan_to_num(largest, nan=np.inf, posinf=np.inf), 0)
+    return np.where(is_defined, unbounded(largest), 0)
 
 
 def of_gradient(problem: Problem, leaf: int) -> Floats:
@@ -89,10 +89,7 @@ def sensitivity(problem: Problem, nudges: tuple[float, ...]) -> list[Floats]:
 def _nudged(problem: Problem, nudges: Sequence[float]) -> Iterator[list[Floats]]:
     rng, values = problem.rng(Purpose.NUDGE), problem.points.values
     for _ in PHASES[::2]:
-        moves = [
-            x * nudge * random_weights(rng, x.shape[-1])
-            for x, nudge in zip(values, nudges, strict=True)
-        ]
-        moves = [np.nan_to_num(move, copy=False, posinf=0, neginf=0) for move in moves]
+        pairs = zip(values, nudges, strict=True)
+        moves = [finite(x * nudge * random_weights(rng, x.shape[-1])) for x, nudge in pairs]
         for sign in (1, -1):
             yield shifted(problem, moves, sign).wide.gradients

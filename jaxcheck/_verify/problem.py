@@ -10,7 +10,7 @@ import numpy as np
 from jaxcheck._evaluate.program import Program, Pullback, Variant, weighted_sizes
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.options import Options
-from jaxcheck._numerics.arrays import Arrays, Floats, Indices, PerPoint, peak, typical
+from jaxcheck._numerics.arrays import Arrays, Floats, Indices, PerPoint, finite, peak, typical
 from jaxcheck._numerics.draws import random_weights
 
 Rest = ParamSpec("Rest")
@@ -111,23 +111,17 @@ def size(problem: Problem, outputs: frozenset[int]) -> PerPoint:
 def variation(problem: Problem, outputs: frozenset[int]) -> PerPoint:
     """How much these outputs move when their most telling coordinate moves by its own size."""
     triples = zip(problem.program.paths, problem.wide.gradients, problem.scales, strict=True)
-    effects = [
-        peak(gradient) * scale for path, gradient, scale in triples if path.outputs & outputs
-    ]
+    effects = [peak(g) * scale for path, g, scale in triples if path.outputs & outputs]
     return np.max([np.zeros(len(problem)), *effects], axis=0)
 
 
 def shifts(problem: Problem, share: float, rng: np.random.Generator) -> list[Floats]:
     """Random moves of about this share of each coordinate, or of its leaf's scale at 0."""
-    return [
-        share
-        * random_weights(rng, x.shape[-1])
-        * np.where(np.isfinite(x) & (x != 0), np.abs(x), scale[:, None])
-        for x, scale in zip(problem.points.values, problem.scales, strict=True)
-    ]
+    pairs = zip(problem.points.values, problem.scales, strict=True)
+    sizes = (np.where(finite(x) != 0, np.abs(x), scale[:, None]) for x, scale in pairs)
+    return [share * random_weights(rng, x.shape[-1]) * x for x in sizes]
 
 
 def shifted(problem: Problem, moves: Sequence[Floats], sign: float = 1.0) -> Problem:
-    return problem.moved(
-        x + sign * move for x, move in zip(problem.points.values, moves, strict=True)
-    )
+    pairs = zip(problem.points.values, moves, strict=True)
+    return problem.moved(x + sign * move for x, move in pairs)

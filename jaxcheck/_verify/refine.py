@@ -17,7 +17,7 @@ from jaxcheck._verify.directions import Directions
 from jaxcheck._verify.problem import Problem, size
 
 # Error bars above these shares of the leaf's largest slope are worth a closer look, by depth.
-BLUNT = np.array([1e-5, 1e-7, np.inf])
+WORTH_REFINING = np.array([1e-5, 1e-7, np.inf])
 # A closer look that does not shrink an error bar this much is not worth repeating on others.
 WORTHWHILE_GAIN = 4
 # The worst few suspects go first, since one confirmed fault settles the verdict.
@@ -52,20 +52,21 @@ class _Refinement:
         self._path, shape = problem.program.paths[self._leaf], directions.starts.shape
         self._analytic = directions.along(problem.wide.gradients[self._leaf])
         self._slopes = differences.first_pass(problem, directions)
-        self._along_vectors = (
-            tolerance(problem, directions, self._analytic) if directions.vectors else None
-        )
+        self._tolerance = tolerance(problem, directions, self._slopes.value)
         self._assumed = model_error.assumed(problem, directions)
         self._model, self._series, self._kink = np.zeros((3, *shape))
         self._function_noise, self._gradient_noise, self._roughness = np.zeros((3, *shape))
         self._is_modelled, self._is_measured = np.zeros((2, *shape), bool)
         self._is_tied = np.full(shape, is_tied)
+        self._is_live = problem.variant.branches == Branches.LIVE
         if self._path.formula != FLOAT64:  # It is sure to matter, and `resolution` must show it.
             self._gradient_noise = directions.bound(noise.of_gradient(problem, self._leaf))
         self._suspect_jumps()
 
     def comparison(self) -> Comparison:
-        slopes, least = self._slopes[...], self._along_vectors
+        slopes = self._slopes[...]
+        if not self._directions.vectors:  # It follows the slopes, which may have been refined.
+            self._tolerance = tolerance(self._problem, self._directions, slopes.value)
         is_corner = np.isfinite(slopes.kink) & (slopes.depth > Depth.ONE_STEP)
         kink = np.maximum(self._kink, np.where(is_corner, slopes.kink / 2, 0))
         budget = ErrorBudget(
@@ -75,9 +76,7 @@ class _Refinement:
             gradient_noise=np.where(kink > 0, 0, self._gradient_noise),
             model_error=self._assumed + self._model + self._series,
             kink=kink,
-            tolerance=tolerance(self._problem, self._directions, slopes.value)
-            if least is None
-            else least,
+            tolerance=self._tolerance,
             unresolved=np.maximum(slopes.unresolved, np.where(kink > 0, 0, self._roughness)),
             is_measured=self._is_measured.copy(),
         )
@@ -86,35 +85,30 @@ class _Refinement:
     def run(self) -> Comparison:
         slopes = self._slopes
         count = 1 if plan.is_costly(self._problem.program) else FIRST_SUSPECTS
-        can_sharpen = np.ones((len(self._problem), len(Depth)), bool)
+        can_improve = np.ones((len(self._problem), len(Depth)), bool)
         while True:
             now = self.comparison()
             is_unsettled = ~now.wrong.any(-1, keepdims=True)
             is_open = (self._unmeasured(now) | self._too_shallow(now)) & is_unsettled
-            is_blunt = slopes.error > BLUNT[slopes.depth] * slopes.scale[:, None]
-            is_blunt &= np.take_along_axis(can_sharpen, slopes.depth, 1) & (slopes.kink == 0)
-            is_blunt &= is_unsettled & ~is_open.any(-1, keepdims=True)
-            if not (is_open | is_blunt).any():
+            is_uncertain = slopes.error > WORTH_REFINING[slopes.depth] * slopes.scale[:, None]
+            is_uncertain &= np.take_along_axis(can_improve, slopes.depth, 1) & (slopes.kink == 0)
+            is_uncertain &= is_unsettled & ~is_open.any(-1, keepdims=True)
+            if not (is_open | is_uncertain).any():
                 return self._described(now)
             self._settle(foremost(is_open, np.where(now.mismatched, now.gaps, -1.0), count))
-            chosen, depths, before = (
-                foremost(is_blunt, slopes.error, count),
-                slopes.depth.copy(),
-                slopes.error.copy(),
-            )
+            chosen = foremost(is_uncertain, slopes.error, count)
+            depths, before = slopes.depth.copy(), slopes.error.copy()
             self._deepen(chosen)
             has_gained = slopes.error * WORTHWHILE_GAIN < before
             for depth in Depth:
                 tried = chosen & (depths == depth)
-                can_sharpen[:, depth] &= (tried & has_gained).any(-1) | ~tried.any(-1)
+                can_improve[:, depth] &= (tried & has_gained).any(-1) | ~tried.any(-1)
             count *= GROWTH
 
     def _suspect_jumps(self) -> None:
         """One step cannot tell a small kink from curvature, but the gradient jumps at one."""
         problem, path, slopes = self._problem, self._path, self._slopes
-        may_bend = (
-            path.has_branches or path.is_opaque
-        ) and problem.variant.branches == Branches.LIVE
+        may_bend = (path.has_branches or path.is_opaque) and self._is_live
         is_unsure = (slopes.depth == Depth.ONE_STEP) & (slopes.kink == 0)
         if may_bend and is_unsure.any() and not problem.program.is_large:
             is_suspect = self._directions.bound(kinks.jumps(problem, self._leaf).astype(float)) > 0
@@ -127,9 +121,8 @@ class _Refinement:
         slopes = self._slopes
         is_kinked, is_final = slopes.kink > 0, slopes.depth == Depth.FULL_SEQUENCE
         # One kink that the full sequence confirms speaks for the others in its leaf.
-        is_unconfirmed = (slopes.depth == Depth.ONE_STEP) | ~(is_kinked & is_final).any(
-            -1, keepdims=True
-        )
+        has_kink = (is_kinked & is_final).any(-1, keepdims=True)
+        is_unconfirmed = (slopes.depth == Depth.ONE_STEP) | ~has_kink
         is_open = self._unmeasured(now) | np.isinf(slopes.error) | (is_kinked & is_unconfirmed)
         return np.asarray(is_open & ~is_final)
 
@@ -147,7 +140,7 @@ class _Refinement:
             self._is_measured |= chosen
 
     def _described(self, now: Comparison) -> Comparison:
-        """After a fault, a closer look at the other mismatches only sharpens its description."""
+        """After a fault, a closer look at the other mismatches only improves its description."""
         rest = now.mismatched & ~self._is_measured
         if not rest.any() or not plan.affords(self._problem, rest.sum(), plan.ALL_SUSPECTS_SECONDS):
             return now
@@ -161,36 +154,27 @@ class _Refinement:
         if first.any():
             slopes[first] = measure(self._directions[first])
         if second.any():
-            slopes[second] = differences.reconciled(
-                slopes[second], measure(self._directions[second], full=True)
-            )
+            full = measure(self._directions[second], full=True)
+            slopes[second] = differences.reconciled(slopes[second], full)
         self._is_modelled &= ~chosen  # The best step may now be another.
 
     def _measure_model(self, chosen: Flags) -> None:
-        program = self._problem.program
-        if (
-            program.constants
-            or self._path.solver
-            or self._problem.variant.branches == Branches.NATIVE
-        ):
-            rows = chosen & ~self._is_modelled & self.comparison().mismatched
-            if rows.any():
-                lengths = self._slopes.step[rows]
-                self._model[rows] = model_error.measured(
-                    self._problem, self._directions[rows], lengths
-                )
-                self._is_modelled |= rows
+        if not model_error.is_measurable(self._problem, self._leaf):
+            return
+        if (rows := chosen & ~self._is_modelled & self.comparison().mismatched).any():
+            directions, lengths = self._directions[rows], self._slopes.step[rows]
+            self._model[rows] = model_error.measured(self._problem, directions, lengths)
+            self._is_modelled |= rows
 
     def _measure_kinks(self, chosen: Flags) -> None:
         problem, slopes, starts = self._problem, self._slopes, self._directions.starts
         is_smooth = chosen & (slopes.kink == 0) & ~self._is_tied
-        if not self._directions.vectors and problem.variant.branches == Branches.LIVE:
+        if not self._directions.vectors and self._is_live:
             values = self._directions.along(problem.points.values[self._leaf])
             worst = np.argmax(np.where(is_smooth, self.comparison().gaps, -1), axis=1)
             for row in np.flatnonzero(is_smooth.any(-1)):
-                if kinks.is_tied(
-                    problem.take(np.array([row])), self._leaf, starts[row, worst[row]]
-                ):
+                alone = problem.take(np.array([row]))
+                if kinks.is_tied(alone, self._leaf, starts[row, worst[row]]):
                     self._is_tied[row] |= values[row] == values[row, worst[row]]
         if (rows := chosen & ((slopes.kink > 0) | self._is_tied)).any():
             part = slopes[rows]
@@ -206,23 +190,19 @@ class _Refinement:
 
         if (rows := among()).any():
             self._series[rows] = model_error.of_series(problem, directions[rows])
-        bound = np.broadcast_to(
-            noise.bound_on_gradient(problem, leaf)[:, None], problem.wide.gradients[leaf].shape
-        )
-        now = self.comparison()
+        bound = noise.bound_on_gradient(problem, leaf)[:, None]
+        bound, now = np.broadcast_to(bound, problem.wide.gradients[leaf].shape), self.comparison()
         if (rows := among(~(now.gaps > now.budget.total + directions.bound(bound)))).any():
             self._gradient_noise[rows] = directions[rows].bound(noise.of_gradient(problem, leaf))
         # In an elementwise function the other outputs, however large, hide nothing.
         is_unclear = ~(np.abs(self._slopes.value) > CLEAR * self._slopes.error)
-        can_hide = (is_unclear | (not self._path.is_elementwise)) & (
-            self._path.reference == FLOAT64
-        )
+        is_wide = self._path.reference == FLOAT64
+        can_hide = (is_unclear | (not self._path.is_elementwise)) & is_wide
         if (rows := among(can_hide)).any():
             self._measure_function_noise(rows[:, None] & can_hide, is_unclear)
         if (rows := among()).any():
-            self._roughness[rows] = directions[rows].bound(
-                noise.roughness(problem, leaf, noise.UNRESOLVED)
-            )
+            roughness = noise.roughness(problem, leaf, noise.UNRESOLVED)
+            self._roughness[rows] = directions[rows].bound(roughness)
 
     def _measure_function_noise(self, rows: Flags, is_unclear: Flags) -> None:
         """A change that rounding swallows, in a large term or a large output, looks like none."""

@@ -52,9 +52,8 @@ class Examination:
     def ranks(self) -> Indices:
         """A row for each point, and a column for each leaf."""
         ranks = np.stack([finding.ranks for finding in self.findings], -1)
-        return np.where(
-            self.is_changed.T.any(1, keepdims=True), np.minimum(ranks, Rank.WRONG), ranks
-        )
+        is_changed = self.is_changed.T.any(1, keepdims=True)
+        return np.where(is_changed, np.minimum(ranks, Rank.WRONG), ranks)
 
     @property
     def ok(self) -> bool:
@@ -77,11 +76,8 @@ def examine_call(session: Session, arguments: Arguments) -> Examination:
         else:
             return found
         is_clearer = is_noisy and not again.with_verdict(Verdict.INCONCLUSIVE)
-        return (
-            again
-            if is_clearer or again.ok or again.is_changed.sum() < found.is_changed.sum()
-            else found
-        )
+        is_steadier = again.is_changed.sum() < found.is_changed.sum()
+        return again if is_clearer or is_steadier or again.ok else found
 
     return session.use(arguments, check)
 
@@ -93,19 +89,15 @@ def examine(problem: Problem) -> Examination:
     if is_defined.any():
         is_erratic = is_defined & differ(problem, cotangents.second(problem).wide.outputs).any(0)
     findings = [
-        Finding.unmeasured(problem, leaf, Rank.NONFINITE, Reason.VALUE_NOT_FINITE).ruled(
-            is_erratic, Rank.INCONCLUSIVE, Reason.ERRATIC
-        )
-        for leaf in leaves
+        Finding.unmeasured(problem, n, Rank.NONFINITE, Reason.VALUE_NOT_FINITE) for n in leaves
     ]
+    findings = [x.ruled(is_erratic, Rank.INCONCLUSIVE, Reason.ERRATIC) for x in findings]
     is_changed = np.zeros((len(problem.cotangent), len(problem)), bool)
     if (rows := np.flatnonzero(is_defined & ~is_erratic)).size:
         problem = problem.under(rounds=_rounds_allowed(problem.take(rows)))
         part = problem.take(rows)
         progress.expect(sum(plan.evaluations(problem.program, problem.options)))
-        findings = [
-            findings[leaf].adopting(rows, _judge_leaf(part, leaf, notes)) for leaf in leaves
-        ]
+        findings = [x.adopting(rows, _judge_leaf(part, x.leaf, notes)) for x in findings]
         is_changed[:, rows] = differ(part, differences.plain_outputs(part))
     return Examination(problem, findings, is_defined, is_changed, is_erratic, notes)
 
@@ -114,18 +106,16 @@ def _judge_leaf(problem: Problem, leaf: int, notes: list[str]) -> Finding:
     rows = np.flatnonzero(np.isfinite(problem.native.gradients[leaf]).all(-1))
     if rows.size < len(problem):
         finding = Finding.unmeasured(problem, leaf, Rank.NONFINITE, Reason.GRADIENT_NOT_FINITE)
-        return finding.adopting(
-            rows, _judge_leaf(problem.take(rows), leaf, notes) if rows.size else finding
-        )
+        judged = _judge_leaf(problem.take(rows), leaf, notes) if rows.size else finding
+        return finding.adopting(rows, judged)
     finding = judge_with_stops(problem, leaf, notes)
     if cotangents.is_random(problem):
         rows = np.flatnonzero((finding.ranks != Rank.WRONG) & ~is_linear(problem, leaf))
         if rows.size:
             other = judge_with_stops(cotangents.second(problem).take(rows), leaf, notes)
             is_wrong = other.ranks == Rank.WRONG
-            finding = finding.adopting(
-                rows, other.ruled(is_wrong, Rank.WRONG, Reason.NOT_LINEAR), is_wrong
-            )
+            other = other.ruled(is_wrong, Rank.WRONG, Reason.NOT_LINEAR)
+            finding = finding.adopting(rows, other, is_wrong)
     finding = native.judge_native(problem, finding)
     if finding.shows_native and len(problem) == 1 and native.is_miscompiled(finding.problem, leaf):
         return finding.ruled(slice(None), Rank.WRONG, Reason.MISCOMPILED)
@@ -146,11 +136,9 @@ def _rounds_allowed(problem: Problem) -> int:
     """After a long step a loop may never end, so allow it little more than the points need."""
     rounds = FEWEST_ROUNDS
     while problem.program.has_loops and rounds * ROUNDS_GROWTH < MOST_ITERATIONS:
-        is_enough = not differ(
-            problem, differences.plain_outputs(problem.under(rounds=rounds))
-        ).any()
+        outputs = differences.plain_outputs(problem.under(rounds=rounds))
         rounds *= ROUNDS_GROWTH
-        if is_enough:
+        if not differ(problem, outputs).any():
             return rounds
     return MOST_ITERATIONS
 

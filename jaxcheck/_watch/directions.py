@@ -44,5 +44,5 @@ def loss_scale(value: Value, sizes: Value, magnitude: Value) -> Value:
 
 
 def largest(values: Value) -> Value:
-    """The largest finite value, so that one ruined leaf spoils no other."""
+    """The largest finite value, so that a leaf that is not finite spoils no other."""
     return jnp.max(jnp.where(jnp.isfinite(values), values, 0))

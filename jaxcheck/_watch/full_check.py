@@ -13,19 +13,19 @@ from jaxcheck._numerics.arrays import Floats
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._watch import directions
 from jaxcheck._watch.loss import Arrays, Loss, distances, dots, norms
-from jaxcheck._watch.quick_check import Screening
+from jaxcheck._watch.quick_check import QuickCheck
 
-# The first line follows the received gradient and measures a wrong factor exactly. The others are
+# The first direction is the received gradient, and measures a wrong factor exactly. The others are
 # random, and the root mean square of what they miss estimates the norm of any other fault.
-LINES, STEPS = 4, 8
+DIRECTIONS, STEPS = 4, 8
 # The share of the loss that the longest step changes, and the ratio of one step to the next:
-# down to the screen's step in float64, and far less deep where an operation stays narrow.
+# down to the quick check's step in float64, and far less deep where an operation stays narrow.
 WIDE_SEQUENCE, NARROW_SEQUENCE = (1e-3, 8.0), (3e-2, 3.0)
 LONGEST_STEP = 0.1  # Of a leaf's reach.
-# Three random lines show less than a third of a fault's norm one time in 20, and less than a
+# Three random directions show less than a third of a fault's norm one time in 20, and less than a
 # tenth one time in 700. So this margin passes a fault of thrice the tolerance that seldom.
 LUCK = 3.0
-# Kinks on both sides of a line can cancel in its error bar, and not in its slope.
+# Kinks on both sides of the point can cancel in an error bar, and not in the slope.
 KINK_ERROR_BARS = 10
 
 
@@ -36,7 +36,7 @@ class Evidence(NamedTuple):
         gap: The distance between the two, which lies between `low` and `high`.
         size: The norm of the true gradient.
         factor: The received gradient over the true one, along the former.
-        curvature: A bound on the second derivative along a random line; 0 if not measured.
+        curvature: A bound on the second derivative along a random direction; 0 if not measured.
     """
 
     gap: Value
@@ -47,33 +47,31 @@ class Evidence(NamedTuple):
     curvature: Value
 
 
-def gather(loss: Loss, received: Arrays, screening: Screening, key: Value) -> Evidence:
-    """Compare with the screened gradient where it is vouched for, and else with step sequences."""
-    gap, length = distances(received, screening.gradient), norms(received)
-    factor = length**2 / dots(received, screening.gradient)
-    direct = jnp.stack([gap, gap, gap, norms(screening.gradient), factor, jnp.zeros_like(gap)])
-    suspects = ~screening.vouched & jnp.isfinite(length) & jnp.isfinite(screening.value)
+def gather(loss: Loss, received: Arrays, quick: QuickCheck, key: Value) -> Evidence:
+    """Compare with autodiff's gradient where it is vouched for, and else with step sequences."""
+    gap, length = distances(received, quick.gradient), norms(received)
+    factor = length**2 / dots(received, quick.gradient)
+    direct = jnp.stack([gap, gap, gap, norms(quick.gradient), factor, jnp.zeros_like(gap)])
+    suspects = ~quick.vouched & jnp.isfinite(length) & jnp.isfinite(quick.value)
 
     def measure() -> Value:
-        return jnp.where(suspects, _measure(loss, received, screening, suspects, key), direct)
+        return jnp.where(suspects, _measure(loss, received, quick, suspects, key), direct)
 
     return Evidence(*lax.cond(suspects.any(), measure, lambda: direct))
 
 
-def _measure(
-    loss: Loss, received: Arrays, screening: Screening, suspects: Value, key: Value
-) -> Value:
+def _measure(loss: Loss, received: Arrays, quick: QuickCheck, suspects: Value, key: Value) -> Value:
     count, length = len(received), norms(received)
     magnitude = loss.magnitude
-    sizes = norms(screening.gradient)
+    sizes = norms(quick.gradient)
     sizes = jnp.where(sizes > 0, sizes, length)
-    scale = directions.loss_scale(screening.value, sizes, magnitude)
+    scale = directions.loss_scale(quick.value, sizes, magnitude)
     change, ratio = WIDE_SEQUENCE if loss.wide_unit <= DOUBLE_EPSILON else NARROW_SEQUENCE
     longest = jnp.fmin(change * scale / sizes, LONGEST_STEP * directions.reach(magnitude))
     steps = longest[:, None] / ratio ** np.arange(STEPS)
 
-    def line(index: Value) -> Value:
-        leaf, number = jnp.divmod(index, LINES)
+    def along(index: Value) -> Value:
+        leaf, number = jnp.divmod(index, DIRECTIONS)
         follows = (number == 0) & (length[leaf] > 0)
         random = directions.draw(directions.fold(key, number), received)
         direction = [
@@ -86,17 +84,17 @@ def _measure(
 
     rows = lax.map(
         lambda index: lax.cond(
-            suspects[index // LINES], line, lambda _: jnp.zeros(1 + 2 * STEPS), index
+            suspects[index // DIRECTIONS], along, lambda _: jnp.zeros(1 + 2 * STEPS), index
         ),
-        jnp.arange(count * LINES),
+        jnp.arange(count * DIRECTIONS),
     )
     shape = (len(Evidence._fields), count)
-    return on_host(_read, shape, steps, rows, loss.wide_unit * scale, norms(screening.gradient))
+    return on_host(_read, shape, steps, rows, loss.wide_unit * scale, norms(quick.gradient))
 
 
 def _read(steps: Floats, rows: Floats, rounding: Floats, expected: Floats) -> Evidence:
     """Each row holds the slope that the received gradient claims, and the changes of the loss."""
-    steps = np.repeat(steps, LINES, axis=0)
+    steps = np.repeat(steps, DIRECTIONS, axis=0)
     claimed, up, down = rows[:, 0], rows[:, 1 : 1 + STEPS], rows[:, 1 + STEPS :]
     # A loss that is a small difference of large terms, like a cross entropy near zero, moves in
     # quanta far above its own rounding. Steps that it does not feel give them away.
@@ -104,7 +102,7 @@ def _read(steps: Floats, rows: Floats, rounding: Floats, expected: Floats) -> Ev
     is_unfelt = changes == 0
     quantum = np.fmin.reduce(np.where(is_unfelt, np.nan, changes), axis=1, keepdims=True)
     rounding = np.fmax(rounding, quantum * is_unfelt.any(axis=1, keepdims=True))
-    is_lost = is_unfelt.all(axis=1) & np.repeat(expected > 0, LINES)
+    is_lost = is_unfelt.all(axis=1) & np.repeat(expected > 0, DIRECTIONS)
     reading = richardson.read(
         richardson.StepSequence(steps, up, down, rounding * np.ones_like(steps))
     )
@@ -113,10 +111,10 @@ def _read(steps: Floats, rows: Floats, rounding: Floats, expected: Floats) -> Ev
     # Where long steps side with the gradient, the short ones may only be seeing a staircase.
     has_rival = np.abs(claimed - reading.rival) < miss
     error = np.where(has_rival, np.maximum(miss, bar), bar)
-    error = np.where(np.isnan(reading.slope) | is_lost, np.inf, error).reshape(-1, LINES)
-    is_kinked = reading.kink.reshape(-1, LINES).any(axis=1, keepdims=True)
+    error = np.where(np.isnan(reading.slope) | is_lost, np.inf, error).reshape(-1, DIRECTIONS)
+    is_kinked = reading.kink.reshape(-1, DIRECTIONS).any(axis=1, keepdims=True)
     error = np.where(is_kinked, KINK_ERROR_BARS * error.max(axis=1, keepdims=True), error).ravel()
-    # Among many kinks the error bar can be too short. A line accuses only if every step does.
+    # Among many kinks the error bar can be too short. A gap counts only if every step shows it.
     nearest = np.fmin.reduce(np.abs(claimed[:, None] - (up - down) / (2 * steps)), axis=1)
     bends = np.fmin.reduce((np.abs(up + down) + rounding) / steps**2, axis=1)
     return Evidence(
@@ -124,13 +122,13 @@ def _read(steps: Floats, rows: Floats, rounding: Floats, expected: Floats) -> Ev
         low=_norm(np.fmin(np.maximum(miss - error, 0), nearest)),
         high=_norm(miss + error, LUCK),
         size=_norm(slope),
-        factor=(claimed / slope)[::LINES],
+        factor=(claimed / slope)[::DIRECTIONS],
         curvature=np.nan_to_num(_norm(bends)),
     )
 
 
 def _norm(slopes: Floats, margin: float = 1.0) -> Floats:
-    """The norm of each leaf's vector, estimated from its slopes along the lines."""
-    lines = slopes.reshape(-1, LINES)
-    random = np.sqrt(np.mean(lines[:, 1:] ** 2, axis=1))
-    return np.asarray(np.maximum(np.abs(lines[:, 0]), margin * random))
+    """The norm of each leaf's vector, estimated from its slopes along the directions."""
+    rows = slopes.reshape(-1, DIRECTIONS)
+    random = np.sqrt(np.mean(rows[:, 1:] ** 2, axis=1))
+    return np.asarray(np.maximum(np.abs(rows[:, 0]), margin * random))

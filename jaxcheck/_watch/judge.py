@@ -13,7 +13,7 @@ from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._watch import directions
 from jaxcheck._watch.full_check import Evidence, gather
 from jaxcheck._watch.loss import Arrays, Loss, as_slopes, distances, norms
-from jaxcheck._watch.quick_check import Screening, screen
+from jaxcheck._watch.quick_check import QuickCheck, quick_check
 
 # Of a leaf's norm: above the 1e-3 that TF32 matmuls lose, and well below a fault of 1%.
 RTOL = 3e-3
@@ -37,7 +37,7 @@ class Outcome(enum.IntEnum):
     FLAT = 1  # The gradient is so near zero that rounding the parameters would change it.
     DUST = 2  # The true gradient is zero, and the received one is as small as a rounding error.
     IMPRECISE = 3  # Rounding in the user's dtype takes too much of it.
-    BLUNT = 4  # The differences are too blunt.
+    UNCERTAIN = 4  # The error bars of the differences are too large.
     WRONG = 5
     NONFINITE = 6
 
@@ -65,19 +65,19 @@ def judge(loss: Loss, updates: Arrays, key: Value, options: Options) -> Judgemen
     units = np.array([epsilon(x.dtype) for x in updates])
     rtol = np.maximum(RTOL, units) if options.rtol is None else np.full(len(units), options.rtol)
     keys = directions.fold(key, np.arange(3))
-    screening = screen(loss, received, keys[0], float(rtol.min()) or RTOL)
-    evidence = gather(loss, received, screening, keys[1])
-    length, is_loss_finite = norms(received), jnp.isfinite(screening.value)
+    quick = quick_check(loss, received, keys[0], float(rtol.min()) or RTOL)
+    evidence = gather(loss, received, quick, keys[1])
+    length, is_loss_finite = norms(received), jnp.isfinite(quick.value)
     is_finite = jnp.isfinite(length) & is_loss_finite
     magnitude = loss.magnitude
     allowed = (options.atol or 0.0) + rtol * evidence.size
     limit = _limit(loss.native_unit) if options.rtol is None else options.rtol
 
     def outcomes(rounding: _Rounding) -> Value:
-        found = _outcomes(loss, evidence, rounding, screening, magnitude, allowed, limit)
+        found = _outcomes(loss, evidence, rounding, quick, magnitude, allowed, limit)
         return jnp.where(is_finite, found, int(Outcome.NONFINITE))
 
-    guess = _guess_rounding(loss, evidence, screening.value, magnitude)
+    guess = _guess_rounding(loss, evidence, quick.value, magnitude)
     rounding = _Rounding(jnp.zeros_like(guess), guess, guess)
     if loss.is_differentiable:
 
@@ -89,7 +89,7 @@ def judge(loss: Loss, updates: Arrays, key: Value, options: Options) -> Judgemen
         def sample(state: tuple[Value, _Rounding, Arrays]) -> tuple[Value, _Rounding, Arrays]:
             number, so_far, _ = state
             native = loss.native(_jittered(loss, number, keys[2]))
-            error = distances(native, screening.gradient)
+            error = distances(native, quick.gradient)
             error = jnp.where(jnp.isfinite(error), error, guess)
             here = jnp.where(number == 0, error, so_far.here)
             spread = jnp.where(number == 0, 0, distances(native, state[2]))
@@ -104,9 +104,9 @@ def judge(loss: Loss, updates: Arrays, key: Value, options: Options) -> Judgemen
     larger = jnp.maximum(evidence.size, length)
     is_zero = (found == int(Outcome.PASS)) & ~(evidence.gap <= limit * larger)
     larger = jnp.where(is_zero, jnp.maximum(larger, _steepest(evidence, magnitude)), larger)
-    gap = jnp.where(found == int(Outcome.BLUNT), jnp.fmin(evidence.high, larger), evidence.gap)
+    gap = jnp.where(found == int(Outcome.UNCERTAIN), jnp.fmin(evidence.high, larger), evidence.gap)
     errors = jnp.where(is_finite, jnp.where(larger > 0, gap / larger, 0), jnp.inf)
-    is_autodiff = distances(received, screening.gradient) <= rtol * length + ALIKE * rounding.here
+    is_autodiff = distances(received, quick.gradient) <= rtol * length + ALIKE * rounding.here
     is_proportional = jnp.isclose(jnp.abs(evidence.factor) * evidence.size, length, rtol, 0)
     return Judgement(
         outcomes=found,
@@ -121,7 +121,7 @@ def _outcomes(
     loss: Loss,
     evidence: Evidence,
     rounding: _Rounding,
-    screening: Screening,
+    quick: QuickCheck,
     magnitude: Value,
     allowed: Value,
     limit: float,
@@ -129,11 +129,11 @@ def _outcomes(
     low, high, size = evidence.low, evidence.high, evidence.size
     steepest = _steepest(evidence, magnitude)
     is_explained = low <= allowed + SAFETY * rounding.worst
-    agrees = (high <= allowed) & (screening.vouched | (allowed > 0))
+    agrees = (high <= allowed) & (quick.vouched | (allowed > 0))
     agrees |= (high <= allowed + ALIKE * rounding.here) & (high < limit * size)
 
     # A tiny gradient that the native dtype still resolves is no zero, and is judged like any other.
-    claimed = norms(screening.gradient) if loss.is_differentiable else 0
+    claimed = norms(quick.gradient) if loss.is_differentiable else 0
     is_zero = jnp.fmax(size, claimed) <= jnp.minimum(NEGLIGIBLE * steepest, rounding.worst)
     agrees |= is_zero & is_explained & (high < limit * steepest)
     is_dust = is_zero & (high < _jitter(loss.native_unit) * steepest)
@@ -146,7 +146,7 @@ def _outcomes(
         Outcome.FLAT: (high <= allowed + SAFETY * rounding.spread) | is_stationary,
         Outcome.IMPRECISE: low > allowed,
     }
-    found = jnp.full(size.shape, int(Outcome.BLUNT))
+    found = jnp.full(size.shape, int(Outcome.UNCERTAIN))
     for outcome, holds in reversed(cases.items()):  # The first that holds wins.
         found = jnp.where(holds, int(outcome), found)
     return found

@@ -7,7 +7,7 @@ A complex leaf has its real and imaginary parts along a new first axis.
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -161,10 +161,6 @@ def _split(array: Value) -> Value:
 
 
 def _coarsest(eqns: Iterable[Equation], dependence: Dependence) -> float:
-    avals: list[Any] = []
-    for eqn in filter(dependence.of, eqns):
-        pairs = zip(eqn.invars, dependence.of_inputs(eqn), strict=True)
-        avals += [atom.aval for atom, is_reached in pairs if is_reached]
-        avals += [var.aval for var in eqn.outvars]
+    avals = (aval for eqn in filter(dependence.of, eqns) for aval in dependence.reached(eqn))
     units = (structure.epsilon(aval.dtype) for aval in avals if structure.is_inexact(aval))
     return max(units, default=DOUBLE_EPSILON)

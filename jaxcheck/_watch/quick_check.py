@@ -29,7 +29,7 @@ LEAST_SHARE = 1e-2
 # A gradient below this share of the loss is float64's own rounding: a true zero. It is believed
 # if a slope of BLIND_SHARE of the steepest leaf's would have shown.
 ZERO, BLIND_SHARE = 1e-13, 1e-6
-# Kinks bend the line about as much as they move its slope, but several may partly cancel.
+# Kinks bend the loss about as much as they move its slope, but several may partly cancel.
 KINK_BENDS = 100
 # At a kink the formula is tried at other points, this far away relative to each leaf.
 NEARBY = 1e-3
@@ -39,7 +39,7 @@ NEARBY = 1e-3
 TRIES, CLEARANCE, MOST_STRETCH = 3, 30, 1e4
 
 
-class Screening(NamedTuple):
+class QuickCheck(NamedTuple):
     """The loss, the gradient on trial, and for each leaf whether the differences bear it out."""
 
     value: Value
@@ -53,10 +53,10 @@ class _Attempt(NamedTuple):
     number: Value
     excess: Value
     is_kinked: Value
-    screening: Screening
+    quick: QuickCheck
 
 
-def screen(loss: Loss, received: Arrays, key: Value, rtol: float) -> Screening:
+def quick_check(loss: Loss, received: Arrays, key: Value, rtol: float) -> QuickCheck:
     """Try the point, and after a mismatch try again: nearby, if it is on a kink.
 
     The tries are loops, even the first, so that the loss is compiled as few times as may be.
@@ -69,7 +69,7 @@ def screen(loss: Loss, received: Arrays, key: Value, rtol: float) -> Screening:
 
     nobody = jnp.zeros(len(received), bool)
     if loss.wide_unit > DOUBLE_EPSILON:  # A narrow operation would swallow steps this short.
-        return Screening(*evaluate(loss.point), nobody)
+        return QuickCheck(*evaluate(loss.point), nobody)
     distance = NEARBY * jnp.where(loss.magnitude > 0, loss.magnitude, 1)
 
     def attempt(last: _Attempt) -> _Attempt:
@@ -86,16 +86,16 @@ def screen(loss: Loss, received: Arrays, key: Value, rtol: float) -> Screening:
         value, gradient, is_kinked = jax.tree.map(
             lambda new, old: jnp.where(number == 0, new, old),
             (value, gradient, is_kinked & loss.is_differentiable),
-            (last.screening.value, last.screening.gradient, last.is_kinked),
+            (last.quick.value, last.quick.gradient, last.is_kinked),
         )
-        return _Attempt(number, excess, is_kinked, Screening(value, gradient, vouched))
+        return _Attempt(number, excess, is_kinked, QuickCheck(value, gradient, vouched))
 
-    nothing = Screening(np.float64(0), received, nobody)
+    nothing = QuickCheck(np.float64(0), received, nobody)
     return lax.while_loop(
         lambda last: ~(last.excess < 1) & (last.number < TRIES - 1),
         attempt,
         _Attempt(np.int32(-1), np.float64(np.inf), np.False_, nothing),
-    ).screening
+    ).quick
 
 
 def _vouch(

@@ -13,8 +13,9 @@ import numpy as np
 from jax import lax
 
 from jaxcheck._errors import UsageError
-from jaxcheck._inputs.options import OptionKeywords, Options, parse_options
-from jaxcheck._jaxpr.x64_call import X64Call, fingerprint
+from jaxcheck._inputs.options import ONE_DERIVATIVE, OptionKeywords, Options, parse_options
+from jaxcheck._jaxpr.fingerprint import fingerprint
+from jaxcheck._jaxpr.x64_call import X64Call
 from jaxcheck._watch import directions, inputs, warning
 from jaxcheck._watch.judge import Outcome, judge
 from jaxcheck._watch.loss import Arrays, Loss
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
     import optax  # type: ignore[import-untyped]
 
 _UNUSED_OPTIONS = (
-    *("cotangent", "grad", "method", "modes", "order", "points"),
-    *("step", "widen", "device", "max_memory", "progress", "native_rtol"),
+    *ONE_DERIVATIVE,
+    *("cotangent", "method", "step", "widen", "device", "max_memory", "progress", "native_rtol"),
 )
 MOST_STEPS = np.iinfo(np.int32).max
 # Compiled checks kept for unjitted use: enough for a few models, each with a ragged last batch.

@@ -13,7 +13,7 @@ _DOUBTS = {
     Outcome.FLAT: "is too near zero to tell",
     Outcome.DUST: "should be zero, and nearly is",
     Outcome.IMPRECISE: "is lost to rounding in its dtype",
-    Outcome.BLUNT: "has differences that are too blunt",
+    Outcome.UNCERTAIN: "has differences whose error bars are too large",
 }
 
 

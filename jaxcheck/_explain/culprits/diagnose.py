@@ -39,10 +39,8 @@ def diagnose(examination: Examination) -> list[Culprit]:
         try:
             culprits += diagnosis(examination)
         except Exception as error:
-            reason = one_line(error)
-            examination.notes.append(
-                f"The search for the cause failed ({reason}). The verdict stands."
-            )
+            note = f"The search for the cause failed ({one_line(error)}). The verdict stands."
+            examination.notes.append(note)
     return culprits
 
 

@@ -1,5 +1,6 @@
 """The first operation that makes the NaN or inf which reaches the result."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain.culprits import trail
 from jaxcheck._explain.culprits.trail import Element, Operation
 from jaxcheck._jaxpr import source, structure
-from jaxcheck._jaxpr.tape import Cell, Step, Tape
+from jaxcheck._jaxpr.tape import Cell, Tape
 from jaxcheck._jaxpr.widen import Widen, widened
 from jaxcheck._render.text import subscript
 from jaxcheck._report import Culprit
@@ -28,11 +29,8 @@ def blame(examination: Examination) -> list[Culprit] | None:
     problem = examination.problem
     assert isinstance(problem.program, TracedProgram)
     trace = problem.program.trace
-    tape = Tape(
-        trace.pullback,
-        problem.program.native_inputs(problem.points, problem.cotangent),
-        keep_rules=False,
-    )
+    inputs = problem.program.native_inputs(problem.points, problem.cotangent)
+    tape = Tape(trace.pullback, inputs, keep_rules=False)
     outputs, gradients = tape.outputs[: len(trace.outputs)], tape.outputs[len(trace.outputs) :]
     targets = [cell for cell in outputs if _badness(cell).any()]
     is_value = bool(targets)
@@ -44,17 +42,13 @@ def blame(examination: Examination) -> list[Culprit] | None:
     for target in targets[:MOST_TARGETS]:
         path = list(trail.follow(trail.worst_element(target, _badness), _badness))
         if origin := _origin(path):
-            assert origin.cell.step is not None
-            operation = names.of(origin.cell.step)
+            operation = names.of(origin.step)
             explanation = _explain(tape, operation, origin, path, is_value)
             culprits.setdefault((operation.name, operation.place), operation.culprit(explanation))
         else:
-            given = dict(
-                zip(reversed(tape.inputs[: len(trace.avals)]), reversed(trace.leaves), strict=False)
-            )
-            holder = (
-                given[path[-1].cell].name if path[-1].cell in given else "a constant or fixed input"
-            )
+            cells = tape.inputs[: len(trace.avals)][-len(trace.leaves) :]
+            given = {cell: leaf.name for cell, leaf in zip(cells, trace.leaves, strict=True)}
+            holder = given.get(path[-1].cell, "a constant or fixed input")
             examination.notes.append(f"{holder} already holds {trail.number(path[-1].value)}.")
     return list(culprits.values())
 
@@ -79,14 +73,12 @@ def _explain(
     inputs = _forward_inputs(tape, origin, operation) if operation.is_derivative else None
     shown = inputs or trail.operands(origin, _badness)
     listed = ", ".join(trail.number(element.value) for element in shown)
-    step = origin.cell.step
-    assert step is not None
+    step = origin.step
     if operation.is_derivative and not inputs:
         cause = f"from {step.name}({listed})"
     else:
-        cause = (
-            f"for the input {listed}" if structure.is_elementwise(step.eqn) else "on finite inputs"
-        )
+        is_elementwise = structure.is_elementwise(step.eqn)
+        cause = f"for the input {listed}" if is_elementwise else "on finite inputs"
     element = f" in element {subscript(origin.index)}" if origin.index else ""
     text = f"{operation} gives {trail.number(origin.value)} {cause}{element}"
     text += f", which reaches the {'value' if is_value else 'gradient'}."
@@ -125,14 +117,11 @@ def _remedies(
 
 def _forward_inputs(tape: Tape, origin: Element, operation: Operation) -> list[Element] | None:
     """The inputs of the forward operation, if its derivative was begun right after it."""
-    step = origin.cell.step
-    assert step is not None
+    step = origin.step
     position, key = tape.steps.index(step), source.origin_key(step.eqn)
     for earlier in reversed(tape.steps[max(position - NEARBY_STEPS, 0) : position]):
-        is_forward = (
-            source.origin_key(earlier.eqn) == key
-            and trail.familiar(earlier.name) == operation.forward
-        )
+        is_forward = trail.familiar(earlier.name) == operation.forward
+        is_forward &= source.origin_key(earlier.eqn) == key
         is_aligned = [x.value.shape for x in earlier.outputs] == [origin.cell.value.shape]
         if is_forward and is_aligned and structure.is_elementwise(earlier.eqn):
             return trail.operands(Element(earlier.outputs[0], origin.index), _badness)
@@ -140,8 +129,7 @@ def _forward_inputs(tape: Tape, origin: Element, operation: Operation) -> list[E
 
 
 def _overflows(origin: Element) -> bool:
-    step = origin.cell.step
-    assert step is not None
+    step = origin.step
     if not np.isinf(origin.value) or step.plumbing:
         return False
     with jax.enable_x64(True):
@@ -156,12 +144,8 @@ def _meets_masked_zero(element: Element) -> bool:
     if step is None or step.name not in ("mul", "div") or not np.isnan(element.value):
         return False
     zeros = [other for other in trail.operands(element, _is_zero) if other.value == 0]
-    steps: list[Step | None] = [
-        earlier.cell.step
-        for zero in zeros
-        for earlier, _ in zip(trail.follow(zero, _is_zero), range(ZERO_STEPS), strict=False)
-    ]
-    return any(step is not None and step.name == "select_n" for step in steps)
+    paths = (itertools.islice(trail.follow(zero, _is_zero), ZERO_STEPS) for zero in zeros)
+    return any(x.cell.step and x.step.name == "select_n" for path in paths for x in path)
 
 
 def _is_zero(cell: Cell) -> NDArray[Any]:

@@ -50,17 +50,15 @@ def blame(examination: Examination) -> list[Culprit]:
 
         path = [trail.worst_element(tape.outputs[len(program.outputs) + leaf], errors)]
         while others := [x for x in trail.operands(path[-1], errors) if errors(x.cell)[x.index]]:
-            assert path[-1].cell.step is not None
-            is_sum = path[-1].cell.step.name in _SUMS
-            path.append(
-                max(others, key=(lambda x: errors(x.cell)[x.index]) if is_sum else relative)
-            )
+            if path[-1].step.name in _SUMS:
+                path.append(max(others, key=lambda x: errors(x.cell)[x.index]))
+            else:
+                path.append(max(others, key=relative))
         shares = [*map(relative, path), 0.0]
 
     if (element := _costliest(path, shares)) is None:
         return []
-    assert element.cell.step is not None
-    operation = trail.Names(program.trace.function).of(element.cell.step)
+    operation = trail.Names(program.trace.function).of(element.step)
     terms = [other.value for other in trail.operands(element, errors)]
     return [operation.culprit(f"precision is lost in {operation}. {_how(element, terms)}")]
 
@@ -78,23 +76,17 @@ def _costliest(path: list[Element], shares: list[float]) -> Element | None:
     if not losses:
         return None
     # A sum of cotangents has no line of its own, so it yields to an operation that does.
-    weights = {eqn: 0.5 if eqn.primitive.name == "add_any" else 1 for eqn in losses}
+    weights = {eqn: 0.5 if structure.operation_name(eqn) == "add_any" else 1 for eqn in losses}
     eqn = max(losses, key=lambda eqn: weights[eqn] * sum(loss for loss, _ in losses[eqn]))
     worst = max(losses[eqn], key=lambda pair: pair[0])[1]
     # Any other operation only magnifies an error, and the cast that made it is the thing to mend.
-    casts = (
-        element
-        for n, element in enumerate(path[worst:], worst)
-        if element.cell.step
-        and element.cell.step.name in _CASTS
-        and shares[n] > CANCELLATION * shares[n + 1]
-    )
-    return path[worst] if eqn.primitive.name in _SUMS else next(casts, path[worst])
+    jumps = (path[n] for n in range(worst, len(path)) if shares[n] > CANCELLATION * shares[n + 1])
+    casts = (x for x in jumps if x.cell.step and x.step.name in _CASTS)
+    return path[worst] if path[worst].step.name in _SUMS else next(casts, path[worst])
 
 
 def _how(element: Element, terms: list[Any]) -> str:
-    step, dtype = element.cell.step, element.cell.value.dtype
-    assert step is not None
+    step, dtype = element.step, element.cell.value.dtype
     listed = " and ".join(f"{term:.9g}" for term in terms)
     if step.name in _CASTS:
         cast = f"A cast to {dtype}" if step.name == "convert_element_type" else step.name

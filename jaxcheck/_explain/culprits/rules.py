@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,7 @@ class RuleCall:
         return self.rule.function.function
 
     @property
-    def site(self) -> source.Place:
+    def caller(self) -> source.Place:
         return source.entry(self.nesting)[0]
 
     @property
@@ -73,28 +73,18 @@ class RuleChecker:
 
     def __init__(self, program: TracedProgram, point: Points, options: Options) -> None:
         self._program, self._trace, self._point = program, program.trace, point
-        self._options = dataclasses.replace(
-            options,
-            wrt=None,
-            kwargs=None,
-            has_aux=False,
-            cotangent="random",
-            stop_gradient="report",
-        )
-        self._programs: dict[str, Compiled] = {}
+        options = dataclasses.replace(options, kwargs=None, has_aux=False, cotangent="random")
+        self._options = dataclasses.replace(options, stop_gradient="report")
+        self._programs: dict[Hashable, Compiled] = {}
         nestings = {nesting[-1]: nesting for nesting in capture.rules(self._trace.function)}
         leaves = len(program.leaves)
         marks = {eqn: 1 << (leaves + n) for n, eqn in enumerate(nestings)}
         flow = analysis.Flow(self._trace.function, self._trace.masks, marks)
         reached = analysis.union(flow.outputs)
-        self.calls = [
-            RuleCall(
-                nesting,
-                [mask % (1 << leaves) for mask in flow.of_inputs(eqn)],
-                bool(reached & marks[eqn]),
-            )
-            for eqn, nesting in nestings.items()
-        ]
+        self.calls = []
+        for eqn, nesting in nestings.items():
+            sources = [mask % (1 << leaves) for mask in flow.of_inputs(eqn)]
+            self.calls.append(RuleCall(nesting, sources, bool(reached & marks[eqn])))
 
     @functools.cached_property
     def _inputs(self) -> dict[Equation, capture.Seen]:
@@ -103,12 +93,8 @@ class RuleChecker:
 
     def check(self, call: RuleCall) -> Examination | None:
         """The gravest result among the rule's calls, or None if it never ran on a float."""
-        atoms, constants = call.eqn.invars, call.eqn.params["num_consts"]
-        floats = [
-            n
-            for n, atom in enumerate(atoms)
-            if n >= constants and structure.is_inexact(atom.aval) and atom.aval.size
-        ]
+        avals = structure.rule_arguments(call.eqn)
+        floats = [n for n, aval in avals.items() if structure.is_inexact(aval) and aval.size]
         # A rule owes nothing to an input that is never differentiated, such as a label.
         active = [n for n in floats if call.sources[n]] or floats
         if not active:
@@ -118,11 +104,8 @@ class RuleChecker:
             return structure.bind(call.eqn, inputs)
 
         options = dataclasses.replace(self._options, wrt=active)
-        session, seen, results = (
-            Session(alone, options, shared=self._programs),
-            self._inputs[call.eqn],
-            [],
-        )
+        session = Session(alone, options, shared=self._programs)
+        seen, results = self._inputs[call.eqn], []
         chosen, checked = seen.inputs, len(seen.inputs)
         if checked > MOST_CALLS and (worst := _worst_of_batch(session, seen.inputs)) is not None:
             chosen = [worst]
@@ -187,10 +170,10 @@ def _rename(arguments: Arguments, call: RuleCall) -> None:
 
 
 def _input_name(call: RuleCall, position: int) -> str:
-    constants, names = call.eqn.params["num_consts"], call.rule.arguments
-    is_named = len(call.eqn.invars) - constants <= len(names)
-    name = names[position - len(call.eqn.invars)] if is_named else ""
-    return name if name and not name.startswith("args[") else f"argument {position - constants}"
+    positions, names = list(structure.rule_arguments(call.eqn)), call.rule.arguments
+    number = positions.index(position)
+    name = names[number - len(positions)] if len(positions) <= len(names) else ""
+    return name if name and not name.startswith("args[") else f"argument {number}"
 
 
 def blame(examination: Examination) -> list[Culprit]:
@@ -226,9 +209,8 @@ def _innermost_faulty(
             result = checker.check(call)
         except Exception as error:
             if call.is_users:
-                notes.append(
-                    f"The rule of {call.name} could not be checked alone ({type(error).__name__})."
-                )
+                reason = type(error).__name__
+                notes.append(f"jaxcheck could not check the rule of {call.name} alone ({reason}).")
             continue
         if result is not None and is_faulty(result):
             faulty = [pair for pair in faulty if pair[0].eqn not in call.nesting] + [(call, result)]
@@ -240,10 +222,8 @@ def _innermost_faulty(
 
 def _unexplained(wrong: int, call: RuleCall, result: Examination) -> tuple[int, int]:
     """How many wrong leaves the rule cannot explain, and how many right ones it should hurt."""
-    positions = [
-        int(result.problem.program.leaves[f.leaf].path[1:-1])
-        for f in result.with_verdict(Verdict.WRONG)
-    ]
+    leaves = result.problem.program.leaves
+    positions = [int(leaves[x.leaf].path[1:-1]) for x in result.with_verdict(Verdict.WRONG)]
     hurt = analysis.union(call.sources[n] for n in positions)
     return (wrong & ~hurt).bit_count(), (hurt & ~wrong).bit_count()
 
@@ -254,26 +234,24 @@ def culprit(call: RuleCall, result: Examination) -> Culprit:
     label = "fwd rule" if result.is_changed.any() and rule.kind == "custom_vjp" else "rule"
     named = f"{place.function} " if place.function else ""
     text = f"the {rule.kind} {label} {named}({place}) of {call.name}"
-    text += f", called at {call.site}. " if call.site.file else ". "
+    text += f", called at {call.caller}. " if call.caller.file else ". "
     if result.is_changed.any():
         text += f"The value that it returns differs from that of {call.name} itself."
     else:
-        leaf = result.problem.program.leaves[findings[0].leaf]
-        fault = (
-            _branch_fault(findings[0])
-            or _cotangent_fault(findings[0])
-            or f"the gradient of {leaf.name} {describe.pattern(findings[0], findings)}"
-        )
+        fault = _mechanism(findings[0]) or _pattern(findings[0], findings)
         text += f"It fails alone on the inputs that it sees there: {fault}"
     return Culprit("rule", call.name, place.file, place.line, text)
 
 
-def _branch_fault(finding: Finding) -> str:
-    words = "in your dtypes its backward pass takes another branch than its forward pass took."
-    return words if finding.reason == Reason.OTHER_BRANCH else ""
+def _pattern(finding: Finding, others: list[Finding]) -> str:
+    name = finding.problem.program.leaves[finding.leaf].name
+    return f"the gradient of {name} {describe.pattern(finding, others)}"
 
 
-def _cotangent_fault(finding: Finding) -> str:
+def _mechanism(finding: Finding) -> str:
+    """How the rule misuses its branches or its cotangent, if it does."""
+    if finding.reason == Reason.OTHER_BRANCH:
+        return "in your dtypes its backward pass takes another branch than its forward pass took."
     problem, leaf = finding.problem, finding.leaf
     gradient = problem.wide.gradients[leaf]
 
@@ -293,9 +271,7 @@ def _cotangent_fault(finding: Finding) -> str:
         real = [weights.real.astype(weights.dtype) for weights in problem.cotangent]
         again = judge_formula(problem.weighted(real), leaf)
         if again.verdict == Verdict.WRONG:
-            return (
-                f"the gradient of {problem.program.leaves[leaf].name} {describe.pattern(again, [])}"
-            )
+            return _pattern(again, [])
         if again.verdict.ok:
             return "it is right only for real cotangents, as if it conjugated them."
     outputs = range(len(problem.cotangent))

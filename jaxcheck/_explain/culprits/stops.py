@@ -1,6 +1,7 @@
 """Which call of `stop_gradient` makes the gradient differ from the true one."""
 
 from jaxcheck._jaxpr.source import Place
+from jaxcheck._render import text
 from jaxcheck._report import Culprit, Verdict
 from jaxcheck._verify import differences
 from jaxcheck._verify.finding import Finding
@@ -36,9 +37,8 @@ def blame(examination: Examination) -> list[Culprit]:
 def _effect(finding: Finding, place: Place) -> float:
     """The share of the gap by which the slope moves when one call is frozen."""
     worst = finding.worst()
-    frozen = differences.by_sequence(
-        finding.problem.under(frozen=frozenset({place})), worst.directions
-    )
+    problem = finding.problem.under(frozen=frozenset({place}))
+    frozen = differences.by_sequence(problem, worst.directions)
     shift = abs(frozen.value[0] - worst.slopes.value[0])
     is_real = shift > frozen.error[0] + worst.budget.total[0]
     return min(float(shift / worst.gaps[0]), 1.0) if is_real else 0.0
@@ -46,7 +46,7 @@ def _effect(finding: Finding, place: Place) -> float:
 
 def _culprit(place: Place, names: list[str]) -> Culprit:
     where = f"{place.function} ({place}{f', in {place.package}' if place.package else ''})"
-    listed = ", ".join(names[:3]) + (" and others" if names[3:] else "")
+    listed = text.listed(names, 3)
     explanation = (
         f"stop_gradient in {where} cuts part of the gradient of {listed}. If that is meant, pass "
         "stop_gradient='freeze' to check the rest; if not, remove it."

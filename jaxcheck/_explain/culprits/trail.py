@@ -27,6 +27,12 @@ class Element:
     index: Index
 
     @property
+    def step(self) -> Step:
+        """The step that made it. An input or a constant has none to give."""
+        assert self.cell.step is not None
+        return self.cell.step
+
+    @property
     def value(self) -> Any:
         return values_of(self.cell)[self.index]
 
@@ -70,9 +76,8 @@ def _has_floats(cell: Cell) -> bool:
 
 
 def _aligned(cell: Cell, index: Index) -> Element:
-    return Element(
-        cell, tuple(min(n, size - 1) for n, size in zip(index, cell.value.shape, strict=False))
-    )
+    pairs = zip(index, cell.value.shape, strict=False)
+    return Element(cell, tuple(min(n, size - 1) for n, size in pairs))
 
 
 def _source(cell: Cell, result: Element, badness: Badness) -> Element:
@@ -131,10 +136,10 @@ class Names:
             if candidates := self._forward.get(source.origin_key(eqn), []):
                 break
         is_same = any(structure.operation_name(eqn) == step.name for eqn in candidates)
-        telling = [eqn for eqn in candidates if eqn.primitive.name not in _INCIDENTAL]
+        telling = [eqn for eqn in candidates if structure.operation_name(eqn) not in _INCIDENTAL]
         forward = step.eqn if is_same else (telling or candidates or [step.eqn])[-1]
         name = structure.operation_name(forward)
-        rule = source.rule(forward) if forward.primitive.name in structure.RULES else None
+        rule = source.rule(forward) if name in structure.RULES else None
         name = rule.function.function if rule else familiar(name)
         place, within = source.entry(step.nesting)
         is_derivative = bool(candidates) and not is_same

@@ -56,11 +56,8 @@ def _choose(report: Report, name: str | None) -> LeafReport | None:
         if name in (leaf.name, leaf.path):
             return leaf
     names = [leaf.name for leaf in report.leaves]
-    listed = ", ".join(map(repr, names[:MOST_LISTED_NAMES])) or "none"
-    more = f" and {len(names) - MOST_LISTED_NAMES:,} more" if names[MOST_LISTED_NAMES:] else ""
-    raise UsageError(
-        f"There is no leaf {name!r}.{suggest(name, names)} This report has {listed}{more}."
-    )
+    listed = text.listed(list(map(repr, names)), MOST_LISTED_NAMES) or "none"
+    raise UsageError(f"There is no leaf {name!r}.{suggest(name, names)} This report has {listed}.")
 
 
 def _caption(report: Report, leaf: LeafReport) -> list[str]:
@@ -72,10 +69,7 @@ def _caption(report: Report, leaf: LeafReport) -> list[str]:
 
 
 def _why_no_steps(leaf: LeafReport) -> str | None:
-    if (
-        leaf._curve is not None
-        and np.isfinite(leaf._curve.differences - leaf._curve.analytic).any()
-    ):
+    if leaf._curve and np.isfinite(leaf._curve.differences - leaf._curve.analytic).any():
         return None
     if leaf.method == "values":
         return "Two arrays were compared, so there are no steps to draw."

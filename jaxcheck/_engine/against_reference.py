@@ -12,7 +12,7 @@ from jaxcheck._explain import messages, patterns, summary
 from jaxcheck._explain.culprits.diagnose import diagnose
 from jaxcheck._jaxpr.paths import LeafPath
 from jaxcheck._jaxpr.structure import epsilon
-from jaxcheck._numerics.arrays import Floats, PerPoint, largest
+from jaxcheck._numerics.arrays import Floats, PerPoint, largest, norm
 from jaxcheck._numerics.budget import FORMULA_RTOL, FULL_PRECISION, ErrorBudget, limits
 from jaxcheck._numerics.decide import Rank, Standard, decide, is_ok
 from jaxcheck._numerics.slopes import Slopes
@@ -84,13 +84,15 @@ def _output(ours: Problem, theirs: Problem, n: int) -> LeafReport:
     if not np.isfinite(natives).all():
         words = f"of {'the reference' if np.isfinite(natives[0]).all() else 'f'} is not finite."
         return summary.of_values(output, natives[0], natives[1], allowed, words)
+    values = ours.wide.outputs[n][0], differences.plain_outputs(ours)[n][0]
+    if ours.options.rtol is None and any((np.abs(y - expected) > allowed).any() for y in values):
+        allowed = allowed + sum(noise.between_runs(side, n)[0] for side in (ours, theirs))
     words = "has another value in f than in the reference."
-    leaf = summary.of_values(output, ours.wide.outputs[n][0], expected, allowed, words)
+    leaf = summary.of_values(output, values[0], expected, allowed, words)
     if not leaf.ok:
         return leaf
     words = "has another value in f, without autodiff, than in the reference."
-    plain = differences.plain_outputs(ours)[n][0]
-    return summary.of_values(output, plain, expected, allowed, words)
+    return summary.of_values(output, values[1], expected, allowed, words)
 
 
 def _gradient(ours: Problem, theirs: Problem, n: int, checks: Checks) -> LeafReport:
@@ -102,7 +104,7 @@ def _gradient(ours: Problem, theirs: Problem, n: int, checks: Checks) -> LeafRep
     if unequal or takes_other_branches(ours, n).any():
         report = _refereed(report, checks()[0].findings[n], checks()[1].findings[n], ours, theirs)
     report = dataclasses.replace(report, _is_gradient=True)
-    return _with_rounding(report, ours, theirs, n) if report.ok else report
+    return _with_rounding(report, ours, theirs, n, checks) if report.ok else report
 
 
 def _are_equal(ours: Problem, theirs: Problem, n: int, *, roughly: bool = False) -> bool:
@@ -211,7 +213,9 @@ def _agree_nearby(ours: Problem, theirs: Problem, leaf: int) -> bool:
     )
 
 
-def _with_rounding(report: LeafReport, ours: Problem, theirs: Problem, n: int) -> LeafReport:
+def _with_rounding(
+    report: LeafReport, ours: Problem, theirs: Problem, n: int, checks: Checks
+) -> LeafReport:
     """Hold the native gradient to the limit of `check`, and to the rounding of the reference."""
     if not largest(theirs.wide.gradients[n]) > CANCELLED * largest(_terms(theirs, n)):
         return report  # A vanishing gradient has no size to take a share of.
@@ -227,7 +231,12 @@ def _with_rounding(report: LeafReport, ours: Problem, theirs: Problem, n: int) -
         limit = max(REFERENCE_MULTIPLE * plain, free, ours.options.rtol or 0)
         is_worse = ours.options.native_rtol is None and share > limit
         is_worse &= bool(np.abs(errors).max() > (ours.options.atol or 0))
+        if is_worse:
+            is_worse = norm(errors)[0] > REFERENCE_MULTIPLE * native.errors_nearby(alike, n)[0]
         if is_worse or native.excessive(weighted, n, errors, sizes, always)[0]:
+            own = checks()[0].findings[n]
+            if own.outcome.is_zero[0] and own.verdict.ok:  # At a minimum no slope shows the terms.
+                return dataclasses.replace(report, native_error=np.nan)
             words = (
                 f"has the right formula, but rounding puts it off by {messages.amount(share)} "
                 f"in f, against {messages.amount(plain)} in the reference."

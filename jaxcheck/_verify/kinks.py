@@ -56,7 +56,7 @@ def _spreads(problem: Problem, share: float) -> list[Spread]:
         moves = [move * 10 ** rng.uniform(-2, 0) for move in shifts(problem, share, rng)]
         moves = moves if pair % 4 else _inward(problem, moves)
         for sign in (1, -1):
-            gradients = _defined(shifted(problem, moves, sign))[1]
+            gradients = defined(shifted(problem, moves, sign))[1]
             for (low, high, *sums), gradient, base in zip(tallies, gradients, bases, strict=True):
                 change = gradient - base
                 np.fmin(low, change, out=low)
@@ -118,7 +118,7 @@ def _jumps(problem: Problem, nudge: float) -> list[Flags]:
     moves, bases = shifts(problem, nudge, problem.rng(Purpose.NEARBY)), problem.wide.gradients
     found = [np.zeros(base.shape, bool) for base in bases]
     for sign in (1, -1):
-        _, gradients = _defined(shifted(problem, moves, sign))
+        _, gradients = defined(shifted(problem, moves, sign))
         for flags, moved, base in zip(found, gradients, bases, strict=True):
             flags |= np.abs(moved - base) > JUMP * nudge * peak(base)[:, None]
     return found
@@ -160,7 +160,7 @@ def _beside(problem: Problem, unit: float, number: int) -> tuple[Flags, Problem]
     beside = shifted(problem, _inward(problem, moves) if number == 2 else moves, (-1) ** number)
     if unit > DOUBLE_EPSILON:
         beside = beside.moved(map(Leaf.rounded, problem.program.leaves, beside.points.values))
-    return _defined(beside)[0], beside
+    return defined(beside)[0], beside
 
 
 def _inward(problem: Problem, moves: Sequence[Floats]) -> list[Floats]:
@@ -169,7 +169,7 @@ def _inward(problem: Problem, moves: Sequence[Floats]) -> list[Floats]:
     return [np.where(x == 0, 1, -np.sign(x)) * np.abs(move) for x, move in pairs]
 
 
-def _defined(problem: Problem) -> tuple[Flags, list[Floats]]:
+def defined(problem: Problem) -> tuple[Flags, list[Floats]]:
     """Which made-up points are in the function's domain, and their gradients; NaN for the rest."""
     try:
         run = problem.wide

@@ -3,14 +3,16 @@
 import numpy as np
 
 from jaxcheck._evaluate.program import Branches, Pullback
+from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon, float_info
 from jaxcheck._numerics import arrays
 from jaxcheck._numerics.arrays import Flags, Floats, PerPoint, finite, largest, norm, peak
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, FULL_PRECISION, SINGLE_EPSILON, limits
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
+from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import first_share
-from jaxcheck._verify import cotangents, differences, noise
+from jaxcheck._verify import cotangents, differences, kinks, noise
 from jaxcheck._verify.directions import planned
 from jaxcheck._verify.finding import Finding, Reason
 from jaxcheck._verify.formula import judge_formula, standard_for
@@ -85,6 +87,21 @@ def rounding_errors(
         held = native - own.wide.gradients[leaf]
         errors = np.where((norm(held) < norm(errors))[:, None], held, errors)
     return errors, sizes
+
+
+def errors_nearby(problem: Problem, leaf: int) -> PerPoint:
+    """The largest norm of the native error a few roundings away. One point's may be lucky."""
+    leaves, unit = problem.program.leaves, problem.program.paths[leaf].unit
+    nudges = [noise.VALUE_ROUNDINGS * max(unit, epsilon(each.dtype)) for each in leaves]
+    rng, worst = problem.rng(Purpose.NUDGE), np.zeros(len(problem))
+    for _ in noise.PHASES:
+        pairs = zip(problem.points.values, nudges, strict=True)
+        values = (x * (1 + nudge * random_weights(rng, x.shape[-1])) for x, nudge in pairs)
+        near = problem.moved(map(Leaf.rounded, leaves, values))
+        if (is_defined := kinks.defined(near)[0]).any():
+            errors, _ = rounding_errors(near, near, leaf, frozenset(), is_defined)
+            worst = np.fmax(worst, finite(norm(errors)) * is_defined)
+    return worst
 
 
 def share_of(errors: Floats, sizes: Floats) -> PerPoint:

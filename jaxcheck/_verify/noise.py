@@ -16,6 +16,8 @@ from jaxcheck._verify.problem import Problem, remembered, shifted, shifts, size
 PHASES = tuple(np.sqrt([2.0, 3.0, 5.0, 7.0, 13.0, 17.0, 23.0, 29.0]))
 # A quantity is as noisy as the spread of a few disturbed runs, and perhaps this much more.
 NOISE_MARGIN = 1.5
+# Two runs that order their operations differently agree to this many roundings.
+VALUE_ROUNDINGS = 4
 # Shares of a coordinate: a move that leaves a special point but changes no smooth gradient, and
 # the finest detail that the shortest steps can resolve.
 BESIDE, UNRESOLVED = 1e-9, 1e-12
@@ -23,19 +25,28 @@ BESIDE, UNRESOLVED = 1e-9, 1e-12
 
 def of_function(problem: Problem, leaf: int) -> PerPoint:
     """How far rounding inside a traced function can move the outputs that a leaf reaches."""
-    return _of_outputs(problem)[sorted(problem.program.paths[leaf].outputs)].sum(0)
+    return _of_values(problem)[0][sorted(problem.program.paths[leaf].outputs)].sum(0)
+
+
+def between_runs(problem: Problem, output: int) -> Floats:
+    """How far two wide runs may differ in each element of an output, as where its terms cancel."""
+    if not problem.program.is_traced:
+        return np.zeros(problem.wide.outputs[output].shape)
+    return VALUE_ROUNDINGS * _of_values(problem)[1][output]
 
 
 @remembered
-def _of_outputs(problem: Problem) -> Floats:
+def _of_values(problem: Problem) -> tuple[Floats, list[Floats]]:
+    """The noise in the weighted sum of each output, and in its elements."""
     # Just beside the point, which may be on a jump, or take a branch that computes nothing.
     points = shifted(problem, shifts(problem, BESIDE, problem.rng(Purpose.NEARBY))).points
     plain, *runs = (problem.program.randomly_rounded(points, [], x).outputs for x in (0, *PHASES))
-    gaps = ([y - z for y, z in zip(run, plain, strict=True)] for run in runs)
+    gaps = [[y - z for y, z in zip(run, plain, strict=True)] for run in runs]
     largest = np.abs([weighted_sums(problem.cotangent, gap) for gap in gaps]).max(axis=0)
     # Where one rounding can make the value NaN, rounding has swallowed all that there was.
     is_defined = np.isfinite(weighted_sums(problem.cotangent, plain))
-    return np.where(is_defined, unbounded(largest), 0)
+    elements = [finite(np.abs(each)).max(axis=0) for each in zip(*gaps, strict=True)]
+    return np.where(is_defined, unbounded(largest), 0), elements
 
 
 def of_gradient(problem: Problem, leaf: int) -> Floats:

@@ -11,7 +11,7 @@ from jaxcheck._evaluate.session import Session
 from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._jaxpr.replay import MOST_ITERATIONS
 from jaxcheck._jaxpr.structure import coarsest, epsilon
-from jaxcheck._numerics.arrays import Arrays, Flags, Indices, peak
+from jaxcheck._numerics.arrays import Arrays, Flags, Indices, finite, peak
 from jaxcheck._numerics.budget import limits
 from jaxcheck._numerics.decide import Rank, is_ok
 from jaxcheck._report import Verdict
@@ -21,8 +21,8 @@ from jaxcheck._verify.freeze import judge_with_stops
 from jaxcheck._verify.problem import Problem, variation
 
 LINEAR_RTOL = 1e-9
-# Two runs of one function agree to this share of its size, and to this many narrow roundings.
-VALUE_RTOL, VALUE_ROUNDINGS = 2e-6, 4
+# Two runs of one function agree to this share of its size, unless its terms cancel.
+VALUE_RTOL = 2e-6
 # Limits on a loop's rounds are tried from the first of these up, by factors of the second. A moved
 # point gets the limit after the first one that the point itself stays within.
 FEWEST_ROUNDS, ROUNDS_GROWTH = 16, 8
@@ -148,7 +148,8 @@ def _native_outputs(problem: Problem, notes: list[str]) -> Arrays:
     outputs, unit = problem.native.outputs, max(path.unit for path in problem.program.paths)
     share = max(limits(unit).native, problem.options.rtol or 0)
     compiled = filter(None, (outputs, problem.program.compiled_alone(problem.points)))
-    if len(problem) > 1 or not any(differ(problem, y, share).any() for y in compiled):
+    coarser = unit / max(epsilon(path.reference) for path in problem.program.paths)
+    if len(problem) > 1 or not any(differ(problem, y, share, coarser).any() for y in compiled):
         return outputs
     plain = native.plain_run(problem)
     if plain is None or differ(problem, plain.outputs, share / native.PLAIN_MARGIN).any():
@@ -160,20 +161,26 @@ def _native_outputs(problem: Problem, notes: list[str]) -> Arrays:
     return plain.outputs
 
 
-def differ(problem: Problem, outputs: Arrays, share: float = 0.0) -> Flags:
-    """For each output, whether it is further from the wide one than `share`, or two runs may be."""
+def differ(problem: Problem, outputs: Arrays, share: float = 0.0, coarser: float = 1.0) -> Flags:
+    """For each output, whether it is further from the wide one than `share`, or two runs may be.
+
+    Args:
+        coarser: How many times more coarsely than the wide run these outputs were rounded.
+    """
     program, differs = problem.program, []
     constants = max((epsilon(dtype) for dtype, _ in program.constants), default=0)
     shares = np.full(len(outputs), max(share, VALUE_RTOL))
     for path in set(program.paths):
         narrow = epsilon(coarsest([path.reference, path.formula]))
         own = max(min(constants, epsilon(path.native)), narrow * limits(narrow).opaque)
-        own = max(VALUE_ROUNDINGS * own, model_error.SOLVER_RTOL * bool(path.solver))
+        own = max(noise.VALUE_ROUNDINGS * own, model_error.SOLVER_RTOL * bool(path.solver))
         shares[sorted(path.outputs)] = np.maximum(shares[sorted(path.outputs)], own)
     triples = zip(*map(flattened, (outputs, problem.wide.outputs, problem.cotangent)), strict=True)
     for n, (y, z, weights) in enumerate(triples):
         # An output that nearly cancels is no more exact than its terms.
         terms = variation(problem, frozenset({n})) / peak(weights)
-        is_close = np.abs(y - z) <= shares[n] * np.fmax(peak(z), terms)[:, None]
-        differs.append(~(is_close | (y == z) | (np.isnan(y) & np.isnan(z))).all(-1))
+        gaps, allowed = np.abs(y - z), shares[n] * np.fmax(peak(z), terms)[:, None]
+        if (finite(gaps) > allowed).any():  # At a minimum the slopes do not show those terms.
+            allowed = allowed + coarser * noise.between_runs(problem, n).reshape(z.shape)
+        differs.append(~((gaps <= allowed) | (y == z) | (np.isnan(y) & np.isnan(z))).all(-1))
     return np.array(differs)

@@ -87,3 +87,24 @@ def test_a_cast_in_both_functions_hides_no_fault(factor, verdict):
 def test_a_surrogate_may_be_compared_with_its_reference():
     op = with_rule(lambda x: jnp.round(x), lambda g, x: g)
     assert jaxcheck.compare(op, lambda x: x + jax.lax.stop_gradient(jnp.round(x) - x), randn(4)).ok
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_reference_that_rounds_luckily_sets_no_standard(seed):
+    x, y = randn(50, seed=seed), randn(50, seed=seed + 10)
+    near_minimum = x @ y / (x @ x) * (1 + 1e-4)
+
+    def reference(w):
+        return jnp.mean((x * w - y) ** 2)
+
+    def regrouped(w):
+        return 3 * jnp.mean((y - x * w) * (y / 3 - x * (w / 3)))
+
+    assert jaxcheck.compare(regrouped, reference, near_minimum).verdict == "pass"
+    assert jaxcheck.compare(reference, regrouped, near_minimum).verdict == "pass"
+
+
+def test_a_kernel_that_rounds_worse_everywhere_is_still_imprecise():
+    coarse = tap(lambda g: g.astype("bfloat16"))
+    report = jaxcheck.compare(lambda x: wave(coarse(x)), wave, randn(4))
+    assert report.verdict == "imprecise" and report.leaves[0].native_error < 0.01

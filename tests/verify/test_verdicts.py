@@ -375,3 +375,23 @@ def test_small_kinks_under_noise_are_not_called_wrong():
     result = jaxcheck.sweep(loss, [w[357:450:3] for w in history], method="directions")
     assert loss([w[-1] for w in history]) < 1e-5
     assert "wrong" not in result.verdicts
+
+
+def cosine_distance(x, y):
+    return 1 - jnp.sum(x / jnp.linalg.norm(x) * (y / jnp.linalg.norm(y)))
+
+
+def regrouped_distance(x, y):
+    return 1 - jnp.sum(x * y) / jnp.sqrt(jnp.sum(x * x) * jnp.sum(y * y))
+
+
+@pytest.mark.parametrize("offset, verdict", [(0.0, "pass"), (1e-12, "wrong")])
+def test_a_value_that_cancels_at_a_minimum_is_only_as_exact_as_its_terms(offset, verdict):
+    def forward(x, y):
+        return regrouped_distance(x, y) + offset
+
+    op, x = jax.custom_vjp(cosine_distance), jnp.ones(3)
+    op.defvjp(lambda *xs: (forward(*xs), xs), lambda xs, g: jax.vjp(cosine_distance, *xs)[1](g))
+    report = jaxcheck.check(op, x, x)
+    assert report.verdict == verdict and not report.notes
+    assert jaxcheck.compare(forward, cosine_distance, x, x).verdict == verdict

@@ -14,6 +14,8 @@ from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import Widen
 
 MOST_STEPS = 200_000
+# XLA takes many seconds to compile one operation with thousands of operands.
+ROWS_PER_STACK = 64
 
 
 class TooLongError(Exception):
@@ -139,4 +141,5 @@ def _take_row(position: int, rows: Value) -> list[Value]:
 
 
 def _stack(*rows: Value) -> list[Value]:
-    return [jnp.stack(rows)]
+    starts = range(0, len(rows), ROWS_PER_STACK)
+    return [jnp.concatenate([jnp.stack(rows[n : n + ROWS_PER_STACK]) for n in starts])]

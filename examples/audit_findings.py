@@ -146,6 +146,7 @@ FINDINGS = [
     ("i1e(t)", 1e9, sp.i1e, lambda t: mp.besseli(1, t) * mp.exp(-t)),
     ("fresnel(t)[0]", 8963725, lambda t: sp.fresnel(t)[0], mp.fresnels),
     ("soft_sign(t)", 1e19, nn.soft_sign, lambda t: t / (1 + t)),
+    ("squareplus(t)", -1e10, nn.squareplus, lambda t: (t + mp.sqrt(t**2 + 4)) / 2),
     (
         "standardize([t, -1.2e20, 8e19])[0]",
         3e19,
@@ -173,12 +174,6 @@ FINDINGS = [
         lambda t: max(distance([t, 1e6, 1e6], Y) - distance([t, 1e6, 1e6], SHARES) + 1, 0),
     ),
     ("ctc_loss, with logits of 1e6 of which one is t", -1e6, jax_ctc, ctc),
-    (
-        "multiclass_hinge_loss([0, 0, t], 1)",
-        1e-8,
-        lambda t: losses.multiclass_hinge_loss(vector(0, 0, t), jnp.array(1)),
-        lambda t: 1 + max(t, 0),
-    ),
     (
         "kl_div(t, 1.6)",
         0,

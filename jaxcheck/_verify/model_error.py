@@ -16,8 +16,9 @@ from jaxcheck._jaxpr.paths import Solver
 from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._numerics.arrays import Flags, Floats, finite, peak
 from jaxcheck._numerics.budget import FULL_PRECISION, SINGLE_EPSILON, limits
+from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose
-from jaxcheck._verify import differences, noise
+from jaxcheck._verify import differences, noise, plan
 from jaxcheck._verify.directions import Directions
 from jaxcheck._verify.problem import Problem, remembered, size, variation
 
@@ -31,8 +32,6 @@ SOLVER_RTOL = 1e-4
 UNCONVERGED = 1e-2
 # A series acts like this many roundings of its input.
 INPUT_ROUNDINGS = 2
-# Disturbed gradients up to this size are kept for the next leaf.
-MOST_COORDINATES_KEPT = 2**22
 
 
 def assumed(problem: Problem, directions: Directions) -> Floats:
@@ -60,24 +59,38 @@ def is_measurable(problem: Problem, leaf: int) -> bool:
     return bool(problem.program.constants or problem.program.paths[leaf].solver or has_ties)
 
 
-def measured(problem: Problem, directions: Directions, lengths: Floats) -> Floats:
-    """The rest, for a list of directions, with a single step of these lengths along each."""
+def measured(problem: Problem, directions: Directions, lengths: Floats, excess: Floats) -> Floats:
+    """The rest, for a list of directions, with a single step of these lengths along each.
+
+    Args:
+        excess: How far each gap lies beyond the other terms of its budget.
+    """
     leaf, program, error = directions.leaf, problem.program, np.zeros(len(directions))
     path, gradient = program.paths[leaf], problem.wide.gradients[leaf]
     plain = functools.cache(lambda: differences.by_one_step(problem, directions, lengths).value)
 
+    @functools.cache
+    def change_of_slope(variant: Variant) -> Floats:
+        disturbed = dataclasses.replace(problem, variant=variant)
+        return np.asarray(differences.by_one_step(disturbed, directions, lengths).value - plain())
+
     def change_of_gap(variant: Variant, *, is_in_function: bool) -> Floats:
         change = directions.along(_pullback(problem, variant).gradients[leaf] - gradient)
         if is_in_function or change.any():
-            disturbed = dataclasses.replace(problem, variant=variant)
-            change -= differences.by_one_step(disturbed, directions, lengths).value - plain()
+            change -= change_of_slope(variant)
         return finite(np.abs(change))
 
     in_rules = frozenset().union(*(other.constants for other in program.paths))
-    for variant in _moving(problem, in_rules):
-        error += change_of_gap(variant, is_in_function=bool(path.constants))
-    if not in_rules.issuperset(program.constants):
-        error += directions.bound(_of_gradient_alone(problem, in_rules)[leaf])
+    if in_rules and not plan.keeps_gradients(problem):
+        # As if the gradient and the slope never moved together, which needs no run for each leaf.
+        error += directions.bound(_of_gradient_alone(problem, frozenset())[leaf])
+        error += sum(finite(np.abs(change_of_slope(x))) for x in _moving(problem, in_rules))
+    if not (error.any() and (excess > CLEAR * error).all()):
+        error[:] = 0
+        for variant in _moving(problem, in_rules):
+            error += change_of_gap(variant, is_in_function=bool(path.constants))
+        if not in_rules.issuperset(program.constants):
+            error += directions.bound(_of_gradient_alone(problem, in_rules)[leaf])
     if path.solver:
         variant = problem.variant.having(run_on=True)
         is_solved = _has_converged(problem, _pullback(problem, variant), path.outputs)
@@ -131,8 +144,7 @@ def _of_gradient_alone(problem: Problem, in_rules: frozenset[literals.Key]) -> l
 
 
 def _pullback(problem: Problem, variant: Variant) -> Pullback:
-    is_small = sum(x.size for x in problem.points.values) <= MOST_COORDINATES_KEPT
-    known = problem.known if is_small else dict(problem.known)
+    known = problem.known if plan.keeps_gradients(problem) else dict(problem.known)
     return dataclasses.replace(problem, variant=variant, known=known).wide
 
 

@@ -7,15 +7,16 @@ import numpy as np
 
 from jaxcheck._evaluate.program import weighted_sums
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
-from jaxcheck._numerics.arrays import Floats, PerPoint, finite, peak, spread_of, unbounded
+from jaxcheck._numerics.arrays import Floats, PerPoint, finite, spread_of, unbounded
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import FEWEST_ULPS
 from jaxcheck._verify.problem import Problem, remembered, shifted, shifts, size
 
 # Unrelated angles, each of which gives another pattern of disturbances.
 PHASES = tuple(np.sqrt([2.0, 3.0, 5.0, 7.0, 13.0, 17.0, 23.0, 29.0]))
-# A quantity is as noisy as the spread of a few disturbed runs, and perhaps this much more.
-NOISE_MARGIN = 1.5
+# A quantity is as noisy as the spread of a few disturbed runs, and perhaps this much more; and
+# surely less noisy than this many times what a single run shows.
+NOISE_MARGIN, ONE_RUN_MARGIN = 1.5, 1e3
 # Two runs that order their operations differently agree to this many roundings.
 VALUE_ROUNDINGS = 4
 # Shares of a coordinate: a move that leaves a special point but changes no smooth gradient, and
@@ -56,14 +57,16 @@ def of_gradient(problem: Problem, leaf: int) -> Floats:
     return roughness(problem, leaf, least_nudge(problem, leaf))
 
 
-def bound_on_gradient(problem: Problem, leaf: int) -> PerPoint:
+def bound_on_gradient(problem: Problem, leaf: int) -> Floats:
     """A bound on the same that needs no compilation: float64 errs less than a narrower run."""
     path, gradient = problem.program.paths[leaf], problem.wide.gradients[leaf]
     if path.native == FLOAT64 or path.formula != FLOAT64:
-        return np.full(len(problem), np.inf)
+        return np.full((len(problem), 1), np.inf)
     # Terms of ordinary size may have cancelled in both runs alike.
     cancelled = UNRESOLVED * np.maximum(1, size(problem, path.outputs) / problem.scales[leaf])
-    return cancelled + peak(problem.native.gradients[leaf] - gradient)
+    return np.asarray(
+        cancelled[:, None] + finite(np.abs(problem.native.gradients[leaf] - gradient))
+    )
 
 
 @remembered
@@ -80,6 +83,14 @@ def least_nudge(problem: Problem, leaf: int) -> float:
 def roughness(problem: Problem, leaf: int, nudge: float) -> Floats:
     """How far the gradient varies among nudged points. This one may be a special case."""
     return NOISE_MARGIN * _roughness(problem, nudge)[leaf]
+
+
+@remembered
+def bound_on_roughness(problem: Problem) -> list[PerPoint]:
+    """For each leaf, far more than its roughness at the finest detail, from a single run."""
+    run = shifted(problem, shifts(problem, UNRESOLVED, problem.rng(Purpose.NUDGE))).wide
+    pairs = zip(run.gradients, problem.wide.gradients, strict=True)
+    return [ONE_RUN_MARGIN * unbounded(np.abs(moved - base).max(-1)) for moved, base in pairs]
 
 
 @remembered

@@ -27,6 +27,8 @@ SEARCH_EVALUATIONS, SEARCH_SECONDS = 150, 20.0
 # The host holds some dozens of numbers for each coordinate of a batch of points, and progress
 # shows between batches.
 BATCH_COORDINATES, BATCH_SECONDS = 2**18, 5.0
+# Disturbed gradients up to this size are kept for the next leaf.
+MOST_COORDINATES_KEPT = 2**22
 
 
 def methods(program: Program, options: Options) -> list[str]:
@@ -66,6 +68,11 @@ def batch_size(program: TracedProgram, options: Options, points: int) -> int:
 
 def is_costly(program: Program) -> bool:
     return program.is_large and program.seconds > COSTLY_SECONDS
+
+
+def keeps_gradients(problem: Problem) -> bool:
+    """If not, a term of the budget is first bounded, and measured only where that is too loose."""
+    return sum(x.size for x in problem.points.values) <= MOST_COORDINATES_KEPT
 
 
 def direction_count(program: Program) -> int:

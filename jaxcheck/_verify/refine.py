@@ -161,9 +161,11 @@ class _Refinement:
     def _measure_model(self, chosen: Flags) -> None:
         if not model_error.is_measurable(self._problem, self._leaf):
             return
-        if (rows := chosen & ~self._is_modelled & self.comparison().mismatched).any():
+        now = self.comparison()
+        if (rows := chosen & ~self._is_modelled & now.mismatched).any():
             directions, lengths = self._directions[rows], self._slopes.step[rows]
-            self._model[rows] = model_error.measured(self._problem, directions, lengths)
+            excess = (now.gaps - now.budget.total)[rows]
+            self._model[rows] = model_error.measured(self._problem, directions, lengths, excess)
             self._is_modelled |= rows
 
     def _measure_kinks(self, chosen: Flags) -> None:
@@ -188,11 +190,16 @@ class _Refinement:
         def among(is_needed: Any = True) -> Flags:
             return np.asarray((chosen & self.comparison().mismatched & is_needed).any(-1))
 
+        def within(bound: Floats) -> Flags:
+            now, shape = self.comparison(), problem.wide.gradients[leaf].shape
+            allowed = now.budget.total + directions.bound(np.broadcast_to(bound, shape))
+            return among(~(now.gaps > allowed))
+
         if (rows := among()).any():
             self._series[rows] = model_error.of_series(problem, directions[rows])
-        bound = noise.bound_on_gradient(problem, leaf)[:, None]
-        bound, now = np.broadcast_to(bound, problem.wide.gradients[leaf].shape), self.comparison()
-        if (rows := among(~(now.gaps > now.budget.total + directions.bound(bound)))).any():
+        bound = noise.bound_on_gradient(problem, leaf)
+        # One element's narrow run may be exact by luck. Along a vector, that averages out.
+        if (rows := within(bound if directions.vectors else bound.max(-1, keepdims=True))).any():
             self._gradient_noise[rows] = directions[rows].bound(noise.of_gradient(problem, leaf))
         # In an elementwise function the other outputs, however large, hide nothing.
         is_unclear = ~(np.abs(self._slopes.value) > CLEAR * self._slopes.error)
@@ -200,7 +207,9 @@ class _Refinement:
         can_hide = (is_unclear | (not self._path.is_elementwise)) & is_wide
         if (rows := among(can_hide)).any():
             self._measure_function_noise(rows[:, None] & can_hide, is_unclear)
-        if (rows := among()).any():
+        if (rows := among()).any() and not plan.keeps_gradients(problem):
+            rows = within(noise.bound_on_roughness(problem)[leaf][:, None])
+        if rows.any():
             roughness = noise.roughness(problem, leaf, noise.UNRESOLVED)
             self._roughness[rows] = directions[rows].bound(roughness)
 

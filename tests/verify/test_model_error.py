@@ -8,14 +8,21 @@ from jax.experimental import pallas as pl
 from jax.scipy import special
 
 import jaxcheck
+from jaxcheck._evaluate.traced import TracedProgram
+from jaxcheck._verify import plan
 from tests.helpers import array, randn, scaled, tap, with_rule
 
 third = with_rule(lambda x: x**3 * (1 / 3), lambda g, x: g * x**2)
 
 
+@pytest.fixture(params=[plan.MOST_COORDINATES_KEPT, 0], ids=["small", "large"])
+def any_size(request, monkeypatch):
+    monkeypatch.setattr(plan, "MOST_COORDINATES_KEPT", request.param)
+
+
 @pytest.mark.parametrize("op", [special.erf, third], ids=["in the gradient", "in the function"])
 @pytest.mark.parametrize(("fault", "verdict"), [(0, "pass"), (0.01, "wrong")])
-def test_a_rounded_constant_does_not_hide_one_percent_in_bfloat16(op, fault, verdict):
+def test_a_rounded_constant_does_not_hide_one_percent_in_bfloat16(any_size, op, fault, verdict):
     off = tap(lambda g: g + fault * g)
     assert jaxcheck.check(lambda x: op(off(x)), randn(40, dtype="bfloat16")).verdict == verdict
 
@@ -92,7 +99,7 @@ def test_scores_that_a_mask_swallows_are_not_called_wrong(fault):
 
 
 @pytest.mark.parametrize("factor", [1, 2])
-def test_noise_in_one_term_neither_accuses_nor_acquits_another(factor):
+def test_noise_in_one_term_neither_accuses_nor_acquits_another(any_size, factor):
     report = jaxcheck.check(scaled(lambda x: jnp.sin(jnp.exp(x)).sum(), factor), array(14, 60))
     assert not report.ok and (factor != 1 or report.verdict != "wrong")
 
@@ -101,3 +108,18 @@ def test_noise_in_one_term_neither_accuses_nor_acquits_another(factor):
 def test_saturated_terms_that_cancel_in_a_sum_keep_their_own_rounding(offset, verdict):
     op = with_rule(jnp.tanh, lambda g, x: g * (1 - jnp.tanh(x) ** 2) + g * offset)
     assert jaxcheck.check(lambda x: op(x).sum(), array(18.0, -19.0)).verdict == verdict
+
+
+def test_a_large_model_takes_no_gradient_for_each_wrong_leaf(monkeypatch):
+    runs, wide, off = [], TracedProgram.wide, tap(lambda g: 1.01 * g)
+    monkeypatch.setattr(plan, "MOST_COORDINATES_KEPT", 0)
+    monkeypatch.setattr(TracedProgram, "wide", lambda *args: runs.append(1) or wide(*args))
+
+    def gradients_taken(leaves):
+        runs.clear()
+        xs = [randn(3, seed=n) for n in range(leaves)]
+        report = jaxcheck.check(lambda xs: third(off(sum(xs))).sum(), xs)
+        assert {leaf.verdict for leaf in report.leaves} == {"wrong"}
+        return len(runs)
+
+    assert gradients_taken(6) == gradients_taken(2)

@@ -141,7 +141,8 @@ def reconciled(usual: Slopes, full: Slopes) -> Slopes:
     is_new_kink = (full.kink > 0) & (usual.kink == 0) & (usual.error < np.abs(usual.value))
     # A kink is cleared only by a much more precise slope, from steps that stop short of it.
     is_uncleared = (full.kink == 0) & (usual.kink > 0)
-    is_uncleared &= ~(full.error * KINK_CLEARED < usual.error + finite(usual.kink))
+    missed_by = usual.error + finite(usual.kink) + finite(np.abs(full.value - usual.value))
+    is_uncleared &= ~(full.error * KINK_CLEARED < missed_by)
     full[is_new_kink | is_uncleared] = usual[is_new_kink | is_uncleared]
     full.depth[:] = Depth.FULL_SEQUENCE
     # Such steps may cast doubt on a clean slope, but are not trusted in its place.

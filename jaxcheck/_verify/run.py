@@ -87,7 +87,9 @@ def examine(problem: Problem) -> Examination:
     is_defined, leaves = all_finite(_native_outputs(problem, notes)), range(len(problem.scales))
     is_erratic = np.zeros(len(problem), bool)
     if is_defined.any():
-        is_erratic = is_defined & differ(problem, cotangents.second(problem).wide.outputs).any(0)
+        # Disturbed runs of an erratic function would pass its whims off as rounding.
+        again = cotangents.second(problem).wide.outputs
+        is_erratic = is_defined & differ(problem, again, coarser=0).any(0)
     findings = [
         Finding.unmeasured(problem, n, Rank.NONFINITE, Reason.VALUE_NOT_FINITE) for n in leaves
     ]
@@ -180,7 +182,7 @@ def differ(problem: Problem, outputs: Arrays, share: float = 0.0, coarser: float
         # An output that nearly cancels is no more exact than its terms.
         terms = variation(problem, frozenset({n})) / peak(weights)
         gaps, allowed = np.abs(y - z), shares[n] * np.fmax(peak(z), terms)[:, None]
-        if (finite(gaps) > allowed).any():  # At a minimum the slopes do not show those terms.
+        if coarser and (finite(gaps) > allowed).any():  # At a minimum, no slope shows the terms.
             allowed = allowed + coarser * noise.between_runs(problem, n).reshape(z.shape)
         differs.append(~((gaps <= allowed) | (y == z) | (np.isnan(y) & np.isnan(z))).all(-1))
     return np.array(differs)

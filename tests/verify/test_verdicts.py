@@ -38,6 +38,7 @@ SCALES = table(
     fast_sine=(lambda x: jnp.sin(1e5 * x), [0.0, 1e-5]),
     slow_at_zero=(lambda x: jnp.sin(1e-8 * x + 1), [0.0]),
     sharp_at_zero=(lambda x: jnp.tanh(1e12 * x), [0.0]),
+    sharper_at_zero=(lambda x: jnp.tanh(1e18 * x), [0.0]),
     ripple=(lambda x: x + 1e-3 * jnp.sin(1e3 * x), [0.25, 0.5]),
     whole_periods=(lambda x: jnp.sin(2 * np.pi * 16 * x), [1.0, 0.5]),
     offset=(lambda x: 1e10 + jnp.sum(x**3), [0.7, -1.1]),

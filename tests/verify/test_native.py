@@ -17,6 +17,11 @@ def lookup(accumulator, repeats=320):
     return lambda table: table.astype(accumulator)[ids].astype("float32")
 
 
+def sinc(x):
+    """The terms of its slope cancel near 0. Newer releases of JAX mend that in their own."""
+    return jnp.sin(np.pi * x) / (np.pi * x)
+
+
 def total(accumulator):
     return lambda table: lookup(accumulator)(table).sum()
 
@@ -28,8 +33,8 @@ def test_the_native_error_is_reported_and_can_be_limited():
     assert str(report).splitlines()[3].split()[-1] == "2e-01"
     assert jaxcheck.check(total("bfloat16"), TABLE, native_rtol=0.19).verdict == "imprecise"
     assert jaxcheck.check(total("float32"), TABLE, native_rtol=0).verdict == "pass"
-    assert jaxcheck.check(jnp.sinc, 5e-4).verdict == "imprecise"
-    assert jaxcheck.check(jnp.sinc, 5e-4, native_rtol=0.5).verdict == "pass"
+    assert jaxcheck.check(sinc, 5e-4).verdict == "imprecise"
+    assert jaxcheck.check(sinc, 5e-4, native_rtol=0.5).verdict == "pass"
     with pytest.raises(jaxcheck.UsageError, match="native_rtol must be"):
         jaxcheck.check(wave, 1.0, native_rtol=-1)
 
@@ -83,7 +88,7 @@ def test_a_cast_in_the_function_is_named():
 
 def test_the_limit_follows_what_the_leaf_depends_on():
     def unrelated(a, b):
-        return jnp.sinc(a) + (b * b).astype("float32")
+        return sinc(a) + (b * b).astype("float32")
 
     report = jaxcheck.check(unrelated, np.float32(5e-4), jnp.bfloat16(0.5))
     assert verdicts(report) == {"a": "imprecise", "b": "pass"}

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxcheck._evaluate.program import weighted_sums
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
-from jaxcheck._numerics.arrays import Floats, PerPoint, finite, spread_of, unbounded
+from jaxcheck._numerics.arrays import Floats, PerPoint, finite, norm, spread_of, unbounded
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import FEWEST_ULPS
 from jaxcheck._verify.problem import Problem, remembered, shifted, shifts, size
@@ -87,10 +87,10 @@ def roughness(problem: Problem, leaf: int, nudge: float) -> Floats:
 
 @remembered
 def bound_on_roughness(problem: Problem) -> list[PerPoint]:
-    """For each leaf, far more than its roughness at the finest detail, from a single run."""
+    """For each leaf, far more than the norm of its roughness at the finest detail, from one run."""
     run = shifted(problem, shifts(problem, UNRESOLVED, problem.rng(Purpose.NUDGE))).wide
     pairs = zip(run.gradients, problem.wide.gradients, strict=True)
-    return [ONE_RUN_MARGIN * unbounded(np.abs(moved - base).max(-1)) for moved, base in pairs]
+    return [ONE_RUN_MARGIN * unbounded(norm(moved - base)) for moved, base in pairs]
 
 
 @remembered

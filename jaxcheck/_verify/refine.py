@@ -208,7 +208,8 @@ class _Refinement:
         if (rows := among(can_hide)).any():
             self._measure_function_noise(rows[:, None] & can_hide, is_unclear)
         if (rows := among()).any() and not plan.keeps_gradients(problem):
-            rows = within(noise.bound_on_roughness(problem)[leaf][:, None])
+            moving = problem.program.leaves[leaf].coordinates if directions.vectors else 1
+            rows = within(noise.bound_on_roughness(problem)[leaf][:, None] / np.sqrt(moving))
         if rows.any():
             roughness = noise.roughness(problem, leaf, noise.UNRESOLVED)
             self._roughness[rows] = directions[rows].bound(roughness)

@@ -12,6 +12,7 @@ from jaxcheck._evaluate import devices, progress
 from jaxcheck._evaluate.compiling import OutOfMemory, ReplayError, compile_guarded
 from jaxcheck._evaluate.kernels import Incremental, Inputs, Joined, Kernel, Single, all_values
 from jaxcheck._evaluate.program import Moves, as_wide, first
+from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr import analysis, incremental, structure
 from jaxcheck._jaxpr.structure import Jaxpr, Value
@@ -47,6 +48,7 @@ class Batches:
         cost_of: The cost of the part of the function that a mask of leaves reaches.
         sequential: Whether to do without `vmap`.
         needs_lanes: Whether the function reads lane 0, which only `vmap` provides.
+        is_sharded: Whether the leaves lie across the devices already, and must stay so.
         points: How many points are expected to share the cost of compiling.
     """
 
@@ -59,11 +61,13 @@ class Batches:
         max_memory: int | None,
         sequential: bool,
         needs_lanes: bool,
+        is_sharded: bool,
         points: int,
     ) -> None:
         self.function, self.leaves = function, leaves
         self.sequential, self.needs_lanes = sequential, needs_lanes
-        self.spread = devices.current().spread
+        self.spread = devices.Spread() if is_sharded else devices.current().spread
+        self._is_sharded = is_sharded
         self.notes = [IN_TURN] if sequential else []
         self._cost_of, self._max_memory, self._points = cost_of, max_memory, points
         self._kernels: dict[int | None, Kernel] = {}
@@ -92,7 +96,7 @@ class Batches:
                 saved = seconds * (self.seconds - INCREMENTAL_SHARE * cost.seconds)
                 savings[n] = saved - COMPILE_SECONDS - COMPILE_SECONDS_PER_EQUATION * cost.equations
         best = sorted((n for n in savings if savings[n] > 0), key=lambda n: -savings[n])
-        is_possible = best and incremental.applies_to(self.function)
+        is_possible = best and not self._is_sharded and incremental.applies_to(self.function)
         return best[:MOST_INCREMENTAL_LEAVES] if is_possible else []
 
     def kernel(self, leaf: int | None, evaluations: Sequence[int]) -> Kernel:
@@ -108,7 +112,7 @@ class Batches:
                 blocks = CHUNK_SECONDS * self.speedup / (seconds * lanes)
                 blocks = int(np.clip(blocks, 1, MOST_BLOCKS))
                 kernel = Incremental(*common, lanes, blocks, leaf=leaf, all_values=self._all_values)
-            elif self.is_large:
+            elif self.is_large or self._is_sharded:
                 kernel = Single(*common, needs_lanes=self.needs_lanes)
             else:
                 is_few = max(evaluations) <= FEW_EVALUATIONS
@@ -154,17 +158,17 @@ class BatchedProbe:
         self,
         batches: Batches,
         held: list[Value],
-        values: Sequence[Floats],
+        values: Coordinates,
         cotangent: Arrays,
         evaluations: Sequence[int],
     ) -> None:
         self._batches, self._evaluations = batches, evaluations
-        self._inputs = Inputs(batches.spread, held, [x[0] for x in values], first(cotangent))
+        self._inputs = Inputs(batches.spread, held, batches.leaves, values, first(cotangent))
         self._incremental = batches.incremental_leaves(evaluations)
         self.bases: Arrays = []
 
     def changes(
-        self, leaf: int, direction: Floats | None, moves: Moves, *, plainly: bool = False
+        self, leaf: int, direction: Any, moves: Moves, *, plainly: bool = False
     ) -> tuple[Floats, Floats]:
         _, starts, stops, steps = moves
         if plainly or direction is not None or leaf not in self._incremental:
@@ -181,7 +185,7 @@ class BatchedProbe:
         return changes[: len(steps)] - offsets, sizes[: len(steps)]
 
     def _run(
-        self, owner: int | None, leaf: int, direction: Floats | None, moves: Sequence[Any]
+        self, owner: int | None, leaf: int, direction: Any, moves: Sequence[Any]
     ) -> tuple[Floats, Floats]:
         steps = moves[2]
         results, done = np.empty((2, len(steps))), 0

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 
@@ -13,8 +14,14 @@ from jaxcheck._evaluate.tracing import Trace
 from jaxcheck._inputs.options import Options
 from jaxcheck._jaxpr import analysis, compat, structure
 from jaxcheck._jaxpr.replay import Replay
+from jaxcheck._jaxpr.structure import Value
 
-MOST_COMPILED_GRADIENTS, STEPWISE_SECONDS = 64, 0.01
+# For each gradient that a replay gives, the sharding of its leaf if that is resident, or None.
+Layout = tuple[Any, ...]
+
+# Compiling one operation by itself takes as long as compiling some dozens within a program.
+MOST_COMPILED_GRADIENTS, STEPWISE_SECONDS, FEWEST_REPEATS = 64, 0.01, 40
+SHORT_EQUATIONS = 20
 # A check runs the gradient a few times, and each run is worth a few of the function.
 GRADIENT_EVALUATIONS = 10
 # Each output element is stored, compared and weighed.
@@ -35,38 +42,39 @@ class Compiled:
         self._cost_of = functools.cache(cost)
         weighing = SECONDS_PER_OUTPUT * sum(y.coordinates for y in trace.outputs)
         self.seconds = self._cost_of(-1).seconds + weighing
-        self._batches: dict[Variant, Batches] = {}
+        self._batches: dict[tuple[Variant, bool], Batches] = {}
         self._functions: dict[Hashable, Replayed] = {}
+        self.failed: set[Hashable] = set()
 
     @property
     def notes(self) -> list[str]:
         return self.replays.notes + self.batches(Variant()).notes
 
-    def batches(self, variant: Variant) -> Batches:
-        if (variant := variant.compiled) not in self._batches:
-            self._batches[variant] = Batches(
+    def batches(self, variant: Variant, *, is_sharded: bool = False) -> Batches:
+        if (key := (variant.compiled, is_sharded)) not in self._batches:
+            self._batches[key] = Batches(
                 self.replays.function(variant),
                 self.trace.leaves,
                 self._cost_of,
                 max_memory=self._max_memory,
                 sequential=variant.sequential,
                 needs_lanes=bool(variant.frozen) and variant.branches == Branches.LIVE,
+                is_sharded=is_sharded,
                 points=self._points,
             )
-        return self._batches[variant]
+        return self._batches[key]
 
-    @functools.cached_property
-    def native(self) -> Replayed:
-        native = self.replays.native
-        return guarded(native if self._is_stepwise else jax.jit(native))
+    def native(self, layout: Layout) -> Replayed:
+        if (key := ("native", layout)) not in self._functions:
+            native = _laid_out(self.replays.native, layout)
+            self._functions[key] = guarded(native if self._is_stepwise(layout) else jax.jit(native))
+        return self._functions[key]
 
-    @functools.cached_property
-    def own_wide(self) -> Replayed:
+    def own_wide(self, layout: Layout) -> Replayed:
         """The native gradient where it is the wide one too, safe from the compiler's faults."""
-        is_exposed = structure.holds(self.trace.pullback, "dot_general")
-        if is_exposed and compat.safe_compiler_options():
-            return self._compile(self.replays.native)
-        return self.native
+        if self._has_matmuls and compat.safe_compiler_options():
+            return self.wide("own", self.replays.native, layout)
+        return self.native(layout)
 
     @functools.cached_property
     def alone(self) -> Replayed | None:
@@ -76,20 +84,50 @@ class Compiled:
             return None
         return guarded(jax.jit(lambda *inputs: Replay().run(function, inputs)))
 
-    def wide(self, key: Hashable, replay: Replayed) -> Replayed:
-        if key not in self._functions:
-            self._functions[key] = self._compile(replay)
-        return self._functions[key]
+    def wide(self, key: Hashable, replay: Replayed, layout: Layout) -> Replayed:
+        if (key, layout) not in self._functions:
+            replay, seconds = _laid_out(replay, layout), self._points * self.seconds
+            self._functions[key, layout] = (
+                guarded(replay)
+                if self._is_stepwise(layout)
+                else compile_guarded(replay, GRADIENT_EVALUATIONS * seconds / self._length)
+            )
+        return self._functions[key, layout]
+
+    def _is_stepwise(self, layout: Layout) -> bool:
+        # Run by itself, a jitted part could donate a resident array, which is the user's own.
+        return self._is_repetitive and not any(layout)
 
     @functools.cached_property
-    def _is_stepwise(self) -> bool:
+    def _is_repetitive(self) -> bool:
         # XLA's compile time grows faster than the number of results, whereas one operation at a
         # time it compiles each shape only once. A loop is still compiled whole, and not safely.
+        if len(self.trace.leaves) <= MOST_COMPILED_GRADIENTS or self.seconds > STEPWISE_SECONDS:
+            return False
+        eqns = structure.opened(self.trace.pullback).eqns
+        kinds = {(eqn.primitive, *structure.avals(eqn)) for eqn in eqns}
         has_loop = structure.holds(self.trace.pullback, "scan", "while")
-        is_wide = len(self.trace.leaves) > MOST_COMPILED_GRADIENTS
-        return is_wide and not (has_loop or self.seconds > STEPWISE_SECONDS)
+        return len(eqns) > FEWEST_REPEATS * len(kinds) and not has_loop
 
-    def _compile(self, function: Replayed) -> Replayed:
-        if self._is_stepwise:
-            return guarded(function)
-        return compile_guarded(function, GRADIENT_EVALUATIONS * self._points * self.seconds)
+    @functools.cached_property
+    def _has_matmuls(self) -> bool:
+        return structure.holds(self.trace.pullback, "dot_general")
+
+    @property
+    def _length(self) -> float:
+        """How many times more it costs to optimise this function than a short one."""
+        return max(1, self._cost_of(-1).equations / SHORT_EQUATIONS)
+
+
+def _laid_out(replay: Replayed, layout: Layout) -> Replayed:
+    """Shard each gradient as its leaf is. Left to itself, XLA may give every device the whole."""
+
+    def run(*inputs: Value) -> list[Value]:
+        results = list(replay(*inputs))
+        for n, sharding in enumerate(layout, len(results) - len(layout)):
+            is_named = isinstance(sharding, jax.NamedSharding)
+            if is_named and not (sharding.is_fully_replicated or sharding.mesh.explicit_axes):
+                results[n] = jax.lax.with_sharding_constraint(results[n], sharding)
+        return results
+
+    return run

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from numpy.typing import NDArray
 
 from jaxcheck._inputs.trees import to_host
 from jaxcheck._jaxpr import structure
@@ -54,10 +53,10 @@ class Spread:
         """Give every device its part of each array."""
         return self._put(tree, _AXIS) if self.devices else tree
 
-    def repeated(self, array: NDArray[Any]) -> Value:
-        """An array whose part on each device is `array[None]`."""
+    def repeated(self, array: Any) -> Value:
+        """An array whose part on each device is `array[None]`; with no devices, the array."""
         if not self.devices:
-            return jax.device_put(array[None])
+            return jax.device_put(array)
         return self.split(np.broadcast_to(array, (self.count, *array.shape)))
 
     def agree(self, tree: Any) -> Any:

@@ -15,6 +15,7 @@ from jaxcheck._evaluate.derivative import Derivative, Evaluation
 from jaxcheck._evaluate.program import Moves, Probe, Program, Pullback, Variant, as_wide, first
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.call import FlatCall
+from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.paths import LeafPath
@@ -87,7 +88,8 @@ class EagerProgram(Program):
             outputs, gradients = self._pull_back(*self._inputs(points), first(cotangent))
             gradients = [np.asarray(gradient)[None] for gradient in gradients]
             outputs = [y[None] for y in as_wide(outputs)]
-            return Pullback(outputs, list(map(Leaf.flatten_gradient, self.leaves, gradients)))
+            flats = map(Leaf.flatten_gradient, self.leaves, gradients)
+            return Pullback(outputs, Coordinates(flats))
 
     def probe(
         self, points: Points, cotangent: Arrays, variant: Variant, evaluations: Sequence[int]

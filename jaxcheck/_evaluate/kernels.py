@@ -16,14 +16,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.compiling import compile_guarded, guarded
 from jaxcheck._evaluate.devices import Spread
+from jaxcheck._evaluate.program import Joint, first
+from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr import incremental
 from jaxcheck._jaxpr.incremental import cut
 from jaxcheck._jaxpr.structure import Jaxpr, Value
 from jaxcheck._jaxpr.widen import run_widened, widened
 from jaxcheck._numerics.arrays import Arrays, Floats
+from jaxcheck._numerics.draws import hashed_weights
 
 Chunk = tuple[Value, Value, Value]  # Starts, stops and steps, on the host or traced.
 Results = tuple[Value, Value, list[Value]]
@@ -36,7 +40,8 @@ class Inputs:
 
     spread: Spread
     held: list[Value]
-    values: Sequence[Floats]
+    leaves: list[Leaf]
+    values: Coordinates
     cotangent: Arrays
     # At the point itself, for the kernels that keep them: the outputs, and all that leads to them.
     intermediates: list[Value] = dataclasses.field(default_factory=list, init=False)
@@ -48,15 +53,20 @@ class Inputs:
 
     @functools.cached_property
     def joined(self) -> Value:
-        return self.spread.common(np.concatenate(self.values))
+        return self.spread.common(np.concatenate(first(self.values)))
 
     @functools.cached_property
     def separate(self) -> Any:
-        return self.spread.common(list(self.values))
+        return self.spread.common(list(map(self._shaped, range(len(self.leaves)))))
 
     @functools.cached_property
     def repeated(self) -> list[Value]:
-        return list(map(self.spread.repeated, self.values))
+        return [self.spread.repeated(self._shaped(n)) for n in range(len(self.leaves))]
+
+    def _shaped(self, leaf: int) -> Value:
+        if self.values.is_resident(leaf):
+            return self.values.widened(leaf)
+        return self.values[leaf].reshape(shape_of(self.leaves[leaf]))
 
 
 @dataclasses.dataclass(eq=False)
@@ -77,7 +87,7 @@ class Kernel(abc.ABC):
     blocks: int = 1
 
     @abc.abstractmethod
-    def along(self, inputs: Inputs, leaf: int, direction: Floats | None) -> Runner:
+    def along(self, inputs: Inputs, leaf: int, direction: Any) -> Runner:
         """A function that makes one chunk of moves in a leaf."""
 
     @abc.abstractmethod
@@ -101,15 +111,24 @@ class Kernel(abc.ABC):
 class Joined(Kernel):
     """Batches all the leaves as one vector, so that one compilation serves every move."""
 
-    def along(self, inputs: Inputs, leaf: int, direction: Floats | None) -> Runner:
-        offset = sum(x.size for x in inputs.values[:leaf])
-        speeds = np.ones(inputs.joined.size)
-        if direction is not None:
+    def along(self, inputs: Inputs, leaf: int, direction: Any) -> Runner:
+        edges = np.cumsum([0, *(x.coordinates for x in self.leaves)])
+        offset, speeds = edges[leaf], np.ones(edges[-1])
+        if is_joint := isinstance(direction, Joint):
+            offset, speeds = 0, np.zeros(edges[-1])
+            for n, part in direction.parts.items():
+                speeds[edges[n] : edges[n + 1]] = _host_speeds(self.leaves[n], *part)
+        elif direction is not None:
             speeds[offset : offset + direction.size] = direction
         common = *inputs.constants, inputs.joined, self.spread.common(speeds)
-        return lambda moves: self._compiled(
-            common, self._after_the_point((moves[0] + offset, moves[1] + offset, moves[2]))
-        )
+
+        def run(moves: Chunk) -> Results:
+            stops = np.full_like(moves[1], edges[-1]) if is_joint else moves[1] + offset
+            return self._compiled(
+                common, self._after_the_point((moves[0] + offset, stops, moves[2]))
+            )
+
+        return run
 
     def _on_device(self, common: Any, part: Any) -> Results:
         held, cotangent, origin, speeds = common
@@ -129,7 +148,7 @@ class Incremental(Kernel):
     leaf: int
     all_values: Callable[..., list[Value]]
 
-    def along(self, inputs: Inputs, leaf: int, direction: Floats | None) -> Runner:
+    def along(self, inputs: Inputs, leaf: int, direction: Any) -> Runner:
         held, cotangent = inputs.constants
         if not inputs.intermediates:
             inputs.intermediates.extend(self.all_values(held, inputs.separate))
@@ -185,31 +204,51 @@ class Single(Kernel):
 
     def __post_init__(self) -> None:
         def move(speeds: Value, part: Any) -> Value:
-            return moved(part[0][0], speeds, *(array[0] for array in part[1]))[None]
+            return moved(part[0], speeds, *(array[0] for array in part[1]))
 
-        # Writing over the last moved leaf saves the page faults of a new one.
-        each = self.spread.each(move)
-        self._move = guarded(jax.jit(lambda _, *a: each(*a), donate_argnums=0, keep_unused=True))
+        self._move = _overwriting(self.spread.each(move))
 
-    def along(self, inputs: Inputs, leaf: int, direction: Floats | None) -> Runner:
+    def along(self, inputs: Inputs, leaf: int, direction: Any) -> Runner:
         origins, bases = inputs.repeated, inputs.outputs
         if not bases:
             zeros = [self.spread.repeated(np.zeros_like(weights)) for weights in inputs.cotangent]
-            bases += self._compiled(inputs.constants, (origins, origins, zeros))[2]
-        speeds = self.spread.common(np.ones(()) if direction is None else direction)
+            bases += self._evaluated(inputs, origins, zeros)[2]
         flats = list(origins)
-        flats[leaf] = jnp.copy(origins[leaf])
+        if not isinstance(direction, Joint):
+            shape = shape_of(self.leaves[leaf])
+            speeds = self.spread.common(
+                np.ones(()) if direction is None else direction.reshape(shape)
+            )
+        for n in direction.parts if isinstance(direction, Joint) else [leaf]:
+            if inputs.values.is_resident(n) or not isinstance(direction, Joint):
+                flats[n] = jnp.copy(origins[n])
 
         def run(moves: Chunk) -> Results:
-            flats[leaf] = self._move(flats[leaf], speeds, (origins[leaf], self.spread.split(moves)))
-            change, size, _ = self._compiled(inputs.constants, (flats, origins, bases))
-            return change, size, bases
+            if isinstance(direction, Joint):
+                for n, part in direction.parts.items():
+                    flats[n] = self._move_whole(inputs, n, flats[n], moves[2], *part)
+            else:
+                part = origins[leaf], self.spread.split(moves)
+                flats[leaf] = self._move(flats[leaf], speeds, part)
+            change, size, _ = self._evaluated(inputs, flats, bases)
+            return change, size, [y if self.spread.devices else y[None] for y in bases]
 
         return run
 
+    def _move_whole(
+        self, inputs: Inputs, leaf: int, last: Value, steps: Floats, weight: float, key: Any
+    ) -> Value:
+        if inputs.values.is_resident(leaf):
+            return _move_resident(last, inputs.repeated[leaf], key, weight * steps[0])
+        flats = inputs.values[leaf] + np.outer(steps, _host_speeds(self.leaves[leaf], weight, key))
+        return self.spread.split(flats.reshape(last.shape))
+
+    def _evaluated(self, inputs: Inputs, flats: list[Value], bases: list[Value]) -> Results:
+        origins = inputs.repeated if self.needs_lanes else []
+        return self._compiled(inputs.constants, (flats, origins, bases))
+
     def _on_device(self, common: Any, part: Any) -> Results:
-        held, cotangent = common
-        flats, origins, bases = jax.tree.map(lambda array: array[0], part)
+        (held, cotangent), (flats, origins, bases) = common, part
 
         def evaluate(flats: list[Value]) -> list[Value]:
             return run_widened(self.function, *held, *map(unflatten, self.leaves, flats))
@@ -219,17 +258,39 @@ class Single(Kernel):
             outputs = [lanes[1] for lanes in jax.vmap(evaluate)(pairs)]
         else:
             outputs = list(map(jnp.asarray, evaluate(flats)))
-        change, size = weigh(cotangent, jax.lax.optimization_barrier(outputs), bases)
-        return change[None], size[None], [y[None] for y in outputs]
+        outputs = jax.lax.optimization_barrier(
+            [y[None] if self.spread.devices else y for y in outputs]
+        )
+        change, size = weigh(cotangent, outputs, bases)
+        return change[None], size[None], outputs
+
+
+def _overwriting(move: Callable[..., Value]) -> Callable[..., Value]:
+    """Writing over the last moved leaf, given first, saves the page faults of a new one."""
+    return guarded(jax.jit(lambda _, *rest: move(*rest), donate_argnums=0, keep_unused=True))
+
+
+@_overwriting
+def _move_resident(origin: Value, key: Value, step: Value) -> Value:
+    return origin + step * reductions.speeds(key, origin.shape)
+
+
+def _host_speeds(leaf: Leaf, weight: float, key: Any) -> Floats:
+    return np.asarray(weight * hashed_weights(key, np.arange(leaf.coordinates, dtype=np.uint32)))
+
+
+def shape_of(leaf: Leaf) -> tuple[int, ...]:
+    """Of a leaf's coordinates on the devices. Flattening a sharded leaf might gather it."""
+    return (leaf.coordinates,) if leaf.is_complex else leaf.shape
 
 
 def moved(origin: Value, speeds: Value, start: Value, stop: Value, step: Value) -> Value:
-    positions = jnp.arange(origin.size, dtype=start.dtype)
+    positions = reductions.positions(origin.shape, start.dtype)
     return jnp.where((start <= positions) & (positions < stop), origin + step * speeds, origin)
 
 
 def unflatten(leaf: Leaf, flat: Value) -> Value:
-    array = jax.lax.complex(flat[0::2], flat[1::2]) if leaf.is_complex else flat
+    array = jax.lax.complex(flat[..., 0::2], flat[..., 1::2]) if leaf.is_complex else flat
     return array.reshape(leaf.shape)
 
 

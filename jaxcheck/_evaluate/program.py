@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from jaxcheck._evaluate.derivative import Derivative
-from jaxcheck._inputs.arguments import Points
+from jaxcheck._inputs.arguments import Arguments, Points
+from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr import literals
 from jaxcheck._jaxpr.disturb import Controls
@@ -69,10 +70,11 @@ class Pullback:
     """The outputs, and the gradient of their weighted sum as flat coordinates."""
 
     outputs: Arrays
-    gradients: list[Floats]
+    gradients: Coordinates
 
     def __getitem__(self, rows: Any) -> "Pullback":
-        return Pullback([y[rows] for y in self.outputs], [g[rows] for g in self.gradients])
+        gradients = Coordinates(g[rows] for g in self.gradients)
+        return Pullback([y[rows] for y in self.outputs], gradients)
 
 
 class Moves(NamedTuple):
@@ -82,6 +84,17 @@ class Moves(NamedTuple):
     starts: Indices
     stops: Indices
     steps: Floats
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Joint:
+    """A direction through several leaves at once, too large to be stored.
+
+    Attributes:
+        parts: For each leaf that moves, a weight and a key for `hashed_weights`.
+    """
+
+    parts: Mapping[int, tuple[float, Any]]
 
 
 class Probe(Protocol):
@@ -94,11 +107,13 @@ class Probe(Protocol):
     bases: Arrays
 
     def changes(
-        self, leaf: int, direction: Floats | None, moves: Moves, *, plainly: bool = False
+        self, leaf: int, direction: Any, moves: Moves, *, plainly: bool = False
     ) -> tuple[Floats, Floats]:
         """Move a leaf by `step * direction`, once for each move. Moves are sorted by point.
 
         Args:
+            direction: A vector, or None for ones. A traced program at one point also takes a
+                `Joint`, which moves the whole of its own leaves.
             plainly: Whether to run the whole function, with no shortcut.
 
         Returns:
@@ -147,6 +162,16 @@ class Program(abc.ABC):
         self, points: Points, cotangent: Arrays, variant: Variant, evaluations: Sequence[int]
     ) -> Probe:
         """Prepare for about this many evaluations in each leaf."""
+
+    def point(self, arguments: Arguments) -> Points:
+        """The point of a call, with its leaves left on their devices where that is worth it."""
+        return arguments.point()
+
+    def rule_free(
+        self, points: Points, cotangent: Arrays, variant: Variant, leaves: Sequence[int]
+    ) -> Pullback | None:
+        """What JAX's own rules make of the widened function, if they can, in some leaves."""
+        return None
 
     def plain(self, points: Points, cotangent: Arrays) -> Pullback | None:
         """The native gradient without the compiler, if that is another run and can be had."""

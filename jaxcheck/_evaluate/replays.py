@@ -77,6 +77,21 @@ class Replays:
 
         return run
 
+    def rule_free(self, variant: Variant, leaves: Sequence[int]) -> Replayed:
+        """The outputs, and these leaves' gradients of the widened function, which has no rules."""
+        function, count = self.function(variant), len(self.trace.avals)
+        places = [count - len(self.trace.leaves) + n for n in leaves]
+
+        def run(vector: Value, *inputs: Value) -> list[Value]:
+            def moving(*arrays: Value) -> list[Value]:
+                given = dict(enumerate(inputs[:count])) | dict(zip(places, arrays, strict=True))
+                return run_widened(function, vector, *given.values())
+
+            outputs, pull_back = jax.vjp(moving, *(inputs[n] for n in places))
+            return [*outputs, *pull_back(list(inputs[count:]))]
+
+        return run
+
     def randomly_rounded(self, *, with_gradients: bool) -> Replayed:
         jaxpr = self.trace.pullback if with_gradients else self.trace.function
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from jaxcheck._evaluate import devices
 from jaxcheck._evaluate.batching import BatchedProbe
-from jaxcheck._evaluate.compiled import Compiled
+from jaxcheck._evaluate.compiled import Compiled, Layout
 from jaxcheck._evaluate.compiling import ReplayError, guarded
 from jaxcheck._evaluate.program import Branches, Probe, Program, Pullback, Variant, as_wide, first
 from jaxcheck._evaluate.replays import Replayed
-from jaxcheck._inputs.arguments import Points
+from jaxcheck._inputs.arguments import Arguments, Points
+from jaxcheck._inputs.coordinates import Coordinates, is_sharded
 from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.disturb import Controls
@@ -23,6 +24,9 @@ from jaxcheck._jaxpr.source import Place
 from jaxcheck._jaxpr.stop_gradient import stop_places
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics.arrays import Arrays
+
+# A smaller leaf is not worth the functions that must be compiled for each resident shape.
+FEWEST_RESIDENT = 2**15
 
 
 class TracedProgram(Program):
@@ -55,9 +59,25 @@ class TracedProgram(Program):
     def notes(self) -> list[str]:
         return self.trace.notes + self._placement.notes + self.compiled.notes
 
+    def point(self, arguments: Arguments) -> Points:
+        checked, placement = arguments.arrays[0], self._placement
+        reals = {n: x for n, x in enumerate(checked) if not self.leaves[n].is_complex}
+        if placement.native is not None:  # Float64 cannot be had where they are.
+            return arguments.point()
+        if any(map(is_sharded, reals.values())):
+            chosen = {n: x for n, x in reals.items() if is_sharded(x)}
+        elif self.is_large and not placement.spread.devices:
+            chosen = {n: x for n, x in reals.items() if np.size(x) >= FEWEST_RESIDENT}
+        else:
+            return arguments.point()
+        avals = self.trace.avals[-len(checked) :]
+        placed = {n: jax.device_put(_on_chosen_device(x, avals[n])) for n, x in chosen.items()}
+        return arguments.point(placed)
+
     def native(self, points: Points, cotangent: Arrays) -> Pullback:
         with devices.natively():
-            return self._run(self.compiled.native, self.native_inputs(points, cotangent))
+            function = self.compiled.native(_layout(points))
+            return self._run(function, self.jit_inputs(points, cotangent), points)
 
     def wide(self, points: Points, cotangent: Arrays, variant: Variant) -> Pullback:
         replays = self.compiled.replays
@@ -66,21 +86,34 @@ class TracedProgram(Program):
         key = "wide", variant.compiled
         return self._widely(key, replays.wide(variant), points, cotangent, variant.controls)
 
+    def rule_free(
+        self, points: Points, cotangent: Arrays, variant: Variant, leaves: Sequence[int]
+    ) -> Pullback | None:
+        key = "rule free", variant.compiled, *leaves
+        if key not in self.compiled.failed:
+            try:
+                replay = self.compiled.replays.rule_free(variant, leaves)
+                return self._widely(key, replay, points, cotangent, variant.controls, leaves)
+            except ReplayError:  # JAX cannot reverse a while loop, for one.
+                self.compiled.failed.add(key)
+        return None
+
     def randomly_rounded(self, points: Points, cotangent: Arrays, phase: float) -> Pullback:
         replay = self.compiled.replays.randomly_rounded(with_gradients=bool(cotangent))
-        return self._widely(bool(cotangent), replay, points, cotangent, Controls(phase=phase))
+        controls, leaves = Controls(phase=phase), None if cotangent else ()
+        return self._widely(bool(cotangent), replay, points, cotangent, controls, leaves)
 
     def plain(self, points: Points, cotangent: Arrays) -> Pullback | None:
         replay = guarded(lambda *inputs: DeepReplay().run(self.trace.pullback, inputs))
         # Some operations run only under jit.
         with devices.natively(), contextlib.suppress(ReplayError):
-            return self._run(replay, self.native_inputs(points, cotangent))
+            return self._run(replay, self.jit_inputs(points, cotangent), points)
         return None
 
     def compiled_alone(self, points: Points) -> Arrays | None:
         with devices.natively():
             alone = self.compiled.alone
-            return self._run(alone, self.native_inputs(points)).outputs if alone else None
+            return self._run(alone, self.jit_inputs(points), points, ()).outputs if alone else None
 
     def probe(
         self, points: Points, cotangent: Arrays, variant: Variant, evaluations: Sequence[int]
@@ -88,7 +121,7 @@ class TracedProgram(Program):
         is_live = variant.branches == Branches.LIVE
         held = self.held(points) if is_live else self.wide_inputs(points)
         inputs = [variant.controls.packed(len(self.constants)), *held]
-        batches = self.compiled.batches(variant)
+        batches = self.compiled.batches(variant, is_sharded=points.values.is_sharded)
         return BatchedProbe(batches, inputs, points.values, cotangent, evaluations)
 
     def held(self, points: Points) -> list[Value]:
@@ -98,43 +131,93 @@ class TracedProgram(Program):
         return list(map(_on_chosen_device, arrays, self.trace.avals))
 
     def native_inputs(self, points: Points, cotangent: Sequence[Any] = ()) -> list[Value]:
+        """The inputs of the jaxprs, with copies of the checked ones."""
         return [*self.held(points), *first(self.narrowed(points, cotangent))]
 
+    def jit_inputs(self, points: Points, cotangent: Sequence[Any] = ()) -> list[Value]:
+        """The same for a run that cannot donate them, so that resident leaves need no copy."""
+        values = points.values
+        checked = [
+            values.stored[n] if values.is_resident(n) else leaf.cast(values[n])[0]
+            for n, leaf in enumerate(self.leaves)
+        ]
+        checked = [x.astype(leaf.dtype) for leaf, x in zip(self.leaves, checked, strict=True)]
+        return [*self.held(points), *checked, *first(self._narrowed_cotangent(cotangent))]
+
     def narrowed(self, points: Points, cotangent: Sequence[Any]) -> Arrays:
-        checked = [leaf.cast(x) for leaf, x in zip(self.leaves, points.values, strict=True)]
-        return checked + [c.astype(y.dtype) for y, c in zip(self.outputs, cotangent, strict=False)]
+        return [*map(Leaf.cast, self.leaves, points.values), *self._narrowed_cotangent(cotangent)]
 
     def wide_inputs(self, points: Points) -> list[Value]:
-        return [*self.held(points), *map(Leaf.unflatten, self.leaves, first(points.values))]
+        values = points.values
+        checked = (
+            values.widened(n) if values.is_resident(n) else leaf.unflatten(values[n][0])
+            for n, leaf in enumerate(self.leaves)
+        )
+        return [*self.held(points), *checked]
 
-    def as_pullback(self, results: Arrays) -> Pullback:
-        count = len(self.outputs)
-        gradients = list(map(Leaf.flatten_gradient, self.leaves, results[count:]))
-        return Pullback(*self._placement.spread.agree((as_wide(results[:count]), gradients)))
+    def as_pullback(
+        self, results: Sequence[Value], leaves: Sequence[int] | None = None
+    ) -> Pullback:
+        """From the outputs and the gradients of some leaves, or all. JAX arrays stay resident."""
+        count, gradients = len(self.outputs), dict.fromkeys(range(len(self.leaves)), np.zeros(0))
+        gradients |= dict(
+            zip(gradients if leaves is None else leaves, results[count:], strict=True)
+        )
+        flats = {
+            n: self.leaves[n].flatten_gradient(x)
+            for n, x in gradients.items()
+            if isinstance(x, np.ndarray) and x.size
+        }
+        outputs, flats = self._placement.spread.agree((as_wide(results[:count]), flats))
+        return Pullback(outputs, Coordinates((gradients | flats).values()))
+
+    def _narrowed_cotangent(self, cotangent: Sequence[Any]) -> Arrays:
+        return [c.astype(y.dtype) for y, c in zip(self.outputs, cotangent, strict=False)]
 
     def _natively_wide(self, points: Points, cotangent: Arrays) -> Pullback:
-        return self._run(self.compiled.own_wide, self.native_inputs(points, cotangent))
+        function = self.compiled.own_wide(_layout(points))
+        return self._run(function, self.jit_inputs(points, cotangent), points)
 
     def _widely(
-        self, key: Hashable, replay: Replayed, points: Points, cotangent: Arrays, controls: Controls
+        self,
+        key: Hashable,
+        replay: Replayed,
+        points: Points,
+        cotangent: Arrays,
+        controls: Controls,
+        leaves: Sequence[int] | None = None,
     ) -> Pullback:
-        inputs = *self.wide_inputs(points), *first(cotangent)
+        inputs = controls.packed(len(self.constants)), *self.wide_inputs(points), *first(cotangent)
         with jax.enable_x64(True):
-            function = self.compiled.wide(key, replay)
-            return self._run(function, [controls.packed(len(self.constants)), *inputs])
+            function = self.compiled.wide(key, replay, _layout(points, leaves))
+            return self._run(function, inputs, points, leaves)
 
-    def _run(self, function: Replayed, inputs: Sequence[Value]) -> Pullback:
-        return self.as_pullback([to_host(x)[None] for x in function(*inputs)])
+    def _run(
+        self,
+        function: Replayed,
+        inputs: Sequence[Value],
+        points: Points,
+        leaves: Sequence[int] | None = None,
+    ) -> Pullback:
+        stays = [None] * len(self.outputs) + list(_layout(points, leaves))
+        pairs = zip(function(*inputs), stays, strict=True)
+        return self.as_pullback([x if kept else to_host(x)[None] for x, kept in pairs], leaves)
+
+
+def _layout(points: Points, leaves: Sequence[int] | None = None) -> Layout:
+    stored = points.values.stored
+    chosen = stored if leaves is None else (stored[n] for n in leaves)
+    return tuple(getattr(x, "sharding", None) for x in chosen)
 
 
 def _on_chosen_device(array: Any, aval: Any) -> Value:
     if not isinstance(array, jax.Array):
         return np.asarray(array, aval.dtype)
-    if not array.is_fully_addressable:
+    if not (array.is_fully_addressable or is_sharded(array)):
         return to_host(array)
     # An array that is committed to a device would pull the whole computation there.
     device = structure.chosen_device()
     one, *others = array.devices()
     if device is None or (others and one.platform == device.platform):
         return array
-    return jax.device_put(array, device)
+    return jax.device_put(array, device) if array.is_fully_addressable else to_host(array)

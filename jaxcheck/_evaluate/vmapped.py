@@ -103,12 +103,18 @@ class VmappedProgram(TracedProgram):
         return self._widely("own", self._replays.wide(Variant()), points, cotangent, Controls())
 
     def _widely(
-        self, key: Hashable, replay: Replayed, points: Points, cotangent: Arrays, controls: Controls
+        self,
+        key: Hashable,
+        replay: Replayed,
+        points: Points,
+        cotangent: Arrays,
+        controls: Controls,
+        leaves: Sequence[int] | None = None,
     ) -> Pullback:
         inputs = [*map(Leaf.unflatten, self.leaves, points.values), *cotangent]
         with jax.enable_x64(True):
             results = self._map(key, replay, points, inputs, controls.packed(len(self.constants)))
-        return self.as_pullback(results)
+        return self.as_pullback(results, leaves)
 
     def _map(
         self,

@@ -1,19 +1,23 @@
 """What a mismatch looks like, for a leaf checked by coordinates or along directions."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxcheck._explain import patterns
-from jaxcheck._numerics.arrays import Flags, Floats, largest
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, largest
 from jaxcheck._numerics.budget import FORMULA_RTOL
 from jaxcheck._render import text
 from jaxcheck._verify.comparison import Comparison
 from jaxcheck._verify.directions import along_vectors
 from jaxcheck._verify.finding import Finding
 from jaxcheck._verify.refine import refined
+
+# Says which of some flat positions in a leaf it holds.
+Region = Callable[[Indices], Flags]
 
 NEGLIGIBLE = 1e-3
 _DIFFERS = "differs from the true gradient along random directions."
@@ -65,7 +69,7 @@ def pattern(finding: Finding, others: list[Finding]) -> str:
     """A sentence, less its subject, on how a leaf's gradient differs from the truth."""
     leaves, whole = finding.problem.program.leaves, elements(finding)
     if whole is None:
-        return uniformly(finding, "") or _in_a_region(finding)
+        return _from_samples(finding)
     for other in others if whole.analytic.any() else ():
         is_alike = other is not finding and leaves[other.leaf].shape == leaves[finding.leaf].shape
         twin = elements(other) if is_alike else None
@@ -83,43 +87,55 @@ def uniformly(finding: Finding, otherwise: str = _DIFFERS) -> str:
     if not gradient_of(finding).any():
         return patterns.ALL_ZEROS
     now = claimed(finding, finding.comparison)
+    if finding.lead and not now.mismatched.all():
+        return otherwise
     words = patterns.relation(now.analytic, now.slopes.value, now.budget.total)
     return f"is {words} along every direction tried." if words else otherwise
 
 
-def _in_a_region(finding: Finding) -> str:
-    for words, region in _regions(finding):
+def _from_samples(finding: Finding) -> str:
+    """The same for a leaf that was checked along directions, and in a few of its elements."""
+    assert finding.comparison is not None
+    found, lead = finding.elements, finding.lead
+    leaf = finding.problem.program.leaves[finding.leaf]
+    if found is None or not found.wrong.any() or leaf.is_complex:
+        return uniformly(finding)
+    indices = found.directions.starts[found.mismatched]
+    listed = f"in {text.count(indices.size, 'element')}"
+    # The first pass bore out the rule-free gradient, and that differs nowhere else.
+    if lead and lead.number[0] == indices.size and finding.resolution is not None:
+        return f"is wrong only {listed}."
+    if words := uniformly(finding, ""):
+        return words
+    regions = [] if lead else [(listed, lambda positions: np.isin(positions, indices))]
+    known = np.union1d(indices, lead.indices[lead.is_suspect]) if lead else indices
+    for words, holds in regions + _regions(finding, known):
+        region = holds(np.arange(leaf.coordinates)) if holds(known).all() else np.zeros(1, bool)
         if region.any() and not region.all() and _holds_elsewhere(finding, region):
             return f"is wrong only {words}."
-    return _DIFFERS
+    return _DIFFERS if finding.comparison.mismatched.any() else f"is wrong {listed} at least."
 
 
-def _regions(finding: Finding) -> list[tuple[str, Flags]]:
-    """Guesses at the extent of a fault, from the elements that bisection found, smallest first."""
-    leaf, found = finding.problem.program.leaves[finding.leaf], finding.elements
-    if found is None or not found.wrong.any() or leaf.is_complex:
-        return []
-    indices = found.directions.starts[found.mismatched]
-    positions = np.arange(leaf.coordinates)
-    regions = [(f"in {text.count(indices.size, 'element')}", np.isin(positions, indices))]
-    for axis, noun in ((-2, "row"), (-1, "column"))[: 2 * (len(leaf.shape) > 1)]:
-        stride = leaf.shape[-1] if axis == -2 else 1
-        lanes = positions // stride % leaf.shape[axis]
-        first = int(lanes[indices].min())
-        regions.append((f"in {noun} {first}", lanes == first))
+def _regions(finding: Finding, indices: Indices) -> list[tuple[str, Region]]:
+    """Guesses at the extent of a fault, from some of its elements, smallest first."""
+    leaf, values = finding.problem.program.leaves[finding.leaf], finding.problem.points.values
+    regions: list[tuple[str, Region]] = []
+
+    def lanes(stride: int, length: int, start: int, stop: int) -> Region:
+        return lambda positions: np.isin(positions // stride % length, range(start, stop))
+
+    axes = {0: [], 1: [(-1, "element")]}.get(len(leaf.shape), [(-2, "row"), (-1, "column")])
+    for axis, noun in axes:
+        stride, length = leaf.shape[-1] if axis == -2 else 1, leaf.shape[axis]
+        first = int((indices // stride % length).min())
+        if len(axes) > 1:
+            regions.append((f"in {noun} {first}", lanes(stride, length, first, first + 1)))
         regions += [
-            (f"in the last {n} {noun}s, a ragged tail", lanes >= leaf.shape[axis] - n)
-            for n in _tails(leaf.shape[axis], first)
+            (f"in the last {n} {noun}s, a ragged tail", lanes(stride, length, length - n, length))
+            for n in _tails(length, first)
         ]
-    if len(leaf.shape) == 1:
-        tails = _tails(leaf.coordinates, int(indices.min()))
-        regions += [
-            (f"in the last {n} elements, a ragged tail", positions >= leaf.coordinates - n)
-            for n in tails
-        ]
-    values = finding.problem.points.values[finding.leaf][0]
-    regions.append(("where the input is negative", values < 0))
-    return [(words, region) for words, region in regions if region[indices].all()]
+    negative = "where the input is negative"
+    return [*regions, (negative, lambda positions: values[finding.leaf][0, positions] < 0)]
 
 
 def _tails(length: int, first: int) -> list[int]:

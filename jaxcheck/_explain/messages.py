@@ -88,6 +88,8 @@ def _kind(array: NDArray[Any]) -> str:
 def _inconclusive(finding: Finding) -> str:
     assert finding.comparison is not None
     problem, now, error = finding.problem, finding.comparison[0], finding.outcome.error_bar[0]
+    if finding.lead and finding.elements and finding.elements.mismatched.any():
+        now = finding.elements[0]
     path, slope = problem.program.paths[finding.leaf], largest(now.analytic)
     if np.isfinite(now.slopes.rival[now.mismatched]).any():
         return (

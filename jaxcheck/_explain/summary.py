@@ -18,6 +18,7 @@ from jaxcheck._verify import differences, model_error, plan
 from jaxcheck._verify.comparison import Comparison
 from jaxcheck._verify.finding import Finding
 from jaxcheck._verify.formula import noise_of
+from jaxcheck._verify.problem import gradient_size
 from jaxcheck._verify.run import Examination
 
 MOST_MISMATCHES, MOST_LISTED_VALUES = 5, 1000
@@ -127,11 +128,13 @@ def _resolution(finding: Finding, now: Comparison) -> float:
     """The least fault in any one element that is sure to show, over the largest slope."""
     if finding.outcome.is_zero[0] or not now.slopes.scale:
         return math.inf
+    if finding.resolution is not None:
+        return finding.resolution
     if now.by_coordinate:
         return float(now.budget.total.max() / now.slopes.scale)
     # An element shows along a vector in proportion to its speed there.
     slowest = [np.abs(vector).min() for vector in now.directions.vectors]
-    steepest = largest(finding.problem.wide.gradients[finding.leaf])
+    steepest = gradient_size(finding.problem, finding.leaf).peak[0]
     return float(np.min(now.budget.total / slowest) / steepest) if steepest else math.inf
 
 

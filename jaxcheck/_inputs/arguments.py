@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxcheck._errors import UsageError, suggest
 from jaxcheck._inputs import trees
+from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import Item, to_host
 from jaxcheck._numerics.arrays import Floats
 from jaxcheck._render import text
@@ -25,20 +26,20 @@ class Points:
         fixed: The arrays that are held fixed. Those that are `mapped` have that axis too.
     """
 
-    values: tuple[Floats, ...]
+    values: Coordinates
     fixed: tuple[Any, ...]
     mapped: tuple[bool, ...]
 
     def __len__(self) -> int:
-        return len(self.values[0])
+        return self.values.points
 
     def __getitem__(self, rows: Any) -> "Points":
         pairs = zip(self.fixed, self.mapped, strict=True)
         fixed = tuple(x[rows] if varies else x for x, varies in pairs)
-        return Points(tuple(x[rows] for x in self.values), fixed, self.mapped)
+        return Points(Coordinates(x[rows] for x in self.values), fixed, self.mapped)
 
     def at(self, values: Iterable[Floats]) -> "Points":
-        return Points(tuple(values), self.fixed, self.mapped)
+        return Points(Coordinates(values), self.fixed, self.mapped)
 
 
 class Arguments:
@@ -80,11 +81,14 @@ class Arguments:
         """The checked arrays and the fixed ones, as the user gave them."""
         return self._arrays_of(self.tree)
 
-    def point(self) -> Points:
-        checked, fixed = self.arrays
+    def point(self, resident: Mapping[int, Any] | None = None) -> Points:
+        """The point of the call. The `resident` arrays stand for their leaves as they are."""
+        (checked, fixed), resident = self.arrays, resident or {}
         with np.errstate(over="ignore"):
-            pairs = zip(self.leaves, checked, strict=True)
-            values = tuple(leaf.flatten(to_host(x, leaf.dtype))[None] for leaf, x in pairs)
+            values = Coordinates(
+                resident[n] if n in resident else leaf.flatten(to_host(x, leaf.dtype))[None]
+                for n, (leaf, x) in enumerate(zip(self.leaves, checked, strict=True))
+            )
         return Points(values, tuple(fixed), (False,) * len(fixed))
 
     def build(self, checked: Sequence[Any], fixed: Sequence[Any]) -> tuple[list[Any], Any]:

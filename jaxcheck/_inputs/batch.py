@@ -11,6 +11,7 @@ import numpy as np
 from jaxcheck._errors import UsageError
 from jaxcheck._inputs import trees
 from jaxcheck._inputs.arguments import Arguments, Points
+from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import Item, Leaf, to_host
 from jaxcheck._numerics.arrays import Floats
 
@@ -29,7 +30,7 @@ class Calls:
         """The example at other values of its checked leaves, rounded to their dtypes."""
         rounded = tuple(leaf.rounded(x) for leaf, x in zip(example.leaves, values, strict=True))
         fixed = tuple(map(_kept, example.arrays[1]))
-        return cls(example, Points(rounded, fixed, (False,) * len(fixed)))
+        return cls(example, Points(Coordinates(rounded), fixed, (False,) * len(fixed)))
 
     def __len__(self) -> int:
         return len(self.points)
@@ -91,7 +92,7 @@ class Batch:
         pairs = zip(example.fixed, example.arrays[1], strict=True)
         fixed = tuple(self._stacked[n] if n in self._stacked else _kept(x) for n, x in pairs)
         mapped = tuple(n in self._stacked for n in example.fixed)
-        return Calls(example, Points(values, fixed, mapped))
+        return Calls(example, Points(Coordinates(values), fixed, mapped))
 
 
 def _axes_of(items: list[Item], in_axes: Any, count: int) -> list[int | None]:

@@ -53,7 +53,7 @@ class Widen(DeepReplay):
         name = eqn.primitive.name
         if name == "stop_gradient":
             is_frozen = bool(self._frozen) and source.place(eqn) in self._frozen
-            return [_first_lane(inputs[0])] if is_frozen else inputs
+            return [_first_lane(lax.stop_gradient(inputs[0]))] if is_frozen else inputs
         if structure.is_error_callback(eqn):
             return [_failed(var.aval, jnp, structure.wide_dtype) for var in eqn.outvars]
         if name in structure.CALLBACKS:

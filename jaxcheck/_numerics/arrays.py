@@ -7,7 +7,7 @@ gives one number for each point.
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
@@ -75,8 +75,7 @@ def norm(values: Floats) -> PerPoint:
 
 def typical(values: Floats) -> PerPoint:
     """The median magnitude of the nonzero values, or 1."""
-    # An odd stride, so that the sample of a matrix is not all in a few columns.
-    for sample in (values[..., :: values.shape[-1] // MANY_VALUES | 1], values):
+    for sample in (values[..., :: stride(values.shape[-1])], values):
         is_telling = np.isfinite(sample) & (sample != 0)
         if (count := is_telling.sum(axis=-1, keepdims=True)).all():
             break
@@ -85,7 +84,12 @@ def typical(values: Floats) -> PerPoint:
     return np.where(count > 0, low / 2 + high / 2, 1.0)[..., 0][()]
 
 
-def spread_of(runs: Iterator[list[Floats]]) -> list[Floats]:
+def stride(count: int) -> int:
+    """For a sample of this many values. It is odd, or that of a matrix might lie in few columns."""
+    return count // MANY_VALUES | 1
+
+
+def spread_of(runs: Iterator[Sequence[Floats]]) -> list[Floats]:
     """How far each element strays over some runs, of which only a few are held at once."""
     first = list(itertools.islice(runs, 3))
     # About a median, since one run may sit on a special value with a wrong slope.

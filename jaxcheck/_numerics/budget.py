@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -71,6 +72,14 @@ class ErrorBudget(Table):
     tolerance: Floats
     unresolved: Floats
     is_measured: Flags
+
+    @classmethod
+    def of(cls, differences: Floats, **known: Any) -> "ErrorBudget":
+        terms = {field.name: 0.0 for field in dataclasses.fields(cls)[1:]}
+        terms |= {"is_measured": False} | known
+        return cls(
+            differences, **{name: np.full(differences.shape, x) for name, x in terms.items()}
+        )
 
     @property
     def of_gradient(self) -> Floats:

@@ -6,11 +6,16 @@ import numpy as np
 
 from jaxcheck._numerics.arrays import Floats
 
+# The least size of a random weight.
+SLOWEST = 0.5
+# Odd multipliers that mix well: the golden ratio, and the two of MurmurHash3's finaliser.
+_GOLDEN, _FIRST, _SECOND = np.uint32(0x9E3779B9), np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
+
 
 class Purpose:
     """Keys of the random streams."""
 
-    COTANGENT, NUDGE, DIRECTION, NEARBY, TIES, POINTS, CONSTANTS, SPREAD = range(8)
+    COTANGENT, NUDGE, DIRECTION, NEARBY, TIES, POINTS, CONSTANTS, SPREAD, JOINT = range(9)
 
 
 def random_weights(rng: np.random.Generator, size: int | tuple[int, ...]) -> Floats:
@@ -26,3 +31,17 @@ def random_direction(rng: np.random.Generator, size: int) -> Any:
     draws += draws >= 1
     draws -= 1.5
     return draws
+
+
+def hashed(key: Any, numbers: Any) -> Any:
+    """Random bits for each number, all as uint32. NumPy and JAX give the same."""
+    bits = key + _GOLDEN * (numbers + 1)
+    bits = (bits ^ (bits >> 16)) * _FIRST
+    bits = (bits ^ (bits >> 13)) * _SECOND
+    return bits ^ (bits >> 16)
+
+
+def hashed_weights(key: Any, positions: Any) -> Any:
+    """Like `random_weights`, but any part can be drawn alone, and faster than it is read."""
+    uniform = hashed(key, positions).astype(np.int32).astype(np.float64) / 2**31
+    return uniform + ((uniform >= 0) - 0.5)

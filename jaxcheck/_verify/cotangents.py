@@ -14,7 +14,7 @@ from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._numerics.arrays import Arrays, PerPoint, peak
 from jaxcheck._numerics.draws import Purpose, random_weights
-from jaxcheck._verify.problem import Problem, remembered, shifted, shifts
+from jaxcheck._verify.problem import Problem, nudged, remembered
 
 # An output that responds this much more than another is weighted down, so as not to drown it.
 IMBALANCE, LEAST_WEIGHT = 2.0**7, 2.0**-20
@@ -80,7 +80,7 @@ def _balance(problem: Problem) -> Sequence[PerPoint]:
             shares_leaf[np.ix_(*[sorted(path.outputs)] * 2)] = True
     if shares_leaf.sum() == count:
         return [1.0] * count
-    moved = shifted(problem, shifts(problem, RESPONSE_NUDGE, problem.rng(Purpose.NUDGE)))
+    moved = nudged(problem, RESPONSE_NUDGE, Purpose.NUDGE)
     try:
         pairs = zip(moved.wide.outputs, problem.wide.outputs, strict=True)
     except Exception:  # The function refuses the moved point; at the given one it will speak up.

@@ -37,7 +37,7 @@ DIRECTIONS_PER_BLOCK = 1024
 
 @remembered
 def probe(problem: Problem) -> Probe:
-    evaluations = problem.evaluations or plan.evaluations(problem.program, problem.options)
+    evaluations = plan.evaluations_of(problem)
     return problem.program.probe(problem.points, problem.cotangent, problem.variant, evaluations)
 
 
@@ -88,7 +88,7 @@ def by_one_step(problem: Problem, directions: Directions, lengths: Floats) -> Sl
     return Slopes.of(value, error, kink=np.nan_to_num(np.abs(up + down) / length), step=length)
 
 
-def first_pass(problem: Problem, directions: Directions) -> Slopes:
+def cheaply(problem: Problem, directions: Directions) -> Slopes:
     """Measure a grid of directions as cheaply as is likely to do."""
     slopes, everything = Slopes.of(np.full(directions.starts.shape, np.nan)), directions.starts >= 0
     count, path = everything.shape[1], problem.program.paths[directions.leaf]
@@ -243,7 +243,7 @@ def _with_noise(sequence: StepSequence, extra: Floats, scales: Floats) -> StepSe
 
 
 def _size(problem: Problem, directions: Directions) -> Floats:
-    outputs = problem.program.paths[directions.leaf].outputs
+    outputs = frozenset().union(*(problem.program.paths[n].outputs for n in directions.leaves))
     return np.asarray(_sizes(problem, outputs)[directions.points])
 
 

@@ -1,16 +1,17 @@
 """The directions along which slopes are measured: single coordinates, or random vectors."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxcheck._evaluate.program import Joint
 from jaxcheck._numerics.arrays import Floats, Indices, PerPoint, finite, norm
 from jaxcheck._numerics.budget import RANDOM_WALK
-from jaxcheck._numerics.draws import Purpose, random_direction
+from jaxcheck._numerics.draws import Purpose, hashed_weights, random_direction
 from jaxcheck._verify import plan
-from jaxcheck._verify.problem import Problem
+from jaxcheck._verify.problem import Problem, remembered
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,13 +20,14 @@ class Directions:
 
     Attributes:
         vectors: The speed of each coordinate, for each `number`. Empty for single coordinates.
+            In the first pass each is a `Joint`, and `leaf` is one of its leaves.
         points: The point through which each goes.
         starts: With `stops`, the range of coordinates that move.
         scales: How far it takes to change a coordinate by its own size.
     """
 
     leaf: int
-    vectors: tuple[Floats, ...]
+    vectors: Sequence[Any]
     points: Indices
     numbers: Indices
     starts: Indices
@@ -38,6 +40,13 @@ class Directions:
     def __getitem__(self, rows: Any) -> "Directions":
         arrays = self.points, self.numbers, self.starts, self.stops, self.scales
         return Directions(self.leaf, self.vectors, *(array[rows] for array in arrays))
+
+    @property
+    def leaves(self) -> Iterable[int]:
+        is_joint = isinstance(self.vectors, tuple) and isinstance(
+            next(iter(self.vectors), 0), Joint
+        )
+        return self.vectors[0].parts if is_joint else [self.leaf]
 
     def along(self, gradient: Floats) -> Floats:
         """The slopes that a gradient claims."""
@@ -55,11 +64,25 @@ class Directions:
         return np.asarray(np.stack(list(map(reduce, self.vectors)), -1)[self.points, self.numbers])
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Drawn(Sequence[Floats]):
+    """Vectors that are drawn from their keys whenever one is needed on the host."""
+
+    keys: Any
+    size: int
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, number: Any) -> Any:
+        return hashed_weights(self.keys[number], np.arange(self.size, dtype=np.uint32))
+
+
 def coordinates(problem: Problem, leaf: int, indices: Indices | None = None) -> Directions:
-    """These coordinates of a leaf, or all of them."""
+    """These coordinates of a leaf, the same at every point or a row for each; or all of them."""
     values = problem.points.values[leaf]
-    starts = np.arange(values.shape[1]) if indices is None else indices
-    sizes = np.abs(finite(values[:, starts]))
+    starts = np.atleast_2d(np.arange(values.shape[1]) if indices is None else indices)
+    sizes = np.abs(finite(np.take_along_axis(values, starts, -1)))
     return _grid(leaf, (), 0, starts, starts + 1, np.maximum(sizes, problem.scales[leaf][:, None]))
 
 
@@ -79,12 +102,33 @@ def at_random(problem: Problem, leaf: int, *, relative: bool = False) -> Directi
     return along_vectors(problem, leaf, vectors)
 
 
+@remembered
+def joint_keys(problem: Problem, leaf: int) -> Any:
+    count = plan.joint_count(problem.program)
+    return problem.rng(Purpose.JOINT, leaf).integers(2**32, size=count, dtype=np.uint32)
+
+
+def joint(problem: Problem, weights: Mapping[int, float]) -> Directions:
+    """At one point, a list of directions through these leaves together."""
+    vectors = tuple(
+        Joint({n: (weight, joint_keys(problem, n)[number]) for n, weight in weights.items()})
+        for number in range(plan.joint_count(problem.program))
+    )
+    return _grid(min(weights), vectors, np.arange(len(vectors)), 0, 1, np.ones((1, 1)))[0]
+
+
+def as_in_joint(problem: Problem, leaf: int) -> Directions:
+    """One leaf's parts of those directions."""
+    drawn = _Drawn(joint_keys(problem, leaf), problem.program.leaves[leaf].coordinates)
+    return _grid(leaf, drawn, np.arange(len(drawn)), 0, drawn.size, problem.scales[leaf][:, None])
+
+
 def planned(problem: Problem, leaf: int) -> Directions:
     """Every coordinate of the leaf, or a few random vectors if that would cost too much."""
     by_coordinate = plan.methods_of(problem)[leaf] == "coordinates"
     return coordinates(problem, leaf) if by_coordinate else at_random(problem, leaf)
 
 
-def _grid(leaf: int, vectors: tuple[Floats, ...], *arrays: Any) -> Directions:
+def _grid(leaf: int, vectors: Sequence[Any], *arrays: Any) -> Directions:
     points = np.arange(len(arrays[-1]))[:, None]
     return Directions(leaf, vectors, *np.broadcast_arrays(points, *arrays))

@@ -12,6 +12,7 @@ from jaxcheck._numerics.arrays import Flags, Floats, Indices, Table
 from jaxcheck._numerics.decide import Rank
 from jaxcheck._report import VERDICTS, Verdict
 from jaxcheck._verify.comparison import Comparison
+from jaxcheck._verify.pointer import Lead
 from jaxcheck._verify.problem import Problem
 
 
@@ -71,6 +72,8 @@ class Finding:
         problem: Where it was learned; for a fault beside a kink, a nearby point.
         elements: Single coordinates that were examined: all of them, or those that a search found.
         stops: The calls of `stop_gradient` that were frozen to reach the verdict.
+        lead: What the pointer found, if anything.
+        resolution: That of the first pass, if the leaf was judged there.
     """
 
     leaf: int
@@ -80,6 +83,8 @@ class Finding:
     elements: Comparison | None = None
     reason: Reason = Reason.NONE
     stops: frozenset[Place] = frozenset()
+    lead: Lead | None = None
+    resolution: float | None = None
 
     @classmethod
     def unmeasured(cls, problem: Problem, leaf: int, rank: Rank, reason: Reason) -> "Finding":

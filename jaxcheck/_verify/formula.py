@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches, flattened
 from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, PerPoint, peak, reach, relative_errors
@@ -21,11 +22,21 @@ from jaxcheck._numerics.decide import (
 from jaxcheck._numerics.slopes import Depth
 from jaxcheck._numerics.steps import FEWEST_ULPS
 from jaxcheck._report import Verdict
-from jaxcheck._verify import bisection, differences, kinks, noise, plan
+from jaxcheck._verify import (
+    bisection,
+    differences,
+    first_pass,
+    gaps,
+    kinks,
+    noise,
+    plan,
+    pointer,
+    suspects,
+)
 from jaxcheck._verify.comparison import Comparison
 from jaxcheck._verify.directions import at_random, coordinates, planned
 from jaxcheck._verify.finding import Finding, Outcome, Reason
-from jaxcheck._verify.problem import Problem, variation
+from jaxcheck._verify.problem import Problem, gradient_size, variation
 from jaxcheck._verify.refine import refined
 
 # A zero gradient has no scale of its own. Its error bar must be this small beside the function's
@@ -51,12 +62,34 @@ def standard_for(problem: Problem, leaf: int) -> Standard:
 
 
 def _here(problem: Problem, leaf: int, excuses_kinks: bool = True) -> Finding:
-    """Judge at the points themselves, with live branches, and where those blur, with held ones."""
+    """Judge at the points themselves."""
     finding = Finding.unmeasured(problem, leaf, Rank.INCONCLUSIVE, Reason.FINITE_BY_ROUNDING)
-    rows = np.flatnonzero(np.isfinite(problem.wide.gradients[leaf]).all(-1))
+    rows = np.flatnonzero(gradient_size(problem, leaf).is_finite)
     if rows.size < len(problem):
         judged = _here(problem.take(rows), leaf, excuses_kinks) if rows.size else finding
         return finding.adopting(rows, judged)
+    if together := _in_first_pass(problem, leaf):
+        return together
+    finding = _alone(problem, leaf, excuses_kinks)
+    is_named = finding.elements is not None and finding.elements.wrong.any(-1).all()
+    if (lead := pointer.leads(problem).get(leaf)) and not is_named:
+        return suspects.judged(problem, finding, lead, is_borne_out=False)
+    return finding
+
+
+def _in_first_pass(problem: Problem, leaf: int) -> Finding | None:
+    """A pass, or a fault at an element that the pointer led to; None for anything else."""
+    if (cleared := first_pass.cleared(problem, leaf)) is None:
+        return None
+    finding = _decided(problem, cleared.comparison, excuses_kinks=False)
+    finding = dataclasses.replace(finding, resolution=cleared.resolution)
+    if lead := pointer.leads(problem).get(leaf):
+        finding = suspects.judged(problem, finding, lead, is_borne_out=True)
+    return finding if finding.verdict in (Verdict.PASS, Verdict.WRONG) else None
+
+
+def _alone(problem: Problem, leaf: int, excuses_kinks: bool) -> Finding:
+    """With live branches, and where those blur, with held ones."""
     finding, is_blurred = _compared(problem, leaf, excuses_kinks)
     if not (is_blurred.any() and problem.program.paths[leaf].can_hold):
         return finding
@@ -145,9 +178,11 @@ def _decided(problem: Problem, now: Comparison, excuses_kinks: bool) -> Finding:
     capped = np.fmin(errors, FEW_DIGITS * now.gaps / noise_of(now))
     errors = np.where(has_few_digits, capped, errors)
     is_known = np.isfinite(now.gaps) & (now.wrong | ~now.on_kink)
-    reaches = reach(problem.points.values[leaf])
-    gaps = now.gaps * (reaches if now.by_coordinate else peak(reaches)[:, None])
-    gap, error = np.where(is_known.any(-1), peak(np.where(is_known, [gaps, errors], 0)), np.nan)
+    values = problem.points.values
+    reached = now.gaps * reach(
+        values[leaf] if now.by_coordinate else reductions.size(values, leaf).peak[:, None]
+    )
+    gap, error = np.where(is_known.any(-1), peak(np.where(is_known, [reached, errors], 0)), np.nan)
     outcome = Outcome.of(
         decision.ranks,
         is_zero=decision.is_zero,
@@ -169,17 +204,17 @@ def noise_of(now: Comparison) -> Floats:
 def _negligible(problem: Problem, now: Comparison, among: Flags) -> PerPoint:
     """The error bar within which the leaf's gradient may be accepted as zero."""
     leaf, budget, scale = now.directions.leaf, now.budget, problem.scales[now.directions.leaf]
-    path, wide = problem.program.paths[leaf], problem.wide.gradients[leaf]
+    path, steepest = problem.program.paths[leaf], gradient_size(problem, leaf).peak
     if not path.outputs:
         return np.inf
     others = np.maximum(variation(problem, path.outputs), peak(now.slopes.variation))
     usual = np.maximum(others / scale, 1 / np.maximum(scale, 1))
     # It must be zero but for rounding, not real and too small to measure.
     vanishes = (np.abs(now.analytic) <= budget.gradient_noise + budget.model_error).all(-1)
-    vanishes |= peak(wide) <= peak(problem.native.gradients[leaf] - wide)
+    vanishes |= steepest <= gaps.native(problem, leaf).peak
     if (among & ~vanishes).any():
         nudges = (max(noise.BESIDE, noise.least_nudge(problem, leaf)),) * len(problem.scales)
-        vanishes |= peak(wide) <= FEWEST_ULPS * peak(noise.sensitivity(problem, nudges)[leaf])
+        vanishes |= steepest <= FEWEST_ULPS * peak(noise.sensitivity(problem, nudges)[leaf])
     # A gradient that has vanished through many layers is zero as far as anyone can measure.
     # That says nothing of a formula, so it is accepted only where nobody wrote one by hand.
     return usual * np.where(vanishes, QUIET, -1 if path.has_rule else FAINT)
@@ -192,9 +227,9 @@ def takes_other_branches(problem: Problem, leaf: int) -> Flags:
     # A solver's rounds differ between dtypes as a matter of course.
     if not (path.can_hold and path.has_rule and is_narrow) or path.solver:
         return np.zeros(len(problem), bool)
-    own = problem.under(branches=Branches.NATIVE).wide
-    pairs = [(own.outputs[n], problem.wide.outputs[n]) for n in path.outputs]
-    return ~_are_equal([*pairs, (own.gradients[leaf], problem.wide.gradients[leaf])])
+    own = gaps.own_branches(problem, problem.variant.frozen)
+    is_alike = own.from_wide[leaf].peak <= noise.UNRESOLVED * gradient_size(problem, leaf).peak
+    return ~(is_alike & _are_equal((own.outputs[n], problem.wide.outputs[n]) for n in path.outputs))
 
 
 def _on_own_branches(problem: Problem, finding: Finding) -> Finding:
@@ -204,6 +239,8 @@ def _on_own_branches(problem: Problem, finding: Finding) -> Finding:
     if not rows.size:
         return finding
     own = problem.under(branches=Branches.NATIVE).take(rows)
+    if _in_first_pass(own, leaf):
+        return finding
     other = _compared(own, leaf, True)[0]
     # Two programs may round differently, and the differences must follow the gradient's own run.
     pairs = [(differences.plain_outputs(own)[n], own.wide.outputs[n]) for n in path.outputs]

@@ -84,10 +84,10 @@ def measured(problem: Problem, directions: Directions, lengths: Floats, excess: 
     if in_rules and not plan.keeps_gradients(problem):
         # As if the gradient and the slope never moved together, which needs no run for each leaf.
         error += directions.bound(_of_gradient_alone(problem, frozenset())[leaf])
-        error += sum(finite(np.abs(change_of_slope(x))) for x in _moving(problem, in_rules))
+        error += sum(finite(np.abs(change_of_slope(x))) for x in moving(problem, in_rules))
     if not (error.any() and (excess > CLEAR * error).all()):
         error[:] = 0
-        for variant in _moving(problem, in_rules):
+        for variant in moving(problem, in_rules):
             error += change_of_gap(variant, is_in_function=bool(path.constants))
         if not in_rules.issuperset(program.constants):
             error += directions.bound(_of_gradient_alone(problem, in_rules)[leaf])
@@ -118,7 +118,7 @@ def of_series(problem: Problem, directions: Directions) -> Floats:
     return error
 
 
-def _moving(problem: Problem, keys: Collection[literals.Key]) -> Iterator[Variant]:
+def moving(problem: Problem, keys: Collection[literals.Key]) -> Iterator[Variant]:
     """Variants that move these constants by as much as rounding can have moved them."""
     constants = problem.program.constants
     is_chosen = np.array([key in keys for key in constants], bool)
@@ -136,7 +136,7 @@ def _moving(problem: Problem, keys: Collection[literals.Key]) -> Iterator[Varian
 def _of_gradient_alone(problem: Problem, in_rules: frozenset[literals.Key]) -> list[Floats]:
     """The effect of the constants that the function lacks, and so no differences need measure."""
     totals = [np.zeros_like(gradient) for gradient in problem.wide.gradients]
-    for variant in _moving(problem, set(problem.program.constants) - in_rules):
+    for variant in moving(problem, set(problem.program.constants) - in_rules):
         run = problem.program.wide(problem.points, problem.cotangent, variant.of_gradient)
         for total, moved, base in zip(totals, run.gradients, problem.wide.gradients, strict=True):
             total += np.nan_to_num(np.abs(moved - base), copy=False, posinf=0)
@@ -144,8 +144,7 @@ def _of_gradient_alone(problem: Problem, in_rules: frozenset[literals.Key]) -> l
 
 
 def _pullback(problem: Problem, variant: Variant) -> Pullback:
-    known = problem.known if plan.keeps_gradients(problem) else dict(problem.known)
-    return dataclasses.replace(problem, variant=variant, known=known).wide
+    return plan.in_passing(dataclasses.replace(problem, variant=variant)).wide
 
 
 def _has_converged(problem: Problem, further: Pullback, outputs: frozenset[int]) -> Flags:

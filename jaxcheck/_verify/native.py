@@ -12,11 +12,11 @@ from jaxcheck._numerics.budget import DOUBLE_EPSILON, FULL_PRECISION, SINGLE_EPS
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import first_share
-from jaxcheck._verify import cotangents, differences, kinks, noise
+from jaxcheck._verify import cotangents, differences, gaps, kinks, noise
 from jaxcheck._verify.directions import planned
 from jaxcheck._verify.finding import Finding, Reason
 from jaxcheck._verify.formula import judge_formula, standard_for
-from jaxcheck._verify.problem import Problem, remembered, size, variation
+from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
 
 # A change of the function within this many error bars is no change.
 FLAT = 1e3
@@ -39,6 +39,9 @@ def judge_native(problem: Problem, finding: Finding) -> Finding:
     is_judged = (outcome.ranks >= Rank.INCONCLUSIVE) & np.isfinite(outcome.variation)
     worst = np.zeros(len(problem))
     for weighted in weightings(problem, leaf) if is_judged.any() else [problem]:
+        if (share := _share_within_limit(problem, weighted, finding, is_judged)) is not None:
+            worst = np.fmax(worst, share)
+            continue
         errors, sizes = rounding_errors(problem, weighted, leaf, finding.stops, among=is_judged)
         worst = np.fmax(worst, share_of(errors, sizes))
         is_telling = is_judged & _is_telling(weighted, finding, errors)
@@ -73,20 +76,51 @@ def rounding_errors(
         weighted: The problem, perhaps with another cotangent.
         among: The points at which it is worth holding the branches of the native run.
     """
-    path, native = problem.program.paths[leaf], weighted.native.gradients[leaf]
+    native = weighted.native.gradients[leaf]
     errors, sizes = native - weighted.wide.gradients[leaf], weighted.wide.gradients[leaf]
     if weighted is not problem:
         # Weights of one sign can cancel, as through a softmax, or overflow. Neither is a finding.
         errors, first = finite(errors), problem.wide.gradients[leaf]
         sizes = np.where((norm(sizes) > norm(first))[:, None], sizes, first)
-    # A relu that rounding puts on the other side makes another piece, not a worse gradient.
-    may_flip = share_of(errors, sizes) > min(SINGLE_EPSILON**0.5, limit(problem, leaf))
-    if path.can_hold and (among & may_flip).any():
-        # Frozen step sizes come from an error estimate that rounding can dominate.
-        own = weighted.under(branches=Branches.NATIVE, frozen=stops if path.solver else frozenset())
+    if _may_flip(problem, leaf, share_of(errors, sizes), among):
+        own = weighted.under(branches=Branches.NATIVE, frozen=_frozen(problem, leaf, stops))
         held = native - own.wide.gradients[leaf]
         errors = np.where((norm(held) < norm(errors))[:, None], held, errors)
     return errors, sizes
+
+
+def _share_within_limit(
+    problem: Problem, weighted: Problem, finding: Finding, among: Flags
+) -> PerPoint | None:
+    """The share of the `rounding_errors`, if their sizes alone show it to be small enough."""
+    leaf = finding.leaf
+    error, whole = gaps.native(weighted, leaf), gradient_size(weighted, leaf)
+    if not error.is_finite.all():
+        return None
+    whole = whole.or_else(first := gradient_size(problem, leaf), first.norm >= whole.norm)
+    if _may_flip(problem, leaf, error.norm / whole.norm, among):
+        held = gaps.own_branches(weighted, _frozen(problem, leaf, finding.stops)).from_native[leaf]
+        error = error.or_else(held, held.norm < error.norm)
+    share, most = np.where(error.peak > 0, error.norm / whole.norm, 0.0), limit(problem, leaf)
+    is_within = error.peak <= most * whole.peak if _by_element(problem, leaf) else share <= most
+    return share if (is_within | ~among).all() else None
+
+
+def _may_flip(problem: Problem, leaf: int, share: PerPoint, among: Flags) -> bool:
+    """A relu that rounding puts on the other side makes another piece, not a worse gradient."""
+    is_large = share > min(SINGLE_EPSILON**0.5, limit(problem, leaf))
+    return problem.program.paths[leaf].can_hold and bool((among & is_large).any())
+
+
+def _frozen(problem: Problem, leaf: int, stops: frozenset[Place]) -> frozenset[Place]:
+    """Frozen step sizes come from an error estimate that rounding can dominate."""
+    return stops if problem.program.paths[leaf].solver else frozenset()
+
+
+def _by_element(problem: Problem, leaf: int) -> bool:
+    """In half precision single elements are often far off, so only the norm counts."""
+    is_full = limits(problem.program.paths[leaf].unit) is FULL_PRECISION
+    return is_full and problem.options.native_rtol is None
 
 
 def errors_nearby(problem: Problem, leaf: int) -> PerPoint:
@@ -111,9 +145,7 @@ def share_of(errors: Floats, sizes: Floats) -> PerPoint:
 def excessive(problem: Problem, leaf: int, errors: Floats, sizes: Floats, among: Flags) -> PerPoint:
     """The share of a leaf's gradient that these errors make, or 0 if that is within the limit."""
     program, options, path = problem.program, problem.options, problem.program.paths[leaf]
-    # In half precision single elements are often far off.
-    is_full = limits(path.unit) is FULL_PRECISION and options.native_rtol is None
-    measure = peak if is_full else norm
+    measure = peak if _by_element(problem, leaf) else norm
     allowed = limit(problem, leaf) * measure(sizes)
     if not (among := among & ~(measure(errors) <= allowed)).any():
         return np.zeros(len(problem))

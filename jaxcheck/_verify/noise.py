@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import weighted_sums
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
-from jaxcheck._numerics.arrays import Floats, PerPoint, finite, norm, spread_of, unbounded
+from jaxcheck._numerics.arrays import Floats, PerPoint, finite, spread_of, unbounded
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import FEWEST_ULPS
-from jaxcheck._verify.problem import Problem, remembered, shifted, shifts, size
+from jaxcheck._verify.problem import Problem, nudged, remembered, shifted, size
 
 # Unrelated angles, each of which gives another pattern of disturbances.
 PHASES = tuple(np.sqrt([2.0, 3.0, 5.0, 7.0, 13.0, 17.0, 23.0, 29.0]))
@@ -40,7 +41,7 @@ def between_runs(problem: Problem, output: int) -> Floats:
 def _of_values(problem: Problem) -> tuple[Floats, list[Floats]]:
     """The noise in the weighted sum of each output, and in its elements."""
     # Just beside the point, which may be on a jump, or take a branch that computes nothing.
-    points = shifted(problem, shifts(problem, BESIDE, problem.rng(Purpose.NEARBY))).points
+    points = nudged(problem, BESIDE, Purpose.NEARBY).points
     plain, *runs = (problem.program.randomly_rounded(points, [], x).outputs for x in (0, *PHASES))
     gaps = [[y - z for y, z in zip(run, plain, strict=True)] for run in runs]
     largest = np.abs([weighted_sums(problem.cotangent, gap) for gap in gaps]).max(axis=0)
@@ -59,14 +60,17 @@ def of_gradient(problem: Problem, leaf: int) -> Floats:
 
 def bound_on_gradient(problem: Problem, leaf: int) -> Floats:
     """A bound on the same that needs no compilation: float64 errs less than a narrower run."""
-    path, gradient = problem.program.paths[leaf], problem.wide.gradients[leaf]
+    errors = problem.native.gradients[leaf] - problem.wide.gradients[leaf]
+    return bound_beside(problem, leaf, finite(np.abs(errors)))
+
+
+def bound_beside(problem: Problem, leaf: int, native_errors: Floats) -> Floats:
+    path = problem.program.paths[leaf]
     if path.native == FLOAT64 or path.formula != FLOAT64:
         return np.full((len(problem), 1), np.inf)
     # Terms of ordinary size may have cancelled in both runs alike.
     cancelled = UNRESOLVED * np.maximum(1, size(problem, path.outputs) / problem.scales[leaf])
-    return np.asarray(
-        cancelled[:, None] + finite(np.abs(problem.native.gradients[leaf] - gradient))
-    )
+    return np.asarray(cancelled[:, None] + native_errors)
 
 
 @remembered
@@ -88,27 +92,29 @@ def roughness(problem: Problem, leaf: int, nudge: float) -> Floats:
 @remembered
 def bound_on_roughness(problem: Problem) -> list[PerPoint]:
     """For each leaf, far more than the norm of its roughness at the finest detail, from one run."""
-    run = shifted(problem, shifts(problem, UNRESOLVED, problem.rng(Purpose.NUDGE))).wide
-    pairs = zip(run.gradients, problem.wide.gradients, strict=True)
-    return [ONE_RUN_MARGIN * unbounded(norm(moved - base)) for moved, base in pairs]
+    run = nudged(problem, UNRESOLVED, Purpose.NUDGE).wide
+    gaps = (
+        reductions.size(run.gradients, n, problem.wide.gradients) for n in range(len(run.gradients))
+    )
+    return [ONE_RUN_MARGIN * unbounded(gap.norm) for gap in gaps]
 
 
 @remembered
 def _roughness(problem: Problem, nudge: float) -> list[Floats]:
-    return spread_of(_nudged(problem, (nudge,) * len(problem.program.leaves)))
+    return spread_of(_nudged_gradients(problem, (nudge,) * len(problem.program.leaves)))
 
 
 @remembered
 def sensitivity(problem: Problem, nudges: tuple[float, ...]) -> list[Floats]:
     """How far each wide gradient moves when each leaf moves by its relative nudge."""
     moves = [np.zeros_like(gradient) for gradient in problem.wide.gradients]
-    for run in _nudged(problem, nudges):
+    for run in _nudged_gradients(problem, nudges):
         for move, moved, base in zip(moves, run, problem.wide.gradients, strict=True):
             np.fmax(move, np.abs(moved - base), out=move)
     return moves
 
 
-def _nudged(problem: Problem, nudges: Sequence[float]) -> Iterator[list[Floats]]:
+def _nudged_gradients(problem: Problem, nudges: Sequence[float]) -> Iterator[Sequence[Floats]]:
     rng, values = problem.rng(Purpose.NUDGE), problem.points.values
     for _ in PHASES[::2]:
         pairs = zip(values, nudges, strict=True)

@@ -3,6 +3,7 @@
 Times are estimates from the jaxpr, never readings of a clock, so that a check is repeatable.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -54,6 +55,14 @@ def evaluations(program: Program, options: Options) -> list[int]:
     return list(map(_evaluations, methods(program, options), sizes))
 
 
+def evaluations_of(problem: Problem) -> list[int]:
+    """The same for a problem, whose leaves may share the evaluations of a first pass."""
+    counts = list(problem.evaluations) or evaluations(problem.program, problem.options)
+    for place, n in enumerate(in_first_pass(problem)):
+        counts[n] *= place == 0
+    return counts
+
+
 def seconds_per_point(program: TracedProgram, options: Options) -> float:
     batches = program.compiled.batches(Variant())
     return sum(evaluations(program, options)) * batches.seconds / batches.speedup
@@ -70,9 +79,29 @@ def is_costly(program: Program) -> bool:
     return program.is_large and program.seconds > COSTLY_SECONDS
 
 
+@remembered
 def keeps_gradients(problem: Problem) -> bool:
     """If not, a term of the budget is first bounded, and measured only where that is too loose."""
-    return sum(x.size for x in problem.points.values) <= MOST_COORDINATES_KEPT
+    coordinates = sum(leaf.coordinates for leaf in problem.program.leaves)
+    return len(problem) * coordinates <= MOST_COORDINATES_KEPT
+
+
+def in_passing(problem: Problem) -> Problem:
+    """The problem, or if it is large, a copy whose new gradients are let go with it."""
+    if keeps_gradients(problem):
+        return problem
+    return dataclasses.replace(problem, known=dict(problem.known))
+
+
+@remembered
+def in_first_pass(problem: Problem) -> list[int]:
+    """The leaves that are first moved together."""
+    is_possible = type(problem.program) is TracedProgram and problem.options.step is None
+    return [n for n, x in enumerate(methods_of(problem)) if x == "directions" and is_possible]
+
+
+def joint_count(program: Program) -> int:
+    return FEWEST_DIRECTIONS if is_costly(program) else DIRECTIONS
 
 
 def direction_count(program: Program) -> int:

@@ -7,10 +7,11 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
+from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Program, Pullback, Variant, weighted_sizes
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.options import Options
-from jaxcheck._numerics.arrays import Arrays, Floats, Indices, PerPoint, finite, peak, typical
+from jaxcheck._numerics.arrays import Arrays, Floats, Indices, PerPoint, finite
 from jaxcheck._numerics.draws import random_weights
 
 Rest = ParamSpec("Rest")
@@ -57,7 +58,7 @@ class Problem:
     @functools.cached_property
     def scales(self) -> list[PerPoint]:
         """The typical size of each leaf's nonzero coordinates."""
-        return list(map(typical, self.points.values))
+        return [reductions.typical(self.points.values, n) for n in range(len(self.points.values))]
 
     def rng(self, *purpose: int) -> np.random.Generator:
         """A stream of its own for each purpose, so that no draw depends on what ran before."""
@@ -108,18 +109,38 @@ def size(problem: Problem, outputs: frozenset[int]) -> PerPoint:
 
 
 @remembered
+def gradient_size(problem: Problem, leaf: int) -> reductions.Size:
+    return reductions.size(problem.wide.gradients, leaf)
+
+
+@remembered
 def variation(problem: Problem, outputs: frozenset[int]) -> PerPoint:
     """How much these outputs move when their most telling coordinate moves by its own size."""
-    triples = zip(problem.program.paths, problem.wide.gradients, problem.scales, strict=True)
-    effects = [peak(g) * scale for path, g, scale in triples if path.outputs & outputs]
+    moving = (n for n, path in enumerate(problem.program.paths) if path.outputs & outputs)
+    effects = [gradient_size(problem, n).peak * problem.scales[n] for n in moving]
     return np.max([np.zeros(len(problem)), *effects], axis=0)
 
 
 def shifts(problem: Problem, share: float, rng: np.random.Generator) -> list[Floats]:
     """Random moves of about this share of each coordinate, or of its leaf's scale at 0."""
-    pairs = zip(problem.points.values, problem.scales, strict=True)
-    sizes = (np.where(finite(x) != 0, np.abs(x), scale[:, None]) for x, scale in pairs)
-    return [share * random_weights(rng, x.shape[-1]) * x for x in sizes]
+    return [_shift(problem, n, share, rng) for n in range(len(problem.scales))]
+
+
+def nudged(problem: Problem, share: float, purpose: int) -> Problem:
+    """The problem after one set of such moves. Resident leaves stay resident."""
+    rng, values = problem.rng(purpose), problem.points.values
+    return problem.moved(
+        reductions.nudged(values, n, rng.integers(2**32, dtype=np.uint32), share, scale[0])
+        if values.is_resident(n)
+        else values[n] + _shift(problem, n, share, rng)
+        for n, scale in enumerate(problem.scales)
+    )
+
+
+def _shift(problem: Problem, leaf: int, share: float, rng: np.random.Generator) -> Floats:
+    values, scale = problem.points.values[leaf], problem.scales[leaf][:, None]
+    sizes = np.where(finite(values) != 0, np.abs(values), scale)
+    return share * random_weights(rng, values.shape[-1]) * sizes
 
 
 def shifted(problem: Problem, moves: Sequence[Floats], sign: float = 1.0) -> Problem:

@@ -51,7 +51,7 @@ class _Refinement:
         self._problem, self._directions, self._leaf = problem, directions, directions.leaf
         self._path, shape = problem.program.paths[self._leaf], directions.starts.shape
         self._analytic = directions.along(problem.wide.gradients[self._leaf])
-        self._slopes = differences.first_pass(problem, directions)
+        self._slopes = differences.cheaply(problem, directions)
         self._tolerance = tolerance(problem, directions, self._slopes.value)
         self._assumed = model_error.assumed(problem, directions)
         self._model, self._series, self._kink = np.zeros((3, *shape))
@@ -110,7 +110,8 @@ class _Refinement:
         problem, path, slopes = self._problem, self._path, self._slopes
         may_bend = (path.has_branches or path.is_opaque) and self._is_live
         is_unsure = (slopes.depth == Depth.ONE_STEP) & (slopes.kink == 0)
-        if may_bend and is_unsure.any() and not problem.program.is_large:
+        is_large = problem.program.is_large or problem.points.values.is_sharded
+        if may_bend and is_unsure.any() and not is_large:
             is_suspect = self._directions.bound(kinks.jumps(problem, self._leaf).astype(float)) > 0
             slopes.kink[is_unsure & is_suspect] = np.finfo(float).tiny
 

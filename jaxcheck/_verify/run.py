@@ -15,10 +15,10 @@ from jaxcheck._numerics.arrays import Arrays, Flags, Indices, finite, peak
 from jaxcheck._numerics.budget import limits
 from jaxcheck._numerics.decide import Rank, is_ok
 from jaxcheck._report import Verdict
-from jaxcheck._verify import cotangents, differences, model_error, native, noise, plan
+from jaxcheck._verify import cotangents, differences, gaps, model_error, native, noise, plan
 from jaxcheck._verify.finding import Finding, Reason
 from jaxcheck._verify.freeze import judge_with_stops
-from jaxcheck._verify.problem import Problem, variation
+from jaxcheck._verify.problem import Problem, gradient_size, variation
 
 LINEAR_RTOL = 1e-9
 # Two runs of one function agree to this share of its size, unless its terms cancel.
@@ -64,7 +64,7 @@ def examine_call(session: Session, arguments: Arguments) -> Examination:
     """Check one call, and ask a more careful program if the first may be misleading."""
 
     def check(program: Program) -> Examination:
-        problem = cotangents.problem_for(program, arguments.point(), session.options)
+        problem = cotangents.problem_for(program, program.point(arguments), session.options)
         found = examine(problem)
         # vmap may be miscompiled, and a rerun in float64 may hide a cast.
         narrow = program.narrow if isinstance(program, EagerProgram) else None
@@ -88,7 +88,7 @@ def examine(problem: Problem) -> Examination:
     is_erratic = np.zeros(len(problem), bool)
     if is_defined.any():
         # Disturbed runs of an erratic function would pass its whims off as rounding.
-        again = cotangents.second(problem).wide.outputs
+        again = gaps.second(problem).outputs
         is_erratic = is_defined & differ(problem, again, coarser=0).any(0)
     findings = [
         Finding.unmeasured(problem, n, Rank.NONFINITE, Reason.VALUE_NOT_FINITE) for n in leaves
@@ -98,14 +98,16 @@ def examine(problem: Problem) -> Examination:
     if (rows := np.flatnonzero(is_defined & ~is_erratic)).size:
         problem = problem.under(rounds=_rounds_allowed(problem.take(rows)))
         part = problem.take(rows)
-        progress.expect(sum(plan.evaluations(problem.program, problem.options)))
+        progress.expect(sum(plan.evaluations_of(part)))
         findings = [x.adopting(rows, _judge_leaf(part, x.leaf, notes)) for x in findings]
         is_changed[:, rows] = differ(part, differences.plain_outputs(part))
     return Examination(problem, findings, is_defined, is_changed, is_erratic, notes)
 
 
 def _judge_leaf(problem: Problem, leaf: int, notes: list[str]) -> Finding:
-    rows = np.flatnonzero(np.isfinite(problem.native.gradients[leaf]).all(-1))
+    if not (is_finite := gaps.native(problem, leaf).is_finite).all():
+        is_finite = np.isfinite(problem.native.gradients[leaf]).all(-1)
+    rows = np.flatnonzero(is_finite)
     if rows.size < len(problem):
         finding = Finding.unmeasured(problem, leaf, Rank.NONFINITE, Reason.GRADIENT_NOT_FINITE)
         judged = _judge_leaf(problem.take(rows), leaf, notes) if rows.size else finding
@@ -125,13 +127,15 @@ def _judge_leaf(problem: Problem, leaf: int, notes: list[str]) -> Finding:
 
 
 def is_linear(problem: Problem, leaf: int) -> Flags:
+    # A GPU may take a sum in another order each time.
+    gap, steepest = gaps.second(problem).gaps[leaf], gradient_size(problem, leaf).peak
+    is_close = gap.peak <= noise.UNRESOLVED * abs(cotangents.SECOND_WEIGHT) * steepest
+    if (is_close & gap.is_finite).all():
+        return np.asarray(is_close)
     gradient = problem.wide.gradients[leaf]
     again = cotangents.second(problem).wide.gradients[leaf] / cotangents.SECOND_WEIGHT
-    if (is_equal := (again == gradient).all(-1)).all():
-        return np.asarray(is_equal)
-    # A GPU may take a sum in another order each time.
-    allowed = LINEAR_RTOL * np.abs(gradient) + noise.UNRESOLVED * peak(gradient)[:, None]
-    return np.asarray((np.abs(again - gradient) <= allowed).all(-1))
+    allowed = LINEAR_RTOL * np.abs(gradient) + noise.UNRESOLVED * steepest[:, None]
+    return np.asarray(((again == gradient) | (np.abs(again - gradient) <= allowed)).all(-1))
 
 
 def _rounds_allowed(problem: Problem) -> int:
@@ -181,8 +185,8 @@ def differ(problem: Problem, outputs: Arrays, share: float = 0.0, coarser: float
     for n, (y, z, weights) in enumerate(triples):
         # An output that nearly cancels is no more exact than its terms.
         terms = variation(problem, frozenset({n})) / peak(weights)
-        gaps, allowed = np.abs(y - z), shares[n] * np.fmax(peak(z), terms)[:, None]
-        if coarser and (finite(gaps) > allowed).any():  # At a minimum, no slope shows the terms.
+        apart, allowed = np.abs(y - z), shares[n] * np.fmax(peak(z), terms)[:, None]
+        if coarser and (finite(apart) > allowed).any():  # At a minimum, no slope shows the terms.
             allowed = allowed + coarser * noise.between_runs(problem, n).reshape(z.shape)
-        differs.append(~((gaps <= allowed) | (y == z) | (np.isnan(y) & np.isnan(z))).all(-1))
+        differs.append(~((apart <= allowed) | (y == z) | (np.isnan(y) & np.isnan(z))).all(-1))
     return np.array(differs)

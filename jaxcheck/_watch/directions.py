@@ -4,29 +4,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcheck._jaxpr.structure import Value
+from jaxcheck._numerics.draws import hashed, hashed_weights
 from jaxcheck._watch.loss import Arrays
-
-# Odd multipliers that mix well: the golden ratio, and the two of MurmurHash3's finaliser.
-_GOLDEN, _FIRST, _SECOND = np.uint32(0x9E3779B9), np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
 
 
 def fold(key: Value, number: Value) -> Value:
     """A new key, or an array of them. A hash, since `jax.random` can cost more than the loss."""
-    bits = key + _GOLDEN * (jnp.asarray(number).astype(np.uint32) + 1)
-    bits = (bits ^ (bits >> 16)) * _FIRST
-    bits = (bits ^ (bits >> 13)) * _SECOND
-    return bits ^ (bits >> 16)
+    return hashed(key, jnp.asarray(number).astype(np.uint32))
 
 
 def draw(key: Value, like: Arrays) -> Arrays:
     """Entries of either sign and of size 0.5 to 1.5, so that no element is left out by luck."""
     keys = fold(key, np.arange(len(like)))
-    direction = []
-    for n, leaf in enumerate(like):
-        bits = fold(keys[n], jnp.arange(leaf.size, dtype=np.uint32).reshape(leaf.shape))
-        uniform = bits.astype(np.int32).astype(np.float64) / 2**31
-        direction.append(uniform + jnp.where(uniform < 0, -0.5, 0.5))
-    return direction
+    positions = (jnp.arange(leaf.size, dtype=np.uint32).reshape(leaf.shape) for leaf in like)
+    return [hashed_weights(keys[n], places) for n, places in enumerate(positions)]
 
 
 def scaled(factors: Value, direction: Arrays) -> Arrays:

@@ -47,7 +47,7 @@ def blame(finding: Finding) -> list[Culprit]:
 
     def twin(distance: float) -> Twin:
         values = [x.copy() for x in problem.points.values]
-        speed = direction.vectors[direction.numbers] if direction.vectors else 1
+        speed = direction.vectors[int(direction.numbers)] if direction.vectors else 1
         values[finding.leaf][0, direction.starts : direction.stops] += distance * speed
         return tape.twin(program.wide_inputs(problem.points.at(values)), Widen())
 

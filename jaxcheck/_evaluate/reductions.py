@@ -1,0 +1,202 @@
+"""A few numbers from a leaf's coordinates, computed wherever those are.
+
+Each result has a first axis over the points. On the devices every function is elementwise up to
+its sums, so a sharded leaf is never gathered.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxcheck._evaluate.compiling import guarded
+from jaxcheck._inputs.coordinates import Coordinates
+from jaxcheck._inputs.trees import to_host
+from jaxcheck._jaxpr.structure import Value
+from jaxcheck._numerics import arrays
+from jaxcheck._numerics.arrays import SAFE_NORM, Flags, Floats, Indices, PerPoint
+from jaxcheck._numerics.draws import hashed_weights
+
+_NEUTRAL = {lax.add: 0.0, lax.max: -np.inf, lax.min: np.inf}
+_ON_HOST: dict[Any, Any] = {lax.add: np.sum, lax.max: np.max, lax.min: np.min}
+
+
+class Size(NamedTuple):
+    """Of some coordinates: their norm, their largest finite magnitude, and if all are finite."""
+
+    norm: PerPoint
+    peak: PerPoint
+    is_finite: Flags
+
+    def or_else(self, other: "Size", among: Flags) -> "Size":
+        """This size, but the other at some points."""
+        return Size(
+            *(np.where(among, theirs, ours) for ours, theirs in zip(self, other, strict=True))
+        )
+
+
+class Outliers(NamedTuple):
+    """Where two gradients of a leaf differ by more than is allowed.
+
+    Attributes:
+        indices: The worst in absolute and in relative terms, the first two and the last two.
+            With fewer outliers than that, some are repeated.
+    """
+
+    number: Indices
+    indices: Indices
+
+
+def size(
+    first: Coordinates, leaf: int, second: Coordinates | None = None, factor: float = 1
+) -> Size:
+    """The size of a leaf of `first`, less `factor` times that of `second` if there is one."""
+    if first.is_resident(leaf) and (second or first).is_resident(leaf):
+        pair = first.stored[leaf], (second or first).stored[leaf]
+        squares, peak = _run(_size, *pair, float(factor if second else 0))[:, None]
+        if np.isfinite(squares) and (peak == 0 or 1 / SAFE_NORM < peak < SAFE_NORM):
+            return Size(np.sqrt(squares), peak, np.ones(1, bool))
+    values = first[leaf] - factor * second[leaf] if second else first[leaf]
+    return Size(arrays.norm(values), arrays.peak(values), np.isfinite(values).all(-1))
+
+
+def typical(values: Coordinates, leaf: int) -> PerPoint:
+    """The median magnitude of the nonzero coordinates, or 1."""
+    if not values.is_resident(leaf):
+        return arrays.typical(values[leaf])
+    count = values.stored[leaf].size
+    sample = picked(values, leaf, np.arange(0, count, arrays.stride(count))[None])
+    return arrays.typical(sample if sample.any() else size(values, leaf).peak[:, None])
+
+
+def picked(values: Coordinates, leaf: int, indices: Indices) -> Floats:
+    if not values.is_resident(leaf):
+        return np.take_along_axis(values[leaf], indices, -1)
+    array = values.stored[leaf]
+    return _run(_picked, array, np.unravel_index(indices, array.shape))
+
+
+def projected(gradients: Coordinates, leaf: int, keys: Any) -> Floats:
+    """The slopes that a gradient claims along the direction of each key."""
+    if gradients.is_resident(leaf):
+        return _run(_projected, gradients.stored[leaf], keys)[None]
+    places = np.arange(gradients[leaf].shape[1], dtype=np.uint32)
+    return np.asarray(gradients[leaf] @ hashed_weights(keys[:, None], places).T)
+
+
+def outliers(
+    first: Coordinates, second: Coordinates, leaf: int, floor: PerPoint, rtol: float
+) -> Outliers:
+    """Where a gap exceeds `rtol` of the element of `first` and the `floor` together."""
+    if first.is_resident(leaf) and second.is_resident(leaf):
+        found = _run(_device_outliers, first.stored[leaf], second.stored[leaf], floor[0], rtol)[
+            None
+        ]
+    else:
+
+        def reduce(*terms: Any) -> list[Value]:
+            return [_ON_HOST[how](x, axis=-1, keepdims=True) for how, x in terms]
+
+        places = np.arange(first[leaf].shape[1], dtype=float)
+        pair = first[leaf], second[leaf]
+        found = np.hstack(_outliers(np, reduce, places, *pair, floor[:, None], rtol))
+    indices = np.where(np.isfinite(found[:, 1:]), found[:, 1:], arrays.finite(found[:, 1:2]))
+    return Outliers(found[:, 0].astype(np.int64), indices.astype(np.int64))
+
+
+def nudged(values: Coordinates, leaf: int, key: Any, share: float, scale: float) -> Value:
+    """A resident leaf, moved at random by about this share of each element, or of `scale` at 0."""
+    with jax.enable_x64(True):
+        return guarded(_nudged)(values.widened(leaf), key, share, scale)
+
+
+def positions(shape: Sequence[int], dtype: Any) -> Value:
+    """The flat index of each element, in a form that XLA can shard."""
+    strides = np.cumprod([1, *shape[:0:-1]])[::-1].astype(dtype)
+    terms = (lax.broadcasted_iota(dtype, shape, n) * strides[n] for n in range(len(shape)))
+    return functools.reduce(operator.add, terms, jnp.zeros(shape, dtype))
+
+
+def speeds(key: Value, shape: Sequence[int]) -> Value:
+    """The direction of a key, drawn on the devices."""
+    return hashed_weights(key, positions(shape, np.uint32))
+
+
+def _run(function: Callable[..., Value], *inputs: Any) -> Floats:
+    with jax.enable_x64(True):
+        return to_host(guarded(function)(*inputs))
+
+
+def _reduce(*terms: tuple[Any, Value]) -> list[Value]:
+    """Several reductions in one pass. Taken one at a time, XLA on CPU stores each operand."""
+    hows, operands = zip(*terms, strict=True)
+    starts = [np.float64(_NEUTRAL[how]) for how in hows]
+    if jax.typeof(operands[0]).sharding.mesh.explicit_axes:  # `lax.reduce` refuses these.
+        return [_ON_HOST[how](x) for how, x in terms]
+
+    def combine(ours: list[Value], theirs: list[Value]) -> list[Value]:
+        return [how(a, b) for how, a, b in zip(hows, ours, theirs, strict=True)]
+
+    return list(lax.reduce(list(operands), starts, combine, range(operands[0].ndim)))
+
+
+@jax.jit
+def _size(first: Value, second: Value, factor: Value) -> Value:
+    values = first.astype(float) - factor * second.astype(float)
+    return jnp.stack(_reduce((lax.add, values * values), (lax.max, abs(values))))
+
+
+@jax.jit
+def _picked(array: Value, index: tuple[Value, ...]) -> Value:
+    mesh = jax.typeof(array).sharding.mesh
+    whole = jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
+    return array.at[index].get(out_sharding=whole).astype(float)
+
+
+@jax.jit
+def _projected(gradient: Value, keys: Value) -> Value:
+    return jnp.stack(_reduce(*((lax.add, gradient * speeds(key, gradient.shape)) for key in keys)))
+
+
+@jax.jit
+def _nudged(array: Value, key: Value, share: Value, scale: Value) -> Value:
+    sizes = jnp.where(jnp.isfinite(array) & (array != 0), abs(array), scale)
+    return array + share * speeds(key, array.shape) * sizes
+
+
+@jax.jit
+def _device_outliers(first: Value, second: Value, floor: Value, rtol: Value) -> Value:
+    places = positions(first.shape, np.float64)
+    return jnp.stack(_outliers(jnp, _reduce, places, first, second, floor, rtol))
+
+
+def _outliers(
+    xp: Any, reduce: Any, places: Value, first: Value, second: Value, floor: Value, rtol: Value
+) -> list[Value]:
+    gaps, sizes = abs(first - second), abs(first) + floor
+    is_outlier = xp.isfinite(gaps) & (gaps > rtol * sizes)
+    absolute, relative = (xp.where(is_outlier, x, 0) for x in (gaps, gaps / (sizes + gaps)))
+
+    def first_of(flags: Value) -> tuple[Any, Value]:
+        return lax.min, xp.where(is_outlier & flags, places, np.inf)
+
+    def last_of(flags: Value) -> tuple[Any, Value]:
+        return lax.max, xp.where(is_outlier & flags, places, -np.inf)
+
+    number, widest, steepest, low, high = reduce(
+        (lax.add, is_outlier.astype(float)),
+        (lax.max, absolute),
+        (lax.max, relative),
+        first_of(True),
+        last_of(True),
+    )
+    # Computed a second time, a score may round otherwise.
+    worst = (
+        first_of(x >= top * (1 - rtol)) for x, top in [(absolute, widest), (relative, steepest)]
+    )
+    return [number, *reduce(*worst, first_of(places > low), last_of(places < high)), low, high]

@@ -1,0 +1,107 @@
+"""Differences at the elements that the pointer suspects."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxcheck._numerics.arrays import Floats, Indices
+from jaxcheck._numerics.budget import DOUBLE_EPSILON, PROOF, ErrorBudget
+from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
+from jaxcheck._numerics.richardson import SAFETY
+from jaxcheck._numerics.steps import first_share
+from jaxcheck._verify import differences, gaps, model_error, noise, plan
+from jaxcheck._verify.comparison import Comparison
+from jaxcheck._verify.directions import Directions, coordinates
+from jaxcheck._verify.finding import Finding
+from jaxcheck._verify.pointer import Lead
+from jaxcheck._verify.problem import Problem, size
+from jaxcheck._verify.refine import refined, tolerance
+
+# A single step gives a gap to about this share, unless it would then be longer than this share of
+# the coordinate's scale. Should it meet a kink, a step this much shorter may not.
+PRECISION, LONGEST, SHORTER = 1e-4, 0.03, 37
+
+
+def judged(problem: Problem, finding: Finding, lead: Lead, *, is_borne_out: bool) -> Finding:
+    """The finding, with what differences show at the suspects.
+
+    Args:
+        is_borne_out: Whether the first pass found the function smooth in this leaf, and the
+            rule-free gradient right.
+    """
+    finding = dataclasses.replace(finding, lead=lead)
+    if not (rows := np.flatnonzero(lead.is_suspect.any(-1))).size:
+        return finding
+    if len(problem) > 1:
+        found = refined(
+            problem.take(rows), coordinates(problem.take(rows), finding.leaf, lead.indices[rows])
+        )
+    else:
+        places = _distinct(problem, lead)
+        directions = coordinates(problem, finding.leaf, lead.indices[0, places])
+        quick = _by_one_step(problem, directions, lead, places) if is_borne_out else None
+        found = quick or refined(problem, directions)
+        finding = dataclasses.replace(finding, elements=found)
+    is_open = (found.mismatched & ~found.on_kink).any(-1) & is_ok(finding.ranks[rows])
+    finding = finding.ruled(rows[is_open], Rank.INCONCLUSIVE)
+    return finding.ruled(rows[found.wrong.any(-1)], Rank.WRONG)
+
+
+def _distinct(problem: Problem, lead: Lead) -> Indices:
+    """At one point, the places in the lead of the suspects that are worth their steps."""
+    places = np.sort(np.unique(lead.indices[0], return_index=True)[1])
+    is_complete = lead.number[0] == len(places)
+    places = places[lead.is_suspect[0, places]]
+    # Where an element's gap is far beyond every excuse, one will do.
+    is_gross = lead.gaps[0, places[0]] > CLEAR * lead.model_error[0, places[0]]
+    is_gross &= problem.options.rtol is None and problem.options.atol is None
+    return (
+        places[:1] if plan.is_costly(problem.program) and is_gross and not is_complete else places
+    )
+
+
+def _by_one_step(
+    problem: Problem, directions: Directions, lead: Lead, places: Indices
+) -> Comparison | None:
+    """A fault that single steps confirm, or None.
+
+    A step's distance from the rule-free gradient joins its error bar. The two share no error, so
+    truncation, noise or a kink would show there, as it does between the steps of a sequence.
+    """
+    leaf, scales = directions.leaf, directions.scales[0]
+    claimed, expected, excused = (
+        x[:, places] for x in (lead.claimed, lead.expected, lead.model_error)
+    )
+    rounding = SAFETY * DOUBLE_EPSILON * size(problem, problem.program.paths[leaf].outputs)
+    wanted = rounding / (PRECISION * lead.gaps[0, places])
+    lengths = np.clip(wanted, first_share(DOUBLE_EPSILON) * scales, LONGEST * scales)
+    allowed = tolerance(problem, directions, expected)
+    excused = excused + model_error.assumed(problem, directions)
+    noises = _gradient_noise(problem, directions, lead.gaps[:, places])
+    for length in lengths, lengths / SHORTER:
+        slopes = differences.by_one_step(problem, directions[0], length)[None]
+        slopes.error += np.abs(slopes.value - expected)
+        slopes.kink[...] = 0
+        is_clear = np.abs(claimed - slopes.value) > CLEAR * slopes.error
+        budget = ErrorBudget.of(
+            PROOF * slopes.error,
+            gradient_noise=noises,
+            model_error=excused,
+            tolerance=allowed,
+            is_measured=is_clear,
+        )
+        if (now := Comparison(directions, claimed, slopes, budget)).wrong.any():
+            return now
+    return None
+
+
+def _gradient_noise(problem: Problem, directions: Directions, among: Floats) -> Floats:
+    """A bound if that is well below these gaps, and otherwise the measurement."""
+    leaf, path = directions.leaf, problem.program.paths[directions.leaf]
+    bound = noise.bound_beside(problem, leaf, gaps.native(problem, leaf).peak[:, None])
+    if path.can_hold and not (PROOF * bound < among).all():
+        own = gaps.own_branches(problem, frozenset()).from_native[leaf].peak[:, None]
+        bound = np.minimum(bound, noise.bound_beside(problem, leaf, own))
+    if (PROOF * bound < among).any():
+        return bound
+    return directions.bound(noise.of_gradient(problem, leaf))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcheck._errors import UsageError
+from jaxcheck._evaluate.compiled import Family
 from jaxcheck._evaluate.derivative import Forward, Function, Given, Reverse
 from jaxcheck._evaluate.program import Program
 from jaxcheck._evaluate.session import Session
@@ -19,6 +21,7 @@ from jaxcheck._explain import summary
 from jaxcheck._explain.culprits.diagnose import diagnose
 from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.call import FlatCall
+from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.options import Options
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.structure import Value, float_info
@@ -119,13 +122,16 @@ class Compositions:
         """The derived function, its arguments, and the leaves that it moves along directions."""
         if composition == ("rev",):
             return self.session, arguments, []
-        point, leaves, given = arguments.point(), arguments.leaves, arguments.arrays[0]
+        leaves, (given, fixed) = arguments.leaves, arguments.arrays
         checked = [jnp.asarray(x) if type(x) in (float, complex) else x for x in given]
         rng = np.random.default_rng([self._options.seed, Purpose.DIRECTION])
+        large = [n for n, x in enumerate(leaves) if composition[-1] == "fwd" and self._is_large(x)]
+        values = arguments.point().values if large else Coordinates([])
         directions = {
-            n: leaf.cast(typical(x) * random_weights(rng, (DIRECTIONS, x.size)))
-            for n, (leaf, x) in enumerate(zip(leaves, point.values, strict=True))
-            if composition[-1] == "fwd" and self._is_large(leaf)
+            n: leaves[n].cast(
+                typical(values[n]) * random_weights(rng, (DIRECTIONS, values[n].size))
+            )
+            for n in large
         }
         moving = [
             np.zeros(DIRECTIONS, float_info(leaves[n].dtype).dtype) if n in directions else x
@@ -133,7 +139,7 @@ class Compositions:
         ]
         spans = {n: (checked[n], directions[n]) for n in directions}
         session = self._session_for(composition, arguments)
-        derived = session.arguments((moving, spans, point.fixed))
+        derived = session.arguments((moving, spans, tuple(fixed)))
         derived.leaves = [
             dataclasses.replace(new, path=leaf.path, name=leaf.name)
             for new, leaf in zip(derived.leaves, leaves, strict=True)
@@ -158,7 +164,12 @@ class Compositions:
             program = self.session.traced(arguments) if len(composition) > 1 else None
             freezable = program.stops if isinstance(program, TracedProgram) else None
             derivative = Forward() if composition[-1] == "fwd" else Reverse()
-            derived[composition] = Session(function, options, derivative, freezable=freezable)
+            family = self.session.family
+            if family and (len(composition) > 1 or "rev" in self._options.modes):
+                family = family._replace(is_foremost=False)
+            derived[composition] = Session(
+                function, options, derivative, freezable=freezable, family=family
+            )
         return derived[composition]
 
 
@@ -167,7 +178,9 @@ def prepare(
 ) -> tuple[Compositions, Arguments]:
     """The derivatives to test, for about this many points, and the call as parsed."""
     if options.grad is None:
-        session = Session(f, options, points=points)
+        has_several = len(options.modes) > 1 or options.order > 1
+        family = Family(weakref.WeakValueDictionary(), is_foremost=True) if has_several else None
+        session = Session(f, options, points=points, family=family)
         return Compositions(f, session, options), session.arguments(args)
     is_summed = isinstance(options.cotangent, str)
     if not is_summed or options.order != 1 or options.modes != ("rev",):

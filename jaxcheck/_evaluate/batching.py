@@ -10,7 +10,15 @@ import numpy as np
 
 from jaxcheck._evaluate import devices, progress
 from jaxcheck._evaluate.compiling import OutOfMemory, ReplayError, compile_guarded
-from jaxcheck._evaluate.kernels import Incremental, Inputs, Joined, Kernel, Single, all_values
+from jaxcheck._evaluate.kernels import (
+    Incremental,
+    Inputs,
+    Joined,
+    Kernel,
+    Single,
+    Stacked,
+    all_values,
+)
 from jaxcheck._evaluate.program import Moves, as_wide, first
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import Leaf, to_host
@@ -28,6 +36,10 @@ FEWEST_LANES_FOR_DIRECTIONS, FEW_EVALUATIONS = 6, 100
 ACCELERATOR_SPEEDUP = 32
 # Beyond this time and memory, one evaluation keeps a CPU busy and lanes gain nothing.
 LARGE_SECONDS, LARGE_BYTES = 1e-3, 2**20
+# Each leaf that is cut from one vector is one more piece of code to compile.
+MOST_JOINED_LEAVES = 32
+# For less work than this, compiling the moves would take longer than making them on the host.
+STACKED_SECONDS = 0.003
 
 # A leaf gets a kernel of its own once that saves more time than it costs. With a limit on
 # their number, the time spent compiling does not grow with the number of leaves.
@@ -117,7 +129,9 @@ class Batches:
             else:
                 is_few = max(evaluations) <= FEW_EVALUATIONS
                 fewest = FEWEST_LANES_FOR_DIRECTIONS if is_few else FEWEST_LANES
-                kernel = Joined(*common, self._lanes(self.seconds, self.bytes, fewest))
+                is_brief = work < STACKED_SECONDS and not self.spread.devices
+                kind = Stacked if is_brief or len(self.leaves) > MOST_JOINED_LEAVES else Joined
+                kernel = kind(*common, self._lanes(self.seconds, self.bytes, fewest))
             self._kernels[leaf] = kernel
         return self._kernels[leaf]
 
@@ -209,7 +223,10 @@ class BatchedProbe:
         count, shares = len(moves[0]), kernel.spread.count
         # Dealt out in turn, so that the devices share a short chunk evenly.
         padded = np.arange(shares * kernel.blocks * kernel.lanes).reshape(-1, shares).T.ravel()
-        change, size, bases = run(tuple(np.pad(x, (0, padded.size - count))[padded] for x in moves))
+        spare = padded.size - count
+        change, size, bases = run(
+            tuple(np.append(x, np.zeros(spare, x.dtype))[padded] for x in moves)
+        )
         self.bases = self.bases or as_wide([to_host(y)[:1] for y in bases])
         progress.advance(count)
         results = np.stack([to_host(change), to_host(size)])

@@ -1,18 +1,19 @@
 """The compiled replays of one trace, for one point at a time. Each is made on first use."""
 
 import functools
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, MutableMapping
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxcheck._evaluate.batching import Batches
-from jaxcheck._evaluate.compiling import compile_guarded, guarded
+from jaxcheck._evaluate.compiling import compile_guarded, guarded, options_for
 from jaxcheck._evaluate.program import Branches, Variant
 from jaxcheck._evaluate.replays import Replayed, Replays
 from jaxcheck._evaluate.tracing import Trace
 from jaxcheck._inputs.options import Options
 from jaxcheck._jaxpr import analysis, compat, structure
+from jaxcheck._jaxpr.fingerprint import contents, fingerprint
 from jaxcheck._jaxpr.replay import Replay
 from jaxcheck._jaxpr.structure import Value
 
@@ -28,14 +29,30 @@ GRADIENT_EVALUATIONS = 10
 SECONDS_PER_OUTPUT = 5e-9
 
 
+class Family(NamedTuple):
+    """One of several derivatives in a check, such as the two modes.
+
+    Attributes:
+        batches: The kernels of all of them, by function. The two modes differ only in pullback.
+        is_foremost: Whether this one is compiled as the user would, to show the compiler's faults.
+    """
+
+    batches: MutableMapping[Hashable, Batches]
+    is_foremost: bool
+
+
 class Compiled:
     """Programs for equal traces share one of these.
 
     Args:
         points: How many points are expected to share the cost of compiling.
+        family: What it shares with other derivatives of the same check, if there are any.
     """
 
-    def __init__(self, trace: Trace, options: Options, points: int = 1) -> None:
+    def __init__(
+        self, trace: Trace, options: Options, points: int = 1, family: Family | None = None
+    ) -> None:
+        self._family = family
         self.trace, self.replays = trace, Replays(trace, widen=options.widen)
         self._max_memory, self._points = options.max_memory, points
         cost = functools.partial(analysis.cost, trace.function, trace.dependence)
@@ -52,8 +69,9 @@ class Compiled:
 
     def batches(self, variant: Variant, *, is_sharded: bool = False) -> Batches:
         if (key := (variant.compiled, is_sharded)) not in self._batches:
+            function = self.replays.function(variant)
             self._batches[key] = Batches(
-                self.replays.function(variant),
+                function,
                 self.trace.leaves,
                 self._cost_of,
                 max_memory=self._max_memory,
@@ -62,12 +80,20 @@ class Compiled:
                 is_sharded=is_sharded,
                 points=self._points,
             )
+            if self._family:
+                constants = map(contents, structure.constants(function))
+                shared = key, fingerprint(function), *constants
+                self._batches[key] = self._family.batches.setdefault(shared, self._batches[key])
         return self._batches[key]
 
     def native(self, layout: Layout) -> Replayed:
         if (key := ("native", layout)) not in self._functions:
             native = _laid_out(self.replays.native, layout)
-            self._functions[key] = guarded(native if self._is_stepwise(layout) else jax.jit(native))
+            if not self._is_stepwise(layout):
+                is_exact = not self._family or self._family.is_foremost
+                options = {} if is_exact else options_for(self._gradient_seconds)
+                native = jax.jit(native, compiler_options=options)
+            self._functions[key] = guarded(native)
         return self._functions[key]
 
     def own_wide(self, layout: Layout) -> Replayed:
@@ -86,11 +112,11 @@ class Compiled:
 
     def wide(self, key: Hashable, replay: Replayed, layout: Layout) -> Replayed:
         if (key, layout) not in self._functions:
-            replay, seconds = _laid_out(replay, layout), self._points * self.seconds
+            replay = _laid_out(replay, layout)
             self._functions[key, layout] = (
                 guarded(replay)
                 if self._is_stepwise(layout)
-                else compile_guarded(replay, GRADIENT_EVALUATIONS * seconds / self._length)
+                else compile_guarded(replay, self._gradient_seconds)
             )
         return self._functions[key, layout]
 
@@ -114,9 +140,10 @@ class Compiled:
         return structure.holds(self.trace.pullback, "dot_general")
 
     @property
-    def _length(self) -> float:
-        """How many times more it costs to optimise this function than a short one."""
-        return max(1, self._cost_of(-1).equations / SHORT_EQUATIONS)
+    def _gradient_seconds(self) -> float:
+        """How long all runs of a gradient may take, for each short stretch of code to optimise."""
+        stretches = max(1, self._cost_of(-1).equations / SHORT_EQUATIONS)
+        return GRADIENT_EVALUATIONS * self._points * self.seconds / stretches
 
 
 def _laid_out(replay: Replayed, layout: Layout) -> Replayed:

@@ -38,7 +38,9 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def compile_guarded(function: Callable[..., Any], seconds: float) -> Callable[..., Any]:
     """Compile safely a function that is expected to run for `seconds` in all."""
-    options = compat.safe_compiler_options()
-    if seconds < WORTH_OPTIMISING_SECONDS:
-        options = options | compat.quick_compiler_options()
+    options = compat.safe_compiler_options() | options_for(seconds)
     return guarded(jax.jit(function, compiler_options=options))
+
+
+def options_for(seconds: float) -> dict[str, Any]:
+    return compat.quick_compiler_options() if seconds < WORTH_OPTIMISING_SECONDS else {}

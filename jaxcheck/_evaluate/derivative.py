@@ -94,7 +94,9 @@ class Forward(Derivative):
 
         if not isinstance(x, jax.core.Tracer):
             return jnp.stack(list(map(slope, range(x.size))))
-        return jax.lax.map(slope, jnp.arange(x.size), batch_size=min(x.size, TANGENTS_PER_BATCH))
+        if x.size <= TANGENTS_PER_BATCH:
+            return jax.vmap(slope)(jnp.arange(x.size))
+        return jax.lax.map(slope, jnp.arange(x.size), batch_size=TANGENTS_PER_BATCH)
 
 
 class Absent(Derivative):

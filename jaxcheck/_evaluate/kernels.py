@@ -1,4 +1,4 @@
-"""Three ways to evaluate a widened function at many perturbed points.
+"""Four ways to evaluate a widened function at many perturbed points.
 
 Each takes moves as arrays of starts, stops and steps, with one row for each device, and gives the
 change of the weighted outputs, the size of those that moved, and the outputs at the point itself.
@@ -21,7 +21,7 @@ from jaxcheck._evaluate.compiling import compile_guarded, guarded
 from jaxcheck._evaluate.devices import Spread
 from jaxcheck._evaluate.program import Joint, first
 from jaxcheck._inputs.coordinates import Coordinates
-from jaxcheck._inputs.trees import Leaf
+from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr import incremental
 from jaxcheck._jaxpr.incremental import cut
 from jaxcheck._jaxpr.structure import Jaxpr, Value
@@ -46,6 +46,7 @@ class Inputs:
     # At the point itself, for the kernels that keep them: the outputs, and all that leads to them.
     intermediates: list[Value] = dataclasses.field(default_factory=list, init=False)
     outputs: list[Value] = dataclasses.field(default_factory=list, init=False)
+    _stacks: dict[int, list[Value]] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property
     def constants(self) -> Any:
@@ -62,6 +63,13 @@ class Inputs:
     @functools.cached_property
     def repeated(self) -> list[Value]:
         return [self.spread.repeated(self._shaped(n)) for n in range(len(self.leaves))]
+
+    def stacked(self, rows: int) -> list[Value]:
+        if rows not in self._stacks:
+            pairs = zip(self.leaves, self.values, strict=True)
+            stacks = [np.repeat(x, rows, 0).reshape(rows, *shape_of(leaf)) for leaf, x in pairs]
+            self._stacks[rows] = jax.device_put(self.spread.split(stacks))
+        return self._stacks[rows]
 
     def _shaped(self, leaf: int) -> Value:
         if self.values.is_resident(leaf):
@@ -102,10 +110,14 @@ class Kernel(abc.ABC):
         # Or XLA would compute the outputs again inside each sum.
         return jax.lax.optimization_barrier(results)
 
-    def _after_the_point(self, moves: Chunk) -> Any:
-        """Cut the moves into blocks that each have the unmoved point in lane 0."""
-        blocks = (part.reshape(-1, self.lanes) for part in moves)
-        return self.spread.split(tuple(np.pad(part, ((0, 0), (1, 0))) for part in blocks))
+    def _blocks(self, moves: Chunk) -> Any:
+        return self.spread.split(_after_the_point(moves, self.lanes))
+
+
+def _after_the_point(moves: Chunk, lanes: int) -> Any:
+    """Cut the moves into blocks that each have the unmoved point in lane 0."""
+    blocks = (part.reshape(-1, lanes) for part in moves)
+    return tuple(np.hstack([np.zeros_like(part[:, :1]), part]) for part in blocks)
 
 
 class Joined(Kernel):
@@ -124,9 +136,7 @@ class Joined(Kernel):
 
         def run(moves: Chunk) -> Results:
             stops = np.full_like(moves[1], edges[-1]) if is_joint else moves[1] + offset
-            return self._compiled(
-                common, self._after_the_point((moves[0] + offset, stops, moves[2]))
-            )
+            return self._compiled(common, self._blocks((moves[0] + offset, stops, moves[2])))
 
         return run
 
@@ -141,6 +151,37 @@ class Joined(Kernel):
         return *weigh_lanes(cotangent, outputs), [lanes[:1] for lanes in outputs]
 
 
+class Stacked(Kernel):
+    """Compiles nothing but the vmapped function, and moves and weighs on the host."""
+
+    def along(self, inputs: Inputs, leaf: int, direction: Any) -> Runner:
+        stacks = list(inputs.stacked(self.spread.count * (self.lanes + 1)))
+        speeds = {leaf: 1.0 if direction is None else direction}
+        if is_joint := isinstance(direction, Joint):
+            speeds = {n: _host_speeds(self.leaves[n], *x) for n, x in direction.parts.items()}
+
+        def run(moves: Chunk) -> Results:
+            starts, stops, steps = (x.reshape(-1, 1) for x in _after_the_point(moves, self.lanes))
+            for n, vector in speeds.items():
+                origin, positions = inputs.values[n], np.arange(self.leaves[n].coordinates)
+                is_moved = is_joint | ((starts <= positions) & (positions < stops))
+                flats = np.where(is_moved, origin + steps * vector, origin)
+                stacks[n] = self.spread.split(flats.reshape(stacks[n].shape))
+            outputs = list(map(to_host, self._compiled(inputs.constants[0], stacks)))
+            blocks = [y.reshape(self.spread.count, self.lanes + 1, -1) for y in outputs]
+            weights = np.concatenate([np.ravel(c) for c in inputs.cotangent])
+            joined = np.concatenate(blocks, -1)
+            return *_weigh_on_host(weights, joined[:, 1:], joined[:, :1]), outputs
+
+        return run
+
+    def _on_device(self, common: Any, part: Any) -> Any:
+        def evaluate(flats: Any) -> list[Value]:
+            return run_widened(self.function, *common, *map(unflatten, self.leaves, flats))
+
+        return self._over_lanes(evaluate, part)
+
+
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Incremental(Kernel):
     """Moves single coordinates of one leaf, and computes only what each can reach."""
@@ -153,7 +194,7 @@ class Incremental(Kernel):
         if not inputs.intermediates:
             inputs.intermediates.extend(self.all_values(held, inputs.separate))
         common = held, cotangent, inputs.separate, inputs.intermediates
-        return lambda moves: self._compiled(common, self._after_the_point(moves))
+        return lambda moves: self._compiled(common, self._blocks(moves))
 
     def _on_device(self, common: Any, part: Any) -> Results:
         held, cotangent, flats, intermediates = common
@@ -311,6 +352,11 @@ def weigh(
         change += jnp.sum(jnp.real(weights * gaps))
         size += jnp.sum(jnp.where(gaps != 0, jnp.abs(weights * base), 0))
     return change, size
+
+
+def _weigh_on_host(weights: Floats, outputs: Floats, bases: Floats) -> tuple[Floats, Floats]:
+    gaps = outputs - bases
+    return (weights * gaps).real.sum(-1), np.where(gaps != 0, np.abs(weights * bases), 0).sum(-1)
 
 
 def weigh_lanes(cotangent: Sequence[Value], outputs: Sequence[Value]) -> tuple[Value, Value]:

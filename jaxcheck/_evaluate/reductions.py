@@ -22,6 +22,9 @@ from jaxcheck._numerics import arrays
 from jaxcheck._numerics.arrays import SAFE_NORM, Flags, Floats, Indices, PerPoint
 from jaxcheck._numerics.draws import hashed_weights
 
+# An operation, and the array to reduce with it.
+Term = tuple[Any, Value]
+
 _NEUTRAL = {lax.add: 0.0, lax.max: -np.inf, lax.min: np.inf}
 _ON_HOST: dict[Any, Any] = {lax.add: np.sum, lax.max: np.max, lax.min: np.min}
 
@@ -93,20 +96,23 @@ def outliers(
     first: Coordinates, second: Coordinates, leaf: int, floor: PerPoint, rtol: float
 ) -> Outliers:
     """Where a gap exceeds `rtol` of the element of `first` and the `floor` together."""
-    if first.is_resident(leaf) and second.is_resident(leaf):
-        found = _run(_device_outliers, first.stored[leaf], second.stored[leaf], floor[0], rtol)[
-            None
-        ]
-    else:
 
-        def reduce(*terms: Any) -> list[Value]:
-            return [_ON_HOST[how](x, axis=-1, keepdims=True) for how, x in terms]
+    def scan(terms: Callable[..., list[Term]], *known: Floats) -> Floats:
+        if first.is_resident(leaf) and second.is_resident(leaf):
+            pair, scalars = (first.stored[leaf], second.stored[leaf]), np.ravel([floor, *known])
+            return _run(functools.partial(_scanned, terms), *pair, rtol, *scalars)[:, None]
+        places, columns = np.arange(first[leaf].shape[1]), (x[:, None] for x in (floor, *known))
+        found = terms(
+            _Gaps.of(np, places, first[leaf], second[leaf], rtol, next(columns)), *columns
+        )
+        return np.array([_ON_HOST[how](x, axis=-1) for how, x in found])
 
-        places = np.arange(first[leaf].shape[1], dtype=float)
-        pair = first[leaf], second[leaf]
-        found = np.hstack(_outliers(np, reduce, places, *pair, floor[:, None], rtol))
-    indices = np.where(np.isfinite(found[:, 1:]), found[:, 1:], arrays.finite(found[:, 1:2]))
-    return Outliers(found[:, 0].astype(np.int64), indices.astype(np.int64))
+    number, widest, steepest, low, high = scan(_extremes)
+    # Computed a second time, a gap may round otherwise.
+    places = scan(_places, widest * (1 - rtol), steepest * (1 - rtol), low, high)
+    indices = np.stack([*places, low, high], -1)
+    indices = np.where(np.isfinite(indices), indices, arrays.finite(indices[:, :1]))
+    return Outliers(number.astype(np.int64), indices.astype(np.int64))
 
 
 def nudged(values: Coordinates, leaf: int, key: Any, share: float, scale: float) -> Value:
@@ -132,7 +138,7 @@ def _run(function: Callable[..., Value], *inputs: Any) -> Floats:
         return to_host(guarded(function)(*inputs))
 
 
-def _reduce(*terms: tuple[Any, Value]) -> list[Value]:
+def _reduce(*terms: Term) -> list[Value]:
     """Several reductions in one pass. Taken one at a time, XLA on CPU stores each operand."""
     hows, operands = zip(*terms, strict=True)
     starts = [np.float64(_NEUTRAL[how]) for how in hows]
@@ -169,34 +175,43 @@ def _nudged(array: Value, key: Value, share: Value, scale: Value) -> Value:
     return array + share * speeds(key, array.shape) * sizes
 
 
-@jax.jit
-def _device_outliers(first: Value, second: Value, floor: Value, rtol: Value) -> Value:
-    places = positions(first.shape, np.float64)
-    return jnp.stack(_outliers(jnp, _reduce, places, first, second, floor, rtol))
+class _Gaps(NamedTuple):
+    """Of each outlier, in NumPy or JAX. The other elements have no gap, and no place."""
+
+    xp: Any
+    absolute: Value
+    relative: Value
+    places: Value
+
+    @classmethod
+    def of(
+        cls, xp: Any, places: Value, first: Value, second: Value, rtol: Value, floor: Value
+    ) -> "_Gaps":
+        gaps, sizes = abs(first - second), abs(first) + floor
+        gaps = xp.where(xp.isfinite(gaps) & (gaps > rtol * sizes), gaps, 0)
+        return cls(xp, gaps, xp.where(gaps > 0, gaps / (sizes + gaps), 0), places)
+
+    def first(self, among: Value) -> Term:
+        return lax.min, self.xp.where((self.absolute > 0) & among, self.places, np.inf)
+
+    def last(self, among: Value) -> Term:
+        return lax.max, self.xp.where((self.absolute > 0) & among, self.places, -np.inf)
 
 
-def _outliers(
-    xp: Any, reduce: Any, places: Value, first: Value, second: Value, floor: Value, rtol: Value
-) -> list[Value]:
-    gaps, sizes = abs(first - second), abs(first) + floor
-    is_outlier = xp.isfinite(gaps) & (gaps > rtol * sizes)
-    absolute, relative = (xp.where(is_outlier, x, 0) for x in (gaps, gaps / (sizes + gaps)))
+def _extremes(gaps: _Gaps) -> list[Term]:
+    number = lax.add, (gaps.absolute > 0).astype(float)
+    largest = (lax.max, gaps.absolute), (lax.max, gaps.relative)
+    return [number, *largest, gaps.first(True), gaps.last(True)]
 
-    def first_of(flags: Value) -> tuple[Any, Value]:
-        return lax.min, xp.where(is_outlier & flags, places, np.inf)
 
-    def last_of(flags: Value) -> tuple[Any, Value]:
-        return lax.max, xp.where(is_outlier & flags, places, -np.inf)
+def _places(gaps: _Gaps, widest: Value, steepest: Value, low: Value, high: Value) -> list[Term]:
+    worst = gaps.first(gaps.absolute >= widest), gaps.first(gaps.relative >= steepest)
+    return [*worst, gaps.first(gaps.places > low), gaps.last(gaps.places < high)]
 
-    number, widest, steepest, low, high = reduce(
-        (lax.add, is_outlier.astype(float)),
-        (lax.max, absolute),
-        (lax.max, relative),
-        first_of(True),
-        last_of(True),
-    )
-    # Computed a second time, a score may round otherwise.
-    worst = (
-        first_of(x >= top * (1 - rtol)) for x, top in [(absolute, widest), (relative, steepest)]
-    )
-    return [number, *reduce(*worst, first_of(places > low), last_of(places < high)), low, high]
+
+@functools.partial(jax.jit, static_argnums=0)
+def _scanned(
+    terms: Any, first: Value, second: Value, rtol: Value, floor: Value, *known: Value
+) -> Value:
+    gaps = _Gaps.of(jnp, positions(first.shape, np.float64), first, second, rtol, floor)
+    return jnp.stack(_reduce(*terms(gaps, *known)))

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxcheck._errors import UsageError, one_line
 from jaxcheck._evaluate import devices, progress, tracing
-from jaxcheck._evaluate.compiled import Compiled
+from jaxcheck._evaluate.compiled import Compiled, Family
 from jaxcheck._evaluate.compiling import ReplayError
 from jaxcheck._evaluate.derivative import Derivative, Reverse
 from jaxcheck._evaluate.eager import EagerProgram
@@ -51,6 +51,7 @@ class Session:
         shared: Compiled code by its jaxprs, through which equal functions compile only once.
         freezable: The calls of `stop_gradient` that may count as deliberate; by default, all.
         points: How many points are expected to share the cost of compiling.
+        family: What it shares with other derivatives of the same check.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class Session:
         shared: dict[Hashable, Compiled] | None = None,
         freezable: Collection[Place] | None = None,
         points: int = 1,
+        family: Family | None = None,
     ) -> None:
         self._f = f
         self.options = options
@@ -69,6 +71,7 @@ class Session:
         self._shared = shared
         self._freezable = freezable
         self._points = points
+        self.family = family
         self._lock = threading.RLock()
         # For each kind of arguments seen: a program, or the reason why there is none.
         self._traced: list[tuple[Arguments, TracedProgram | str]] = []
@@ -143,7 +146,7 @@ class Session:
     def _program(self, trace: tracing.Trace) -> TracedProgram:
         compiled: Compiled | None
         if self._shared is None:
-            compiled = Compiled(trace, self.options, self._points)
+            compiled = Compiled(trace, self.options, self._points, self.family)
         elif (compiled := self._shared.get(key := trace.key())) is None:
             compiled = self._shared[key] = Compiled(trace, self.options)
         # A hand-written derivative owes nothing to stop_gradient.

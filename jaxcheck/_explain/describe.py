@@ -107,11 +107,13 @@ def _from_samples(finding: Finding) -> str:
         return f"is wrong only {listed}."
     if words := uniformly(finding, ""):
         return words
-    regions = [] if lead else [(listed, lambda positions: np.isin(positions, indices))]
+    regions: list[tuple[str, Region]] = [(listed, lambda positions: np.isin(positions, indices))]
+    # Rounded constants can make outliers of right elements too.
+    fewest = lead.number[0] if lead and lead.is_suspect.all() else 1
     known = np.union1d(indices, lead.indices[lead.is_suspect]) if lead else indices
     for words, holds in regions + _regions(finding, known):
         region = holds(np.arange(leaf.coordinates)) if holds(known).all() else np.zeros(1, bool)
-        if region.any() and not region.all() and _holds_elsewhere(finding, region):
+        if fewest <= region.sum() < leaf.coordinates and _holds_elsewhere(finding, region):
             return f"is wrong only {words}."
     return _DIFFERS if finding.comparison.mismatched.any() else f"is wrong {listed} at least."
 

@@ -32,11 +32,15 @@ def invites_miscompilation(jaxpr: Jaxpr) -> bool:
 
 
 def quick_compiler_options() -> dict[str, Any]:
-    """Options that about halve the time to compile, for code that will hardly run."""
+    """Options that compile several times faster, for code that will hardly run."""
     if current_device().platform != "cpu":
         return {}
     older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-    return {"xla_backend_optimization_level": 0} | older
+    return older | {
+        "xla_backend_optimization_level": 0,
+        "xla_llvm_disable_expensive_passes": True,
+        "xla_cpu_parallel_codegen_split_count": 1,
+    }
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -104,15 +104,16 @@ def leaf_paths(
         if eqn.primitive.name == "while" and anything.of_test(eqn):
             yield "solver", _solver(eqn)
 
-    forward = _reaching(function, len(masks), in_function)
+    forward = list(map(_merged, _reaching(function, len(masks), in_function)))
     backward = _reaching(pullback, len(masks) + outputs, in_pullback)[outputs:]
     found = _on_the_way(function, dependence, narrow[0])
     paths = []
     for n, var in enumerate(structure.opened(function).invars[-count:]):
         moved = frozenset(m for m, mask in enumerate(dependence.outputs) if mask >> n & 1)
         facts = collections.defaultdict(list)
-        for kind, value, leaves in (fact for m in moved for fact in forward[m]):
-            facts[kind if leaves >> n & 1 else "elsewhere"].append(value)
+        for (kind, value), (some, every) in (fact for m in moved for fact in forward[m].items()):
+            facts[kind] += [value] * (some >> n & 1)
+            facts["elsewhere"] += [value] * (~every >> n & 1)
         for kind, value, leaves in found:
             facts[kind] += [value] * (leaves >> n & 1)
         for kind, value in backward[n]:
@@ -177,6 +178,15 @@ def _on_the_way(
         if name == "while":
             found["solver", _solver(eqn)] |= dependence.of_test(eqn)
     return [(*fact, leaves) for fact, leaves in found.items() if leaves]
+
+
+def _merged(facts: Iterable[tuple[str, Any, int]]) -> dict[tuple[str, Any], tuple[int, int]]:
+    """For each fact, masks of the leaves that reach some operation with it, and every one."""
+    merged: dict[tuple[str, Any], tuple[int, int]] = {}
+    for kind, value, leaves in facts:
+        some, every = merged.get((kind, value), (0, -1))
+        merged[kind, value] = some | leaves, every & leaves
+    return merged
 
 
 def _solver(loop: Equation) -> Solver:

@@ -79,7 +79,12 @@ def is_literal(atom: Any) -> bool:
 
 def is_inexact(typed: Any) -> bool:
     """Whether an array or abstract value holds floats or complex numbers."""
-    return hasattr(typed, "dtype") and jnp.issubdtype(typed.dtype, jnp.inexact)
+    return hasattr(typed, "dtype") and _is_inexact(typed.dtype)
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
 
 
 def is_ref(aval: Any) -> bool:
@@ -91,6 +96,7 @@ def float_info(dtype: Any) -> Any:
     return jnp.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
+@functools.cache
 def epsilon(dtype: Any) -> float:
     return float(float_info(dtype).eps)
 
@@ -121,6 +127,7 @@ def rule_arguments(eqn: Equation) -> dict[int, Any]:
     return {n: x.aval for n, x in enumerate(eqn.invars) if n >= eqn.params["num_consts"]}
 
 
+@functools.cache
 def wide_dtype(dtype: Any) -> Any:
     if jnp.issubdtype(dtype, jnp.complexfloating):
         return np.dtype(np.complex128)

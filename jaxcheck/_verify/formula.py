@@ -211,7 +211,7 @@ def _negligible(problem: Problem, now: Comparison, among: Flags) -> PerPoint:
     usual = np.maximum(others / scale, 1 / np.maximum(scale, 1))
     # It must be zero but for rounding, not real and too small to measure.
     vanishes = (np.abs(now.analytic) <= budget.gradient_noise + budget.model_error).all(-1)
-    vanishes |= steepest <= gaps.native(problem, leaf).peak
+    vanishes |= steepest <= gaps.native(problem).gaps[leaf].peak
     if (among & ~vanishes).any():
         nudges = (max(noise.BESIDE, noise.least_nudge(problem, leaf)),) * len(problem.scales)
         vanishes |= steepest <= FEWEST_ULPS * peak(noise.sensitivity(problem, nudges)[leaf])
@@ -227,8 +227,8 @@ def takes_other_branches(problem: Problem, leaf: int) -> Flags:
     # A solver's rounds differ between dtypes as a matter of course.
     if not (path.can_hold and path.has_rule and is_narrow) or path.solver:
         return np.zeros(len(problem), bool)
-    own = gaps.own_branches(problem, problem.variant.frozen)
-    is_alike = own.from_wide[leaf].peak <= noise.UNRESOLVED * gradient_size(problem, leaf).peak
+    own = gaps.of_branches(problem, problem.variant.frozen)
+    is_alike = own.gaps[leaf].peak <= noise.UNRESOLVED * gradient_size(problem, leaf).peak
     return ~(is_alike & _are_equal((own.outputs[n], problem.wide.outputs[n]) for n in path.outputs))
 
 

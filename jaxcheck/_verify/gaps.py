@@ -7,7 +7,7 @@ large model, a gradient that was taken only for them is let go at once.
 from typing import NamedTuple
 
 from jaxcheck._evaluate import reductions
-from jaxcheck._evaluate.program import Branches
+from jaxcheck._evaluate.program import Branches, Pullback
 from jaxcheck._evaluate.reductions import Size
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._numerics.arrays import Arrays
@@ -15,39 +15,43 @@ from jaxcheck._verify import cotangents, plan
 from jaxcheck._verify.problem import Problem, remembered
 
 
-class Second(NamedTuple):
-    """The run with the second cotangent, and for each leaf its gap from what linearity demands."""
+class Run(NamedTuple):
+    """The outputs of another run, and for each leaf the gap between two gradients."""
 
     outputs: Arrays
     gaps: list[Size]
 
 
-class OwnBranches(NamedTuple):
-    """The wide run on the branches of the native one, and each leaf's gap from those two."""
-
-    outputs: Arrays
-    from_wide: list[Size]
-    from_native: list[Size]
+@remembered
+def native(problem: Problem) -> Run:
+    """The native gradient less the wide one."""
+    run = plan.in_passing(problem).native
+    return _between(run, problem.wide)
 
 
 @remembered
-def native(problem: Problem, leaf: int) -> Size:
-    return reductions.size(problem.native.gradients, leaf, problem.wide.gradients)
+def second(problem: Problem) -> Run:
+    """The wide gradient for the second cotangent, less what linearity demands."""
+    wide = problem.wide
+    run = plan.in_passing(cotangents.second(problem)).wide
+    return _between(run, wide, cotangents.SECOND_WEIGHT)
 
 
 @remembered
-def second(problem: Problem) -> Second:
-    wide, run = problem.wide.gradients, plan.in_passing(cotangents.second(problem)).wide
-    weight = cotangents.SECOND_WEIGHT
-    gaps = [reductions.size(run.gradients, n, wide, weight) for n in range(len(wide))]
-    return Second(run.outputs, gaps)
+def of_branches(problem: Problem, frozen: frozenset[Place]) -> Run:
+    """The wide gradient on the branches of the native run, less the wide one."""
+    own = plan.in_passing(problem.under(branches=Branches.NATIVE, frozen=frozen))
+    return _between(own.wide, problem.wide)
 
 
 @remembered
-def own_branches(problem: Problem, frozen: frozenset[Place]) -> OwnBranches:
-    run = plan.in_passing(problem.under(branches=Branches.NATIVE, frozen=frozen)).wide
-    gaps = (
-        [reductions.size(other.gradients, n, run.gradients) for n in range(len(run.gradients))]
-        for other in (problem.wide, problem.native)
-    )
-    return OwnBranches(run.outputs, *gaps)
+def of_rounding(problem: Problem, frozen: frozenset[Place]) -> Run:
+    """The native gradient less the wide one on the same branches."""
+    own = plan.in_passing(problem.under(branches=Branches.NATIVE, frozen=frozen))
+    return _between(own.native, own.wide)
+
+
+def _between(run: Pullback, other: Pullback, factor: float = 1) -> Run:
+    leaves = range(len(run.gradients))
+    gaps = [reductions.size(run.gradients, n, other.gradients, factor) for n in leaves]
+    return Run(run.outputs, gaps)

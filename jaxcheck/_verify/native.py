@@ -39,12 +39,13 @@ def judge_native(problem: Problem, finding: Finding) -> Finding:
     is_judged = (outcome.ranks >= Rank.INCONCLUSIVE) & np.isfinite(outcome.variation)
     worst = np.zeros(len(problem))
     for weighted in weightings(problem, leaf) if is_judged.any() else [problem]:
-        if (share := _share_within_limit(problem, weighted, finding, is_judged)) is not None:
+        among = is_judged & ~_is_as_good_as_zero(weighted, finding)
+        if (share := _share_within_limit(problem, weighted, finding, among)) is not None:
             worst = np.fmax(worst, share)
             continue
-        errors, sizes = rounding_errors(problem, weighted, leaf, finding.stops, among=is_judged)
+        errors, sizes = rounding_errors(problem, weighted, leaf, finding.stops, among)
         worst = np.fmax(worst, share_of(errors, sizes))
-        is_telling = is_judged & _is_telling(weighted, finding, errors)
+        is_telling = among & _is_telling(finding, errors)
         excess = excessive(weighted, leaf, errors, sizes, is_telling)
         if (is_spoiled := (excess > 0) & (finding.ranks >= Rank.INCONCLUSIVE)).any():
             if weighted is not problem and len(problem) == 1:  # The report shows these weights.
@@ -94,12 +95,12 @@ def _share_within_limit(
 ) -> PerPoint | None:
     """The share of the `rounding_errors`, if their sizes alone show it to be small enough."""
     leaf = finding.leaf
-    error, whole = gaps.native(weighted, leaf), gradient_size(weighted, leaf)
+    error, whole = gaps.native(weighted).gaps[leaf], gradient_size(weighted, leaf)
     if not error.is_finite.all():
         return None
     whole = whole.or_else(first := gradient_size(problem, leaf), first.norm >= whole.norm)
     if _may_flip(problem, leaf, error.norm / whole.norm, among):
-        held = gaps.own_branches(weighted, _frozen(problem, leaf, finding.stops)).from_native[leaf]
+        held = gaps.of_rounding(weighted, _frozen(problem, leaf, finding.stops)).gaps[leaf]
         error = error.or_else(held, held.norm < error.norm)
     share, most = np.where(error.peak > 0, error.norm / whole.norm, 0.0), limit(problem, leaf)
     is_within = error.peak <= most * whole.peak if _by_element(problem, leaf) else share <= most
@@ -161,22 +162,26 @@ def excessive(problem: Problem, leaf: int, errors: Floats, sizes: Floats, among:
     return np.where(among, measure(errors) / measure(sizes), 0.0)
 
 
-def _is_telling(problem: Problem, finding: Finding, errors: Floats) -> Flags:
+def _is_telling(finding: Finding, errors: Floats) -> Flags:
     """Whether the differences bear out the wide gradient well enough to judge the native one."""
-    leaf, outcome = finding.leaf, finding.outcome
+    outcome = finding.outcome
     # However uncertain they are, the native gradient may lie far outside them.
     is_far = outcome.agrees & (peak(errors) > CLEAR * outcome.error_bar)
-    is_telling = is_ok(outcome.ranks) | is_far
-    if outcome.is_zero.any():
-        # A zero has no scale of its own, so it borrows that of the function, unless that is flat.
-        scale, outputs = problem.scales[leaf], problem.program.paths[leaf].outputs
-        sizes = variation(problem, outputs), outcome.variation, size(problem, outputs)
-        borrowed = np.max(sizes, axis=0)
-        is_flat = borrowed < FLAT * outcome.error_bar * scale
-        share = standard_for(problem, leaf).limit
-        is_slight = peak(problem.native.gradients[leaf]) * scale <= share * borrowed
-        is_telling &= ~(outcome.is_zero & (is_flat | is_slight))
-    return np.asarray(is_telling)
+    return np.asarray(is_ok(outcome.ranks) | is_far)
+
+
+def _is_as_good_as_zero(problem: Problem, finding: Finding) -> Flags:
+    """A zero has no scale of its own, so it borrows that of the function, unless that is flat."""
+    leaf, outcome = finding.leaf, finding.outcome
+    if not outcome.is_zero.any():
+        return outcome.is_zero
+    scale, outputs = problem.scales[leaf], problem.program.paths[leaf].outputs
+    sizes = variation(problem, outputs), outcome.variation, size(problem, outputs)
+    borrowed, share = np.max(sizes, axis=0), standard_for(problem, leaf).limit
+    is_flat = borrowed < FLAT * outcome.error_bar * scale
+    steepest = gradient_size(problem, leaf).peak + gaps.native(problem).gaps[leaf].peak
+    is_slight = steepest * scale <= share * borrowed
+    return np.asarray(outcome.is_zero & (is_flat | is_slight))
 
 
 @remembered

@@ -105,7 +105,7 @@ def examine(problem: Problem) -> Examination:
 
 
 def _judge_leaf(problem: Problem, leaf: int, notes: list[str]) -> Finding:
-    if not (is_finite := gaps.native(problem, leaf).is_finite).all():
+    if not (is_finite := gaps.native(problem).gaps[leaf].is_finite).all():
         is_finite = np.isfinite(problem.native.gradients[leaf]).all(-1)
     rows = np.flatnonzero(is_finite)
     if rows.size < len(problem):
@@ -151,7 +151,7 @@ def _rounds_allowed(problem: Problem) -> int:
 
 def _native_outputs(problem: Problem, notes: list[str]) -> Arrays:
     """The value of the function, from a run without the compiler if that has spoiled it."""
-    outputs, unit = problem.native.outputs, max(path.unit for path in problem.program.paths)
+    outputs, unit = gaps.native(problem).outputs, max(path.unit for path in problem.program.paths)
     share = max(limits(unit).native, problem.options.rtol or 0)
     compiled = filter(None, (outputs, problem.program.compiled_alone(problem.points)))
     coarser = unit / max(epsilon(path.reference) for path in problem.program.paths)

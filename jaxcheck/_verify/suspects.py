@@ -98,9 +98,9 @@ def _by_one_step(
 def _gradient_noise(problem: Problem, directions: Directions, among: Floats) -> Floats:
     """A bound if that is well below these gaps, and otherwise the measurement."""
     leaf, path = directions.leaf, problem.program.paths[directions.leaf]
-    bound = noise.bound_beside(problem, leaf, gaps.native(problem, leaf).peak[:, None])
+    bound = noise.bound_beside(problem, leaf, gaps.native(problem).gaps[leaf].peak[:, None])
     if path.can_hold and not (PROOF * bound < among).all():
-        own = gaps.own_branches(problem, frozenset()).from_native[leaf].peak[:, None]
+        own = gaps.of_rounding(problem, frozenset()).gaps[leaf].peak[:, None]
         bound = np.minimum(bound, noise.bound_beside(problem, leaf, own))
     if (PROOF * bound < among).any():
         return bound

@@ -20,8 +20,7 @@ from jaxcheck._jaxpr.structure import Value
 # For each gradient that a replay gives, the sharding of its leaf if that is resident, or None.
 Layout = tuple[Any, ...]
 
-# Compiling one operation by itself takes as long as compiling some dozens within a program.
-MOST_COMPILED_GRADIENTS, STEPWISE_SECONDS, FEWEST_REPEATS = 64, 0.01, 40
+MOST_COMPILED_GRADIENTS, STEPWISE_SECONDS = 64, 0.01
 SHORT_EQUATIONS = 20
 # A check runs the gradient a few times, and each run is worth a few of the function.
 GRADIENT_EVALUATIONS = 10
@@ -133,7 +132,7 @@ class Compiled:
         eqns = structure.opened(self.trace.pullback).eqns
         kinds = {(eqn.primitive, *structure.avals(eqn)) for eqn in eqns}
         has_loop = structure.holds(self.trace.pullback, "scan", "while")
-        return len(eqns) > FEWEST_REPEATS * len(kinds) and not has_loop
+        return len(self.trace.leaves) > len(kinds) and not has_loop
 
     @functools.cached_property
     def _has_matmuls(self) -> bool:

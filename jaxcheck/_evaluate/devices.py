@@ -47,7 +47,7 @@ class Spread:
 
     def common(self, tree: Any) -> Any:
         """Give every device the whole of each array."""
-        return self._put(tree) if self.devices else jax.device_put(tree)
+        return self._put(tree) if self.devices else put(tree)
 
     def split(self, tree: Any) -> Any:
         """Give every device its part of each array."""
@@ -56,7 +56,7 @@ class Spread:
     def repeated(self, array: Any) -> Value:
         """An array whose part on each device is `array[None]`; with no devices, the array."""
         if not self.devices:
-            return jax.device_put(array)
+            return put(array)
         return self.split(np.broadcast_to(array, (self.count, *array.shape)))
 
     def agree(self, tree: Any) -> Any:
@@ -81,14 +81,14 @@ class Spread:
     def _put(self, tree: Any, *axes: str) -> Any:
         sharding = jax.NamedSharding(self._mesh, jax.P(*axes))
 
-        def put(array: Any) -> Value:
+        def place(array: Any) -> Value:
             if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-                data = put(jax.random.key_data(array))
+                data = place(jax.random.key_data(array))
                 return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
             array = to_host(array)
             return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
-        return jax.tree.map(put, tree)
+        return jax.tree.map(place, tree)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,6 +137,11 @@ def current() -> Placement:
 def natively() -> contextlib.AbstractContextManager[Any]:
     """Make the user's own device the default for a while."""
     return _default(current().native)
+
+
+def put(tree: Any) -> Any:
+    """Copy the host's arrays to the default device. The others stay where they are."""
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), tree)
 
 
 def has_float64(device: Any) -> bool:

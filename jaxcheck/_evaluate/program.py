@@ -163,8 +163,8 @@ class Program(abc.ABC):
     ) -> Probe:
         """Prepare for about this many evaluations in each leaf."""
 
-    def point(self, arguments: Arguments) -> Points:
-        """The point of a call, with its leaves left on their devices where that is worth it."""
+    def point(self, arguments: Arguments, *, keeps_shards: bool) -> Points:
+        """The point of a call, with large leaves, and perhaps sharded ones, left where they are."""
         return arguments.point()
 
     def rule_free(

@@ -59,19 +59,20 @@ class TracedProgram(Program):
     def notes(self) -> list[str]:
         return self.trace.notes + self._placement.notes + self.compiled.notes
 
-    def point(self, arguments: Arguments) -> Points:
+    def point(self, arguments: Arguments, *, keeps_shards: bool) -> Points:
         checked, placement = arguments.arrays[0], self._placement
         reals = {n: x for n, x in enumerate(checked) if not self.leaves[n].is_complex}
-        if placement.native is not None:  # Float64 cannot be had where they are.
-            return arguments.point()
-        if any(map(is_sharded, reals.values())):
-            chosen = {n: x for n, x in reals.items() if is_sharded(x)}
-        elif self.is_large and not placement.spread.devices:
-            chosen = {n: x for n, x in reals.items() if np.size(x) >= FEWEST_RESIDENT}
+        if any(map(is_sharded, checked)):
+            chosen = {n: x for n, x in reals.items() if is_sharded(x) and keeps_shards}
         else:
-            return arguments.point()
+            is_worthwhile = self.is_large and not placement.spread.devices
+            chosen = {
+                n: x for n, x in reals.items() if np.size(x) >= FEWEST_RESIDENT and is_worthwhile
+            }
+        if placement.native is not None:  # Float64 cannot be had where they are.
+            chosen = {}
         avals = self.trace.avals[-len(checked) :]
-        placed = {n: jax.device_put(_on_chosen_device(x, avals[n])) for n, x in chosen.items()}
+        placed = {n: devices.put(_on_chosen_device(x, avals[n])) for n, x in chosen.items()}
         return arguments.point(placed)
 
     def native(self, points: Points, cotangent: Arrays) -> Pullback:
@@ -107,7 +108,9 @@ class TracedProgram(Program):
         replay = guarded(lambda *inputs: DeepReplay().run(self.trace.pullback, inputs))
         # Some operations run only under jit.
         with devices.natively(), contextlib.suppress(ReplayError):
-            return self._run(replay, self.jit_inputs(points, cotangent), points)
+            return self._run(
+                replay, self.native_inputs(points, cotangent), points.at(points.values)
+            )
         return None
 
     def compiled_alone(self, points: Points) -> Arrays | None:
@@ -131,8 +134,14 @@ class TracedProgram(Program):
         return list(map(_on_chosen_device, arrays, self.trace.avals))
 
     def native_inputs(self, points: Points, cotangent: Sequence[Any] = ()) -> list[Value]:
-        """The inputs of the jaxprs, with copies of the checked ones."""
-        return [*self.held(points), *first(self.narrowed(points, cotangent))]
+        """The inputs of the jaxprs, for this process alone, with copies of the checked ones."""
+        held = [x if _is_local(x) else to_host(x) for x in self.held(points)]
+        return [*held, *first(self.narrowed(points, cotangent))]
+
+    def observed_inputs(self, points: Points) -> list[Value]:
+        """The same for a compiled run with callbacks, which every process must see."""
+        inputs = self.jit_inputs(points)
+        return inputs if all(map(_is_local, inputs)) else self.native_inputs(points)
 
     def jit_inputs(self, points: Points, cotangent: Sequence[Any] = ()) -> list[Value]:
         """The same for a run that cannot donate them, so that resident leaves need no copy."""
@@ -208,6 +217,10 @@ def _layout(points: Points, leaves: Sequence[int] | None = None) -> Layout:
     stored = points.values.stored
     chosen = stored if leaves is None else (stored[n] for n in leaves)
     return tuple(getattr(x, "sharding", None) for x in chosen)
+
+
+def _is_local(array: Any) -> bool:
+    return getattr(array, "is_fully_addressable", True)
 
 
 def _on_chosen_device(array: Any, aval: Any) -> Value:

@@ -8,6 +8,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from jaxcheck._evaluate.program import Program, Variant
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._inputs.options import Options
@@ -30,6 +32,8 @@ SEARCH_EVALUATIONS, SEARCH_SECONDS = 150, 20.0
 BATCH_COORDINATES, BATCH_SECONDS = 2**18, 5.0
 # Disturbed gradients up to this size are kept for the next leaf.
 MOST_COORDINATES_KEPT = 2**22
+# A sharded model stays so if at most this share of it is checked by coordinates.
+SHARE_BY_COORDINATE = 0.1
 
 
 def methods(program: Program, options: Options) -> list[str]:
@@ -84,6 +88,13 @@ def keeps_gradients(problem: Problem) -> bool:
     """If not, a term of the budget is first bounded, and measured only where that is too loose."""
     coordinates = sum(leaf.coordinates for leaf in problem.program.leaves)
     return len(problem) * coordinates <= MOST_COORDINATES_KEPT
+
+
+def keeps_shards(program: Program, options: Options) -> bool:
+    """Coordinates are checked far faster on one device, so a model with many such is gathered."""
+    sizes = np.array([leaf.coordinates for leaf in program.leaves])
+    by_coordinate = np.array(methods(program, options)) == "coordinates"
+    return bool(sizes[by_coordinate].sum() <= SHARE_BY_COORDINATE * sizes.sum())
 
 
 def in_passing(problem: Problem) -> Problem:

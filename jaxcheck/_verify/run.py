@@ -64,7 +64,8 @@ def examine_call(session: Session, arguments: Arguments) -> Examination:
     """Check one call, and ask a more careful program if the first may be misleading."""
 
     def check(program: Program) -> Examination:
-        problem = cotangents.problem_for(program, program.point(arguments), session.options)
+        point = program.point(arguments, keeps_shards=plan.keeps_shards(program, session.options))
+        problem = cotangents.problem_for(program, point, session.options)
         found = examine(problem)
         # vmap may be miscompiled, and a rerun in float64 may hide a cast.
         narrow = program.narrow if isinstance(program, EagerProgram) else None

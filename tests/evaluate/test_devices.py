@@ -122,7 +122,8 @@ jax.distributed.initialize(
 )
 import numpy as np
 import jaxcheck
-from tests.helpers import randn, verdicts
+from tests.helpers import randn, tap, verdicts
+from tests.evaluate.test_sharded import gathered, layers_on, loss
 from tests.evaluate.test_devices import ARGS, model, wrong_above_one
 
 mesh = jax.sharding.Mesh(np.array(jax.devices()), ("i",))
@@ -131,7 +132,14 @@ sharding = jax.NamedSharding(mesh, jax.P("i"))
 w = jax.make_array_from_callback(w.shape, sharding, np.array(w).__getitem__)
 report = jaxcheck.check(model, w, b, x, key, device=mesh)
 result = jaxcheck.sweep(wrong_above_one, randn(9), device=jax.devices())
-print(json.dumps([verdicts(report), report.notes + result.notes, result.verdicts]))
+
+layers, seen = layers_on(mesh), []
+for change, device in (lambda g: g, None), (lambda g: g, mesh), (lambda g: g.at[200, 9].multiply(2), None):
+    with gathered() as found:
+        large = jaxcheck.check(loss, layers, kwargs={"rule": tap(change)}, device=device)
+    wrong = [[x.worst[0].index, large.culprits[0].name] for x in large.leaves if not x.ok]
+    seen.append([large.verdict, large.notes, wrong or found])
+print(json.dumps([verdicts(report), report.notes + result.notes, result.verdicts, seen]))
 """
 
 
@@ -157,6 +165,7 @@ def test_two_processes():
         for worker in workers:
             worker.kill()
     expected = [VERDICTS, [], ["wrong" if x > 1 else "pass" for x in randn(9)]]
+    expected += [[["pass", [], []], ["pass", [], []], ["wrong", [], [[[200, 9], "tapped"]]]]]
     assert [json.loads(output.splitlines()[-1]) for output in outputs] == [expected, expected]
 
 

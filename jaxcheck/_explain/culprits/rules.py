@@ -88,7 +88,7 @@ class RuleChecker:
 
     @functools.cached_property
     def _inputs(self) -> dict[Equation, capture.Seen]:
-        inputs = self._program.jit_inputs(self._point)
+        inputs = self._program.observed_inputs(self._point)
         return capture.inputs_seen(self._trace.function, inputs, [call.eqn for call in self.calls])
 
     def check(self, call: RuleCall) -> Examination | None:

@@ -167,8 +167,8 @@ class Stacked(Kernel):
                 is_moved = is_joint | ((starts <= positions) & (positions < stops))
                 flats = np.where(is_moved, origin + steps * vector, origin)
                 stacks[n] = self.spread.split(flats.reshape(stacks[n].shape))
-            outputs = list(map(to_host, self._compiled(inputs.constants[0], stacks)))
-            blocks = [y.reshape(self.spread.count, self.lanes + 1, -1) for y in outputs]
+            outputs = self._compiled(inputs.constants[0], stacks)
+            blocks = [to_host(y).reshape(self.spread.count, self.lanes + 1, -1) for y in outputs]
             weights = np.concatenate([np.ravel(c) for c in inputs.cotangent])
             joined = np.concatenate(blocks, -1)
             return *_weigh_on_host(weights, joined[:, 1:], joined[:, :1]), outputs

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from jaxcheck._numerics.arrays import Floats, Indices, PerPoint, Table, peak
 
+# Error bars above these shares of the leaf's largest slope are worth a closer look, by depth.
+WORTH_REFINING = np.array([1e-5, 1e-7, np.inf])
+
 
 class Depth(enum.IntEnum):
     """How hard a slope was looked at."""

@@ -13,7 +13,7 @@ from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.richardson import SAFETY, StepSequence
-from jaxcheck._numerics.slopes import Depth, Slopes
+from jaxcheck._numerics.slopes import WORTH_REFINING, Depth, Slopes
 from jaxcheck._verify import noise, plan
 from jaxcheck._verify.directions import Directions
 from jaxcheck._verify.problem import Problem, remembered
@@ -102,6 +102,14 @@ def cheaply(problem: Problem, directions: Directions) -> Slopes:
         share /= steps.WIDE_RATIO**2  # A vector moves every coordinate towards its kinks.
     lengths = (share * directions.scales).ravel()
     slopes[everything] = by_one_step(problem, directions[everything], lengths)
+    # In a faint leaf rounding blurs the usual step. A longer one costs far less than a sequence.
+    blur = slopes.error.max(-1, keepdims=True) / (
+        WORTH_REFINING[Depth.ONE_STEP] * slopes.scale[:, None]
+    )
+    is_faint = (blur > 1) & (blur < LONGEST_PILOT) & (path.reference == FLOAT64) & (error == 0)
+    if (rows := everything & is_faint).any():
+        share = np.where(is_faint, LONGEST_PILOT * share, share)
+        slopes[rows] = by_one_step(problem, directions[rows], (share * directions.scales)[rows])
     slopes.error += error
     slopes.kink = steps.suspected_kinks(slopes, share)
     return slopes

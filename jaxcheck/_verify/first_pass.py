@@ -6,7 +6,6 @@ checked alone.
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,17 +20,18 @@ from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, PROOF, RANDO
 from jaxcheck._numerics.decide import CLEAR, UNCERTAINTY_WIDE
 from jaxcheck._numerics.draws import SLOWEST
 from jaxcheck._numerics.richardson import SAFETY
-from jaxcheck._numerics.slopes import Depth, Slopes
+from jaxcheck._numerics.slopes import WORTH_REFINING, Depth, Slopes
 from jaxcheck._verify import differences, directions, noise, plan, pointer
 from jaxcheck._verify.comparison import Comparison
 from jaxcheck._verify.directions import Directions
-from jaxcheck._verify.problem import Problem, gradient_size, remembered, size
-from jaxcheck._verify.refine import WORTH_REFINING
+from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
 
 # A leaf is cleared only by an error bar that would also do along a direction of its own.
 SHARP = WORTH_REFINING[Depth.ONE_STEP]
 # A leaf that is this much fainter than most does not hold back the others' steps.
 FAINT = 100
+# A zero has no size, so its error bar must be sharp beside this share of the function's own.
+FLAT = 1e-4
 # Where evaluations are costly, a sequence has only this many steps around the likely best.
 FEW_STEPS = 5
 # A smaller group costs as much as its leaves alone.
@@ -52,10 +52,36 @@ class Cleared(NamedTuple):
 
 
 class _Member(NamedTuple):
-    """What a leaf's slopes should be, and the change of f when the leaf moves by its own size."""
+    """One leaf of a group.
+
+    Attributes:
+        slopes: What they should be, along each direction.
+        effect: About how much f changes when the leaf moves at random by its own size.
+    """
 
     slopes: Floats
     effect: float
+    vanishes: bool
+
+
+class _Claim(NamedTuple):
+    """What the gradient says of a group.
+
+    Attributes:
+        effect: The part of one leaf in the slopes, by which error bars are measured.
+        step: About the shortest whose rounding leaves the slopes sharp; inf for a zero gradient.
+    """
+
+    slopes: Floats
+    tolerance: float
+    effect: float
+    step: float
+
+    def fits(self, measured: Slopes, share: float = SHARP) -> bool:
+        """Whether the first few slopes are smooth, known to this share, and as claimed."""
+        gaps = np.abs(self.slopes[: len(measured.value)] - measured.value)
+        is_known = (measured.kink == 0) & (measured.error <= share * self.effect)
+        return bool(np.all(is_known & (gaps <= PROOF * measured.error + self.tolerance)))
 
 
 def cleared(problem: Problem, leaf: int) -> Cleared | None:
@@ -74,12 +100,12 @@ def cleared(problem: Problem, leaf: int) -> Cleared | None:
 
 @remembered
 def _first_groups(problem: Problem) -> dict[int, Group]:
-    """Leaves with a gradient form one group. Those without need longer steps, and form another."""
-    members = _members(problem)
-    least = noise.UNRESOLVED * max((x.effect for x in members.values()), default=0)
-    kinds: dict[bool, list[int]] = {}
-    for n, member in members.items():
-        kinds.setdefault(member.effect <= least, []).append(n)
+    """Leaves with a gradient form one group. Those without need longer steps, and form others."""
+    kinds: dict[frozenset[int] | None, list[int]] = {}
+    for n, member in _members(problem).items():
+        kinds.setdefault(problem.program.paths[n].outputs if member.vanishes else None, []).append(
+            n
+        )
     return {n: group for group in map(tuple, kinds.values()) for n in group}
 
 
@@ -100,85 +126,75 @@ def _members(problem: Problem) -> dict[int, _Member]:
             keys = directions.joint_keys(problem, n)
             slopes = reductions.projected(problem.wide.gradients, n, keys)[0]
         if math.isfinite(effect := float(whole.norm[0] * problem.scales[n][0])):
-            members[n] = _Member(slopes, effect)
+            vanishes = effect <= noise.UNRESOLVED * variation(problem, path.outputs)[0]
+            members[n] = _Member(slopes, effect, vanishes)
     return members
 
 
 @remembered
 def _measured(problem: Problem, group: Group) -> dict[int, Cleared]:
     members = [_members(problem)[n] for n in group]
-    effects = np.array([member.effect for member in members])
-    strongest = max(member.effect for member in _members(problem).values())
-    vanishes = effects.max() <= noise.UNRESOLVED * strongest
-    # Each leaf is weighted to count alike, and the faintest move by their own size.
-    common = 0.0 if vanishes else max(effects.min(), np.median(effects) / FAINT)
-    shares = np.ones(len(group)) if vanishes else np.minimum(1, common / effects)
-    weights = shares * [problem.scales[n][0] for n in group]
-    claimed = weights @ np.array([member.slopes for member in members])
-    rtol = FORMULA_RTOL if problem.options.rtol is None else min(problem.options.rtol, FORMULA_RTOL)
-    allowed = rtol * max(norm(shares * effects), RANDOM_WALK * common)
-
-    def agrees(slopes: Slopes, error: float) -> bool:
-        gaps = np.abs(claimed[: len(slopes.value)] - slopes.value)
-        is_within = (gaps <= PROOF * slopes.error + allowed) & (slopes.kink == 0)
-        return bool(np.all(is_within & np.isfinite(slopes.error) & (slopes.error <= error)))
-
+    effects, vanishes = np.array([member.effect for member in members]), members[0].vanishes
     outputs = frozenset().union(*(problem.program.paths[n].outputs for n in group))
-    rounding = SAFETY * DOUBLE_EPSILON * (size(problem, outputs)[0] + norm(effects))
-    length = CLEAR * rounding / (SHARP * common) if common else math.inf
+    whole = size(problem, outputs)[0] + norm(effects)
+    if vanishes:
+        shares, effect = np.ones(len(group)), FLAT * (whole + variation(problem, outputs)[0])
+    else:  # Each leaf is weighted to count alike, and the faintest move by their own size.
+        effect = max(effects.min(), np.median(effects) / FAINT)
+        shares = np.minimum(1, effect / effects)
+    weights = shares * [problem.scales[n][0] for n in group]
+    rtol = FORMULA_RTOL if problem.options.rtol is None else min(problem.options.rtol, FORMULA_RTOL)
+    claim = _Claim(
+        slopes=weights @ np.array([member.slopes for member in members]),
+        tolerance=rtol * max(norm(shares * effects), RANDOM_WALK * (shares * effects).max()),
+        effect=effect,
+        step=np.inf if vanishes else CLEAR * SAFETY * DOUBLE_EPSILON * whole / (SHARP * effect),
+    )
     joint = directions.joint(problem, dict(zip(group, weights, strict=True)))
-    slopes = _slopes(problem, joint, length, math.inf if vanishes else common, agrees)
-    if slopes is None:
+    if (slopes := _agreeing(problem, joint, claim)) is None:
         return {}
     is_sharp = vanishes | (slopes.error.max() <= SHARP * shares * effects)
-    gaps = claimed - slopes.value
     return {
-        n: _part(problem, n, slopes, gaps / weight, allowed / weight, weight)
+        n: _part(problem, n, slopes, claim, weight)
         for n, weight, is_cleared in zip(group, weights, is_sharp, strict=True)
         if is_cleared
     }
 
 
-def _slopes(
-    problem: Problem,
-    joint: Directions,
-    length: float,
-    effect: float,
-    agrees: Callable[[Slopes, float], bool],
-) -> Slopes | None:
-    """Slopes along a list of joint directions, if they are sharp and agree.
-
-    Args:
-        length: The shortest step whose rounding would leave them sharp.
-        effect: The slope of one leaf.
-    """
-    part, ratio = slice(None), steps.WIDE_RATIO**2
-    if plan.is_costly(problem.program):
-        last = math.log(steps.LONGEST_STEP / steps.SHORTEST_STEP, ratio) + 1 - FEW_STEPS
-        start = int(np.clip(np.log(steps.LONGEST_STEP / length) / np.log(ratio) - 1, 0, last))
-        part = slice(start, start + FEW_STEPS)
+def _agreeing(problem: Problem, joint: Directions, claim: _Claim) -> Slopes | None:
+    """Slopes along a list of joint directions, if they bear the claim out sharply."""
+    paths, part = [problem.program.paths[n] for n in joint.leaves], _window(problem, claim.step)
+    has_branches = any(path.has_branches for path in paths)
     first = differences.by_sequence(problem, joint[:1], part=part)
-    has_branches = any(problem.program.paths[n].has_branches for n in joint.leaves)
     if first.kink[0] and has_branches:  # The steps may only have spanned one nearby.
-        first = differences.reconciled(
-            first, differences.by_sequence(problem, joint[:1], full=True)
-        )
-    sharp = SHARP * effect
-    if agrees(first, sharp) and agrees(slopes := _continued(problem, joint, first), sharp):
+        full = differences.by_sequence(problem, joint[:1], full=True)
+        first = differences.reconciled(first, full)
+    if claim.fits(first) and claim.fits(slopes := _continued(problem, joint, first)):
         return slopes
-    # Kinks that the steps cross blur the slope. The function as it is has had the first word.
-    is_opaque = any(problem.program.paths[n].is_opaque for n in joint.leaves)
-    can_hold = has_branches and not is_opaque and problem.variant.branches == Branches.LIVE
-    if not (can_hold and math.isfinite(effect) and agrees(first, UNCERTAINTY_WIDE * effect)):
+    # Kinks that the steps cross blur the slope, but the function as it is must still roughly agree.
+    can_hold = has_branches and not any(path.is_opaque for path in paths)
+    can_hold &= problem.variant.branches == Branches.LIVE and math.isfinite(claim.step)
+    if not (can_hold and claim.fits(first, UNCERTAINTY_WIDE)):
         return None
-    held = problem.under(branches=Branches.WIDE)
-    slopes = differences.by_one_step(
-        held, joint, np.full(len(joint), min(CLEAR * length, steps.LONGEST_STEP))
+    held, length = (
+        problem.under(branches=Branches.WIDE),
+        min(CLEAR * claim.step, steps.LONGEST_STEP),
     )
+    slopes = differences.by_one_step(held, joint, np.full(len(joint), length))
     slopes.kink[...] = 0
-    if not agrees(slopes, sharp):
+    if not claim.fits(slopes):
         slopes = _continued(held, joint, differences.by_sequence(held, joint[:1], part=part))
-    return slopes if agrees(slopes, sharp) else None
+    return slopes if claim.fits(slopes) else None
+
+
+def _window(problem: Problem, step: float) -> slice:
+    """The part of the usual sequence to take: all of it, or if that is costly, what is near a step."""
+    if not plan.is_costly(problem.program):
+        return slice(None)
+    ratio = np.log(steps.WIDE_RATIO**2)
+    last = np.log(steps.LONGEST_STEP / steps.SHORTEST_STEP) / ratio + 1 - FEW_STEPS
+    start = int(np.clip(np.log(steps.LONGEST_STEP / step) / ratio - 1, 0, last))
+    return slice(start, start + FEW_STEPS)
 
 
 def _continued(problem: Problem, joint: Directions, first: Slopes) -> Slopes:
@@ -191,17 +207,16 @@ def _continued(problem: Problem, joint: Directions, first: Slopes) -> Slopes:
     return slopes
 
 
-def _part(
-    problem: Problem, leaf: int, group: Slopes, gaps: Floats, allowed: float, weight: float
-) -> Cleared:
+def _part(problem: Problem, leaf: int, group: Slopes, claim: _Claim, weight: float) -> Cleared:
     expected, whole = _members(problem)[leaf].slopes, gradient_size(problem, leaf)
     lead, options = pointer.leads(problem).get(leaf), problem.options
-    slopes = Slopes.of((expected - gaps)[None], group.error / weight, step=group.step * weight)
+    value = expected - (claim.slopes - group.value) / weight
+    slopes = Slopes.of(value[None], group.error / weight, step=group.step * weight)
     # Checked alone, the leaf would be allowed this much.
     count = problem.program.leaves[leaf].coordinates
     own = (FORMULA_RTOL if options.rtol is None else options.rtol) * whole.norm[0]
-    allowed = max(allowed, RANDOM_WALK * (own + (options.atol or 0) * math.sqrt(count)))
-    budget = ErrorBudget.of(PROOF * slopes.error, tolerance=allowed)
+    own = RANDOM_WALK * (own + (options.atol or 0) * math.sqrt(count))
+    budget = ErrorBudget.of(PROOF * slopes.error, tolerance=max(own, claim.tolerance / weight))
     least, claimed = budget.total.min() / SLOWEST, expected[None]
     if lead:  # The pointer leads to any fault that stands out from what constants can do.
         least += 2 * lead.model_error[:, lead.elements].max()

@@ -10,14 +10,12 @@ from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._numerics.arrays import Flags, Floats, foremost
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, PROOF, ErrorBudget
 from jaxcheck._numerics.decide import CLEAR
-from jaxcheck._numerics.slopes import Depth
+from jaxcheck._numerics.slopes import WORTH_REFINING, Depth
 from jaxcheck._verify import differences, kinks, model_error, noise, plan
 from jaxcheck._verify.comparison import Comparison
 from jaxcheck._verify.directions import Directions
 from jaxcheck._verify.problem import Problem, size
 
-# Error bars above these shares of the leaf's largest slope are worth a closer look, by depth.
-WORTH_REFINING = np.array([1e-5, 1e-7, np.inf])
 # A closer look that does not shrink an error bar this much is not worth repeating on others.
 WORTHWHILE_GAIN = 4
 # The worst few suspects go first, since one confirmed fault settles the verdict.

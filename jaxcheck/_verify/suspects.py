@@ -1,6 +1,7 @@
 """Differences at the elements that the pointer suspects."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from jaxcheck._numerics.arrays import Floats, Indices
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, PROOF, ErrorBudget
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.richardson import SAFETY
+from jaxcheck._numerics.slopes import Slopes
 from jaxcheck._numerics.steps import first_share
 from jaxcheck._verify import differences, gaps, model_error, noise, plan
 from jaxcheck._verify.comparison import Comparison
@@ -19,7 +21,7 @@ from jaxcheck._verify.refine import refined, tolerance
 
 # A single step gives a gap to about this share, unless it would then be longer than this share of
 # the coordinate's scale. Should it meet a kink, a step this much shorter may not.
-PRECISION, LONGEST, SHORTER = 1e-4, 0.03, 37
+PRECISION, LONGEST, SHORTER = 1e-3, 0.03, 14
 
 
 def judged(problem: Problem, finding: Finding, lead: Lead, *, is_borne_out: bool) -> Finding:
@@ -63,36 +65,47 @@ def _distinct(problem: Problem, lead: Lead) -> Indices:
 def _by_one_step(
     problem: Problem, directions: Directions, lead: Lead, places: Indices
 ) -> Comparison | None:
-    """A fault that single steps confirm, or None.
-
-    A step's distance from the rule-free gradient joins its error bar. The two share no error, so
-    truncation, noise or a kink would show there, as it does between the steps of a sequence.
-    """
-    leaf, scales = directions.leaf, directions.scales[0]
-    claimed, expected, excused = (
-        x[:, places] for x in (lead.claimed, lead.expected, lead.model_error)
+    """A fault that single steps confirm, or None."""
+    apart, claimed = lead.gaps[:, places], lead.claimed[:, places]
+    slopes = _beside_pointer(problem, directions[0], lead.expected[0, places], apart[0])[None]
+    if not (is_clear := np.abs(claimed - slopes.value) > CLEAR * slopes.error).any():
+        return None
+    budget = ErrorBudget.of(
+        PROOF * slopes.error,
+        gradient_noise=_gradient_noise(problem, directions, apart),
+        model_error=lead.model_error[:, places] + model_error.assumed(problem, directions),
+        tolerance=tolerance(problem, directions, slopes.value),
+        is_measured=is_clear,
     )
-    rounding = SAFETY * DOUBLE_EPSILON * size(problem, problem.program.paths[leaf].outputs)
-    wanted = rounding / (PRECISION * lead.gaps[0, places])
-    lengths = np.clip(wanted, first_share(DOUBLE_EPSILON) * scales, LONGEST * scales)
-    allowed = tolerance(problem, directions, expected)
-    excused = excused + model_error.assumed(problem, directions)
-    noises = _gradient_noise(problem, directions, lead.gaps[:, places])
-    for length in lengths, lengths / SHORTER:
-        slopes = differences.by_one_step(problem, directions[0], length)[None]
-        slopes.error += np.abs(slopes.value - expected)
+    now = Comparison(directions, claimed, slopes, budget)
+    return now if now.wrong.any() else None
+
+
+def _beside_pointer(
+    problem: Problem, directions: Directions, expected: Floats, sizes: Floats
+) -> Slopes:
+    """Slopes from one step each, that can show gaps of these sizes.
+
+    A slope's distance from the rule-free gradient joins its error bar. The two share no error, so
+    truncation, noise or a kink shows there, as it does between the steps of a sequence.
+    """
+
+    def measure(rows: Any, lengths: Floats) -> Slopes:
+        slopes = differences.by_one_step(problem, directions[rows], lengths[rows])
+        slopes.error += np.abs(slopes.value - expected[rows])
         slopes.kink[...] = 0
-        is_clear = np.abs(claimed - slopes.value) > CLEAR * slopes.error
-        budget = ErrorBudget.of(
-            PROOF * slopes.error,
-            gradient_noise=noises,
-            model_error=excused,
-            tolerance=allowed,
-            is_measured=is_clear,
-        )
-        if (now := Comparison(directions, claimed, slopes, budget)).wrong.any():
-            return now
-    return None
+        return slopes
+
+    whole = size(problem, problem.program.paths[directions.leaf].outputs)
+    wanted = SAFETY * DOUBLE_EPSILON * whole / (PRECISION * sizes)
+    shortest = first_share(DOUBLE_EPSILON) * directions.scales
+    lengths = np.clip(wanted, shortest, LONGEST * directions.scales)
+    slopes = measure(slice(None), lengths)
+    if (rows := np.flatnonzero(~(slopes.error < CLEAR * PRECISION * sizes))).size:
+        shorter = measure(rows, lengths / SHORTER)
+        is_better = ~(slopes.error[rows] <= shorter.error)
+        slopes[rows[is_better]] = shorter[is_better]
+    return slopes
 
 
 def _gradient_noise(problem: Problem, directions: Directions, among: Floats) -> Floats:

@@ -169,7 +169,7 @@ def chunks(monkeypatch):
     def spy(self, kernel, run, *rest):
         def watched(moves):
             result = run(moves)
-            seen.append((kernel.lanes + 1, *result[0].devices()))
+            seen.append((kernel.lanes + 1, *(result[2] or result)[0].devices()))
             return result
 
         return chunk(self, kernel, watched, *rest)

@@ -5,12 +5,14 @@ import jax.numpy as jnp
 import pytest
 
 import jaxcheck
-from jaxcheck._evaluate import batching
+from jaxcheck._evaluate import batching, traced
 from jaxcheck._verify import plan
 from tests.helpers import distorted, randn, scaled, verdicts
 
 X = randn(4, 40)
 LAYERS = [(randn(40, 40, seed=n) / 6, randn(40, seed=n) / 9) for n in range(5)]
+# Five steps along one direction and one along another, each up and down.
+FIRST_PASS = 12
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +20,8 @@ def evaluations(monkeypatch):
     """Treats every model as large and costly, and counts its evaluations."""
     monkeypatch.setattr(batching, "LARGE_SECONDS", 0)
     monkeypatch.setattr(batching, "LARGE_BYTES", 0)
+    monkeypatch.setattr(traced, "FEWEST_RESIDENT", 100)
+    monkeypatch.setattr(plan, "MOST_COORDINATES_KEPT", 0)
     monkeypatch.setattr(plan, "COSTLY_SECONDS", 0)
     monkeypatch.setattr(plan, "COORDINATE_SECONDS", 0)
     monkeypatch.setattr(plan, "DIRECTION_SECONDS", 0)
@@ -41,11 +45,12 @@ def wrong_leaves(report):
 
 
 @pytest.mark.parametrize("activation", [jnp.tanh, jax.nn.relu])
-def test_most_leaves_cost_four_evaluations(evaluations, activation):
-    report = jaxcheck.check(loss, LAYERS, kwargs={"activation": activation})
+@pytest.mark.parametrize("depth", [1, 5])
+def test_the_evaluations_do_not_grow_with_the_leaves(evaluations, activation, depth):
+    report = jaxcheck.check(loss, LAYERS[:depth], kwargs={"activation": activation})
     assert report.verdict == "pass"
     assert max(leaf.resolution for leaf in report.leaves) < 1e-4
-    assert sum(evaluations) <= 4 * 10 + 3 * 20
+    assert sum(evaluations) == FIRST_PASS
 
 
 def test_one_wrong_element_is_named():
@@ -56,7 +61,17 @@ def test_one_wrong_element_is_named():
     assert "only in 1 element" in report.leaves[4].explanation
 
 
-def test_many_wrong_leaves_do_not_each_get_a_search(evaluations):
+def test_many_wrong_leaves_cost_two_evaluations_each(evaluations):
+    mark = scaled(lambda x: x, 1.001)
+    report = jaxcheck.check(loss, LAYERS, kwargs={"at_third": lambda x, w: (mark(x), w)})
+    assert wrong_leaves(report) == ["layers/0/0", "layers/0/1", "layers/1/0", "layers/1/1"]
+    assert all("1.0010 times" in leaf.explanation and leaf.worst for leaf in report.leaves[:4])
+    # The model, and then the rule alone: each has a first pass, and each wrong leaf one step.
+    assert sum(evaluations) == 2 * FIRST_PASS + 2 * (4 + 1)
+
+
+def test_without_a_pointer_wrong_leaves_do_not_each_get_a_search(monkeypatch):
+    monkeypatch.setattr(traced.TracedProgram, "rule_free", lambda *args: None)
     mark = scaled(lambda x: x, 1.001)
     report = jaxcheck.check(loss, LAYERS, kwargs={"at_third": lambda x, w: (mark(x), w)})
     assert wrong_leaves(report) == ["layers/0/0", "layers/0/1", "layers/1/0", "layers/1/1"]
@@ -65,8 +80,11 @@ def test_many_wrong_leaves_do_not_each_get_a_search(evaluations):
 
 
 def test_a_single_step_passes_no_zero_or_faint_gradient():
+    def total(x):
+        return x.sum()
+
     def f(layers, ignored, faint):
-        return loss(layers) + scaled(jnp.sum, 0.0)(ignored) + 1e-7 * scaled(jnp.sum, 1.1)(faint)
+        return loss(layers) + scaled(total, 0.0)(ignored) + 1e-7 * scaled(total, 1.1)(faint)
 
     report = jaxcheck.check(f, LAYERS, randn(9), randn(9))
     assert wrong_leaves(report) == ["ignored", "faint"]

@@ -15,11 +15,11 @@ from jaxcheck._evaluate.kernels import (
     Inputs,
     Joined,
     Kernel,
-    Single,
     Stacked,
     all_values,
 )
 from jaxcheck._evaluate.program import Moves, as_wide, first
+from jaxcheck._evaluate.single import Single
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr import analysis, incremental, structure
@@ -29,6 +29,8 @@ from jaxcheck._numerics.arrays import Arrays, Floats
 # A block of lanes should outlast its dispatch and stay in cache.
 BLOCK_SECONDS = 0.004
 FEWEST_LANES, MOST_LANES = 24, 128
+# With many leaves a block costs much whatever its size, so one holds a whole sequence of steps.
+FEWEST_LANES_FOR_MANY_LEAVES = 34
 # A chunk of blocks should outlast its transfers, and end in time for Ctrl-C.
 CHUNK_SECONDS, MOST_BLOCKS = 0.2, 64
 # Directions need only a few evaluations at a time, and spare lanes cost as much as used ones.
@@ -127,10 +129,14 @@ class Batches:
             elif self.is_large or self._is_sharded:
                 kernel = Single(*common, needs_lanes=self.needs_lanes)
             else:
-                is_few = max(evaluations) <= FEW_EVALUATIONS
+                is_few, has_many = (
+                    max(evaluations) <= FEW_EVALUATIONS,
+                    len(self.leaves) > MOST_JOINED_LEAVES,
+                )
                 fewest = FEWEST_LANES_FOR_DIRECTIONS if is_few else FEWEST_LANES
+                fewest = FEWEST_LANES_FOR_MANY_LEAVES if has_many else fewest
                 is_brief = work < STACKED_SECONDS and not self.spread.devices
-                kind = Stacked if is_brief or len(self.leaves) > MOST_JOINED_LEAVES else Joined
+                kind = Stacked if is_brief or has_many else Joined
                 kernel = kind(*common, self._lanes(self.seconds, self.bytes, fewest))
             self._kernels[leaf] = kernel
         return self._kernels[leaf]

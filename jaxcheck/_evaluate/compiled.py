@@ -10,12 +10,14 @@ from jaxcheck._evaluate.batching import Batches
 from jaxcheck._evaluate.compiling import compile_guarded, guarded, options_for
 from jaxcheck._evaluate.program import Branches, Variant
 from jaxcheck._evaluate.replays import Replayed, Replays
+from jaxcheck._evaluate.stepwise import Stepwise
 from jaxcheck._evaluate.tracing import Trace
 from jaxcheck._inputs.options import Options
 from jaxcheck._jaxpr import analysis, compat, structure
 from jaxcheck._jaxpr.fingerprint import contents, fingerprint
-from jaxcheck._jaxpr.replay import Replay
+from jaxcheck._jaxpr.replay import Replay, placed
 from jaxcheck._jaxpr.structure import Value
+from jaxcheck._jaxpr.widen import widened
 
 # For each gradient that a replay gives, the sharding of its leaf if that is resident, or None.
 Layout = tuple[Any, ...]
@@ -111,13 +113,24 @@ class Compiled:
 
     def wide(self, key: Hashable, replay: Replayed, layout: Layout) -> Replayed:
         if (key, layout) not in self._functions:
-            replay = _laid_out(replay, layout)
             self._functions[key, layout] = (
-                guarded(replay)
+                guarded(self._stepwise(key, replay))
                 if self._is_stepwise(layout)
-                else compile_guarded(replay, self._gradient_seconds)
+                else compile_guarded(_laid_out(replay, layout), self._gradient_seconds)
             )
         return self._functions[key, layout]
+
+    def _stepwise(self, key: Hashable, replay: Replayed) -> Replayed:
+        steps: list[Stepwise] = []
+
+        def run(*inputs: Value) -> list[Value]:
+            if key == ("wide", Variant()):  # This one has been traced already.
+                steps[:] = steps or [Stepwise(self.replays.pullback)]
+                return steps[0](*placed(self.replays.pullback, list(map(widened, inputs))))
+            steps[:] = steps or [Stepwise(jax.make_jaxpr(replay)(*inputs))]
+            return steps[0](*inputs)
+
+        return run
 
     def _is_stepwise(self, layout: Layout) -> bool:
         # Run by itself, a jitted part could donate a resident array, which is the user's own.

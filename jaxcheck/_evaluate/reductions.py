@@ -65,7 +65,7 @@ def size(
         if np.isfinite(squares) and (peak == 0 or 1 / SAFE_NORM < peak < SAFE_NORM):
             return Size(np.sqrt(squares), peak, np.ones(1, bool))
     values = first[leaf] - factor * second[leaf] if second else first[leaf]
-    return Size(arrays.norm(values), arrays.peak(values), np.isfinite(values).all(-1))
+    return Size(arrays.norm(values), arrays.peak(values), np.asarray(np.isfinite(values).all(-1)))
 
 
 def typical(values: Coordinates, leaf: int) -> PerPoint:

@@ -3,6 +3,7 @@
 Each wide one takes the packed controls, and then the inputs of the jaxpr that it replays.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -37,7 +38,7 @@ class Replays:
         has_narrow = any(map(literals.is_narrow, [*trace.avals, *avals]))
         # A float64 gradient is its own wide form.
         self.is_wide_native = not (widen and has_narrow)
-        self._pullback = None if self.is_wide_native else self._widened_pullback()
+        _ = self.is_wide_native or self.pullback  # Tracing it shows what stays narrow.
         narrow = in_function, set(self._narrow.values()) if widen else None
         self.paths = paths.leaf_paths(
             trace.function, trace.pullback, trace.masks, narrow, devices.default_matmul_dtype()
@@ -70,8 +71,7 @@ class Replays:
 
         def run(vector: Value, *inputs: Value) -> list[Value]:
             if variant.branches == Branches.LIVE:
-                self._pullback = self._pullback or self._widened_pullback()
-                return run_widened(self._pullback, vector, *inputs)
+                return run_widened(self.pullback, vector, *inputs)
             wide = placed(self.trace.pullback, list(map(widened, inputs)))
             return self._hold(vector, variant)(self.trace.pullback, wide, wide)
 
@@ -110,7 +110,9 @@ class Replays:
         natively = variant.branches == Branches.NATIVE or not self._widens
         return Hold(self._disturb(vector), natively=natively, frozen=variant.frozen)
 
-    def _widened_pullback(self) -> Jaxpr:
+    @functools.cached_property
+    def pullback(self) -> Jaxpr:
+        """The widened pullback, with live branches."""
         pullback, avals = self.trace.pullback, self.trace.pullback.in_avals
         return self._traced(lambda vector, *xs: self._disturb(vector).run(pullback, xs), avals)
 

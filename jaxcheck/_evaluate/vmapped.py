@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcheck._evaluate import batching, devices, kernels
+from jaxcheck._evaluate import batching, devices
 from jaxcheck._evaluate.compiling import OutOfMemory, PointError, ReplayError, compile_guarded
+from jaxcheck._evaluate.moves import moved, split, weigh_lanes
 from jaxcheck._evaluate.program import Branches, Moves, Probe, Pullback, Variant
 from jaxcheck._evaluate.replays import Replayed
 from jaxcheck._evaluate.traced import TracedProgram
@@ -82,15 +83,15 @@ class VmappedProgram(TracedProgram):
 
         def row(speeds: Value, *inputs: Value) -> list[Value]:
             *held, origin, weights, moves = inputs
-            held += [] if variant.branches == Branches.LIVE else kernels.split(self.leaves, origin)
+            held += [] if variant.branches == Branches.LIVE else split(self.leaves, origin)
 
             def evaluate(move: Sequence[Value]) -> list[Value]:
-                flat = kernels.moved(origin, speeds, *move)
-                return run_widened(function, *held, *kernels.split(self.leaves, flat))
+                flat = moved(origin, speeds, *move)
+                return run_widened(function, *held, *split(self.leaves, flat))
 
             lanes = [jnp.pad(part, (1, 0)) for part in moves]
             outputs = jax.lax.optimization_barrier(self._over(variant, evaluate)(lanes))
-            return [*kernels.weigh_lanes(weights, outputs), *(y[0] for y in outputs)]
+            return [*weigh_lanes(weights, outputs), *(y[0] for y in outputs)]
 
         inputs = [np.concatenate(probe.points.values, -1), probe.cotangent]
         common = speeds, controls.packed(len(self.constants))

@@ -110,7 +110,7 @@ def leaf_paths(
     paths = []
     for n, var in enumerate(structure.opened(function).invars[-count:]):
         moved = frozenset(m for m, mask in enumerate(dependence.outputs) if mask >> n & 1)
-        facts = collections.defaultdict(list)
+        facts: dict[str, list[Any]] = collections.defaultdict(list)
         for (kind, value), (some, every) in (fact for m in moved for fact in forward[m].items()):
             facts[kind] += [value] * (some >> n & 1)
             facts["elsewhere"] += [value] * (~every >> n & 1)

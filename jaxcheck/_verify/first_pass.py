@@ -188,7 +188,7 @@ def _agreeing(problem: Problem, joint: Directions, claim: _Claim) -> Slopes | No
 
 
 def _window(problem: Problem, step: float) -> slice:
-    """The part of the usual sequence to take: all of it, or if that is costly, what is near a step."""
+    """The part of the usual sequence to take: all, or if that is costly, what is near a step."""
     if not plan.is_costly(problem.program):
         return slice(None)
     ratio = np.log(steps.WIDE_RATIO**2)

@@ -229,7 +229,8 @@ def takes_other_branches(problem: Problem, leaf: int) -> Flags:
         return np.zeros(len(problem), bool)
     own = gaps.of_branches(problem, problem.variant.frozen)
     is_alike = own.gaps[leaf].peak <= noise.UNRESOLVED * gradient_size(problem, leaf).peak
-    return ~(is_alike & _are_equal((own.outputs[n], problem.wide.outputs[n]) for n in path.outputs))
+    pairs = ((own.outputs[n], problem.wide.outputs[n]) for n in path.outputs)
+    return np.asarray(~(is_alike & _are_equal(pairs)))
 
 
 def _on_own_branches(problem: Problem, finding: Finding) -> Finding:

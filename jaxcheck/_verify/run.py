@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxcheck._evaluate import progress
+from jaxcheck._evaluate import progress, reductions
 from jaxcheck._evaluate.eager import EagerProgram
 from jaxcheck._evaluate.program import Program, all_finite, flattened
 from jaxcheck._evaluate.session import Session
@@ -107,7 +107,7 @@ def examine(problem: Problem) -> Examination:
 
 def _judge_leaf(problem: Problem, leaf: int, notes: list[str]) -> Finding:
     if not (is_finite := gaps.native(problem).gaps[leaf].is_finite).all():
-        is_finite = np.isfinite(problem.native.gradients[leaf]).all(-1)
+        is_finite = reductions.size(problem.native.gradients, leaf).is_finite
     rows = np.flatnonzero(is_finite)
     if rows.size < len(problem):
         finding = Finding.unmeasured(problem, leaf, Rank.NONFINITE, Reason.GRADIENT_NOT_FINITE)

@@ -57,9 +57,8 @@ def _distinct(problem: Problem, lead: Lead) -> Indices:
     # Where an element's gap is far beyond every excuse, one will do.
     is_gross = lead.gaps[0, places[0]] > CLEAR * lead.model_error[0, places[0]]
     is_gross &= problem.options.rtol is None and problem.options.atol is None
-    return (
-        places[:1] if plan.is_costly(problem.program) and is_gross and not is_complete else places
-    )
+    is_enough = plan.is_costly(problem.program) and is_gross and not is_complete
+    return np.asarray(places[:1] if is_enough else places)
 
 
 def _by_one_step(

@@ -134,9 +134,10 @@ report = jaxcheck.check(model, w, b, x, key, device=mesh)
 result = jaxcheck.sweep(wrong_above_one, randn(9), device=jax.devices())
 
 layers, seen = layers_on(mesh), []
-for change, device in (lambda g: g, None), (lambda g: g, mesh), (lambda g: g.at[200, 9].multiply(2), None):
+for factor, device in (1, None), (1, mesh), (2, None):
+    rule = tap(lambda g: g.at[200, 9].multiply(factor))
     with gathered() as found:
-        large = jaxcheck.check(loss, layers, kwargs={"rule": tap(change)}, device=device)
+        large = jaxcheck.check(loss, layers, kwargs={"rule": rule}, device=device)
     wrong = [[x.worst[0].index, large.culprits[0].name] for x in large.leaves if not x.ok]
     seen.append([large.verdict, large.notes, wrong or found])
 print(json.dumps([verdicts(report), report.notes + result.notes, result.verdicts, seen]))

@@ -120,12 +120,13 @@ def test_a_given_gradient_and_a_frozen_stop_are_pointed_into_too():
     index = typical_element(W)
     faulty = jax.grad(lambda w: loss(w, off_at(index, 2.0**-15)))
     assert jaxcheck.check(loss, W, grad=faulty).leaves[0].worst[0].index == index
-    for share, verdict in (0.0, "stopped"), (2.0**-15, "wrong"):
-        rule = off_at(index, share)
-        report = jaxcheck.check(
-            loss, W, kwargs={"rule": lambda w: rule(w) + jax.lax.stop_gradient(w)}
-        )
-        assert report.verdict == verdict
+
+    def f(w, rule):
+        return loss(w, lambda w: rule(w) + jax.lax.stop_gradient(w))
+
+    assert jaxcheck.check(f, W, off_at(index, 0.0)).verdict == "stopped"
+    report = jaxcheck.check(f, W, off_at(index, 2.0**-15))
+    assert report.verdict == "wrong"
     assert "only in 1 element" in flat(report)
 
 

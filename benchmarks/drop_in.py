@@ -3,7 +3,6 @@
 import argparse
 import functools
 import json
-import statistics
 import time
 
 import jax
@@ -32,7 +31,7 @@ def convolution(x, kernel):
 
 
 # A function, and the shapes of its arguments. Their entries lie between 0.5 and 1.5.
-FUNCTIONS = {
+OPERATIONS = {
     "exp": (lax.exp, (3, 4)),
     "log": (lax.log, (2, 3)),
     "tanh": (lax.tanh, (5,)),
@@ -55,6 +54,8 @@ FUNCTIONS = {
     "prod": (jnp.prod, (5,)),
     "cumsum": (jnp.cumsum, (6,)),
     "sort": (jnp.sort, (7,)),
+}
+COMPOSITES = {
     "softmax": (jax.nn.softmax, (2, 5)),
     "softplus": (jax.nn.softplus, (6,)),
     "gelu": (jax.nn.gelu, (3, 3)),
@@ -64,9 +65,10 @@ FUNCTIONS = {
     "solve": (lambda a, b: jnp.linalg.solve(a + 3 * jnp.eye(3), b), (3, 3), (3,)),
     "scan": (recurrence, (4, 2), (2, 2)),
 }
+FUNCTIONS = OPERATIONS | COMPOSITES
 
 
-def cpu_seconds(checker, names):
+def cpu_seconds(checker, names=FUNCTIONS):
     """The CPU time of each call, one after another as in a test suite, on all threads."""
     rng, times = np.random.default_rng(0), {}
     CHECKERS[checker](jnp.sin, (jnp.ones(9),), 1)  # Neither is charged for starting XLA.
@@ -81,22 +83,23 @@ def cpu_seconds(checker, names):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(FUNCTIONS), help="by default, all")
     parser.add_argument("--job", choices=CHECKERS, help=argparse.SUPPRESS)
-    flags = parser.parse_args()
-    if flags.job:  # A new process, so that neither checker finds the other's compiled code.
-        print(json.dumps(cpu_seconds(flags.job, flags.names)))
+    if job := parser.parse_args().job:  # A new process, with none of the other's compiled code.
+        print(json.dumps(cpu_seconds(job)))
         return
-    ours, theirs = (
-        in_new_process("benchmarks.drop_in", "--job", x, *flags.names) for x in CHECKERS
+    times = [in_new_process("benchmarks.drop_in", "--job", checker) for checker in CHECKERS]
+    print(
+        f"{machine()}\n\n| Calls | jaxcheck | JAX | Ratio | Median ratio |\n|---|---|---|---|---|"
     )
-    ratios = {name: ours[name] / theirs[name] for name in ours}
-    print(f"{machine()}\n\n| Call | jaxcheck | JAX | jaxcheck / JAX |\n|---|---|---|---|")
-    for name, ratio in ratios.items():
-        print(f"| {name} | {ours[name]:.2f} s | {theirs[name]:.2f} s | {ratio:.1f} |")
-    totals = sum(ours.values()), sum(theirs.values())
-    print(f"| All {len(ours)} | {totals[0]:.1f} s | {totals[1]:.1f} s | {np.divide(*totals):.2f} |")
-    print(f"| The median call | | | {statistics.median(ratios.values()):.2f} |")
+    groups = {
+        "single operations": OPERATIONS,
+        "composite functions": COMPOSITES,
+        "in all": FUNCTIONS,
+    }
+    for words, names in groups.items():
+        ours, theirs = (np.array([side[name] for name in names]) for side in times)
+        ratios = f"{ours.sum() / theirs.sum():.2f} | {np.median(ours / theirs):.2f}"
+        print(f"| {len(names)} {words} | {ours.sum():.1f} s | {theirs.sum():.1f} s | {ratios} |")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 MLP_WIDTHS = (64, 128, 128, 128, 10)
 
@@ -86,3 +87,41 @@ def cnn(side=12, batch=4):
         return -jax.nn.log_softmax(logits)[np.arange(batch), labels].mean()
 
     return loss, jax.tree.map(jnp.asarray, params)
+
+
+def relu_net(depth, width, batch):
+    """A residual net in float32, with two leaves in each layer."""
+    rng = np.random.default_rng(0)
+
+    def drawn(scale, *shape):
+        return jnp.asarray(scale * rng.standard_normal(shape), "float32")
+
+    inputs = drawn(1, batch, width)
+
+    def loss(params):
+        x = inputs
+        for w, b in params:
+            x += jax.nn.relu(x @ w + b) / depth
+        return jnp.mean(x**2)
+
+    return loss, [(drawn(width**-0.5, width, width), drawn(0.1, width)) for _ in range(depth)]
+
+
+def flax_transformer(layers=4, width=64, heads=4, tokens=16, batch=4, vocabulary=64):
+    from flax import linen
+
+    ids = np.random.default_rng(0).integers(vocabulary, size=(batch, tokens + 1))
+    inputs, targets = ids[:, :-1], ids[:, 1:]
+
+    class Transformer(linen.Module):
+        @linen.compact
+        def __call__(self):
+            x, mask = linen.Embed(vocabulary, width)(inputs), linen.make_causal_mask(inputs)
+            for _ in range(layers):
+                x += linen.SelfAttention(heads)(linen.LayerNorm()(x), mask=mask)
+                hidden = linen.Dense(4 * width)(linen.LayerNorm()(x))
+                x += linen.Dense(width)(linen.gelu(hidden))
+            logits = linen.Dense(vocabulary)(x)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
+
+    return Transformer().apply, Transformer().init(jax.random.key(0))

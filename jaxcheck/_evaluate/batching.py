@@ -64,6 +64,7 @@ class Batches:
         needs_lanes: Whether the function reads lane 0, which only `vmap` provides.
         is_sharded: Whether the leaves lie across the devices already, and must stay so.
         points: How many points are expected to share the cost of compiling.
+        forced_seconds: The run time to compile for, if not the expected one.
     """
 
     def __init__(
@@ -77,11 +78,12 @@ class Batches:
         needs_lanes: bool,
         is_sharded: bool,
         points: int,
+        forced_seconds: float | None,
     ) -> None:
         self.function, self.leaves = function, leaves
         self.sequential, self.needs_lanes = sequential, needs_lanes
         self.spread = devices.Spread() if is_sharded else devices.current().spread
-        self._is_sharded = is_sharded
+        self._is_sharded, self._forced_seconds = is_sharded, forced_seconds
         self.notes = [IN_TURN] if sequential else []
         self._cost_of, self._max_memory, self._points = cost_of, max_memory, points
         self._kernels: dict[int | None, Kernel] = {}
@@ -117,7 +119,8 @@ class Batches:
         """The kernel of one leaf, or for None the one that serves all."""
         if leaf not in self._kernels:
             work = self._points * self.seconds * sum(evaluations)
-            common = self.function, self.leaves, self.spread, self.sequential, work
+            seconds = self._forced_seconds or work
+            common = self.function, self.leaves, self.spread, self.sequential, seconds
             kernel: Kernel
             if leaf is not None:
                 cost = self._cost_of(1 << leaf)
@@ -129,12 +132,10 @@ class Batches:
             elif self.is_large or self._is_sharded:
                 kernel = Single(*common, needs_lanes=self.needs_lanes)
             else:
-                is_few, has_many = (
-                    max(evaluations) <= FEW_EVALUATIONS,
-                    len(self.leaves) > MOST_JOINED_LEAVES,
-                )
+                is_few = max(evaluations) <= FEW_EVALUATIONS
                 fewest = FEWEST_LANES_FOR_DIRECTIONS if is_few else FEWEST_LANES
-                fewest = FEWEST_LANES_FOR_MANY_LEAVES if has_many else fewest
+                if has_many := len(self.leaves) > MOST_JOINED_LEAVES:
+                    fewest = FEWEST_LANES_FOR_MANY_LEAVES
                 is_brief = work < STACKED_SECONDS and not self.spread.devices
                 kind = Stacked if is_brief or has_many else Joined
                 kernel = kind(*common, self._lanes(self.seconds, self.bytes, fewest))

@@ -1,6 +1,7 @@
 """The compiled replays of one trace, for one point at a time. Each is made on first use."""
 
 import functools
+import math
 from collections.abc import Hashable, MutableMapping
 from typing import Any, NamedTuple
 
@@ -28,6 +29,12 @@ SHORT_EQUATIONS = 20
 GRADIENT_EVALUATIONS = 10
 # Each output element is stored, compared and weighed.
 SECONDS_PER_OUTPUT = 5e-9
+
+
+class WideKey(NamedTuple):
+    """Names the wide gradient of one variant among the compiled functions."""
+
+    variant: Variant
 
 
 class Family(NamedTuple):
@@ -80,10 +87,11 @@ class Compiled:
                 needs_lanes=bool(variant.frozen) and variant.branches == Branches.LIVE,
                 is_sharded=is_sharded,
                 points=self._points,
+                forced_seconds=self._forced_seconds(variant),
             )
             if self._family:
                 constants = map(contents, structure.constants(function))
-                shared = key, fingerprint(function), *constants
+                shared = key, self._forced_seconds(variant), fingerprint(function), *constants
                 self._batches[key] = self._family.batches.setdefault(shared, self._batches[key])
         return self._batches[key]
 
@@ -91,9 +99,7 @@ class Compiled:
         if (key := ("native", layout)) not in self._functions:
             native = _laid_out(self.replays.native, layout)
             if not self._is_stepwise(layout):
-                is_exact = not self._family or self._family.is_foremost
-                options = {} if is_exact else options_for(self._gradient_seconds)
-                native = jax.jit(native, compiler_options=options)
+                native = jax.jit(native, compiler_options=options_for(self._native_seconds))
             self._functions[key] = guarded(native)
         return self._functions[key]
 
@@ -112,23 +118,30 @@ class Compiled:
         return guarded(jax.jit(lambda *inputs: Replay().run(function, inputs)))
 
     def wide(self, key: Hashable, replay: Replayed, layout: Layout) -> Replayed:
-        if (key, layout) not in self._functions:
-            self._functions[key, layout] = (
-                guarded(self._stepwise(key, replay))
-                if self._is_stepwise(layout)
-                else compile_guarded(_laid_out(replay, layout), self._gradient_seconds)
-            )
-        return self._functions[key, layout]
+        if (key, layout) in self._functions:
+            return self._functions[key, layout]
+        variant = key.variant if isinstance(key, WideKey) else None
+        if self._is_stepwise(layout):
+            function = guarded(self._stepwise(replay, is_traced=variant == Variant()))
+        else:
+            seconds = self._forced_seconds(variant) if variant else None
+            function = compile_guarded(_laid_out(replay, layout), seconds or self._gradient_seconds)
+        return self._functions.setdefault((key, layout), function)
 
-    def _stepwise(self, key: Hashable, replay: Replayed) -> Replayed:
-        steps: list[Stepwise] = []
+    def _forced_seconds(self, variant: Variant) -> float | None:
+        """Optimised code rounds otherwise. To take the native run's branches, compile as it was."""
+        return self._native_seconds if variant.branches == Branches.NATIVE else None
+
+    def _stepwise(self, replay: Replayed, *, is_traced: bool) -> Replayed:
+        if is_traced:
+            pullback, steps = self.replays.pullback, Stepwise(self.replays.pullback)
+            return lambda *inputs: steps(*placed(pullback, list(map(widened, inputs))))
+        traced: list[Stepwise] = []
 
         def run(*inputs: Value) -> list[Value]:
-            if key == ("wide", Variant()):  # This one has been traced already.
-                steps[:] = steps or [Stepwise(self.replays.pullback)]
-                return steps[0](*placed(self.replays.pullback, list(map(widened, inputs))))
-            steps[:] = steps or [Stepwise(jax.make_jaxpr(replay)(*inputs))]
-            return steps[0](*inputs)
+            if not traced:
+                traced.append(Stepwise(jax.make_jaxpr(replay)(*inputs)))
+            return traced[0](*inputs)
 
         return run
 
@@ -150,6 +163,11 @@ class Compiled:
     @functools.cached_property
     def _has_matmuls(self) -> bool:
         return structure.holds(self.trace.pullback, "dot_general")
+
+    @property
+    def _native_seconds(self) -> float:
+        is_foremost = not self._family or self._family.is_foremost
+        return math.inf if is_foremost else self._gradient_seconds
 
     @property
     def _gradient_seconds(self) -> float:

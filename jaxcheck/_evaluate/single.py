@@ -17,6 +17,9 @@ from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.widen import run_widened
 from jaxcheck._numerics.arrays import Floats
 
+# Gives all the leaves, after one move for each device.
+Mover = Callable[[Chunk], list[Value]]
+
 
 @dataclasses.dataclass(eq=False)
 class Single(Kernel):
@@ -35,39 +38,48 @@ class Single(Kernel):
         self._move = _overwriting(self.spread.each(move))
 
     def along(self, inputs: Inputs, leaf: int, direction: Any) -> Runner:
-        origins, bases = inputs.repeated, inputs.outputs
-        if not bases:
+        if not (bases := inputs.outputs):
             zeros = [self.spread.repeated(np.zeros_like(weights)) for weights in inputs.cotangent]
-            bases += self._evaluated(inputs, origins, zeros)[2]
-        flats = list(origins)
-        if not isinstance(direction, Joint):
-            shape = shape_of(self.leaves[leaf])
-            speeds = self.spread.common(
-                np.ones(()) if direction is None else direction.reshape(shape)
-            )
-        for n in direction.parts if isinstance(direction, Joint) else [leaf]:
-            if inputs.values.is_resident(n) or not isinstance(direction, Joint):
-                flats[n] = jnp.copy(origins[n])
+            bases += self._evaluated(inputs, inputs.repeated, zeros)[2]
+        if isinstance(direction, Joint):
+            move = self._jointly(inputs, direction)
+        else:
+            move = self._alone(inputs, leaf, direction)
 
         def run(moves: Chunk) -> Results:
-            if isinstance(direction, Joint):
-                for n, part in direction.parts.items():
-                    flats[n] = self._move_whole(inputs, n, flats[n], moves[2], *part)
-            else:
-                part = origins[leaf], self.spread.split(moves)
-                flats[leaf] = self._move(flats[leaf], speeds, part)
-            change, size, _ = self._evaluated(inputs, flats, bases)
+            change, size, _ = self._evaluated(inputs, move(moves), bases)
             return change, size, [y if self.spread.devices else y[None] for y in bases]
 
         return run
 
-    def _move_whole(
-        self, inputs: Inputs, leaf: int, last: Value, steps: Floats, weight: float, key: Any
-    ) -> Value:
-        if inputs.values.is_resident(leaf):
-            return _move_resident(last, inputs.repeated[leaf], key, weight * steps[0])
-        flats = inputs.values[leaf] + np.outer(steps, host_speeds(self.leaves[leaf], weight, key))
-        return self.spread.split(flats.reshape(last.shape))
+    def _alone(self, inputs: Inputs, leaf: int, direction: Floats | None) -> Mover:
+        shape, flats = shape_of(self.leaves[leaf]), [*inputs.repeated]
+        origin = flats[leaf]
+        speeds = self.spread.common(np.ones(()) if direction is None else direction.reshape(shape))
+        flats[leaf] = jnp.copy(origin)
+
+        def move(moves: Chunk) -> list[Value]:
+            flats[leaf] = self._move(flats[leaf], speeds, (origin, self.spread.split(moves)))
+            return flats
+
+        return move
+
+    def _jointly(self, inputs: Inputs, joint: Joint) -> Mover:
+        values, origins, flats = inputs.values, inputs.repeated, [*inputs.repeated]
+        for n in filter(values.is_resident, joint.parts):
+            flats[n] = jnp.copy(origins[n])
+
+        def move(moves: Chunk) -> list[Value]:
+            steps = moves[2]
+            for n, (weight, key) in joint.parts.items():
+                if values.is_resident(n):
+                    flats[n] = _move_resident(flats[n], origins[n], key, weight * steps[0])
+                else:
+                    rows = values[n] + np.outer(steps, host_speeds(self.leaves[n], weight, key))
+                    flats[n] = self.spread.split(rows.reshape(origins[n].shape))
+            return flats
+
+        return move
 
     def _evaluated(self, inputs: Inputs, flats: list[Value], bases: list[Value]) -> Results:
         origins = inputs.repeated if self.needs_lanes else []

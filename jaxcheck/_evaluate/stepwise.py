@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -34,15 +35,13 @@ class Stepwise:
             zip([*body.constvars, *body.invars], [*self._constants, *inputs], strict=True)
         )
 
-        def read(atoms: Sequence[Value]) -> list[Value]:
-            return [
-                np.asarray(x.val, x.aval.dtype) if structure.is_literal(x) else values[x]
-                for x in atoms
-            ]
+        def read(atom: Any) -> Value:
+            is_literal = structure.is_literal(atom)
+            return np.asarray(atom.val, atom.aval.dtype) if is_literal else values[atom]
 
         for eqn, step in zip(body.eqns, self._steps, strict=True):
-            values.update(zip(eqn.outvars, step(read(eqn.invars)), strict=True))
-        return read(body.outvars)
+            values.update(zip(eqn.outvars, step(list(map(read, eqn.invars))), strict=True))
+        return list(map(read, body.outvars))
 
 
 def _compiled(eqn: Equation) -> Step:

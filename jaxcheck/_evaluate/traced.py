@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxcheck._evaluate import devices
 from jaxcheck._evaluate.batching import BatchedProbe
-from jaxcheck._evaluate.compiled import Compiled, Layout
+from jaxcheck._evaluate.compiled import Compiled, Layout, WideKey
 from jaxcheck._evaluate.compiling import ReplayError, guarded
 from jaxcheck._evaluate.program import Branches, Probe, Program, Pullback, Variant, as_wide, first
 from jaxcheck._evaluate.replays import Replayed
@@ -84,7 +84,7 @@ class TracedProgram(Program):
         replays = self.compiled.replays
         if replays.is_wide_native and variant == Variant():
             return self._natively_wide(points, cotangent)
-        key = "wide", variant.compiled
+        key = WideKey(variant.compiled)
         return self._widely(key, replays.wide(variant), points, cotangent, variant.controls)
 
     def rule_free(

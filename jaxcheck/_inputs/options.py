@@ -54,8 +54,8 @@ class Options:
         has_aux: Whether `f` returns `(output, aux)`, as in `jax.grad`.
         cotangent: Weights for the outputs: `"random"`, `"ones"`, or a pytree like the output.
         grad: Your own gradient, `grad(*args)`, checked in place of autodiff.
-        method: `"coordinates"` checks every element, `"directions"` a few random directions in
-            each leaf, and `"auto"` chooses for each leaf by estimated cost.
+        method: `"coordinates"` checks every element, `"directions"` a few random directions
+            through the leaves, and `"auto"` chooses for each leaf by estimated cost.
         modes: `"rev"`, `"fwd"` or both.
         order: The highest derivative to check.
         points: How many points to check in all: the given one, and others drawn near it. For

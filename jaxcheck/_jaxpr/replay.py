@@ -72,7 +72,7 @@ class Replay:
 class DeepReplay(Replay):
     """Goes inside calls and control flow, so that `primitive` sees every operation.
 
-    Custom derivative rules are dropped on the way: do not differentiate the result.
+    Custom derivative rules are dropped on the way: the result's derivative is not the user's.
     """
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:

@@ -117,3 +117,11 @@ def test_an_overflow_in_the_native_run_is_not_taken_for_a_branch():
     assert (
         jaxcheck.check(lambda x: x / jnp.sqrt(jnp.maximum(x @ x, 1e-6)), x).verdict == "imprecise"
     )
+
+
+@pytest.mark.parametrize("inner", [jnp.tanh, lambda x: (x * x[::-1]).sum(1)], ids=["tanh", "sum"])
+def test_branches_that_the_compilers_own_rounding_decides_are_followed(inner):
+    x = randn(12, 8)
+    rounded = np.asarray(jax.jit(inner)(x))
+    report = jaxcheck.check(lambda x: jax.nn.relu(inner(x) - rounded) + inner(x), x)
+    assert report.leaves[0].native_error < 1e-6

@@ -10,7 +10,7 @@ from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches, flattened
 from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, PerPoint, peak, reach, relative_errors
-from jaxcheck._numerics.budget import FORMULA_RTOL, limits
+from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, limits
 from jaxcheck._numerics.decide import (
     UNCERTAINTY_NARROW,
     UNCERTAINTY_WIDE,
@@ -228,7 +228,11 @@ def takes_other_branches(problem: Problem, leaf: int) -> Flags:
     if not (path.can_hold and path.has_rule and is_narrow) or path.solver:
         return np.zeros(len(problem), bool)
     own = gaps.of_branches(problem, problem.variant.frozen)
-    is_alike = own.gaps[leaf].peak <= noise.UNRESOLVED * gradient_size(problem, leaf).peak
+    # A gradient that vanishes is left with the rounding of the function's other slopes.
+    rounding = DOUBLE_EPSILON * variation(problem, path.outputs) / problem.scales[leaf]
+    is_alike = (
+        own.gaps[leaf].peak <= noise.UNRESOLVED * gradient_size(problem, leaf).peak + rounding
+    )
     pairs = ((own.outputs[n], problem.wide.outputs[n]) for n in path.outputs)
     return np.asarray(~(is_alike & _are_equal(pairs)))
 

@@ -5,18 +5,23 @@ one can be wrong too, as at the zero of a safe norm. It says where to look, and 
 """
 
 import dataclasses
+from collections.abc import Callable, Iterator
 
+import jax
 import numpy as np
 
 from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches, Variant
 from jaxcheck._evaluate.reductions import Size
 from jaxcheck._inputs.coordinates import Coordinates
-from jaxcheck._jaxpr.structure import FLOAT64, epsilon
+from jaxcheck._jaxpr.structure import FLOAT64, Value, epsilon
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, RANDOM_WALK
 from jaxcheck._verify import differences, directions, model_error, noise, plan
 from jaxcheck._verify.problem import Problem, remembered, size
+
+# What to keep of one leaf of a gradient, so that the rest can be let go.
+Keep = Callable[[Coordinates, int], Value]
 
 # An element is a sum of terms, each of which may be off by the tolerance.
 RTOL = RANDOM_WALK * FORMULA_RTOL
@@ -61,26 +66,30 @@ class Lead:
 @remembered
 def leads(problem: Problem) -> dict[int, Lead]:
     """A lead for each leaf in which the two gradients differ."""
-    found = _compared(problem, leaves := _worth_pointing_at(problem))
-    in_rules = frozenset().union(*(path.constants for path in problem.program.paths))
-    # Only a constant in a function with a rule is in the rule-free gradient as well.
-    for keys in (in_rules, set(problem.program.constants) - in_rules) if found else ():
-        for variant in model_error.moving(problem, keys):
-            run = problem.program.wide(problem.points, problem.cotangent, variant.of_gradient)
-            changes = {n: _read(problem, run.gradients, n, x.indices) for n, x in found.items()}
-            del run  # Before the next is taken.
-            other = _rule_free(problem, variant, leaves) if keys is in_rules else None
-            for n, lead in found.items():
-                change = changes[n] - lead.claimed
-                change -= _read(problem, other, n, lead.indices) - lead.expected if other else 0
-                lead.model_error[...] += noise.NOISE_MARGIN * finite(np.abs(change))
-            del other
+    leaves = _worth_pointing_at(problem)
+    if not leaves or (other := _rule_free(problem, problem.variant, leaves)) is None:
+        return {}
+    found = {n: lead for n in leaves if (lead := _lead(problem, n, other, other))}
+    if found and _has_coarse_constants(problem):
+        # Those part the two in every element, so a small fault stands out only beyond their effect.
+        nearest = _nearest(problem, leaves, list(found), other)
+        found |= {n: lead for n in found if (lead := _lead(problem, n, other, nearest))}
+        del nearest
+    del other  # A large model has no room to spare.
+
+    def read(gradients: Coordinates, leaf: int) -> Floats:
+        return _read(problem, gradients, leaf, found[leaf].indices)
+
+    for leaf, ours, theirs in _disturbed(problem, leaves, list(found), read, read):
+        lead = found[leaf]
+        change = ours - lead.claimed - (0 if theirs is None else theirs - lead.expected)
+        lead.model_error[...] += noise.NOISE_MARGIN * finite(np.abs(change))
     return found
 
 
 def _worth_pointing_at(problem: Problem) -> list[int]:
     program, methods = problem.program, plan.methods_of(problem)
-    is_coarse = any(epsilon(dtype) > FORMULA_RTOL for dtype, _ in program.constants)
+    is_coarse = _has_coarse_constants(problem)
     return [
         n
         for n, path in enumerate(program.paths)
@@ -90,29 +99,76 @@ def _worth_pointing_at(problem: Problem) -> list[int]:
     ]
 
 
+def _has_coarse_constants(problem: Problem) -> bool:
+    return any(epsilon(dtype) > FORMULA_RTOL for dtype, _ in problem.program.constants)
+
+
 def _rule_free(problem: Problem, variant: Variant, leaves: list[int]) -> Coordinates | None:
     run = problem.program.rule_free(problem.points, problem.cotangent, variant, leaves)
     return run.gradients if run else None
 
 
-def _compared(problem: Problem, leaves: list[int]) -> dict[int, Lead]:
-    wide, found = problem.wide.gradients, {}
-    if not leaves or (other := _rule_free(problem, problem.variant, leaves)) is None:
-        return {}
-    for n in leaves:
-        whole, count = reductions.size(other, n), problem.program.leaves[n].coordinates
-        usual = np.where(whole.is_finite, whole.norm, whole.peak) / np.sqrt(count)
-        swallowed = DOUBLE_EPSILON * size(problem, problem.program.paths[n].outputs)
-        floor = usual + swallowed / (differences.REACH * problem.scales[n] * RTOL)
-        if not (reductions.size(other, n, wide).peak > RTOL * floor).any():
-            continue
-        number, indices = reductions.outliers(other, wide, n, floor, RTOL)
-        if number.any():
-            claimed, expected = (_read(problem, x, n, indices) for x in (wide, other))
-            found[n] = Lead(number, indices, claimed, expected, whole, np.zeros_like(claimed))
-    return found
+def _lead(problem: Problem, leaf: int, rule_free: Coordinates, nearest: Coordinates) -> Lead | None:
+    """The elements in which the wide gradient differs from the `nearest` that would be right."""
+    wide, whole = problem.wide.gradients, reductions.size(rule_free, leaf)
+    usual = np.where(whole.is_finite, whole.norm, whole.peak)
+    usual = usual / np.sqrt(problem.program.leaves[leaf].coordinates)
+    swallowed = DOUBLE_EPSILON * size(problem, problem.program.paths[leaf].outputs)
+    floor = usual + swallowed / (differences.REACH * problem.scales[leaf] * RTOL)
+    if not (reductions.size(nearest, leaf, wide).peak > RTOL * floor).any():
+        return None
+    number, indices = reductions.outliers(nearest, wide, leaf, floor, RTOL)
+    if not number.any():
+        return None
+    claimed, expected = (_read(problem, x, leaf, indices) for x in (wide, rule_free))
+    return Lead(number, indices, claimed, expected, whole, np.zeros_like(claimed))
 
 
 def _read(problem: Problem, gradients: Coordinates, leaf: int, indices: Indices) -> Floats:
     along = reductions.projected(gradients, leaf, directions.joint_keys(problem, leaf))
     return np.hstack([reductions.picked(gradients, leaf, indices), along])
+
+
+def _disturbed(
+    problem: Problem, leaves: list[int], among: list[int], of_wide: Keep, of_rule_free: Keep
+) -> Iterator[tuple[int, Value, Value]]:
+    """For each move of the constants, and each leaf `among`, what is kept of the two gradients.
+
+    Only a constant in a function with a rule can move the rule-free one, which is otherwise None.
+    """
+
+    def kept(gradients: Coordinates | None, keep: Keep) -> list[Value]:
+        return [keep(gradients, n) if gradients else None for n in among]
+
+    program, at = problem.program, (problem.points, problem.cotangent)
+    in_rules = frozenset().union(*(path.constants for path in program.paths))
+    for keys in (in_rules, set(program.constants) - in_rules) if among else ():
+        for variant in model_error.moving(problem, keys):
+            yield from zip(
+                among,
+                kept(program.wide(*at, variant.of_gradient).gradients, of_wide),
+                kept(
+                    _rule_free(problem, variant, leaves) if keys is in_rules else None, of_rule_free
+                ),
+                strict=True,
+            )
+
+
+def _nearest(
+    problem: Problem, leaves: list[int], among: list[int], rule_free: Coordinates
+) -> Coordinates:
+    """The rule-free gradient, moved towards the wide one as far as constants can move it."""
+    wide, totals = problem.wide.gradients, dict.fromkeys(among, np.float32(0))
+
+    def change_from(base: Coordinates) -> Keep:
+        return lambda moved, n: (moved.stored[n] - base.stored[n]).astype(np.float32)
+
+    changes = _disturbed(problem, leaves, among, change_from(wide), change_from(rule_free))
+    with jax.enable_x64(True):
+        for n, ours, theirs in changes:
+            totals[n] += noise.NOISE_MARGIN * abs(ours if theirs is None else ours - theirs)
+        nearest = list(rule_free.stored)
+        for n in among:
+            total = totals.pop(n)
+            nearest[n] = wide.stored[n].clip(nearest[n] - total, nearest[n] + total)
+    return Coordinates(nearest)

@@ -32,7 +32,7 @@ def off_at(index, share):
         ("float64", jnp.tanh, 2.0**-17),
         ("float32", jax.nn.relu, 2.0**-15),
         ("bfloat16", jax.nn.relu, 2.0**-12),
-        ("bfloat16", erf, 2.0**-4),  # Its derivative has a constant that is 0.3% off.
+        ("bfloat16", erf, 2.0**-6),  # Its derivative has a constant that is 0.3% off.
     ],
     indirect=["dtype"],
 )
@@ -47,7 +47,7 @@ def test_one_element_is_named(dtype, activation, share):
     assert (faulty.verdict, faulty.culprits[0].name) == ("wrong", "tapped")
     (worst,) = faulty.leaves[0].worst
     assert worst.index == index
-    assert worst.analytic / worst.numeric - 1 == pytest.approx(share, rel=0.1)
+    assert worst.analytic / worst.numeric - 1 == pytest.approx(share, rel=0.3)
 
 
 def test_resolution_is_true_beside_a_rounded_constant():

@@ -63,6 +63,7 @@ class Batches:
         sequential: Whether to do without `vmap`.
         needs_lanes: Whether the function reads lane 0, which only `vmap` provides.
         is_sharded: Whether the leaves lie across the devices already, and must stay so.
+        is_stepwise: Whether the function would take too long to compile whole.
         points: How many points are expected to share the cost of compiling.
         forced_seconds: The run time to compile for, if not the expected one.
     """
@@ -77,13 +78,15 @@ class Batches:
         sequential: bool,
         needs_lanes: bool,
         is_sharded: bool,
+        is_stepwise: bool,
         points: int,
         forced_seconds: float | None,
     ) -> None:
         self.function, self.leaves = function, leaves
         self.sequential, self.needs_lanes = sequential, needs_lanes
         self.spread = devices.Spread() if is_sharded else devices.current().spread
-        self._is_sharded, self._forced_seconds = is_sharded, forced_seconds
+        self._is_sharded, self._is_stepwise = is_sharded, is_stepwise
+        self._forced_seconds = forced_seconds
         self.notes = [IN_TURN] if sequential else []
         self._cost_of, self._max_memory, self._points = cost_of, max_memory, points
         self._kernels: dict[int | None, Kernel] = {}
@@ -136,9 +139,11 @@ class Batches:
                 fewest = FEWEST_LANES_FOR_DIRECTIONS if is_few else FEWEST_LANES
                 if has_many := len(self.leaves) > MOST_JOINED_LEAVES:
                     fewest = FEWEST_LANES_FOR_MANY_LEAVES
-                is_brief = work < STACKED_SECONDS and not self.spread.devices
-                kind = Stacked if is_brief or has_many else Joined
-                kernel = kind(*common, self._lanes(self.seconds, self.bytes, fewest))
+                lanes = self._lanes(self.seconds, self.bytes, fewest)
+                if has_many or (work < STACKED_SECONDS and not self.spread.devices):
+                    kernel = Stacked(*common, lanes, is_stepwise=self._is_stepwise)
+                else:
+                    kernel = Joined(*common, lanes)
             self._kernels[leaf] = kernel
         return self._kernels[leaf]
 

@@ -11,7 +11,7 @@ from jaxcheck._evaluate.batching import Batches
 from jaxcheck._evaluate.compiling import compile_guarded, guarded, options_for
 from jaxcheck._evaluate.program import Branches, Variant
 from jaxcheck._evaluate.replays import Replayed, Replays
-from jaxcheck._evaluate.stepwise import Stepwise
+from jaxcheck._evaluate.stepwise import Stepwise, stepwise
 from jaxcheck._evaluate.tracing import Trace
 from jaxcheck._inputs.options import Options
 from jaxcheck._jaxpr import analysis, compat, structure
@@ -86,6 +86,7 @@ class Compiled:
                 sequential=variant.sequential,
                 needs_lanes=bool(variant.frozen) and variant.branches == Branches.LIVE,
                 is_sharded=is_sharded,
+                is_stepwise=variant.branches != Branches.LIVE and self._is_repetitive,
                 points=self._points,
                 forced_seconds=self._forced_seconds(variant),
             )
@@ -122,7 +123,9 @@ class Compiled:
             return self._functions[key, layout]
         variant = key.variant if isinstance(key, WideKey) else None
         if self._is_stepwise(layout):
-            function = guarded(self._stepwise(replay, is_traced=variant == Variant()))
+            function = guarded(
+                self._stepwise_pullback() if variant == Variant() else stepwise(replay)
+            )
         else:
             seconds = self._forced_seconds(variant) if variant else None
             function = compile_guarded(_laid_out(replay, layout), seconds or self._gradient_seconds)
@@ -132,18 +135,10 @@ class Compiled:
         """Optimised code rounds otherwise. To take the native run's branches, compile as it was."""
         return self._native_seconds if variant.branches == Branches.NATIVE else None
 
-    def _stepwise(self, replay: Replayed, *, is_traced: bool) -> Replayed:
-        if is_traced:
-            pullback, steps = self.replays.pullback, Stepwise(self.replays.pullback)
-            return lambda *inputs: steps(*placed(pullback, list(map(widened, inputs))))
-        traced: list[Stepwise] = []
-
-        def run(*inputs: Value) -> list[Value]:
-            if not traced:
-                traced.append(Stepwise(jax.make_jaxpr(replay)(*inputs)))
-            return traced[0](*inputs)
-
-        return run
+    def _stepwise_pullback(self) -> Replayed:
+        """The one that has been traced already."""
+        pullback, steps = self.replays.pullback, Stepwise(self.replays.pullback)
+        return lambda *inputs: steps(*placed(pullback, list(map(widened, inputs))))
 
     def _is_stepwise(self, layout: Layout) -> bool:
         # Run by itself, a jitted part could donate a resident array, which is the user's own.

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcheck._evaluate.compiling import compile_guarded
+from jaxcheck._evaluate.compiling import compile_guarded, guarded
 from jaxcheck._evaluate.devices import Spread
 from jaxcheck._evaluate.moves import (
     host_speeds,
@@ -28,6 +28,7 @@ from jaxcheck._evaluate.moves import (
     weigh_on_host,
 )
 from jaxcheck._evaluate.program import Joint, first
+from jaxcheck._evaluate.stepwise import stepwise
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr import incremental
@@ -158,8 +159,17 @@ class Joined(Kernel):
         return *weigh_lanes(cotangent, outputs), [lanes[:1] for lanes in outputs]
 
 
+@dataclasses.dataclass(eq=False)
 class Stacked(Kernel):
     """Compiles nothing but the vmapped function, and moves and weighs on the host."""
+
+    is_stepwise: bool = False
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        if self.is_stepwise and not self.spread.devices:
+            return guarded(stepwise(self._on_device))
+        return compile_guarded(self.spread.each(self._on_device), self.seconds)
 
     def along(self, inputs: Inputs, leaf: int, direction: Any) -> Runner:
         stacks = list(inputs.stacked(self.spread.count * (self.lanes + 1)))
@@ -174,7 +184,7 @@ class Stacked(Kernel):
                 is_moved = is_joint | ((starts <= positions) & (positions < stops))
                 flats = np.where(is_moved, origin + steps * vector, origin)
                 stacks[n] = self.spread.split(flats.reshape(stacks[n].shape))
-            outputs: Any = self._compiled(inputs.constants[0], stacks)
+            outputs = self._compiled(inputs.constants[0], stacks)
             blocks = [to_host(y).reshape(self.spread.count, self.lanes + 1, -1) for y in outputs]
             weights = np.concatenate([np.ravel(c) for c in inputs.cotangent])
             joined = np.concatenate(blocks, -1)

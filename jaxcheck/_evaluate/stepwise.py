@@ -44,6 +44,18 @@ class Stepwise:
         return list(map(read, body.outvars))
 
 
+def stepwise(function: Callable[..., list[Value]]) -> Callable[..., list[Value]]:
+    """The function, traced at its first call. Later calls must have arguments of the same types."""
+    traced: list[Stepwise] = []
+
+    def run(*inputs: Any) -> list[Value]:
+        if not traced:
+            traced.append(Stepwise(jax.make_jaxpr(function)(*inputs)))
+        return traced[0](*jax.tree.leaves(inputs))
+
+    return run
+
+
 def _compiled(eqn: Equation) -> Step:
     def step(inputs: Sequence[Value]) -> list[Value]:
         with eqn.ctx.manager:

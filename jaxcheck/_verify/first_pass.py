@@ -15,7 +15,7 @@ from jaxcheck._evaluate.program import Branches
 from jaxcheck._jaxpr.paths import Solver
 from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._numerics import steps
-from jaxcheck._numerics.arrays import Floats, norm
+from jaxcheck._numerics.arrays import Flags, Floats, norm
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, PROOF, RANDOM_WALK, ErrorBudget
 from jaxcheck._numerics.decide import CLEAR, UNCERTAINTY_WIDE
 from jaxcheck._numerics.draws import SLOWEST
@@ -77,11 +77,16 @@ class _Claim(NamedTuple):
     effect: float
     step: float
 
-    def fits(self, measured: Slopes, share: float = SHARP) -> bool:
-        """Whether the first few slopes are smooth, known to this share, and as claimed."""
+    def fits(self, measured: Slopes, share: float = SHARP) -> Flags:
+        """Which of the first few slopes are smooth, known to this share, and as claimed."""
         gaps = np.abs(self.slopes[: len(measured.value)] - measured.value)
         is_known = (measured.kink == 0) & (measured.error <= share * self.effect)
-        return bool(np.all(is_known & (gaps <= PROOF * measured.error + self.tolerance)))
+        return np.asarray(is_known & (gaps <= PROOF * measured.error + self.tolerance))
+
+    def is_borne_out(self, measured: Slopes) -> bool:
+        """All must agree, and two sharply, since faults may cancel along one by chance."""
+        is_sharp = self.fits(measured).sum() >= plan.FEWEST_DIRECTIONS
+        return bool(is_sharp and self.fits(measured, UNCERTAINTY_WIDE).all())
 
 
 def cleared(problem: Problem, leaf: int) -> Cleared | None:
@@ -153,7 +158,9 @@ def _measured(problem: Problem, group: Group) -> dict[int, Cleared]:
     joint = directions.joint(problem, dict(zip(group, weights, strict=True)))
     if (slopes := _agreeing(problem, joint, claim)) is None:
         return {}
-    is_sharp = vanishes | (slopes.error.max() <= SHARP * shares * effects)
+    is_sharp = vanishes | (
+        np.sort(slopes.error)[plan.FEWEST_DIRECTIONS - 1] <= SHARP * shares * effects
+    )
     return {
         n: _part(problem, n, slopes, claim, weight)
         for n, weight, is_cleared in zip(group, weights, is_sharp, strict=True)
@@ -162,29 +169,30 @@ def _measured(problem: Problem, group: Group) -> dict[int, Cleared]:
 
 
 def _agreeing(problem: Problem, joint: Directions, claim: _Claim) -> Slopes | None:
-    """Slopes along a list of joint directions, if they bear the claim out sharply."""
+    """Slopes along a list of joint directions, if they bear the claim out."""
     paths, part = [problem.program.paths[n] for n in joint.leaves], _window(problem, claim.step)
     has_branches = any(path.has_branches for path in paths)
     first = differences.by_sequence(problem, joint[:1], part=part)
     if first.kink[0] and has_branches:  # The steps may only have spanned one nearby.
         full = differences.by_sequence(problem, joint[:1], full=True)
         first = differences.reconciled(first, full)
-    if claim.fits(first) and claim.fits(slopes := _continued(problem, joint, first)):
-        return slopes
-    # Kinks that the steps cross blur the slope, but the function as it is must still roughly agree.
-    can_hold = has_branches and not any(path.is_opaque for path in paths)
-    can_hold &= problem.variant.branches == Branches.LIVE and math.isfinite(claim.step)
-    if not (can_hold and claim.fits(first, UNCERTAINTY_WIDE)):
+    if not claim.fits(first, UNCERTAINTY_WIDE)[0]:
         return None
-    held, length = (
-        problem.under(branches=Branches.WIDE),
-        min(CLEAR * claim.step, steps.LONGEST_STEP),
-    )
+    if claim.fits(first)[0] or not plan.is_costly(problem.program):
+        slopes = _continued(problem, joint, first, claim)
+        if claim.is_borne_out(slopes):
+            return slopes
+    # The function as it is roughly agrees, but kinks that the steps cross may blur its slope.
+    can_hold = has_branches and not any(path.is_opaque for path in paths)
+    if not (can_hold and problem.variant.branches == Branches.LIVE and math.isfinite(claim.step)):
+        return None
+    held = problem.under(branches=Branches.WIDE)
+    length = min(CLEAR * claim.step, steps.LONGEST_STEP)
     slopes = differences.by_one_step(held, joint, np.full(len(joint), length))
     slopes.kink[...] = 0
-    if not claim.fits(slopes):
-        slopes = _continued(held, joint, differences.by_sequence(held, joint[:1], part=part))
-    return slopes if claim.fits(slopes) else None
+    if not claim.is_borne_out(slopes):
+        slopes = _continued(held, joint, differences.by_sequence(held, joint[:1], part=part), claim)
+    return slopes if claim.is_borne_out(slopes) else None
 
 
 def _window(problem: Problem, step: float) -> slice:
@@ -197,13 +205,17 @@ def _window(problem: Problem, step: float) -> slice:
     return slice(start, start + FEW_STEPS)
 
 
-def _continued(problem: Problem, joint: Directions, first: Slopes) -> Slopes:
+def _continued(problem: Problem, joint: Directions, first: Slopes, claim: _Claim) -> Slopes:
     """The first direction's slope, and those of the others at the step that served it best."""
     slopes = Slopes.of(np.full(len(joint), np.nan))
     slopes[:1] = first
     slopes[1:] = differences.by_one_step(problem, joint[1:], np.repeat(first.step, len(joint) - 1))
     slopes.error[1:] = np.maximum(slopes.error[1:], first.step_error)
     slopes.kink[1:] = 0  # A kink at the point lies across every direction.
+    # One that met a kink or more noise on its way gets a sequence of its own.
+    rows = 1 + np.flatnonzero(~claim.fits(slopes)[1:])
+    if rows.size and not plan.is_costly(problem.program):
+        slopes[rows] = differences.by_sequence(problem, joint[rows])
     return slopes
 
 

@@ -42,12 +42,15 @@ def _of_values(problem: Problem) -> tuple[Floats, list[Floats]]:
     """The noise in the weighted sum of each output, and in its elements."""
     # Just beside the point, which may be on a jump, or take a branch that computes nothing.
     points = nudged(problem, BESIDE, Purpose.NEARBY).points
-    plain, *runs = (problem.program.randomly_rounded(points, [], x).outputs for x in (0, *PHASES))
-    gaps = [[y - z for y, z in zip(run, plain, strict=True)] for run in runs]
-    largest = np.abs([weighted_sums(problem.cotangent, gap) for gap in gaps]).max(axis=0)
+    plain = problem.program.randomly_rounded(points, [], 0).outputs
+    largest, elements = np.zeros((len(plain), len(problem))), [np.zeros(y.shape) for y in plain]
+    for phase in PHASES:
+        run = problem.program.randomly_rounded(points, [], phase).outputs
+        gaps = [y - z for y, z in zip(run, plain, strict=True)]
+        largest = np.maximum(largest, np.abs(weighted_sums(problem.cotangent, gaps)))
+        elements = [np.maximum(x, finite(np.abs(y))) for x, y in zip(elements, gaps, strict=True)]
     # Where one rounding can make the value NaN, rounding has swallowed all that there was.
     is_defined = np.isfinite(weighted_sums(problem.cotangent, plain))
-    elements = [finite(np.abs(each)).max(axis=0) for each in zip(*gaps, strict=True)]
     return np.where(is_defined, unbounded(largest), 0), elements
 
 

@@ -108,3 +108,16 @@ def test_a_kernel_that_rounds_worse_everywhere_is_still_imprecise():
     coarse = tap(lambda g: g.astype("bfloat16"))
     report = jaxcheck.compare(lambda x: wave(coarse(x)), wave, randn(4))
     assert report.verdict == "imprecise" and report.leaves[0].native_error < 0.01
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0.0, "pass"), (1e-6, "wrong")])
+def test_a_gradient_that_vanishes_at_a_minimum_excuses_no_offset(offset, verdict):
+    target = randn(6)
+
+    def distance(x):
+        return 1 - x @ target / (jnp.linalg.norm(x) * jnp.linalg.norm(target))
+
+    def kernel(x):
+        return distance(tap(lambda g: g + offset)(x))
+
+    assert jaxcheck.compare(kernel, distance, target).verdict == verdict

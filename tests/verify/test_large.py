@@ -107,3 +107,12 @@ def test_a_sweep_takes_its_points_in_turn():
     result = jaxcheck.sweep(lambda x, layers: x * loss(layers), randn(2), LAYERS, in_axes=(0, None))
     assert result.verdicts == ("pass", "pass")
     assert "fills the device" in result.notes[0]
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.001, "wrong")])
+def test_a_faint_leaf_takes_one_longer_step_and_no_sequences(evaluations, factor, verdict):
+    def f(x):
+        return 1 + 1e-5 * jnp.sum(scaled(jnp.sin, factor)(x))
+
+    assert jaxcheck.check(f, randn(30), method="coordinates").verdict == verdict
+    assert verdict == "wrong" or sum(evaluations) == 2 * 2 * 30

@@ -1,0 +1,70 @@
+"""How much is compiled, counted in programs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcheck
+from jaxcheck._evaluate import kernels, stepwise
+from jaxcheck._numerics.slopes import Slopes
+from jaxcheck._verify import first_pass
+from tests.helpers import randn, scaled
+
+
+@pytest.fixture
+def programs():
+    names = []
+
+    def listen(event, duration, fun_name="", **_):
+        names.extend([fun_name] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_a_model_takes_three_programs_and_none_when_warm(programs):
+    x, layers = randn(8, 12), [randn(12, 12, seed=n) / 3 for n in range(20)]
+
+    def loss(layers):
+        return jnp.linalg.multi_dot([x, *layers[:2]]).sum() + sum(jnp.sin(w).sum() for w in layers)
+
+    checker = jaxcheck.Checker(loss, layers, method="directions")
+    programs.clear()
+    assert checker(layers) and len(programs) == 3
+    assert checker(layers[::-1]) and len(programs) == 3
+
+
+def test_the_modes_share_their_kernels(programs):
+    jaxcheck.check_grads(jnp.tanh, (randn(3),), 2)
+    assert sum("on_device" in name for name in programs) == 3
+
+
+def test_shared_kernels_hide_no_fault_in_a_higher_order():
+    cube = jax.custom_jvp(lambda x: x**3)
+    steep = jax.custom_jvp(lambda x: 3 * x**2)
+    cube.defjvps(lambda t, y, x: t * steep(x))
+    steep.defjvps(lambda t, y, x: 6.01 * t * x)
+    report = jaxcheck.check(cube, randn(3), order=2, modes=("fwd", "rev"))
+    assert report.verdict == "wrong"
+    assert report.notes[0].count("(order 2)") == 4 and "(order 1)" not in report.notes[0]
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.01, "wrong")])
+def test_many_like_layers_run_stepwise_even_with_held_branches(monkeypatch, factor, verdict):
+    made = []
+    monkeypatch.setattr(kernels, "stepwise", lambda f: made.append(f) or stepwise.stepwise(f))
+    # As if every live step had crossed a kink.
+    monkeypatch.setattr(first_pass, "_continued", lambda *args: Slopes.of(np.zeros(4)))
+    rows, rule = randn(8, 4), scaled(lambda w: w, factor)
+
+    def loss(layers):
+        x = rows
+        for n, w in enumerate(layers):
+            x = x + jax.nn.relu(x @ (rule(w) if n == 69 else w)) / 70
+        return jnp.mean(x**2)
+
+    report = jaxcheck.check(loss, [randn(4, 4, seed=n) for n in range(70)], method="directions")
+    assert [leaf.verdict for leaf in report.leaves] == ["pass"] * 69 + [verdict]
+    assert len(made) == 1 and not report.notes

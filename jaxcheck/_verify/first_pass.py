@@ -45,10 +45,12 @@ class Cleared(NamedTuple):
 
     Attributes:
         resolution: The least fault in one element that is sure to show, over the largest slope.
+        is_held: Whether the slopes were sharp only with the branches held.
     """
 
     comparison: Comparison
     resolution: float
+    is_held: bool = False
 
 
 class _Member(NamedTuple):
@@ -108,9 +110,8 @@ def _first_groups(problem: Problem) -> dict[int, Group]:
     """Leaves with a gradient form one group. Those without need longer steps, and form others."""
     kinds: dict[frozenset[int] | None, list[int]] = {}
     for n, member in _members(problem).items():
-        kinds.setdefault(problem.program.paths[n].outputs if member.vanishes else None, []).append(
-            n
-        )
+        kind = problem.program.paths[n].outputs if member.vanishes else None
+        kinds.setdefault(kind, []).append(n)
     return {n: group for group in map(tuple, kinds.values()) for n in group}
 
 
@@ -156,20 +157,19 @@ def _measured(problem: Problem, group: Group) -> dict[int, Cleared]:
         step=np.inf if vanishes else CLEAR * SAFETY * DOUBLE_EPSILON * whole / (SHARP * effect),
     )
     joint = directions.joint(problem, dict(zip(group, weights, strict=True)))
-    if (slopes := _agreeing(problem, joint, claim)) is None:
+    slopes, is_held = _agreeing(problem, joint, claim)
+    if slopes is None:
         return {}
-    is_sharp = vanishes | (
-        np.sort(slopes.error)[plan.FEWEST_DIRECTIONS - 1] <= SHARP * shares * effects
-    )
+    error = np.sort(slopes.error)[plan.FEWEST_DIRECTIONS - 1]
     return {
-        n: _part(problem, n, slopes, claim, weight)
-        for n, weight, is_cleared in zip(group, weights, is_sharp, strict=True)
-        if is_cleared
+        n: _part(problem, n, slopes, claim, weight)._replace(is_held=is_held)
+        for n, weight, part in zip(group, weights, shares * effects, strict=True)
+        if vanishes or error <= SHARP * part
     }
 
 
-def _agreeing(problem: Problem, joint: Directions, claim: _Claim) -> Slopes | None:
-    """Slopes along a list of joint directions, if they bear the claim out."""
+def _agreeing(problem: Problem, joint: Directions, claim: _Claim) -> tuple[Slopes | None, bool]:
+    """Slopes along joint directions if they bear the claim out, and whether branches were held."""
     paths, part = [problem.program.paths[n] for n in joint.leaves], _window(problem, claim.step)
     has_branches = any(path.has_branches for path in paths)
     first = differences.by_sequence(problem, joint[:1], part=part)
@@ -177,22 +177,22 @@ def _agreeing(problem: Problem, joint: Directions, claim: _Claim) -> Slopes | No
         full = differences.by_sequence(problem, joint[:1], full=True)
         first = differences.reconciled(first, full)
     if not claim.fits(first, UNCERTAINTY_WIDE)[0]:
-        return None
+        return None, False
     if claim.fits(first)[0] or not plan.is_costly(problem.program):
         slopes = _continued(problem, joint, first, claim)
         if claim.is_borne_out(slopes):
-            return slopes
+            return slopes, False
     # The function as it is roughly agrees, but kinks that the steps cross may blur its slope.
     can_hold = has_branches and not any(path.is_opaque for path in paths)
     if not (can_hold and problem.variant.branches == Branches.LIVE and math.isfinite(claim.step)):
-        return None
+        return None, False
     held = problem.under(branches=Branches.WIDE)
     length = min(CLEAR * claim.step, steps.LONGEST_STEP)
     slopes = differences.by_one_step(held, joint, np.full(len(joint), length))
     slopes.kink[...] = 0
     if not claim.is_borne_out(slopes):
         slopes = _continued(held, joint, differences.by_sequence(held, joint[:1], part=part), claim)
-    return slopes if claim.is_borne_out(slopes) else None
+    return slopes if claim.is_borne_out(slopes) else None, True
 
 
 def _window(problem: Problem, step: float) -> slice:

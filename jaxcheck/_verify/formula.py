@@ -73,7 +73,7 @@ def _here(problem: Problem, leaf: int, excuses_kinks: bool = True) -> Finding:
     finding = _alone(problem, leaf, excuses_kinks)
     is_named = finding.elements is not None and finding.elements.wrong.any(-1).all()
     if (lead := pointer.leads(problem).get(leaf)) and not is_named:
-        return suspects.judged(problem, finding, lead, is_borne_out=False)
+        return suspects.judged(problem, finding, lead)
     return finding
 
 
@@ -84,7 +84,7 @@ def _in_first_pass(problem: Problem, leaf: int) -> Finding | None:
     finding = _decided(problem, cleared.comparison, excuses_kinks=False)
     finding = dataclasses.replace(finding, resolution=cleared.resolution)
     if lead := pointer.leads(problem).get(leaf):
-        finding = suspects.judged(problem, finding, lead, is_borne_out=True)
+        finding = suspects.judged(problem, finding, lead, cleared)
     return finding if finding.verdict in (Verdict.PASS, Verdict.WRONG) else None
 
 

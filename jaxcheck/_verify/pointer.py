@@ -15,10 +15,11 @@ from jaxcheck._evaluate.program import Branches, Variant
 from jaxcheck._evaluate.reductions import Size
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._jaxpr.structure import FLOAT64, Value, epsilon
-from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite, unbounded
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, RANDOM_WALK
+from jaxcheck._numerics.draws import Purpose
 from jaxcheck._verify import differences, directions, model_error, noise, plan
-from jaxcheck._verify.problem import Problem, remembered, size
+from jaxcheck._verify.problem import Problem, nudged, remembered, size
 
 # What to keep of one leaf of a gradient, so that the rest can be let go.
 Keep = Callable[[Coordinates, int], Value]
@@ -87,6 +88,19 @@ def leads(problem: Problem) -> dict[int, Lead]:
     return found
 
 
+@remembered
+def jumps(problem: Problem) -> dict[int, Floats]:
+    """How far the rule-free gradient moves at each lead's elements, when all ties are broken."""
+    beside = nudged(problem, noise.UNRESOLVED, Purpose.NUDGE)
+    moved = _rule_free(beside, problem.variant, _worth_pointing_at(problem))
+    return {
+        n: unbounded(np.abs(reductions.picked(moved, n, x.indices) - x.expected[:, x.elements]))
+        if moved
+        else np.full(x.indices.shape, np.inf)
+        for n, x in leads(problem).items()
+    }
+
+
 def _worth_pointing_at(problem: Problem) -> list[int]:
     program, methods = problem.program, plan.methods_of(problem)
     is_coarse = _has_coarse_constants(problem)
@@ -144,14 +158,11 @@ def _disturbed(
     in_rules = frozenset().union(*(path.constants for path in program.paths))
     for keys in (in_rules, set(program.constants) - in_rules) if among else ():
         for variant in model_error.moving(problem, keys):
-            yield from zip(
-                among,
-                kept(program.wide(*at, variant.of_gradient).gradients, of_wide),
-                kept(
-                    _rule_free(problem, variant, leaves) if keys is in_rules else None, of_rule_free
-                ),
-                strict=True,
-            )
+            ours = kept(program.wide(*at, variant.of_gradient).gradients, of_wide)
+            moved = _rule_free(problem, variant, leaves) if keys is in_rules else None
+            theirs, moved = kept(moved, of_rule_free), None
+            yield from zip(among, ours, theirs, strict=True)
+            del ours, theirs
 
 
 def _nearest(

@@ -11,10 +11,11 @@ from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.richardson import SAFETY
 from jaxcheck._numerics.slopes import Slopes
 from jaxcheck._numerics.steps import first_share
-from jaxcheck._verify import differences, gaps, model_error, noise, plan
+from jaxcheck._verify import differences, gaps, model_error, noise, plan, pointer
 from jaxcheck._verify.comparison import Comparison
 from jaxcheck._verify.directions import Directions, coordinates
 from jaxcheck._verify.finding import Finding
+from jaxcheck._verify.first_pass import Cleared
 from jaxcheck._verify.pointer import Lead
 from jaxcheck._verify.problem import Problem, size
 from jaxcheck._verify.refine import refined, tolerance
@@ -24,24 +25,24 @@ from jaxcheck._verify.refine import refined, tolerance
 PRECISION, LONGEST, SHORTER = 1e-3, 0.03, 14
 
 
-def judged(problem: Problem, finding: Finding, lead: Lead, *, is_borne_out: bool) -> Finding:
+def judged(
+    problem: Problem, finding: Finding, lead: Lead, cleared: Cleared | None = None
+) -> Finding:
     """The finding, with what differences show at the suspects.
 
     Args:
-        is_borne_out: Whether the first pass found the function smooth in this leaf, and the
-            rule-free gradient right.
+        cleared: Given if the first pass bore out the rule-free gradient of this leaf.
     """
     finding = dataclasses.replace(finding, lead=lead)
     if not (rows := np.flatnonzero(lead.is_suspect.any(-1))).size:
         return finding
     if len(problem) > 1:
-        found = refined(
-            problem.take(rows), coordinates(problem.take(rows), finding.leaf, lead.indices[rows])
-        )
+        part = problem.take(rows)
+        found = refined(part, coordinates(part, finding.leaf, lead.indices[rows]))
     else:
         places = _distinct(problem, lead)
         directions = coordinates(problem, finding.leaf, lead.indices[0, places])
-        quick = _by_one_step(problem, directions, lead, places) if is_borne_out else None
+        quick = cleared and _by_one_step(problem, directions, lead, places, cleared.is_held)
         found = quick or refined(problem, directions)
         finding = dataclasses.replace(finding, elements=found)
     is_open = (found.mismatched & ~found.on_kink).any(-1) & is_ok(finding.ranks[rows])
@@ -62,11 +63,16 @@ def _distinct(problem: Problem, lead: Lead) -> Indices:
 
 
 def _by_one_step(
-    problem: Problem, directions: Directions, lead: Lead, places: Indices
+    problem: Problem, directions: Directions, lead: Lead, places: Indices, is_held: bool
 ) -> Comparison | None:
     """A fault that single steps confirm, or None."""
     apart, claimed = lead.gaps[:, places], lead.claimed[:, places]
     slopes = _beside_pointer(problem, directions[0], lead.expected[0, places], apart[0])[None]
+    # Several kinks may cancel along one element. A live first pass leaves only tiny ones.
+    if problem.program.paths[directions.leaf].has_branches and (
+        is_held or plan.keeps_gradients(problem)
+    ):
+        slopes.error += noise.ONE_RUN_MARGIN * pointer.jumps(problem)[directions.leaf][:, places]
     if not (is_clear := np.abs(claimed - slopes.value) > CLEAR * slopes.error).any():
         return None
     budget = ErrorBudget.of(
@@ -86,13 +92,13 @@ def _beside_pointer(
     """Slopes from one step each, that can show gaps of these sizes.
 
     A slope's distance from the rule-free gradient joins its error bar. The two share no error, so
-    truncation, noise or a kink shows there, as it does between the steps of a sequence.
+    truncation or noise shows there, as it does between the steps of a sequence. A kink at the point
+    joins it too, since there both may give the mean of the two sides.
     """
 
     def measure(rows: Any, lengths: Floats) -> Slopes:
         slopes = differences.by_one_step(problem, directions[rows], lengths[rows])
         slopes.error += np.abs(slopes.value - expected[rows])
-        slopes.kink[...] = 0
         return slopes
 
     whole = size(problem, problem.program.paths[directions.leaf].outputs)
@@ -100,10 +106,15 @@ def _beside_pointer(
     shortest = first_share(DOUBLE_EPSILON) * directions.scales
     lengths = np.clip(wanted, shortest, LONGEST * directions.scales)
     slopes = measure(slice(None), lengths)
-    if (rows := np.flatnonzero(~(slopes.error < CLEAR * PRECISION * sizes))).size:
-        shorter = measure(rows, lengths / SHORTER)
-        is_better = ~(slopes.error[rows] <= shorter.error)
+    if (rows := np.flatnonzero(~(slopes.error + slopes.kink < CLEAR * PRECISION * sizes))).size:
+        longer, shorter = slopes[rows], measure(rows, lengths / SHORTER)
+        is_better = ~(longer.error <= shorter.error)
         slopes[rows[is_better]] = shorter[is_better]
+        # Curvature parts the two sides in proportion to the step, and a kink whatever the step.
+        steady = np.abs(SHORTER * shorter.kink - longer.kink) / (SHORTER - 1)
+        slopes.kink[rows] = np.minimum(steady, shorter.kink)
+    slopes.error += slopes.kink
+    slopes.kink[...] = 0
     return slopes
 
 

@@ -144,3 +144,26 @@ def test_a_sweep_agrees():
         method="directions",
     )
     assert result.verdicts == ("pass", "wrong", "pass")
+
+
+@pytest.mark.parametrize(("share", "is_ok"), [(0.0, True), (2.0**-12, False)])
+def test_a_kink_too_small_for_the_first_pass_is_no_fault(share, is_ok):
+    """On it, JAX's rule for max gives the mean of the slopes, just as a central difference does."""
+    index, slope = typical_element(W), 1e-5 * float(abs(jax.grad(loss)(W)).max())
+
+    def f(w):
+        return loss(w, off_at(index, share)) + slope * jax.nn.relu(w[0, 0] - W[0, 0])
+
+    report = jaxcheck.check(f, W)
+    assert report.ok == is_ok
+    assert is_ok or report.leaves[0].worst[0].index == index
+
+
+def test_kinks_that_cancel_along_an_element_are_not_called_wrong():
+    slope = 1e-5 * float(abs(jax.grad(loss)(W)).max())
+
+    def f(w):
+        a, b = (w - W)[0, :2]
+        return loss(w, off_at((0, 0), 0.0)) + slope * (jax.nn.relu(a + b) - jax.nn.relu(b - a))
+
+    assert jaxcheck.check(f, W).verdict in ("nonsmooth", "inconclusive")

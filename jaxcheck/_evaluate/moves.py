@@ -25,7 +25,7 @@ def shape_of(leaf: Leaf) -> tuple[int, ...]:
 
 
 def moved(origin: Value, speeds: Value, start: Value, stop: Value, step: Value) -> Value:
-    positions = reductions.positions(origin.shape, start.dtype)
+    positions = reductions.positions(origin, start.dtype)
     return jnp.where((start <= positions) & (positions < stop), origin + step * speeds, origin)
 
 

@@ -6,7 +6,7 @@ its sums, so a sharded leaf is never gathered.
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -121,16 +121,17 @@ def nudged(values: Coordinates, leaf: int, key: Any, share: float, scale: float)
         return guarded(_nudged)(values.widened(leaf), key, share, scale)
 
 
-def positions(shape: Sequence[int], dtype: Any) -> Value:
-    """The flat index of each element, in a form that XLA can shard."""
+def positions(like: Value, dtype: Any) -> Value:
+    """The flat index of each element of an array, sharded as that is."""
+    shape = like.shape
     strides = np.cumprod([1, *shape[:0:-1]])[::-1].astype(dtype)
     terms = (lax.broadcasted_iota(dtype, shape, n) * strides[n] for n in range(len(shape)))
-    return functools.reduce(operator.add, terms, jnp.zeros(shape, dtype))
+    return functools.reduce(operator.add, terms, jnp.zeros_like(like, dtype))
 
 
-def speeds(key: Value, shape: Sequence[int]) -> Value:
+def speeds(key: Value, like: Value) -> Value:
     """The direction of a key, drawn on the devices."""
-    return hashed_weights(key, positions(shape, np.uint32))
+    return hashed_weights(key, positions(like, np.uint32))
 
 
 def _run(function: Callable[..., Value], *inputs: Any) -> Floats:
@@ -166,13 +167,13 @@ def _picked(array: Value, index: tuple[Value, ...]) -> Value:
 
 @jax.jit
 def _projected(gradient: Value, keys: Value) -> Value:
-    return jnp.stack(_reduce(*((lax.add, gradient * speeds(key, gradient.shape)) for key in keys)))
+    return jnp.stack(_reduce(*((lax.add, gradient * speeds(key, gradient)) for key in keys)))
 
 
 @jax.jit
 def _nudged(array: Value, key: Value, share: Value, scale: Value) -> Value:
     sizes = jnp.where(jnp.isfinite(array) & (array != 0), abs(array), scale)
-    return array + share * speeds(key, array.shape) * sizes
+    return array + share * speeds(key, array) * sizes
 
 
 class _Gaps(NamedTuple):
@@ -213,5 +214,5 @@ def _places(gaps: _Gaps, widest: Value, steepest: Value, low: Value, high: Value
 def _scanned(
     terms: Any, first: Value, second: Value, rtol: Value, floor: Value, *known: Value
 ) -> Value:
-    gaps = _Gaps.of(jnp, positions(first.shape, np.float64), first, second, rtol, floor)
+    gaps = _Gaps.of(jnp, positions(first, np.float64), first, second, rtol, floor)
     return jnp.stack(_reduce(*terms(gaps, *known)))

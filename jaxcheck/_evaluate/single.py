@@ -13,6 +13,7 @@ from jaxcheck._evaluate.compiling import guarded
 from jaxcheck._evaluate.kernels import Chunk, Inputs, Kernel, Results, Runner
 from jaxcheck._evaluate.moves import host_speeds, moved, shape_of, unflatten, weigh
 from jaxcheck._evaluate.program import Joint
+from jaxcheck._inputs.trees import to_host
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.widen import run_widened
 from jaxcheck._numerics.arrays import Floats
@@ -40,7 +41,9 @@ class Single(Kernel):
     def along(self, inputs: Inputs, leaf: int, direction: Any) -> Runner:
         if not (bases := inputs.outputs):
             zeros = [self.spread.repeated(np.zeros_like(weights)) for weights in inputs.cotangent]
-            bases += self._evaluated(inputs, inputs.repeated, zeros)[2]
+            outputs = self._evaluated(inputs, inputs.repeated, zeros)[2]
+            # Placed otherwise than the zeros were, they would need a second compilation.
+            bases += map(to_host, outputs) if inputs.values.is_sharded else outputs
         if isinstance(direction, Joint):
             move = self._jointly(inputs, direction)
         else:
@@ -110,4 +113,4 @@ def _overwriting(move: Callable[..., Value]) -> Callable[..., Value]:
 
 @_overwriting
 def _move_resident(origin: Value, key: Value, step: Value) -> Value:
-    return origin + step * reductions.speeds(key, origin.shape)
+    return origin + step * reductions.speeds(key, origin)

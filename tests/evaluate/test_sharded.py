@@ -144,3 +144,20 @@ def test_a_function_that_donates_its_argument_leaves_the_users_array_alone():
     rule = jax.jit(tap(lambda g: 2 * g), donate_argnums=0)
     assert jaxcheck.check(loss, layers, kwargs={"rule": rule}).verdict == "wrong"
     assert not any(x.is_deleted() for x in layers)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (2, "wrong")])
+def test_single_elements_move_under_an_explicit_mesh(factor, verdict):
+    mesh = mesh_of("Explicit")
+    layers, gain = layers_on(mesh), sharded(randn(4), mesh, jax.P("i"))
+    mask = np.ones((WIDTH, WIDTH), "float32")
+    mask[200, 9] = factor
+
+    def f(layers, gain):
+        return loss(layers, tap(lambda g: g * mask), whole=jax.P()) * jnp.sum(gain**2)
+
+    with jax.set_mesh(mesh):
+        report = jaxcheck.check(f, layers, gain)
+    assert [leaf.verdict for leaf in report.leaves] == ["pass", verdict, "pass"]
+    assert report.leaves[2].method == "coordinates"
+    assert not any("eagerly" in note for note in report.notes)

@@ -60,15 +60,15 @@ def test_resolution_is_true_beside_a_rounded_constant():
 
 
 @pytest.mark.parametrize(
-    ("index", "words"),
+    ("index", "share", "words"),
     [
-        ((np.array([1, 50, 399]),) * 2, "is wrong only in 3 elements."),
-        ((np.arange(0, SIZE, 20),) * 2, "elements at least."),
-        (np.s_[17], "is wrong only in row 17."),
+        ((np.array([1, 50, 399]),) * 2, 2.0**-11, "is wrong only in 3 elements."),
+        ((np.arange(0, SIZE, 20),) * 2, 2.0**-16, "elements at least."),
+        (np.s_[17], 2.0**-16, "is wrong only in row 17."),
     ],
 )
-def test_the_extent_is_told_only_as_far_as_it_is_known(index, words):
-    report = jaxcheck.check(loss, W, kwargs={"rule": off_at(index, 2.0**-16)})
+def test_the_extent_is_told_only_as_far_as_it_is_known(index, share, words):
+    report = jaxcheck.check(loss, W, kwargs={"rule": off_at(index, share)})
     assert words in report.leaves[0].explanation
 
 

@@ -24,7 +24,9 @@ from jaxcheck._jaxpr.widen import widened
 Layout = tuple[Any, ...]
 
 MOST_COMPILED_GRADIENTS, STEPWISE_SECONDS = 64, 0.01
-SHORT_EQUATIONS = 20
+# The cost of optimising is counted in stretches of the first length. Beyond the second, a held
+# replay can take minutes to optimise, so that is done only if it will run for a while.
+SHORT_EQUATIONS, MOST_OPTIMISED_EQUATIONS = 20, 200
 # A check runs the gradient a few times, and each run is worth a few of the function.
 GRADIENT_EVALUATIONS = 10
 # Each output element is stored, compared and weighed.
@@ -133,7 +135,11 @@ class Compiled:
 
     def _forced_seconds(self, variant: Variant) -> float | None:
         """Optimised code rounds otherwise. To take the native run's branches, compile as it was."""
-        return self._native_seconds if variant.branches == Branches.NATIVE else None
+        if variant.branches != Branches.NATIVE:
+            return None
+        if self._cost_of(-1).equations <= MOST_OPTIMISED_EQUATIONS:
+            return self._native_seconds
+        return min(self._native_seconds, GRADIENT_EVALUATIONS * self._points * self.seconds)
 
     def _stepwise_pullback(self) -> Replayed:
         """The one that has been traced already."""

@@ -4,7 +4,7 @@ Each wide one takes the packed controls, and then the inputs of the jaxpr that i
 """
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -18,8 +18,8 @@ from jaxcheck._jaxpr.hold import Hold
 from jaxcheck._jaxpr.random_rounding import RandomRounding
 from jaxcheck._jaxpr.replay import AsWritten, placed
 from jaxcheck._jaxpr.source import Place
-from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, Value
-from jaxcheck._jaxpr.widen import run_widened, wide_aval, widened
+from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, Value, wide_aval
+from jaxcheck._jaxpr.widen import run_widened, widened
 
 Replayed = Callable[..., list[Value]]
 
@@ -43,7 +43,7 @@ class Replays:
         self.paths = paths.leaf_paths(
             trace.function, trace.pullback, trace.masks, narrow, devices.default_matmul_dtype()
         )
-        self.notes = _notes(paths.lossy(in_function, trace.dependence)) if widen else []
+        self.notes = _notes(trace, set(paths.lossy(in_function, trace.dependence))) if widen else []
 
     def function(self, variant: Variant) -> Jaxpr:
         """The widened function. With held branches, the point itself precedes the moved one."""
@@ -96,7 +96,7 @@ class Replays:
         jaxpr = self.trace.pullback if with_gradients else self.trace.function
 
         def run(vector: Value, *inputs: Value) -> list[Value]:
-            replay = RandomRounding(Controls.unpacked(vector).phase, enabled=self._widens)
+            replay = RandomRounding(Controls.unpacked(vector).phase, jaxpr, enabled=self._widens)
             return replay.run(jaxpr, placed(jaxpr, list(map(widened, inputs))))
 
         return run
@@ -122,11 +122,13 @@ class Replays:
             return jax.make_jaxpr(replay)(vector, *map(wide_aval, avals))
 
 
-def _notes(lossy: Iterable[Equation]) -> list[str]:
+def _notes(trace: Trace, lossy: Collection[Equation]) -> list[str]:
     """What the user should know about the operations that stayed narrow."""
     found = []
-    for eqn in lossy:
-        what = f"{structure.operation_name(eqn)} at {source.user_place(eqn)}"
+    for nesting in structure.nestings(trace.function) if lossy else ():
+        if (eqn := nesting[-1]) not in lossy:
+            continue
+        what = f"{structure.operation_name(eqn)} at {source.entry(nesting)[0]}"
         if (dtype := structure.rounding_of(eqn)) != FLOAT64:
             found.append(f"{what} cannot be widened, so steps and error bars are those of {dtype}.")
         if structure.operation_name(eqn) in structure.CALLBACKS:

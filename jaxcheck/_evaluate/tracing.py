@@ -12,11 +12,12 @@ from jaxcheck._evaluate.compiling import ReplayError
 from jaxcheck._evaluate.derivative import Derivative, Evaluation
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr import pallas, source, structure
 from jaxcheck._jaxpr.analysis import Dependence
 from jaxcheck._jaxpr.fingerprint import contents, fingerprint
 from jaxcheck._jaxpr.replay import Replay
-from jaxcheck._jaxpr.structure import Jaxpr, Value
+from jaxcheck._jaxpr.structure import Jaxpr, Nesting, Value
+from jaxcheck._render import text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Trace:
         pullback: Maps those and the cotangent to the outputs and the gradients.
         closure: Arrays that the function closes over. As inputs, XLA does not fold them.
         avals: The types of `(*closure, *fixed, *checked)`.
-        notes: On the arrays that could not be reached.
+        notes: On the arrays that could not be reached, and on what was changed in the jaxprs.
         holds_fixed: Whether the fixed arrays were built in, so that others need a new trace.
     """
 
@@ -100,5 +101,19 @@ def trace(call: FlatCall, derivative: Derivative, hold_fixed: bool) -> Trace:
             raise ReplayError(one_line(error)) from error
         pullback = pullback_of(lambda *inputs: function(*inputs[len(closure) :]))
     primal = jax.make_jaxpr(replay)(*avals) if any(are_refs) else closed
-    jaxprs = primal, pullback, closure, avals
-    return Trace(arguments.leaves, call.outputs, *jaxprs, hold_fixed, derivative, call.notes)
+    (primal, forward), (pullback, backward) = map(pallas.interpreted, (primal, pullback))
+    jaxprs, notes = (
+        (primal, pullback, closure, avals),
+        call.notes + _on_kernels(forward or backward),
+    )
+    return Trace(arguments.leaves, call.outputs, *jaxprs, hold_fixed, derivative, notes)
+
+
+def _on_kernels(interpreted: list[Nesting]) -> list[str]:
+    places = list(dict.fromkeys(str(source.entry(nesting)[0]) for nesting in interpreted))
+    note = (
+        f"The Pallas code at {text.listed(places, 3)} cannot be compiled for this "
+        f"{structure.current_device().platform.upper()}, so it was interpreted. That checks its "
+        "logic, but not what its own compiler and hardware make of it."
+    )
+    return [note] if places else []

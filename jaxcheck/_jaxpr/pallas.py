@@ -1,45 +1,110 @@
-"""Widening the body of an interpreted Pallas kernel."""
+"""Issuing a Pallas kernel again: widened, or interpreted where its hardware is absent."""
 
+import contextvars
+import dataclasses
+import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 
-from jaxcheck._jaxpr import structure
-from jaxcheck._jaxpr.structure import Equation, Value
+from jaxcheck._jaxpr import rewrite, structure
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
+
+GRID_QUERIES = frozenset({"program_id", "num_programs"})
+# The axes of the grid being traced that the kernel's author knows of. `vmap` added the others.
+_own_axes: contextvars.ContextVar[list[int]] = contextvars.ContextVar("jaxcheck_grid_axes")
 
 
 def widen_kernel(
     eqn: Equation, inputs: list[Value], body: Callable[..., object], extras: Sequence[Value] = ()
 ) -> list[Value]:
-    """Issue the kernel again over the same grid, with wide outputs.
+    """Interpret the kernel over the same grid, with wide outputs and scratch memory.
 
     Args:
         body: Is given the kernel's refs, and then the values of `extras`, which a kernel may not
             close over.
     """
     from jax.experimental import pallas  # Slow to import, and loaded by now if it is needed.
+    from jax.experimental.pallas import tpu
 
-    grid = eqn.params["grid_mapping"]
-    is_plain = not (grid.num_index_operands or grid.num_dynamic_grid_bounds or grid.vmapped_dims)
-    if eqn.params["interpret"] is not True or not is_plain or grid.num_scratch_operands:
-        raise NotImplementedError("only plain interpreted kernels can be widened")
+    if eqn.params["interpret"] is not True and not _is_portable(eqn):
+        raise NotImplementedError("the plain interpreter may not know every operation")
+    grid, remaining = eqn.params["grid_mapping"], iter(inputs)
+    sizes = [n if isinstance(n, int) else next(remaining) for n in grid.grid]
+    given = grid.num_index_operands + grid.num_inputs
 
     def kernel(*refs: Value) -> None:
-        given, added = grid.num_inputs, grid.num_inputs + len(extras)
-        body([*refs[:given], *refs[added:]], *(ref[...] for ref in refs[given:added]))
+        added = given + len(extras)
+        token = _own_axes.set([n for n in range(len(sizes)) if n not in grid.vmapped_dims])
+        try:
+            body([*refs[:given], *refs[added:]], *(ref[...] for ref in refs[given:added]))
+        finally:
+            _own_axes.reset(token)
 
     specs = [block.to_block_spec() for block in grid.block_mappings]
-    shapes = [
-        jax.ShapeDtypeStruct(var.aval.shape, structure.wide_dtype(var.aval.dtype))
-        for var in eqn.outvars
-    ]
-    call = pallas.pallas_call(
-        kernel,
-        shapes,
-        grid=grid.grid,
+    layout = tpu.PrefetchScalarGridSpec(
+        num_scalar_prefetch=grid.num_index_operands,
+        grid=tuple(sizes),
         in_specs=[*specs[: grid.num_inputs], *(pallas.BlockSpec() for _ in extras)],
         out_specs=specs[grid.num_inputs :],
+        scratch_shapes=list(map(_WideScratch, grid.scratch_avals)),
+    )
+    call = pallas.pallas_call(
+        kernel,
+        [structure.wide_aval(var.aval) for var in eqn.outvars],
+        grid_spec=layout,
         input_output_aliases=dict(eqn.params["input_output_aliases"]),
         interpret=True,
     )
-    return list(call(*inputs, *extras))
+    return list(call(*remaining, *extras))
+
+
+def widen_scope(eqn: Equation, inputs: list[Value], body: Callable[..., Any]) -> list[Value]:
+    """The same for `run_scoped`, whose body is given the inputs and then its own wide memory."""
+    from jax.experimental import pallas
+
+    memory = map(_WideScratch, structure.input_avals(eqn.params["jaxpr"])[len(inputs) :])
+    return list(pallas.run_scoped(lambda *refs: body([*inputs, *refs]), *memory))
+
+
+def query_grid(eqn: Equation) -> list[Value]:
+    return structure.bind(eqn, [], axis=_own_axes.get()[eqn.params["axis"]])
+
+
+@dataclasses.dataclass(frozen=True)
+class _WideScratch:
+    aval: Any
+
+    def get_ref_aval(self) -> Any:
+        return self.aval.update(inner_aval=structure.wide_aval(self.aval.inner_aval))
+
+
+def _is_portable(kernel: Equation) -> bool:
+    return all(map(structure.is_builtin, structure.walk(kernel.params["jaxpr"])))
+
+
+def interpreted(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Nesting]]:
+    """The jaxpr with each kernel interpreted that this device cannot compile, and those kernels."""
+    found = []
+
+    def interpret(nesting: Nesting) -> Equation | None:
+        eqn = nesting[-1]
+        if eqn.primitive.name != "pallas_call" or eqn.params["interpret"]:
+            return None
+        if can_compile(eqn, structure.current_device().platform):
+            return None
+        found.append(nesting)
+        return eqn.replace(params=eqn.params | {"interpret": True})
+
+    is_in_use = "jax.experimental.pallas" in sys.modules
+    return rewrite.rewritten(jaxpr, interpret) if is_in_use else jaxpr, found
+
+
+def can_compile(kernel: Equation, platform: str) -> bool:
+    """Whether the platform has a compiler for Pallas, and the kernel asks for no other one."""
+    spaces = (aval.memory_space for aval in structure.input_avals(kernel.params["jaxpr"]))
+    settings = kernel.params["compiler_params"], *spaces
+    modules = {part for x in settings for part in type(x).__module__.split(".")}
+    others = {"gpu": {"mosaic"}, "tpu": {"triton", "mosaic_gpu"}}
+    return platform in others and not modules & others[platform]

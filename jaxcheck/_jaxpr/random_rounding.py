@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.analysis import FloatDependence
 from jaxcheck._jaxpr.disturb import angles
-from jaxcheck._jaxpr.structure import Equation, Value
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import Widen
 from jaxcheck._numerics.budget import limits
 
@@ -24,15 +25,21 @@ class RandomRounding(Widen):
 
     Args:
         phase: A scalar, usually traced, that selects the pattern of movements. At 0 there are none.
+        jaxpr: The one to be run. What it computes from integers alone is left exact, since it is
+            the same at every point, and may be a count or an index that is held in floats.
     """
 
-    def __init__(self, phase: Value, *, enabled: bool = True) -> None:
+    def __init__(self, phase: Value, jaxpr: Jaxpr, *, enabled: bool = True) -> None:
         super().__init__(enabled=enabled)
+        floats = [int(structure.is_inexact(aval)) for aval in structure.input_avals(jaxpr)]
+        self._dependence = FloatDependence(jaxpr, floats)
         self._phase = phase
         self._count = 0
 
     def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         name = eqn.primitive.name
+        if not self._dependence.of(eqn) and not structure.bodies(eqn):
+            return super().primitive(eqn, inputs)
         if name in _CANCELLING:
             # What is left of a cancellation is the rounding of its terms, as in 1 - tanh(x) ** 2.
             inputs = [*self._shaken(inputs[:1], inputs[:1]), *inputs[1:]]

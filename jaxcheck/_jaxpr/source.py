@@ -111,7 +111,17 @@ def entry(nesting: Sequence[Equation]) -> tuple[Place, str]:
             break
         if re.fullmatch(r"[a-z]\w*", frame.function) and not _MACHINERY.search(frame.file or ""):
             outermost = frame.function
-    return user_place(last), outermost or name
+    return _caller(nesting[: nesting.index(last) + 1], nesting[-1]), outermost or name
+
+
+def _caller(nesting: Sequence[Equation], operation: Equation) -> Place:
+    """JAX cuts the stack short in a trace that it keeps, so an enclosing call may know more."""
+    places = [found for found in map(user_place, reversed(nesting)) if found.file]
+    if operation.primitive.name == "pallas_call":
+        places.append(_origin(operation.params["jaxpr"]))
+    return next(
+        (found for found in places if not found.package and found.file), [*places, Place("")][0]
+    )
 
 
 def origin_key(eqn: Equation) -> Any:

@@ -14,6 +14,8 @@ from jax.extend import core
 Jaxpr: TypeAlias = Any
 Equation: TypeAlias = Any
 Value: TypeAlias = Any
+# The equations that enclose one, outermost first, and then that one.
+Nesting: TypeAlias = tuple[Equation, ...]
 
 FLOAT64 = np.dtype(np.float64)
 RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
@@ -46,7 +48,7 @@ _UNLISTED = """
     pure_callback pvary ragged_dot_general random_clone random_unwrap random_wrap reshard scan
     shard_map sharding_constraint stack stop_gradient swap symmetric_product tile unstack while
     accum_grad_in_ref broadcast_to geqp3 geqrf multiple_of pbroadcast random_gamma_grad reciprocal
-    reduce_scatter tie zeros_like
+    reduce_scatter tie zeros_like atomic_cas atomic_rmw dma_start dma_wait repeat roll run_scoped
 """
 
 
@@ -118,8 +120,9 @@ def input_avals(jaxpr: Jaxpr) -> list[Any]:
 
 
 def rounding_of(eqn: Equation) -> np.dtype[Any]:
-    """The coarsest dtype among the equation's inputs and outputs."""
-    return coarsest(aval.dtype for aval in avals(eqn) if is_inexact(aval))
+    """The coarsest dtype among the equation's inputs and outputs, and all that is seen inside."""
+    eqns = [eqn, *(inner for body in bodies(eqn) for inner in walk(body))]
+    return coarsest(aval.dtype for one in eqns for aval in avals(one) if is_inexact(aval))
 
 
 def rule_arguments(eqn: Equation) -> dict[int, Any]:
@@ -132,6 +135,12 @@ def wide_dtype(dtype: Any) -> Any:
     if jnp.issubdtype(dtype, jnp.complexfloating):
         return np.dtype(np.complex128)
     return np.dtype(np.float64) if jnp.issubdtype(dtype, jnp.floating) else dtype
+
+
+def wide_aval(aval: Any) -> Any:
+    if not is_inexact(aval):
+        return aval
+    return aval.update(dtype=wide_dtype(aval.dtype), weak_type=False)
 
 
 def bind(eqn: Equation, inputs: Sequence[Value], **changes: Any) -> list[Value]:
@@ -253,6 +262,21 @@ def walk(jaxpr: Jaxpr) -> Iterator[Equation]:
         yield eqn
         for body in bodies(eqn):
             yield from walk(body)
+
+
+def nestings(jaxpr: Jaxpr, enclosing: Nesting = ()) -> Iterator[Nesting]:
+    """The same, each after the equations that enclose it."""
+    for eqn in opened(jaxpr).eqns:
+        yield (*enclosing, eqn)
+        for body in bodies(eqn):
+            yield from nestings(body, (*enclosing, eqn))
+
+
+def manual_axes(nesting: Nesting) -> dict[Any, int]:
+    """The size of each axis of a mesh over which the last equation runs once on every device."""
+    maps = [eqn.params for eqn in nesting[:-1] if eqn.primitive.name == "shard_map"]
+    names = {name for params in maps for name in params["newly_manual_axes"]}
+    return {name: size for x in maps for name, size in x["mesh"].shape.items() if name in names}
 
 
 def holds(jaxpr: Jaxpr, *names: str) -> bool:

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxcheck._jaxpr import pallas, source, structure
 from jaxcheck._jaxpr.replay import DeepReplay, placed
-from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, wide_aval
 
 # Their results depend on the bits or on the dtype of their inputs.
 _ALWAYS_NARROW = frozenset({"bitcast_convert_type", "random_gamma", "rng_uniform", "ffi_call"})
@@ -54,6 +54,10 @@ class Widen(DeepReplay):
         if name == "stop_gradient":
             is_frozen = bool(self._frozen) and source.place(eqn) in self._frozen
             return [_first_lane(lax.stop_gradient(inputs[0]))] if is_frozen else inputs
+        if name in pallas.GRID_QUERIES:
+            return pallas.query_grid(eqn)
+        if name == "run_scoped":
+            return pallas.widen_scope(eqn, inputs, functools.partial(self.run, eqn.params["jaxpr"]))
         if structure.is_error_callback(eqn):
             return [_failed(var.aval, jnp, structure.wide_dtype) for var in eqn.outvars]
         if name in structure.CALLBACKS:
@@ -122,12 +126,6 @@ def widened(value: Value) -> Value:
 def run_widened(jaxpr: Jaxpr, *inputs: Value) -> list[Value]:
     """Run a jaxpr that was widened already, on inputs that may not be."""
     return structure.evaluate(jaxpr, placed(jaxpr, list(map(widened, inputs))))
-
-
-def wide_aval(aval: Any) -> Any:
-    if not structure.is_inexact(aval):
-        return aval
-    return aval.update(dtype=structure.wide_dtype(aval.dtype), weak_type=False)
 
 
 def _narrowed(eqn: Equation, inputs: list[Value]) -> list[Value]:

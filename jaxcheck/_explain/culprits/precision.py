@@ -38,7 +38,8 @@ def blame(examination: Examination) -> list[Culprit]:
     with jax.enable_x64(True):
         # float64 has nothing wider to be compared with, only itself rounded differently.
         is_wide = program.paths[leaf].native == FLOAT64
-        twin = tape.twin(inputs, RandomRounding(PHASES[0]) if is_wide else Widen())
+        replay = RandomRounding(PHASES[0], program.trace.pullback) if is_wide else Widen()
+        twin = tape.twin(inputs, replay)
 
         @functools.cache
         def errors(cell: Cell) -> NDArray[Any]:

@@ -1,0 +1,54 @@
+"""Changing some equations of a jaxpr, and leaving the rest, with their custom rules, alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+
+from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
+
+# Gives the equation that takes the place of the last one in a nesting, or None to go inside it.
+Change = Callable[[Nesting], Equation | None]
+
+
+def rewritten(jaxpr: Jaxpr, change: Change, enclosing: Nesting = ()) -> Jaxpr:
+    """The changed jaxpr. Whatever holds no change is the same object as before."""
+    body = structure.opened(jaxpr)
+    eqns = [_equation((*enclosing, eqn), change) for eqn in body.eqns]
+    if _are_same(eqns, body.eqns):
+        return jaxpr
+    changed = body.replace(eqns=eqns)
+    return changed if body is jaxpr else jaxpr.replace(jaxpr=changed)
+
+
+def calling(nesting: Nesting, function: Callable[..., Sequence[Value]]) -> Equation:
+    """An equation that computes the outputs of the last one by calling a function of its inputs."""
+    eqn, axes = nesting[-1], list(structure.manual_axes(nesting).items())
+    with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
+        jitted = jax.jit(lambda *inputs: list(function(*inputs)))
+        traced = jax.make_jaxpr(jitted, axis_env=axes)(*(x.aval for x in eqn.invars))
+    (call,) = structure.opened(traced).eqns
+    return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
+
+
+def _equation(nesting: Nesting, change: Change) -> Equation:
+    if (replacement := change(nesting)) is not None:
+        return replacement
+
+    def inside(value: Any) -> Any:
+        if structure.is_jaxpr(value):
+            return rewritten(value, change, nesting)
+        if not (isinstance(value, tuple) and any(map(structure.is_jaxpr, value))):
+            return value
+        parts = list(map(inside, value))
+        return value if _are_same(parts, value) else getattr(value, "_make", tuple)(parts)
+
+    eqn = nesting[-1]
+    params = {key: inside(value) for key, value in eqn.params.items()}
+    return eqn if _are_same(params.values(), eqn.params.values()) else eqn.replace(params=params)
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    return all(a is b for a, b in zip(first, second, strict=True))

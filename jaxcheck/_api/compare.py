@@ -37,7 +37,7 @@ def compare(
     Returns:
         A `Report` with a leaf for each input, and after those, one for each output.
     """
-    parsed = parse_options(options, "compare", without=ONE_DERIVATIVE)
+    parsed = parse_options(options, "compare", without=(*ONE_DERIVATIVE, "surrogates"))
     with environment(parsed):
         ours, theirs = Session(f, parsed), Session(reference, parsed)
         theirs.arguments(args)  # Refuses a reference that is not a function.

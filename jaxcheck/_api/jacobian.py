@@ -87,7 +87,7 @@ def check_hessian(
     Raises:
         UsageError: If there are more than 1,000 coordinates.
     """
-    parsed = parse_options(options, "check_hessian", without=_UNUSED)
+    parsed = parse_options(options, "check_hessian", without=(*_UNUSED, "surrogates"))
     with environment(parsed):
         is_autodiff = hessian is None and parsed.grad is None
         plain = Session(f, parsed, Reverse() if is_autodiff else Absent())

@@ -27,7 +27,7 @@ WANTED_ERROR = 1e-9
 # steps from 9% to 0.2% of their size.
 MANY_COORDINATES, USUAL_PART = 32, slice(6, 13)
 SHAPES_KEPT = 16
-_UNUSED = (*ONE_DERIVATIVE, "method", "rtol", "atol", "native_rtol", "stop_gradient")
+_UNUSED = (*ONE_DERIVATIVE, "method", "rtol", "atol", "native_rtol", "stop_gradient", "surrogates")
 
 # Like `jax.jit`, keep compiled code for as long as the function lives. It is traced on every
 # call, so that a change in its closure is seen.

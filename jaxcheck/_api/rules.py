@@ -9,6 +9,7 @@ from jaxcheck._errors import UsageError, one_line
 from jaxcheck._evaluate.session import Session, environment
 from jaxcheck._explain import summary
 from jaxcheck._explain.culprits import diagnose, rules
+from jaxcheck._explain.culprits.rule_calls import RuleCall, RuleChecker, is_faulty
 from jaxcheck._harness import entry_point
 from jaxcheck._inputs.options import ONE_DERIVATIVE, OptionKeywords, parse_options
 from jaxcheck._report import Report, RuleReports, rank
@@ -41,11 +42,14 @@ def check_rules(
                 f"{program}, so its rules cannot be found. Make it acceptable to jax.jit, "
                 "or call check on each custom function."
             )
-        checker = rules.RuleChecker(program, arguments.point(), parsed)
+        checker = RuleChecker(program, arguments.point(), parsed)
         reports = collections.defaultdict(list)
         for call in checker.calls:
-            if (report := _check_alone(checker, call)) is not None:
-                reports[call.name, call.rule.derivative].append(report)
+            # As it is called here, and then with a cotangent for every output.
+            for used in dict.fromkeys(map(tuple, [call.used or call.floats, call.floats])):
+                report = _check_alone(checker, dataclasses.replace(call, used=list(used)))
+                if report is not None:
+                    reports[call.name, call.rule.derivative].append(report)
     names = collections.Counter(name for name, _ in reports)
     return RuleReports(
         (
@@ -63,9 +67,10 @@ def _worst(reports: list[Report], notes: list[str]) -> Report:
     return dataclasses.replace(worst, notes=tuple(dict.fromkeys(notes)))
 
 
-def _check_alone(checker: rules.RuleChecker, call: rules.RuleCall) -> Report | None:
-    if not (call.is_users or any(call.sources)):
-        return None  # A library's rule that no derivative reaches.
+def _check_alone(checker: RuleChecker, call: RuleCall) -> Report | None:
+    # A library's rule that no derivative reaches is of no concern, nor are its own primitives.
+    if not call.rule.is_users and (call.rule.is_primitive or not any(call.sources)):
+        return None
     try:
         result = checker.check(call)
     except Exception as error:
@@ -73,6 +78,6 @@ def _check_alone(checker: rules.RuleChecker, call: rules.RuleCall) -> Report | N
         return Report((), notes=(note,))
     if result is None:
         return None
-    if rules.is_faulty(result):
-        return summary.report(result, [rules.culprit(call, result)])
+    if is_faulty(result):
+        return summary.report(result, [rules.culprit(checker, call, result)])
     return summary.report(result, diagnose.diagnose(result))

@@ -102,6 +102,13 @@ def _parser() -> argparse.ArgumentParser:
         choices=("report", "freeze"),
         help="freeze accepts stop_gradient as deliberate (default: report)",
     )
+    add(
+        "--surrogate",
+        action="append",
+        dest="surrogates",
+        metavar="RULE",
+        help="the name or glob of a rule that is meant to differ; may be repeated",
+    )
     add("--rtol", type=float, metavar="X", help="relative tolerance (default: automatic)")
     add("--atol", type=float, metavar="X", help="absolute tolerance (default: automatic)")
     add("--native-rtol", type=float, metavar="X", help="native error allowed (default: automatic)")

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcheck._errors import UsageError
+from jaxcheck._evaluate import tracing
 from jaxcheck._evaluate.compiled import Family
 from jaxcheck._evaluate.derivative import Forward, Function, Given, Reverse
 from jaxcheck._evaluate.program import Program
@@ -82,7 +83,7 @@ class Compositions:
             return self._options
         options = dataclasses.replace(self._options, wrt=0, kwargs=None)
         if len(composition) > 1:
-            return dataclasses.replace(options, cotangent="random", has_aux=False)
+            return dataclasses.replace(options, cotangent="random", has_aux=False, surrogates=())
         return options
 
     def examine(
@@ -158,11 +159,18 @@ class Compositions:
             self._latest = arguments
         if composition not in derived:
             call = FlatCall(self._f, arguments, has_aux=self._options.has_aux)
-            function = functools.partial(_derived, call, composition[:-1], self._options.seed)
             options = self.options_for(composition)
             # A stop_gradient that only a rule holds is no choice of the function's, but a fault.
             program = self.session.traced(arguments) if len(composition) > 1 else None
             freezable = program.stops if isinstance(program, TracedProgram) else None
+            prepared: Callable[[Function], Function] = lambda function: function  # noqa: E731
+            if isinstance(program, TracedProgram):
+                prepared = functools.partial(
+                    tracing.prepared, program.trace, self._options.surrogates
+                )
+            function = functools.partial(
+                _derived, call, prepared, composition[:-1], self._options.seed
+            )
             derivative = Forward() if composition[-1] == "fwd" else Reverse()
             family = self.session.family
             if family and (len(composition) > 1 or "rev" in self._options.modes):
@@ -199,6 +207,7 @@ def prepare(
 
 def _derived(
     call: FlatCall,
+    prepared: Callable[[Function], Function],
     inner: Composition,
     seed: int,
     moving: list[Value],
@@ -206,7 +215,7 @@ def _derived(
     fixed: Sequence[Value],
 ) -> Any:
     """The function, differentiated along fixed random vectors in each of the `inner` modes."""
-    function: Function = lambda *checked: call(checked, fixed)  # noqa: E731
+    function = prepared(lambda *checked: call(checked, fixed))
     for level, mode in enumerate(inner):
         key = [seed, Purpose.COTANGENT, level]
         function = functools.partial(_differentiate, function, mode, key)

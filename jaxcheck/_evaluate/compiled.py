@@ -86,7 +86,8 @@ class Compiled:
                 self._cost_of,
                 max_memory=self._max_memory,
                 sequential=variant.sequential,
-                needs_lanes=bool(variant.frozen) and variant.branches == Branches.LIVE,
+                needs_lanes=bool(self.replays.frozen(variant))
+                and variant.branches == Branches.LIVE,
                 is_sharded=is_sharded,
                 is_stepwise=variant.branches != Branches.LIVE and self._is_repetitive,
                 points=self._points,

@@ -51,7 +51,7 @@ class Replays:
         count = len(trace.leaves)
 
         def live(vector: Value, *inputs: Value) -> list[Value]:
-            return self._disturb(vector, variant.frozen).run(trace.function, inputs)
+            return self._disturb(vector, self.frozen(variant)).run(trace.function, inputs)
 
         def held(vector: Value, *inputs: Value) -> list[Value]:
             moved = [*inputs[: -2 * count], *inputs[-count:]]
@@ -62,6 +62,9 @@ class Replays:
             avals = trace.avals if is_live else [*trace.avals, *trace.avals[-count:]]
             self._functions[variant] = self._traced(live if is_live else held, avals)
         return self._functions[variant]
+
+    def frozen(self, variant: Variant) -> frozenset[Place]:
+        return variant.frozen | {source.ANCHOR}.intersection(self.trace.stops)
 
     def native(self, *inputs: Value) -> list[Value]:
         return AsWritten().run(self.trace.pullback, placed(self.trace.pullback, inputs))
@@ -108,7 +111,7 @@ class Replays:
 
     def _hold(self, vector: Value, variant: Variant) -> Hold:
         natively = variant.branches == Branches.NATIVE or not self._widens
-        return Hold(self._disturb(vector), natively=natively, frozen=variant.frozen)
+        return Hold(self._disturb(vector), natively=natively, frozen=self.frozen(variant))
 
     @functools.cached_property
     def pullback(self) -> Jaxpr:

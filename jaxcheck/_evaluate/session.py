@@ -101,6 +101,11 @@ class Session:
         # Outside the handler, so that an error from the user's function reaches them alone.
         point = arguments.point()
         eager = EagerProgram(self._call(arguments), self._derivative, point, traced)
+        if self.options.surrogates:
+            raise UsageError(
+                f"{traced}, so the rules named in surrogates cannot be found. "
+                "Check the parts of f before and after them separately."
+            )
         return job(eager.widened(point) if self.options.widen else eager)
 
     def raises(self, arguments: Arguments) -> bool:
@@ -129,7 +134,9 @@ class Session:
         # A boolean mask or a shape among the fixed arrays can be traced only as a constant.
         for hold_fixed in (False, True)[: 1 + bool(arguments.fixed)]:
             try:
-                trace = tracing.trace(self._call(arguments), self._derivative, hold_fixed)
+                trace = tracing.trace(
+                    self._call(arguments), self._derivative, hold_fixed, self.options.surrogates
+                )
             except UsageError:
                 raise
             except ReplayError as error:

@@ -20,8 +20,7 @@ from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.disturb import Controls
 from jaxcheck._jaxpr.replay import DeepReplay
-from jaxcheck._jaxpr.source import Place
-from jaxcheck._jaxpr.stop_gradient import stop_places
+from jaxcheck._jaxpr.source import ANCHOR, Place
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics.arrays import Arrays
 
@@ -51,7 +50,7 @@ class TracedProgram(Program):
             self.paths = [dataclasses.replace(path, has_rule=True) for path in self.paths]
         self.is_large = compiled.batches(Variant()).is_large
         self.has_loops = any(path.solver for path in self.paths)
-        places = stop_places(trace.function, trace.dependence)
+        places = {place: mask for place, mask in trace.stops.items() if place != ANCHOR}
         self.stops = {p: mask for p, mask in places.items() if freezable is None or p in freezable}
         self._placement = devices.current()
 

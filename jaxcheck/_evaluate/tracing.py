@@ -2,20 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 
 from jaxcheck._errors import UsageError, one_line
 from jaxcheck._evaluate.compiling import ReplayError
-from jaxcheck._evaluate.derivative import Derivative, Evaluation
+from jaxcheck._evaluate.derivative import Derivative, Evaluation, Function
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._jaxpr import pallas, source, structure
+from jaxcheck._jaxpr import compat, pallas, rewrite, rules, source, structure, surrogates
 from jaxcheck._jaxpr.analysis import Dependence
 from jaxcheck._jaxpr.fingerprint import contents, fingerprint
 from jaxcheck._jaxpr.replay import Replay
+from jaxcheck._jaxpr.stop_gradient import stop_places
 from jaxcheck._jaxpr.structure import Jaxpr, Nesting, Value
 from jaxcheck._render import text
 
@@ -31,6 +32,7 @@ class Trace:
         avals: The types of `(*closure, *fixed, *checked)`.
         notes: On the arrays that could not be reached, and on what was changed in the jaxprs.
         holds_fixed: Whether the fixed arrays were built in, so that others need a new trace.
+        is_replayed: Whether the pullback is that of the function's jaxpr, not of the function.
     """
 
     leaves: list[Leaf]
@@ -42,10 +44,16 @@ class Trace:
     holds_fixed: bool
     derivative: Derivative
     notes: list[str]
+    is_replayed: bool
 
     @functools.cached_property
     def dependence(self) -> Dependence:
         return Dependence(self.function, self.masks)
+
+    @functools.cached_property
+    def stops(self) -> dict[source.Place, int]:
+        """The lines that call `stop_gradient`, and the anchors of stand-ins if there are any."""
+        return stop_places(self.function, self.dependence)
 
     @property
     def masks(self) -> list[int]:
@@ -59,7 +67,10 @@ class Trace:
         return *self.leaves, *self.outputs, *jaxprs, *constants
 
 
-def trace(call: FlatCall, derivative: Derivative, hold_fixed: bool) -> Trace:
+def trace(
+    call: FlatCall, derivative: Derivative, hold_fixed: bool, declared: Sequence[str]
+) -> Trace:
+    """Trace with stand-ins for the rules that are `declared` as surrogates."""
     arguments = call.arguments
     checked, fixed = arguments.arrays
 
@@ -69,7 +80,10 @@ def trace(call: FlatCall, derivative: Derivative, hold_fixed: bool) -> Trace:
 
     # A new wrapper each time, since JAX would otherwise reuse a trace with stale closures.
     closed = jax.make_jaxpr(function)(*([] if hold_fixed else fixed), *checked)
-    closure = structure.constants(closed)
+    replaced = surrogates.replaced(closed, declared)
+    if not derivative.is_autodiff:
+        _require_linear(replaced, "a derivative of your own")
+    closed, closure = replaced.jaxpr, structure.constants(closed)
     avals = structure.input_avals(closed)
     are_refs = list(map(structure.is_ref, avals))
     avals = [aval.inner_aval if structure.is_ref(aval) else aval for aval in avals]
@@ -91,7 +105,7 @@ def trace(call: FlatCall, derivative: Derivative, hold_fixed: bool) -> Trace:
         return jax.make_jaxpr(pullback)(*avals, *cotangent)
 
     try:
-        pullback = pullback_of(replay)
+        pullback, is_replayed = pullback_of(replay), True
     except UsageError:
         raise
     except Exception as error:
@@ -100,13 +114,55 @@ def trace(call: FlatCall, derivative: Derivative, hold_fixed: bool) -> Trace:
         if any(are_refs):
             raise ReplayError(one_line(error)) from error
         pullback = pullback_of(lambda *inputs: function(*inputs[len(closure) :]))
+        is_replayed = False
+        _require_linear(replaced, "a rule that closes over an array computed in f")
     primal = jax.make_jaxpr(replay)(*avals) if any(are_refs) else closed
     (primal, forward), (pullback, backward) = map(pallas.interpreted, (primal, pullback))
-    jaxprs, notes = (
-        (primal, pullback, closure, avals),
-        call.notes + _on_kernels(forward or backward),
+    jaxprs = primal, pullback, closure, avals
+    notes = call.notes + _on_kernels(forward or backward) + _on_surrogates(replaced)
+    return Trace(
+        arguments.leaves, call.outputs, *jaxprs, hold_fixed, derivative, notes, is_replayed
     )
-    return Trace(arguments.leaves, call.outputs, *jaxprs, hold_fixed, derivative, notes)
+
+
+def prepared(first: Trace, declared: Sequence[str], function: Function) -> Function:
+    """The function of a `first` trace, as it must be for higher derivatives to be taken of it.
+
+    Its rules will vanish into those, so stand-ins and the lines of rules must be put in before.
+    """
+    calls = (x[-1] for x in rules.calls(first.function))
+    has_rules = any(
+        eqn.primitive.name == "custom_vjp_call" and rules.rule(eqn).is_users for eqn in calls
+    )
+    needs_frames = compat.hides_backward_frames() and has_rules
+    if not (first.is_replayed and (declared or needs_frames)):
+        return function
+
+    def replay(*checked: Value) -> list[Value]:
+        jaxpr = surrogates.replaced(jax.make_jaxpr(function)(*checked), declared).jaxpr
+        jaxpr = rewrite.rewritten(jaxpr, compat.with_backward_frames) if needs_frames else jaxpr
+        return Replay().run(jaxpr, checked)
+
+    return replay
+
+
+def _require_linear(replaced: surrogates.Replaced, obstacle: str) -> None:
+    """The gradient is then the user's own, which only a linear rule's stand-in can match."""
+    if replaced.nonlinear:
+        raise UsageError(
+            f"The surrogate {replaced.nonlinear[0]!r} is not known to be linear in its cotangent, "
+            f"so it cannot be combined with {obstacle}. Check the parts of f separately."
+        )
+
+
+def _on_surrogates(replaced: surrogates.Replaced) -> list[str]:
+    notes = [f"Declared as surrogates, and so taken on trust: {', '.join(replaced.names)}."]
+    if replaced.nonlinear:
+        notes.append(
+            f"The rule of {', '.join(replaced.nonlinear)} is not known to be linear in its "
+            "cotangent, so a linear map stood in for it. The gradients shown went through that map."
+        )
+    return notes if replaced.names else []
 
 
 def _on_kernels(interpreted: list[Nesting]) -> list[str]:

@@ -193,7 +193,9 @@ class VmappedProgram(TracedProgram):
             self._spread = devices.Spread()
             self._notes.append(f"The points could not be spread over the devices ({error}).")
             self._compiled, self._traced = {}, set()
-        elif not (key in self._sequential or (isinstance(key, Variant) and key.frozen)):
+        elif not (
+            key in self._sequential or (isinstance(key, Variant) and self._replays.frozen(key))
+        ):
             self._sequential.add(key)
             del self._compiled[key]
             self._notes.append(f"vmap failed ({error}), so the points ran under lax.map.")

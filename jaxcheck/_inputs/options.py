@@ -32,6 +32,7 @@ class OptionKeywords(TypedDict, total=False):
     order: int
     points: int
     stop_gradient: StopGradient
+    surrogates: Sequence[str]
     step: float | None
     rtol: float | None
     atol: float | None
@@ -61,6 +62,8 @@ class Options:
         points: How many points to check in all: the given one, and others drawn near it. For
             `hunt`, the most that it tries.
         stop_gradient: `"freeze"` holds stopped values constant in the differences too.
+        surrogates: Names or globs of custom rules that are meant to differ from the derivative,
+            such as straight-through estimators. Everything before and after them is checked.
         step: Use the single step `step * max(1, abs(x))` in place of automatic ones.
         rtol: Accept `abs(a - n) <= atol + rtol * abs(n)` in place of the automatic tolerance.
         atol: See `rtol`.
@@ -84,6 +87,7 @@ class Options:
     order: int = 1
     points: int = 1
     stop_gradient: StopGradient = "report"
+    surrogates: Sequence[str] = ()
     step: float | None = None
     rtol: float | None = None
     atol: float | None = None
@@ -110,6 +114,7 @@ class Options:
             _refuse("grad", self.grad, "a function of the same arguments as f")
         self._validate_numbers()
         self._validate_modes()
+        self._validate_surrogates()
         devices = find_devices(self.device)
         if isinstance(self.device, list | np.ndarray):
             object.__setattr__(self, "device", tuple(devices))
@@ -136,6 +141,13 @@ class Options:
         for mode in modes:
             _require_choice("each of modes", mode, ("rev", "fwd"))
         object.__setattr__(self, "modes", tuple(dict.fromkeys(modes)))
+
+    def _validate_surrogates(self) -> None:
+        names = [self.surrogates] if isinstance(self.surrogates, str) else self.surrogates
+        is_collection = isinstance(names, list | tuple | set | frozenset)
+        if not (is_collection and all(isinstance(name, str) for name in names)):
+            _refuse("surrogates", self.surrogates, "a list of the names of functions with rules")
+        object.__setattr__(self, "surrogates", tuple(sorted(names)))
 
 
 def parse_options(

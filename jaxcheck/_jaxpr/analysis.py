@@ -24,11 +24,12 @@ class Dependence:
     """Which inputs can reach each operation, as bit masks with one bit for each checked leaf.
 
     Args:
-        marks: Further bits, which an equation adds to all that it produces.
+        marks: Further bits, which an equation adds to all that it produces. In a `Flow`, one of its
+            output variables may have its own.
     """
 
     def __init__(
-        self, jaxpr: Jaxpr, masks: Sequence[int], marks: Mapping[Equation, int] | None = None
+        self, jaxpr: Jaxpr, masks: Sequence[int], marks: Mapping[Any, int] | None = None
     ) -> None:
         self._marks = marks or {}
         self._inputs: dict[int, list[int]] = {}
@@ -119,11 +120,15 @@ class Flow(FloatDependence):
 
     _rule_depth = 0
 
+    def _results(self, eqn: Equation, inputs: list[int]) -> list[int]:
+        pairs = zip(super()._results(eqn, inputs), eqn.outvars, strict=True)
+        return [mask | self._marks.get(var, 0) for mask, var in pairs]
+
     def _through(self, eqn: Equation, inputs: list[int]) -> list[int]:
         # Inside a rule a stopped value may get its derivative back, as in an implicit solve.
         if eqn.primitive.name == "stop_gradient" and not self._rule_depth:
             return [0]
-        is_rule = eqn.primitive.name in structure.RULES
+        is_rule = structure.has_rule(eqn)
         self._rule_depth += is_rule
         outputs = super()._through(eqn, inputs)
         self._rule_depth -= is_rule

@@ -1,58 +1,67 @@
-"""Finding the custom rules in a jaxpr, and recording the inputs that each one sees."""
+"""Recording the inputs that some equations see when a jaxpr runs."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 import jax
 
 from jaxcheck._jaxpr import compat, structure
 from jaxcheck._jaxpr.replay import DeepReplay, placed
-from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
 MOST_CALLS_KEPT = 4096
 
 
-def rules(jaxpr: Jaxpr, enclosing: tuple[Equation, ...] = ()) -> Iterator[tuple[Equation, ...]]:
-    """Each custom rule at any depth, after the equations that enclose it."""
-    for eqn in structure.opened(jaxpr).eqns:
-        if eqn.primitive.name in structure.RULES:
-            yield (*enclosing, eqn)
-        for body in structure.bodies(eqn):
-            yield from rules(body, (*enclosing, eqn))
-
-
 @dataclasses.dataclass
 class Seen:
-    """The inputs of the first calls of a rule, and the number of all its calls."""
+    """The inputs of the first calls of an equation, and the number of all its calls.
 
-    inputs: list[Sequence[Value]] = dataclasses.field(default_factory=list)
-    count: int = 0
+    Inside `shard_map`, each input has one leading axis for each manual axis of the mesh.
+    """
+
+    inputs: list[Sequence[Value]]
+    count: int
 
 
 def inputs_seen(
-    jaxpr: Jaxpr, inputs: Sequence[Value], wanted: Collection[Equation]
+    jaxpr: Jaxpr, inputs: Sequence[Value], wanted: Collection[Nesting]
 ) -> dict[Equation, Seen]:
-    """Run the jaxpr in its own dtypes, and record the calls of each wanted rule."""
+    """Run the jaxpr in its own dtypes, and record the calls of each wanted equation."""
     capture = _Capture(wanted)
     options = compat.safe_compiler_options()
     run = jax.jit(lambda *args: capture.run(jaxpr, placed(jaxpr, args)), compiler_options=options)
     jax.block_until_ready(run(*inputs))
     jax.effects_barrier()
-    return capture.calls
+    return {nesting[-1]: capture.seen(nesting[-1]) for nesting in wanted}
 
 
 class _Capture(DeepReplay):
-    def __init__(self, wanted: Collection[Equation]) -> None:
-        self.calls = {eqn: Seen() for eqn in wanted}
+    def __init__(self, wanted: Collection[Nesting]) -> None:
+        self._axes = {nesting[-1]: structure.manual_axes(nesting) for nesting in wanted}
+        self._calls: dict[Equation, list[Sequence[Value]]] = collections.defaultdict(list)
+        self._counts: collections.Counter[Equation] = collections.Counter()
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
-        if eqn in self.calls:
-            jax.debug.callback(functools.partial(self._record, eqn), *inputs)
+        if (axes := self._axes.get(eqn)) is not None:
+            # Gathered, so that one record holds what all the devices saw in the same call.
+            gathered = [_from_all_devices(x, list(axes)) for x in inputs]
+            is_first = jax.lax.axis_index(tuple(axes)) == 0 if axes else True
+            jax.debug.callback(functools.partial(self._record, eqn), is_first, *gathered)
         return super().equation(eqn, inputs)
 
-    def _record(self, eqn: Equation, *inputs: Value) -> None:
-        seen = self.calls[eqn]
-        seen.count += 1
-        if seen.count <= MOST_CALLS_KEPT:
-            seen.inputs.append(inputs)
+    def seen(self, eqn: Equation) -> Seen:
+        return Seen(self._calls[eqn], self._counts[eqn])
+
+    def _record(self, eqn: Equation, is_first: Value, *inputs: Value) -> None:
+        if is_first:
+            self._counts[eqn] += 1
+            if self._counts[eqn] <= MOST_CALLS_KEPT:
+                self._calls[eqn].append(inputs)
+
+
+def _from_all_devices(value: Value, axes: list[str]) -> Value:
+    for axis in reversed(axes):
+        value = jax.lax.all_gather(value, axis)
+    return value

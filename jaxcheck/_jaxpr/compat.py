@@ -4,8 +4,9 @@ import functools
 from typing import Any
 
 import jax
+from jax.extend import linear_util, source_info_util
 
-from jaxcheck._jaxpr.structure import Jaxpr, current_device, is_literal, walk
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, current_device, is_literal, walk
 
 _NO_SUMS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 
@@ -41,6 +42,25 @@ def quick_compiler_options() -> dict[str, Any]:
         "xla_llvm_disable_expensive_passes": True,
         "xla_cpu_parallel_codegen_split_count": 1,
     }
+
+
+def hides_backward_frames() -> bool:
+    """Whether the equations of a `bwd` rule get only the traceback of the rule's call."""
+    return jax.__version_info__ < (0, 12, 2)
+
+
+def with_backward_frames(nesting: Nesting) -> Equation | None:
+    """A `custom_vjp` call whose rule makes equations with tracebacks of their own."""
+    if (eqn := nesting[-1]).primitive.name != "custom_vjp_call":
+        return None
+
+    def backward(*args: Any) -> Any:
+        # None would keep the enclosing traceback. For any other false value JAX takes a new one.
+        with source_info_util.user_context(False):  # type: ignore[arg-type]
+            return eqn.params["bwd"].call_wrapped(*args)
+
+    wrapped = linear_util.wrap_init(backward, debug_info=eqn.params["bwd"].debug_info)
+    return eqn.replace(params=eqn.params | {"bwd": wrapped})
 
 
 def is_out_of_memory(error: Exception) -> bool:

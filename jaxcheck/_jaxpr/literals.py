@@ -32,9 +32,8 @@ def unshared(function: Jaxpr, pullback: Jaxpr) -> list[Key]:
 
 def in_rule(eqn: Equation) -> list[Key]:
     """The rounded constants of the equation's function, if that has a custom rule."""
-    if eqn.primitive.name not in structure.RULES:
-        return []
-    return list(_rounded(eqn.params["call_jaxpr"], enter_rules=True))
+    bodies = structure.bodies(eqn)[:1] if structure.is_custom(eqn) else []
+    return [key for body in bodies for key in _rounded(body, enter_rules=True)]
 
 
 def is_scalar(key: Key) -> bool:
@@ -54,7 +53,7 @@ def _rounded(jaxpr: Jaxpr, *, enter_rules: bool) -> Iterator[Key]:
     for eqn in body.eqns:
         if eqn.primitive.name not in THRESHOLDS:
             pairs += [(atom.val, atom.aval) for atom in eqn.invars if structure.is_literal(atom)]
-        if enter_rules or eqn.primitive.name not in structure.RULES:
+        if enter_rules or not structure.is_custom(eqn):
             for inner in structure.bodies(eqn):
                 yield from _rounded(inner, enter_rules=enter_rules)
     for value, aval in pairs:

@@ -6,8 +6,6 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-
 from jaxcheck._jaxpr import rewrite, structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 

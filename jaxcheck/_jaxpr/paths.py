@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcheck._jaxpr import axes, literals, source, structure
+from jaxcheck._jaxpr import axes, literals, rules, structure
 from jaxcheck._jaxpr.analysis import Dependence, FloatDependence, union
 from jaxcheck._jaxpr.hold import is_branch
 from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, coarsest, epsilon, rounding_of
@@ -166,10 +166,10 @@ def _on_the_way(
     for eqn in filter(dependence.of, structure.walk(function)):
         name = eqn.primitive.name
         kinds = {
-            "rule": source.has_outside_rule(eqn),
+            "rule": rules.has_outside_rule(eqn),
             "branch": is_branch(eqn),
             "opaque": structure.is_opaque(eqn),
-            "series": source.is_special_function(eqn),
+            "series": rules.is_special_function(eqn),
             "mixing": name not in axes.ELEMENTWISE and not structure.as_call(eqn),
         }
         facts: list[tuple[str, Any]] = [(kind, None) for kind, holds in kinds.items() if holds]

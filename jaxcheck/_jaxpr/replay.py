@@ -154,13 +154,16 @@ class DeepReplay(Replay):
         return self.loop(eqn, lambda carry: _any(is_active(carry)), step, carry)
 
     def _shard_map(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        # The type of a foreign primitive may not say how the operations inside it vary.
+        inner = structure.walk(eqn.params["jaxpr"])
+        has_foreign = any(structure.has_rule(x) and not structure.is_custom(x) for x in inner)
         mapped = jax.shard_map(
             self._as_function(eqn.params["jaxpr"]),
             mesh=eqn.params["mesh"],
             in_specs=tuple(eqn.params["in_specs"]),
             out_specs=tuple(eqn.params["out_specs"]),
             axis_names=eqn.params["newly_manual_axes"],
-            check_vma=eqn.params["check_vma"],
+            check_vma=eqn.params["check_vma"] and not has_foreign,
         )
         return list(mapped(*inputs))
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend import source_info_util
 
 from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
@@ -23,12 +22,14 @@ def rewritten(jaxpr: Jaxpr, change: Change, enclosing: Nesting = ()) -> Jaxpr:
     return changed if body is jaxpr else jaxpr.replace(jaxpr=changed)
 
 
-def calling(nesting: Nesting, function: Callable[..., Sequence[Value]]) -> Equation:
-    """An equation that computes the outputs of the last one by calling a function of its inputs."""
-    eqn, axes = nesting[-1], list(structure.manual_axes(nesting).items())
-    with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
-        jitted = jax.jit(lambda *inputs: list(function(*inputs)))
-        traced = jax.make_jaxpr(jitted, axis_env=axes)(*(x.aval for x in eqn.invars))
+def calling(nesting: Nesting, function: Callable[..., Sequence[Value]], name: str) -> Equation:
+    """A named call that computes the last equation's outputs by a function of its inputs."""
+
+    def named(*inputs: Value) -> list[Value]:
+        return list(function(*inputs))
+
+    eqn, named.__name__ = nesting[-1], name
+    traced = structure.traced_in_place(nesting, jax.jit(named))
     (call,) = structure.opened(traced).eqns
     return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
 

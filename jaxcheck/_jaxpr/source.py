@@ -1,8 +1,7 @@
-"""Where in the source an equation or a custom rule comes from."""
+"""Where in the source an equation comes from."""
 
 import dataclasses
 import functools
-import itertools
 import os
 import re
 import sys
@@ -13,7 +12,7 @@ from typing import Any
 import jax
 
 from jaxcheck._jaxpr import structure
-from jaxcheck._jaxpr.structure import Equation
+from jaxcheck._jaxpr.structure import Equation, Value
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _MACHINERY = re.compile(
@@ -41,6 +40,15 @@ class Place:
         return _package(self.file or "")
 
 
+# The place of every `stop_gradient` that `anchored` makes. Differences always freeze these.
+ANCHOR = Place("anchored")
+
+
+def anchored(value: Value) -> Value:
+    """The value as it is at the point itself, however the point is moved."""
+    return jax.lax.stop_gradient(value)
+
+
 def _short_name(file: str) -> str:
     """A file's name, or for a notebook's cell the `In[3]` that its tracebacks show."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
@@ -57,33 +65,32 @@ def _package(file: str) -> str:
     return "python" if file.startswith(_STANDARD_LIBRARY) else ""
 
 
-def _stack(eqn: Equation) -> list[Place]:
+def stack(eqn: Equation) -> list[Place]:
     """The frames between the equation and jaxcheck's call of the function, innermost first."""
     traceback = eqn.source_info.traceback
-    stack = []
+    frames = []
     for frame in traceback.frames if traceback else ():
         if frame.file_name.startswith(_JAXCHECK):
-            break
+            return [ANCHOR] if frame.function_name == anchored.__name__ else frames
         name = frame.function_name.rpartition("<locals>.")[2]
-        stack.append(Place(name, frame.file_name, frame.line_num))
-    return stack
+        frames.append(Place(name, frame.file_name, frame.line_num))
+    return frames
 
 
 def place(eqn: Equation) -> Place:
     """The line that asked for the operation: the innermost outside JAX's own machinery."""
-    stack = _stack(eqn)
     machinery = ("jax", "python")
-    return next((frame for frame in stack if frame.package not in machinery), Place(""))
+    return next((frame for frame in stack(eqn) if frame.package not in machinery), Place(""))
 
 
 def user_place(eqn: Equation) -> Place:
     """The innermost line of the user's own code, or failing that, of a library's."""
-    return next((frame for frame in _stack(eqn) if not frame.package), place(eqn))
+    return next((frame for frame in stack(eqn) if not frame.package), place(eqn))
 
 
 def is_from_jax_library(eqn: Equation) -> bool:
     """Whether a function of JAX's own, such as `logsumexp` or `solve`, issued the operation."""
-    for frame in _stack(eqn):
+    for frame in stack(eqn):
         if frame.package not in ("jax", "python"):
             break
         if _LIBRARY.search((frame.file or "")[len(_JAX) - 1 :]):
@@ -102,11 +109,11 @@ def entry(nesting: Sequence[Equation]) -> tuple[Place, str]:
     for eqn in reversed(nesting[:-1]):
         if eqn.primitive.name != "jit":
             continue
-        if not _origin(structure.opened(eqn.params["jaxpr"])).package:
+        if not origin(structure.opened(eqn.params["jaxpr"])).package:
             break
         name, last = eqn.params["name"].lstrip("_"), eqn
     outermost = ""
-    for frame in _stack(last):
+    for frame in stack(last):
         if not frame.package:
             break
         if re.fullmatch(r"[a-z]\w*", frame.function) and not _MACHINERY.search(frame.file or ""):
@@ -118,7 +125,7 @@ def _caller(nesting: Sequence[Equation], operation: Equation) -> Place:
     """JAX cuts the stack short in a trace that it keeps, so an enclosing call may know more."""
     places = [found for found in map(user_place, reversed(nesting)) if found.file]
     if operation.primitive.name == "pallas_call":
-        places.append(_origin(operation.params["jaxpr"]))
+        places.append(origin(operation.params["jaxpr"]))
     return next(
         (found for found in places if not found.package and found.file), [*places, Place("")][0]
     )
@@ -135,61 +142,12 @@ def origin_key(eqn: Equation) -> Any:
     return tuple(zip(codes[start:], offsets[start:], strict=True))
 
 
-@dataclasses.dataclass(frozen=True)
-class Rule:
-    """A `custom_vjp` or `custom_jvp`: the decorated function and the functions of its rule."""
-
-    kind: str
-    function: Place
-    derivative: Place
-    forward: Place
-    arguments: tuple[str, ...]
+def is_in_scipy(place: Place) -> bool:
+    return place.package == "jax" and "scipy" in (place.file or "")[len(_JAX) :]
 
 
-def rule(eqn: Equation) -> Rule:
-    is_vjp = eqn.primitive.name == "custom_vjp_call"
-    function = _origin(structure.opened(eqn.params["call_jaxpr"]))
-    derivative = _origin(eqn.params["bwd" if is_vjp else "jvp_jaxpr_fun"])
-    forward = _origin(eqn.params["fwd_jaxpr_thunk"]) if is_vjp else derivative
-    if function.package == "equinox":
-        function, forward, derivative = _unwrap_equinox(eqn, function, forward, derivative)
-    if derivative.package == "jax" and function.package != "jax":
-        # `defjvps` wraps the user's rules in a function of JAX's own.
-        derivative = forward = dataclasses.replace(function, function="")
-    named = eqn.params["fwd_jaxpr_thunk"] if is_vjp else structure.opened(eqn.params["call_jaxpr"])
-    names = getattr(named.debug_info, "arg_names", None) or ()
-    kind = "custom_vjp" if is_vjp else "custom_jvp"
-    return Rule(kind, function, derivative, forward, tuple(names))
-
-
-def has_outside_rule(eqn: Equation) -> bool:
-    """Whether the equation's derivative was written by anyone but JAX's authors."""
-    if eqn.primitive.name in structure.RULES:
-        found = rule(eqn)
-        return {found.function.package, found.derivative.package} != {"jax"}
-    return not structure.is_builtin(eqn) and not structure.is_plain_call(eqn)
-
-
-def is_special_function(eqn: Equation) -> bool:
-    """Whether this is a rule of `jax.scipy`, whose series are cut to suit the dtype."""
-    if eqn.primitive.name not in structure.RULES:
-        return False
-    function = _origin(structure.opened(eqn.params["call_jaxpr"]))
-    return function.package == "jax" and "scipy" in (function.file or "")[len(_JAX) :]
-
-
-def _unwrap_equinox(eqn: Equation, *wrappers: Place) -> tuple[Place, ...]:
-    """`filter_custom_vjp` and `filter_custom_jvp` hide names, but the body's frames have them."""
-    for inner in structure.opened(eqn.params["call_jaxpr"]).eqns:
-        stack = _stack(inner)
-        for frame, caller in itertools.pairwise(stack):
-            if caller.file == wrappers[0].file and frame.file != caller.file:
-                unnamed = dataclasses.replace(frame, function="")
-                return frame, unnamed, unnamed
-    return wrappers
-
-
-def _origin(holder: Any) -> Place:
+def origin(holder: Any) -> Place:
+    """Where the function was defined that a jaxpr, or a wrapped rule, was made from."""
     text = getattr(getattr(holder, "debug_info", None), "func_src_info", None) or "<unknown>"
     if found := re.fullmatch(r"(.*?) at (.*):(\d+)", text):
         return Place(found[1], found[2], int(found[3]))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -125,9 +125,23 @@ def rounding_of(eqn: Equation) -> np.dtype[Any]:
     return coarsest(aval.dtype for one in eqns for aval in avals(one) if is_inexact(aval))
 
 
+def is_custom(eqn: Equation) -> bool:
+    """Whether it calls a function with a custom rule, which under some flags is a hijax one."""
+    return eqn.primitive.name in RULES or "_prim" in eqn.params
+
+
+def has_rule(eqn: Equation) -> bool:
+    """Whether it is a custom function, or a primitive from elsewhere that gives floats."""
+    name = eqn.primitive.name
+    if name in RULES or name in _CALLS or is_builtin(eqn):
+        return name in RULES
+    return any(is_inexact(var.aval) for var in eqn.outvars)
+
+
 def rule_arguments(eqn: Equation) -> dict[int, Any]:
     """The type of each argument of a custom rule, by its position after what it closes over."""
-    return {n: x.aval for n, x in enumerate(eqn.invars) if n >= eqn.params["num_consts"]}
+    closed = eqn.params["num_consts"] if eqn.primitive.name in RULES else 0
+    return {n: x.aval for n, x in enumerate(eqn.invars) if n >= closed}
 
 
 @functools.cache
@@ -277,6 +291,18 @@ def manual_axes(nesting: Nesting) -> dict[Any, int]:
     maps = [eqn.params for eqn in nesting[:-1] if eqn.primitive.name == "shard_map"]
     names = {name for params in maps for name in params["newly_manual_axes"]}
     return {name: size for x in maps for name, size in x["mesh"].shape.items() if name in names}
+
+
+def varying_axes(aval: Any) -> frozenset[Any]:
+    """The axes of a mesh along which, by its type, a value may differ between devices."""
+    return frozenset(aval.mat.varying)
+
+
+def traced_in_place(nesting: Nesting, function: Callable[..., Any]) -> Jaxpr:
+    """A function of the last equation's inputs, traced on the mesh that it runs on."""
+    eqn, axes = nesting[-1], list(manual_axes(nesting).items())
+    with eqn.ctx.manager:
+        return jax.make_jaxpr(function, axis_env=axes)(*(x.aval for x in eqn.invars))
 
 
 def holds(jaxpr: Jaxpr, *names: str) -> bool:

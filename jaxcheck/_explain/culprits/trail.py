@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxcheck._jaxpr import source, structure
+from jaxcheck._jaxpr import rules, source, structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr
 from jaxcheck._jaxpr.tape import Cell, Step
 from jaxcheck._report import Culprit
@@ -102,7 +102,7 @@ class Operation:
     is_derivative: bool
     within: str
     place: source.Place
-    rule: source.Rule | None
+    rule: rules.Rule | None
 
     @property
     def name(self) -> str:
@@ -139,11 +139,11 @@ class Names:
         telling = [eqn for eqn in candidates if structure.operation_name(eqn) not in _INCIDENTAL]
         forward = step.eqn if is_same else (telling or candidates or [step.eqn])[-1]
         name = structure.operation_name(forward)
-        rule = source.rule(forward) if name in structure.RULES else None
-        name = rule.function.function if rule else familiar(name)
+        rule = rules.rule(forward) if structure.is_custom(forward) else None
+        name = rule.name if rule else familiar(name)
         place, within = source.entry(step.nesting)
         is_derivative = bool(candidates) and not is_same
-        if rule and rule.function.package == "jax" and step.name not in structure.RULES:
+        if rule and rule.function.package == "jax" and not structure.is_custom(step.eqn):
             # JAX's own rule computes the value too, and all its steps share the caller's line.
             return Operation(familiar(step.name), False, within or name.lstrip("_"), place, None)
         if re.fullmatch("a(sin|cos|tan)[h2]?", name):  # jax.numpy spells these another way.

@@ -1,0 +1,133 @@
+"""How a rule that fails alone goes wrong, as far as experiments on it can show."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxcheck._explain import describe, patterns
+from jaxcheck._explain.culprits.rule_calls import RuleCall, RuleChecker
+from jaxcheck._jaxpr.alone import Alone
+from jaxcheck._numerics.arrays import Floats, largest
+from jaxcheck._report import Verdict
+from jaxcheck._verify import cotangents
+from jaxcheck._verify.cotangents import SECOND_WEIGHT
+from jaxcheck._verify.finding import Finding, Reason
+from jaxcheck._verify.formula import judge_formula
+from jaxcheck._verify.run import Examination
+
+# Above the noise of an iterative solve in the rule, which need not scale exactly.
+NONLINEAR = 1e-3
+
+
+def fault(checker: RuleChecker, call: RuleCall, result: Examination) -> str:
+    """A sentence, in lower case, on what the rule does wrong."""
+    findings, alone = result.with_verdict(Verdict.WRONG), checker.alone(call)
+    words = _miscounted(findings[0], alone) or _misuse(findings[0], alone.outputs)
+    return words or _unsummed(checker, call, findings[0]) or _pattern(findings[0], findings)
+
+
+def _miscounted(finding: Finding, alone: Alone) -> str:
+    """Whether one sum over devices, added or taken away, would make the gradient right."""
+    problem, leaf, names = finding.problem, finding.leaf, list(alone.axes)
+    gradient, name = problem.wide.gradients[leaf], problem.program.leaves[leaf].name
+    for axes in dict.fromkeys([*((axis,) for axis in names), tuple(names)]):
+        if (count := math.prod(alone.axes[axis] for axis in axes)) == 1:
+            continue
+        over = f"over {_named(axes)}"
+        if _is_right(finding, gradient / count) and alone.sums_backward():
+            return (
+                f"the gradient of {name} is {count} times the true one, as many as the devices "
+                f"that it sums over. There is one psum {over} too many."
+            )
+        if _is_right(finding, gradient * count) and alone.sums_backward():
+            return f"the gradient of {name} is the mean {over} where a psum is needed."
+        along = tuple(1 + names.index(axis) for axis in axes)
+        summed = (np.broadcast_to(w.sum(along, keepdims=True), w.shape) for w in problem.cotangent)
+        if _is_right(finding, problem.weighted(summed).wide.gradients[leaf]):
+            return (
+                f"a psum {over} is missing. The gradient of {name} is right once the cotangent "
+                "is summed over those devices."
+            )
+        own = list(alone.varying[position_of(finding)])
+        if set(axes) <= set(own) and (whole := describe.elements(finding)):
+            total = whole.numeric.sum(tuple(map(own.index, axes)), keepdims=True)
+            if patterns.fits(whole.analytic, total, whole.numeric, count * whole.allowed):
+                return (
+                    f"there is one psum {over} too many. Each device has its own part of {name}, "
+                    "but gets the sum of all their gradients."
+                )
+    return ""
+
+
+def _unsummed(checker: RuleChecker, call: RuleCall, finding: Finding) -> str:
+    """Without `check_vma`, JAX itself sums the gradient of an input that devices share."""
+    alone, name = checker.alone(call), finding.problem.program.leaves[finding.leaf].name
+    shared = [axis for axis in alone.axes if axis not in alone.varying[position_of(finding)]]
+    if not (shared and alone.is_typed and call.rule.is_primitive):
+        return ""
+    untyped = checker.check(call, dataclasses.replace(alone, is_typed=False))
+    if untyped is None or not untyped.ok:
+        return ""
+    return (
+        f"a psum over {_named(shared)} is missing. The devices share {name}, and its gradient is "
+        "right once theirs are summed."
+    )
+
+
+def position_of(finding: Finding) -> int:
+    """Which input of the rule's equation a finding is about."""
+    return int(finding.problem.program.leaves[finding.leaf].path[1:-1])
+
+
+def _named(axes: Sequence[Any]) -> str:
+    return " and ".join(map(repr, axes))
+
+
+def _is_right(finding: Finding, gradient: Floats) -> bool:
+    """Whether another gradient would close the gap."""
+    assert finding.comparison is not None
+    now, other = finding.comparison, finding.comparison.directions.along(gradient)
+    allowed = now.budget.total + patterns.FIT * now.gaps
+    return bool(now.mismatched.any() and (np.abs(other - now.slopes.value) <= allowed).all())
+
+
+def _pattern(finding: Finding, others: list[Finding]) -> str:
+    name = finding.problem.program.leaves[finding.leaf].name
+    return f"the gradient of {name} {describe.pattern(finding, others)}"
+
+
+def _misuse(finding: Finding, positions: Sequence[int]) -> str:
+    """How the rule misuses its branches or its cotangent, if it does."""
+    if finding.reason == Reason.OTHER_BRANCH:
+        return "in your dtypes its backward pass takes another branch than its forward pass took."
+    problem, leaf = finding.problem, finding.leaf
+    gradient = problem.wide.gradients[leaf]
+
+    def keeping(kept: Any) -> Any:
+        cotangent = [weights * (n in kept) for n, weights in enumerate(problem.cotangent)]
+        return problem.weighted(cotangent)
+
+    if not gradient.any():
+        return ""
+    if np.array_equal(keeping(()).wide.gradients[leaf], gradient):
+        return "it ignores its cotangent, so it is right only when that is 1."
+    second = cotangents.second(problem).wide.gradients[leaf] / SECOND_WEIGHT
+    if largest(second - gradient) > NONLINEAR * largest(gradient):
+        return "it is not linear in its cotangent."
+    if problem.program.leaves[leaf].is_complex and any(map(np.iscomplexobj, problem.cotangent)):
+        # A complex cotangent mixes with a conjugated derivative, and hides the pattern.
+        real = [weights.real.astype(weights.dtype) for weights in problem.cotangent]
+        again = judge_formula(problem.weighted(real), leaf)
+        if again.verdict == Verdict.WRONG:
+            return _pattern(again, [])
+        if again.verdict.ok:
+            return "it is right only for real cotangents, as if it conjugated them."
+    outputs = range(len(problem.cotangent))
+    for n in outputs if len(outputs) > 1 else ():
+        has_no_effect = not keeping({n}).wide.gradients[leaf].any()
+        if has_no_effect and judge_formula(keeping(set(outputs) - {n}), leaf).verdict.ok:
+            return f"it ignores the cotangent of its output {positions[n]}."
+    return ""

@@ -1,0 +1,146 @@
+"""One equation as a function of its own, on the mesh that it runs on."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
+
+_SUMS = frozenset({"psum", "psum_invariant", "reduce_scatter"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Alone:
+    """Inside `shard_map`, its arrays have a leading axis for each mesh axis that they vary over.
+
+    Every output has them all, so that each device can be given a cotangent of its own.
+
+    Attributes:
+        outputs: The positions of those that it returns. The others get symbolic zeros.
+        varying: For each input, the axes of the mesh along which it differs between devices.
+        is_typed: Whether JAX tracks those, as it does under `check_vma`.
+    """
+
+    nesting: Nesting
+    outputs: Sequence[int]
+    varying: Sequence[Sequence[Any]]
+    is_typed: bool
+
+    @classmethod
+    def of(cls, nesting: Nesting, outputs: Sequence[int], calls: list[Sequence[Value]]) -> "Alone":
+        """From the inputs that were captured for the equation."""
+        axes, maps = list(structure.manual_axes(nesting)), _maps(nesting)
+        is_typed = bool(maps) and maps[-1].params["check_vma"]
+
+        def varies(position: int, axis: int) -> bool:
+            if is_typed:
+                return axes[axis] in structure.varying_axes(nesting[-1].invars[position].aval)
+            return any(_differs_along(inputs[position], axis) for inputs in calls)
+
+        positions = range(len(nesting[-1].invars))
+        varying = [[name for m, name in enumerate(axes) if varies(n, m)] for n in positions]
+        return cls(nesting, outputs, varying, is_typed)
+
+    @property
+    def eqn(self) -> Equation:
+        return self.nesting[-1]
+
+    @functools.cached_property
+    def axes(self) -> dict[Any, int]:
+        return structure.manual_axes(self.nesting)
+
+    def arguments(self, captured: Sequence[Value]) -> Sequence[Value]:
+        """The captured inputs of one call, with one copy of what the devices share."""
+        indices = (tuple(slice(None) if a in own else 0 for a in self.axes) for own in self.varying)
+        return [x[index] if index else x for x, index in zip(captured, indices, strict=True)]
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        if not self.axes:
+            shardings = (atom.aval.sharding for atom in self.eqn.invars)
+            return self._apply(list(map(_placed, inputs, shardings)))
+        mesh, specs = (
+            _maps(self.nesting)[0].params["mesh"],
+            [PartitionSpec(*x) for x in self.varying],
+        )
+        mapped = jax.shard_map(
+            self._on_device,
+            mesh=mesh,
+            in_specs=tuple(specs),
+            out_specs=PartitionSpec(*self.axes),
+            axis_names=frozenset(self.axes),
+            check_vma=self.is_typed,
+        )
+        return list(mapped(*map(_placed, inputs, (_explicit(mesh, spec) for spec in specs))))
+
+    def sums_backward(self) -> bool:
+        """Whether the equation's own backward pass sums over devices."""
+        eqns = (x for x in structure.nestings(self._pullback) if x[-1].primitive.name in _SUMS)
+        return any("transpose(" in _transformations(nesting) for nesting in eqns)
+
+    def uses_autodiff(self) -> bool:
+        """Whether its rule differentiates anything, and so can run the rules of what it calls."""
+        return any(
+            _transformations(x).count("jvp(") > 1 for x in structure.nestings(self._pullback)
+        )
+
+    @functools.cached_property
+    def _pullback(self) -> Jaxpr:
+        floats = [
+            n for n, x in structure.rule_arguments(self.eqn).items() if structure.is_inexact(x)
+        ]
+
+        def pull_back(*inputs: Value) -> Any:
+            def moving(*arrays: Value) -> list[Value]:
+                given = dict(enumerate(inputs)) | dict(zip(floats, arrays, strict=True))
+                return list(filter(structure.is_inexact, self._apply(list(given.values()))))
+
+            outputs, backward = jax.vjp(moving, *(inputs[n] for n in floats))
+            return backward(outputs)
+
+        return structure.traced_in_place(self.nesting, pull_back)
+
+    def _apply(self, inputs: list[Value]) -> list[Value]:
+        with self.eqn.ctx.manager:
+            outputs = structure.bind(self.eqn, inputs)
+        return [outputs[n] for n in self.outputs]
+
+    def _on_device(self, *inputs: Value) -> list[Value]:
+        pairs = zip(inputs, self.varying, strict=True)
+        outputs = self._apply([x.reshape(x.shape[len(own) :]) for x, own in pairs])
+        return [self._stacked(y) for y in outputs]
+
+    def _stacked(self, output: Value) -> Value:
+        shared = [x for x in self.axes if x not in structure.varying_axes(jax.typeof(output))]
+        if self.is_typed and shared:
+            output = jax.lax.pcast(output, tuple(shared), to="varying")
+        return output[(None,) * len(self.axes)]
+
+
+def _maps(nesting: Nesting) -> list[Equation]:
+    return [eqn for eqn in nesting[:-1] if eqn.primitive.name == "shard_map"]
+
+
+def _differs_along(array: Value, axis: int) -> bool:
+    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    parts = np.moveaxis(np.asarray(jax.random.key_data(array) if is_key else array), axis, 0)
+    return len({part.tobytes() for part in parts}) > 1
+
+
+def _explicit(mesh: Any, spec: PartitionSpec) -> NamedSharding:
+    return NamedSharding(
+        mesh, PartitionSpec(*(x if x in mesh.explicit_axes else None for x in spec))
+    )
+
+
+def _placed(value: Value, sharding: NamedSharding) -> Value:
+    return jax.sharding.reshard(value, sharding) if sharding.mesh.explicit_axes else value
+
+
+def _transformations(nesting: Nesting) -> str:
+    return "/".join(str(eqn.source_info.name_stack) for eqn in nesting)

@@ -1,0 +1,182 @@
+"""The custom derivative rules in a jaxpr, under the names that their authors gave them."""
+
+import collections
+import dataclasses
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from jax.interpreters import ad
+
+from jaxcheck._jaxpr import source, structure
+from jaxcheck._jaxpr.source import Place
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting
+
+# Functions of libraries that stand in for the user's own in a custom rule.
+_WRAPPERS = {("jax", "wrapped_fun"), ("flax", "f")}
+_HIJAX_RULES = "vjp_bwd_retval", "vjp_bwd", "transpose", "linearized", "jvp"
+MOST_WRAPPED = 200
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """A function or primitive with a derivative of its own, and the functions that give that.
+
+    Attributes:
+        kind: `"custom_vjp"` or `"custom_jvp"`; for a primitive, `"derivative"` or `"transpose"`.
+    """
+
+    kind: str
+    function: Place
+    derivative: Place
+    forward: Place
+    arguments: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.function.function
+
+    @property
+    def is_users(self) -> bool:
+        return not (self.function.package and self.derivative.package)
+
+    @property
+    def is_primitive(self) -> bool:
+        return not self.kind.startswith("custom_")
+
+
+def calls(jaxpr: Jaxpr) -> Iterator[Nesting]:
+    """Each use of a rule at any depth, but for those in kernels, which are never differentiated."""
+    for nesting in structure.nestings(jaxpr):
+        is_in_kernel = (eqn.primitive.name == "pallas_call" for eqn in nesting)
+        if structure.has_rule(nesting[-1]) and not any(is_in_kernel):
+            yield nesting
+
+
+def rule(eqn: Equation) -> Rule:
+    if eqn.primitive.name in structure.RULES:
+        return _of_function(eqn)
+    return _of_hijax(eqn) if "_prim" in eqn.params else _of_primitive(eqn.primitive)
+
+
+def has_outside_rule(eqn: Equation) -> bool:
+    """Whether the equation's derivative was written by anyone but JAX's authors."""
+    if eqn.primitive.name in structure.RULES:
+        found = rule(eqn)
+        return {found.function.package, found.derivative.package} != {"jax"}
+    return not structure.is_builtin(eqn) and not structure.is_plain_call(eqn)
+
+
+def is_special_function(eqn: Equation) -> bool:
+    """Whether this is a rule of `jax.scipy`, whose series are cut to suit the dtype."""
+    return structure.is_custom(eqn) and source.is_in_scipy(rule(eqn).function)
+
+
+def _of_function(eqn: Equation) -> Rule:
+    is_vjp, body = (
+        eqn.primitive.name == "custom_vjp_call",
+        structure.opened(eqn.params["call_jaxpr"]),
+    )
+    holders = [
+        eqn.params[key]
+        for key in (("fwd_jaxpr_thunk", "bwd") if is_vjp else ("jvp_jaxpr_fun",) * 2)
+    ]
+    names = getattr((holders[0] if is_vjp else body).debug_info, "arg_names", None) or ()
+    forward, derivative = map(source.origin, holders)
+    kind = "custom_vjp" if is_vjp else "custom_jvp"
+    found = Rule(kind, source.origin(body), derivative, forward, tuple(names))
+    return _unwrapped(found, body, *holders)
+
+
+def _of_hijax(eqn: Equation) -> Rule:
+    primitive = eqn.params["_prim"]
+    while "prim" in primitive.params:  # As under vmap.
+        primitive = primitive.prim
+    if traced := primitive.params.get("traced"):  # What the flag jax_custom_vjp3 makes of a rule.
+        is_vjp, body = "bwd" in primitive.params, structure.opened(traced.jaxpr)
+        holders = [
+            primitive.params[key] for key in (("fwd", "bwd") if is_vjp else ("jvp_rule",) * 2)
+        ]
+        forward, derivative = (_outside(x, "jax") or _defined(x) for x in holders)
+        kind, names = "custom_vjp" if is_vjp else "custom_jvp", body.debug_info.arg_names or ()
+        found = Rule(kind, source.origin(body), derivative, forward, tuple(names))
+        return _unwrapped(found, body, *holders)
+    own = type(primitive)
+    methods = [_outside(getattr(own, name, None), "jax") for name in _HIJAX_RULES]
+    function = dataclasses.replace(_defined(own.expand), function=own.__name__)
+    derivative = next(filter(None, methods), function)
+    return Rule("derivative", function, derivative, _outside(own.vjp_fwd, "jax") or derivative)
+
+
+@functools.lru_cache(maxsize=256)
+def _of_primitive(primitive: Any) -> Rule:
+    """Its transpose is what only reverse mode runs, if it has one."""
+    tables = ad.primitive_jvps, ad.primitive_transposes
+    jvp, transpose = (_outside(table.get(primitive), "jax") for table in tables)
+    derivative = transpose or jvp or _defined(ad.primitive_jvps.get(primitive))
+    function = dataclasses.replace(derivative, function=primitive.name)
+    return Rule("transpose" if transpose else "derivative", function, derivative, jvp or derivative)
+
+
+def _unwrapped(found: Rule, body: Jaxpr, forward: Any, backward: Any) -> Rule:
+    """Look behind the functions in which a library wraps the user's."""
+    wrapper, derivative = found.function, found.derivative
+    if wrapper.package == "equinox" or (wrapper.package, wrapper.function) in _WRAPPERS:
+        written = _outside(forward, wrapper.package) if wrapper.package != "equinox" else None
+        if (function := _called_by(wrapper, body) or written) is None:
+            return found
+        unnamed = dataclasses.replace(written or function, function="")
+        derivative = (wrapper.package == "flax" and _outside(backward, "flax")) or unnamed
+        return Rule(found.kind, function, derivative, unnamed)
+    if derivative.package == "jax" and wrapper.package != "jax":  # As `defjvps` does.
+        unnamed = dataclasses.replace(wrapper, function="")
+        return dataclasses.replace(found, derivative=unnamed, forward=unnamed)
+    return found
+
+
+def _called_by(wrapper: Place, body: Jaxpr) -> Place | None:
+    """The function that the wrapper called to make the body, as the body's frames show it."""
+    for eqn in body.eqns:
+        called = None
+        for frame in source.stack(eqn):
+            if called and frame.file == wrapper.file:
+                return called
+            if frame.file != wrapper.file and frame.package not in ("jax", "python", "flax"):
+                called = frame
+    return None
+
+
+def _outside(holder: Any, package: str) -> Place | None:
+    """The nearest function that an object wraps or closes over, and that is not the package's."""
+    queue = collections.deque([holder])
+    for _ in range(MOST_WRAPPED):
+        if not queue:
+            break
+        one = queue.popleft()
+        if inspect.isfunction(one):
+            if (place := _defined(one)).package not in (package, "jax", "python", "jaxcheck"):
+                return place
+            queue += _closed_over(one)
+        elif isinstance(one, functools.partial):
+            queue += [one.func, *one.args]
+        elif isinstance(one, tuple | list):
+            queue += filter(callable, one)
+        else:
+            queue += filter(callable, [getattr(one, name, None) for name in ("f", "__func__")])
+    return None
+
+
+def _closed_over(function: Any) -> list[Any]:
+    found = []
+    for cell in function.__closure__ or ():
+        try:
+            found.append(cell.cell_contents)
+        except ValueError:  # The variable was never set.
+            continue
+    return [x for x in found if callable(x) or hasattr(x, "call_wrapped") or type(x) is tuple]
+
+
+def _defined(function: Any) -> Place:
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return Place(code.co_name, code.co_filename, code.co_firstlineno) if code else Place("")

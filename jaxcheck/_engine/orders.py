@@ -18,7 +18,7 @@ from jaxcheck._evaluate.derivative import Forward, Function, Given, Reverse
 from jaxcheck._evaluate.program import Program
 from jaxcheck._evaluate.session import Session
 from jaxcheck._evaluate.traced import TracedProgram
-from jaxcheck._explain import summary
+from jaxcheck._explain import summary, unexercised
 from jaxcheck._explain.culprits.diagnose import diagnose
 from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.call import FlatCall
@@ -52,6 +52,7 @@ class Compositions:
     def check(self, arguments: Arguments) -> Report:
         reports = {}
         for composition, examination, sampled in self.examine(arguments):
+            examination.notes += unexercised.notes(examination) if len(composition) == 1 else []
             report = summary.report(examination, diagnose(examination), sampled)
             leaves = (
                 _along_directions(found, arguments.leaves[n]) if n in sampled else found

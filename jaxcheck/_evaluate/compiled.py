@@ -72,6 +72,8 @@ class Compiled:
         self._batches: dict[tuple[Variant, bool], Batches] = {}
         self._functions: dict[Hashable, Replayed] = {}
         self.failed: set[Hashable] = set()
+        # What those who explain a result have worked out from the trace.
+        self.kept: dict[Hashable, Any] = {}
 
     @property
     def notes(self) -> list[str]:

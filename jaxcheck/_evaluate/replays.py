@@ -41,7 +41,12 @@ class Replays:
         _ = self.is_wide_native or self.pullback  # Tracing it shows what stays narrow.
         narrow = in_function, set(self._narrow.values()) if widen else None
         self.paths = paths.leaf_paths(
-            trace.function, trace.pullback, trace.masks, narrow, devices.default_matmul_dtype()
+            trace.function,
+            trace.pullback,
+            trace.masks,
+            narrow,
+            devices.default_matmul_dtype(),
+            trace.hidden,
         )
         self.notes = _notes(trace, set(paths.lossy(in_function, trace.dependence))) if widen else []
 
@@ -99,7 +104,9 @@ class Replays:
         jaxpr = self.trace.pullback if with_gradients else self.trace.function
 
         def run(vector: Value, *inputs: Value) -> list[Value]:
-            replay = RandomRounding(Controls.unpacked(vector).phase, jaxpr, enabled=self._widens)
+            replay = RandomRounding(
+                Controls.unpacked(vector).phase, jaxpr, self.trace.hidden, enabled=self._widens
+            )
             return replay.run(jaxpr, placed(jaxpr, list(map(widened, inputs))))
 
         return run
@@ -132,7 +139,11 @@ def _notes(trace: Trace, lossy: Collection[Equation]) -> list[str]:
         if (eqn := nesting[-1]) not in lossy:
             continue
         what = f"{structure.operation_name(eqn)} at {source.entry(nesting)[0]}"
-        if (dtype := structure.rounding_of(eqn)) != FLOAT64:
+        if eqn in trace.hidden:
+            found.append(
+                f"{what} proved as noisy as {trace.hidden[eqn]}, though its types are finer."
+            )
+        if (dtype := structure.rounding_of(eqn, trace.hidden)) != FLOAT64:
             found.append(f"{what} cannot be widened, so steps and error bars are those of {dtype}.")
         if structure.operation_name(eqn) in structure.CALLBACKS:
             found.append(f"{what} runs on the host, for one perturbation at a time.")

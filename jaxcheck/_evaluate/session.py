@@ -145,7 +145,7 @@ class Session:
                 reason = f"f cannot be traced ({type(error).__name__})"
                 continue
             try:
-                return self._program(trace)
+                return self._program(tracing.with_hidden_rounding(trace, arguments))
             except Exception as error:
                 return f"jaxcheck could not replay the trace of f ({one_line(error)})"
         return reason

@@ -137,10 +137,10 @@ class TracedProgram(Program):
         held = [x if _is_local(x) else to_host(x) for x in self.held(points)]
         return [*held, *first(self.narrowed(points, cotangent))]
 
-    def observed_inputs(self, points: Points) -> list[Value]:
+    def observed_inputs(self, points: Points, cotangent: Sequence[Any] = ()) -> list[Value]:
         """The same for a compiled run with callbacks, which every process must see."""
-        inputs = self.jit_inputs(points)
-        return inputs if all(map(_is_local, inputs)) else self.native_inputs(points)
+        inputs = self.jit_inputs(points, cotangent)
+        return inputs if all(map(_is_local, inputs)) else self.native_inputs(points, cotangent)
 
     def jit_inputs(self, points: Points, cotangent: Sequence[Any] = ()) -> list[Value]:
         """The same for a run that cannot donate them, so that resident leaves need no copy."""

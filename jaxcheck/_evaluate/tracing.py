@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxcheck._errors import UsageError, one_line
+from jaxcheck._evaluate import hidden_rounding
 from jaxcheck._evaluate.compiling import ReplayError
 from jaxcheck._evaluate.derivative import Derivative, Evaluation, Function
+from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr import compat, pallas, rewrite, rules, source, structure, surrogates
@@ -17,7 +20,8 @@ from jaxcheck._jaxpr.analysis import Dependence
 from jaxcheck._jaxpr.fingerprint import contents, fingerprint
 from jaxcheck._jaxpr.replay import Replay
 from jaxcheck._jaxpr.stop_gradient import stop_places
-from jaxcheck._jaxpr.structure import Jaxpr, Nesting, Value
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
+from jaxcheck._numerics.draws import random_weights
 from jaxcheck._render import text
 
 
@@ -33,6 +37,7 @@ class Trace:
         notes: On the arrays that could not be reached, and on what was changed in the jaxprs.
         holds_fixed: Whether the fixed arrays were built in, so that others need a new trace.
         is_replayed: Whether the pullback is that of the function's jaxpr, not of the function.
+        hidden: For each operation that proved noisier than its types, a dtype that is as noisy.
     """
 
     leaves: list[Leaf]
@@ -45,6 +50,7 @@ class Trace:
     derivative: Derivative
     notes: list[str]
     is_replayed: bool
+    hidden: Mapping[Equation, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def dependence(self) -> Dependence:
@@ -64,7 +70,7 @@ class Trace:
         """Equal only for traces that compute the same from the same closure."""
         constants = map(contents, structure.constants(self.pullback))
         jaxprs = map(fingerprint, (self.function, self.pullback))
-        return *self.leaves, *self.outputs, *jaxprs, *constants
+        return *self.leaves, *self.outputs, *jaxprs, *constants, *self.hidden.values()
 
 
 def trace(
@@ -123,6 +129,19 @@ def trace(
     return Trace(
         arguments.leaves, call.outputs, *jaxprs, hold_fixed, derivative, notes, is_replayed
     )
+
+
+def with_hidden_rounding(trace: Trace, arguments: Arguments) -> Trace:
+    """The trace, with its closed operations measured on the inputs that they see here."""
+    if not any(map(hidden_rounding.is_closed, structure.walk(trace.pullback))):
+        return trace
+    (checked, fixed), rng = arguments.arrays, np.random.default_rng(0)
+    closure = [x[...] if isinstance(x, jax.Ref) else x for x in trace.closure]
+    given = [*closure, *([] if trace.holds_fixed else fixed), *checked]
+    weights = [y.cast(random_weights(rng, y.coordinates)) for y in trace.outputs]
+    hidden = hidden_rounding.measured(trace.function, given)
+    hidden |= hidden_rounding.measured(trace.pullback, [*given, *weights])
+    return dataclasses.replace(trace, hidden=hidden)
 
 
 def prepared(first: Trace, declared: Sequence[str], function: Function) -> Function:

@@ -143,7 +143,8 @@ def _regions(finding: Finding, indices: Indices) -> list[tuple[str, Region]]:
 def _tails(length: int, first: int) -> list[int]:
     """What would be left over, from `first` or before, after whole blocks of a power of two."""
     tails = {length % 2**power for power in range(1, length.bit_length() - 1)}
-    return sorted(tail for tail in tails if tail >= length - first)[:3]
+    ragged = (tail for tail in tails if patterns.is_ragged(length - tail, length))
+    return sorted(tail for tail in ragged if tail >= length - first)[:3]
 
 
 def _holds_elsewhere(finding: Finding, region: Flags) -> bool:

@@ -94,7 +94,7 @@ def _inconclusive(finding: Finding) -> str:
     if np.isfinite(now.slopes.rival[now.mismatched]).any():
         return (
             "cannot be judged: f has one slope over short steps and another over long ones, like a "
-            "staircase. Check the function without its rounding or quantising."
+            "staircase."
         )
     if np.isinf(now.budget.function_noise).any():
         return "cannot be judged: even in float64, one rounding inside f swallows its effect."

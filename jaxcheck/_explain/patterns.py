@@ -13,7 +13,7 @@ Array = NDArray[Any]
 
 # A pattern fits if it leaves no more than this share of the gap unexplained.
 FIT = 0.02
-MOST_LISTED = 4
+MOST_LISTED, SMALLEST_BLOCK = 4, 4
 TRUTH, ALL_ZEROS = "the true gradient", "is all zeros, but the function depends on it."
 
 
@@ -89,9 +89,15 @@ def _extent(wrong: Flags, telling: Flags, inputs: Array) -> str:
                 return f"only in {where}" if noun else f"only in {where} of axis {axis}"
     flat = wrong.ravel()
     first = int(np.argmax(flat))
-    if first and flat[first:][telling.ravel()[first:]].all():
+    if is_ragged(first, flat.size) and flat[first:][telling.ravel()[first:]].all():
         return f"only in the last {flat.size - first:,} of {flat.size:,} elements, a ragged tail"
     return f"in {share}"
+
+
+def is_ragged(first: int, length: int) -> bool:
+    """Whether the positions from `first` on are what whole blocks of a power of two leave over."""
+    block = first & -first
+    return block >= SMALLEST_BLOCK and length - first < block
 
 
 def _is_exactly(wrong: Flags, region: Flags, telling: Flags) -> bool:
@@ -105,6 +111,7 @@ def _positions(hit: Flags, noun: str) -> str:
     if found.size == 1:
         return f"{noun} {found[0]}" + (", the last" if hit[-1] else "")
     if found[-1] - found[0] + 1 == found.size:
-        tail = f", the last {found.size} (a ragged tail)" if hit[-1] else ""
+        tail = f", the last {found.size}" if hit[-1] else ""
+        tail += " (a ragged tail)" if tail and is_ragged(int(found[0]), hit.size) else ""
         return f"{noun}s {found[0]} to {found[-1]}{tail}"
     return f"{noun}s {text.listed(list(map(str, found)), MOST_LISTED)}"

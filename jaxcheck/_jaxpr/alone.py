@@ -127,8 +127,8 @@ def _maps(nesting: Nesting) -> list[Equation]:
 
 
 def _differs_along(array: Value, axis: int) -> bool:
-    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-    parts = np.moveaxis(np.asarray(jax.random.key_data(array) if is_key else array), axis, 0)
+    array = jax.random.key_data(array) if structure.is_key(array) else array
+    parts = np.moveaxis(np.asarray(array), axis, 0)
     return len({part.tobytes() for part in parts}) > 1
 
 

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxcheck._jaxpr import structure
@@ -116,9 +116,17 @@ class FloatDependence(Dependence):
 
 
 class Flow(FloatDependence):
-    """Dependence along the paths that carry a derivative."""
+    """Dependence along the paths that carry a derivative, and avoid the equations in `cut`."""
 
-    _rule_depth = 0
+    def __init__(
+        self,
+        jaxpr: Jaxpr,
+        masks: Sequence[int],
+        marks: Mapping[Any, int] | None = None,
+        cut: Collection[Equation] = (),
+    ) -> None:
+        self._cut, self._rule_depth = cut, 0
+        super().__init__(jaxpr, masks, marks)
 
     def _results(self, eqn: Equation, inputs: list[int]) -> list[int]:
         pairs = zip(super()._results(eqn, inputs), eqn.outvars, strict=True)
@@ -126,8 +134,8 @@ class Flow(FloatDependence):
 
     def _through(self, eqn: Equation, inputs: list[int]) -> list[int]:
         # Inside a rule a stopped value may get its derivative back, as in an implicit solve.
-        if eqn.primitive.name == "stop_gradient" and not self._rule_depth:
-            return [0]
+        if eqn in self._cut or (eqn.primitive.name == "stop_gradient" and not self._rule_depth):
+            return [0] * len(eqn.outvars)
         is_rule = structure.has_rule(eqn)
         self._rule_depth += is_rule
         outputs = super()._through(eqn, inputs)

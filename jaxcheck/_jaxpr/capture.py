@@ -6,6 +6,7 @@ import functools
 from collections.abc import Collection, Sequence
 
 import jax
+import numpy as np
 
 from jaxcheck._jaxpr import compat, structure
 from jaxcheck._jaxpr.replay import DeepReplay, placed
@@ -58,7 +59,15 @@ class _Capture(DeepReplay):
         if is_first:
             self._counts[eqn] += 1
             if self._counts[eqn] <= MOST_CALLS_KEPT:
-                self._calls[eqn].append(inputs)
+                self._calls[eqn].append(list(map(_uncommitted, inputs)))
+
+
+def _uncommitted(value: Value) -> Value:
+    """A callback's arrays are bound to one device, and could not be used on a mesh."""
+    if structure.is_key(value):
+        data = _uncommitted(jax.random.key_data(value))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
+    return np.asarray(value)
 
 
 def _from_all_devices(value: Value, axes: list[str]) -> Value:

@@ -46,7 +46,7 @@ def quick_compiler_options() -> dict[str, Any]:
 
 def hides_backward_frames() -> bool:
     """Whether the equations of a `bwd` rule get only the traceback of the rule's call."""
-    return jax.__version_info__ < (0, 12, 2)
+    return bool(jax.__version_info__ < (0, 12, 2))
 
 
 def with_backward_frames(nesting: Nesting) -> Equation | None:
@@ -56,7 +56,7 @@ def with_backward_frames(nesting: Nesting) -> Equation | None:
 
     def backward(*args: Any) -> Any:
         # None would keep the enclosing traceback. For any other false value JAX takes a new one.
-        with source_info_util.user_context(False):  # type: ignore[arg-type]
+        with source_info_util.user_context(False):
             return eqn.params["bwd"].call_wrapped(*args)
 
     wrapped = linear_util.wrap_init(backward, debug_info=eqn.params["bwd"].debug_info)

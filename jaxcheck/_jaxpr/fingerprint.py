@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxcheck._jaxpr import structure
@@ -30,5 +29,4 @@ def contents(value: Value) -> Hashable:
     try:
         return np.asarray(value).tobytes()
     except TypeError:
-        is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-        return contents(jax.random.key_data(value)) if is_key else object()
+        return contents(jax.random.key_data(value)) if structure.is_key(value) else object()

@@ -46,7 +46,7 @@ def widen_kernel(
         grid=tuple(sizes),
         in_specs=[*specs[: grid.num_inputs], *(pallas.BlockSpec() for _ in extras)],
         out_specs=specs[grid.num_inputs :],
-        scratch_shapes=list(map(_WideScratch, grid.scratch_avals)),
+        scratch_shapes=_wide_scratch(grid.scratch_avals),
     )
     call = pallas.pallas_call(
         kernel,
@@ -62,7 +62,7 @@ def widen_scope(eqn: Equation, inputs: list[Value], body: Callable[..., Any]) ->
     """The same for `run_scoped`, whose body is given the inputs and then its own wide memory."""
     from jax.experimental import pallas
 
-    memory = map(_WideScratch, structure.input_avals(eqn.params["jaxpr"])[len(inputs) :])
+    memory = _wide_scratch(structure.input_avals(eqn.params["jaxpr"])[len(inputs) :])
     return list(pallas.run_scoped(lambda *refs: body([*inputs, *refs]), *memory))
 
 
@@ -76,6 +76,10 @@ class _WideScratch:
 
     def get_ref_aval(self) -> Any:
         return self.aval.update(inner_aval=structure.wide_aval(self.aval.inner_aval))
+
+
+def _wide_scratch(avals: Sequence[Any]) -> list[Any]:
+    return list(map(_WideScratch, avals))
 
 
 def _is_portable(kernel: Equation) -> bool:

@@ -71,6 +71,7 @@ def leaf_paths(
     masks: Sequence[int],
     narrow: tuple[Collection[Equation], Collection[Equation] | None],
     matmul_dtype: np.dtype[Any],
+    hidden: Mapping[Equation, Any],
 ) -> list[LeafPath]:
     """The path of each leaf.
 
@@ -78,6 +79,7 @@ def leaf_paths(
         masks: For each input of the function, the bit of its leaf, or 0. The leaves come last.
         narrow: The equations of each jaxpr that stayed narrow; None if the pullback all did.
         matmul_dtype: A dtype as precise as the device's default for float32 matmuls.
+        hidden: The dtypes that measurement has shown inside closed operations.
     """
     count, outputs = sum(map(bool, masks)), len(structure.opened(function).outvars)
     dependence = Dependence(function, masks)
@@ -85,7 +87,8 @@ def leaf_paths(
     anything = Dependence(pullback, [*masks, *[-1] * outputs])
 
     def dtypes(eqn: Equation) -> set[Any]:
-        return {var.aval.dtype for var in eqn.outvars if structure.is_inexact(var.aval)}
+        own = {var.aval.dtype for var in eqn.outvars if structure.is_inexact(var.aval)}
+        return own | {hidden[eqn]} if eqn in hidden else own
 
     def matmuls(eqn: Equation) -> list[tuple[str, Any]]:
         return [("matmuls", x) for x in [structure.matmul_dtype(eqn, matmul_dtype)] if x]
@@ -98,7 +101,7 @@ def leaf_paths(
         kind = "native" if cotangents.of(eqn) else "beside"
         yield from [(kind, dtype) for dtype in dtypes(eqn)] + matmuls(eqn)
         if eqn in (narrow[1] or ()) and anything.of(eqn) and dtypes(eqn):
-            yield "formula", rounding_of(eqn)
+            yield "formula", rounding_of(eqn, hidden)
         if structure.is_opaque(eqn) and anything.of(eqn):
             yield "opaque", None
         if eqn.primitive.name == "while" and anything.of_test(eqn):
@@ -106,7 +109,7 @@ def leaf_paths(
 
     forward = list(map(_merged, _reaching(function, len(masks), in_function)))
     backward = _reaching(pullback, len(masks) + outputs, in_pullback)[outputs:]
-    found = _on_the_way(function, dependence, narrow[0])
+    found = _on_the_way(function, dependence, narrow[0], hidden)
     paths = []
     for n, var in enumerate(structure.opened(function).invars[-count:]):
         moved = frozenset(m for m, mask in enumerate(dependence.outputs) if mask >> n & 1)
@@ -157,12 +160,15 @@ def _path(
 
 
 def _on_the_way(
-    function: Jaxpr, dependence: Dependence, narrow: Collection[Equation]
+    function: Jaxpr,
+    dependence: Dependence,
+    narrow: Collection[Equation],
+    hidden: Mapping[Equation, Any],
 ) -> list[tuple[str, Any, int]]:
     """Facts about the function's operations, each with a mask of the leaves that reach it."""
     found: dict[tuple[str, Any], int] = collections.defaultdict(int)
     for eqn in lossy(narrow, dependence):
-        found["reference", rounding_of(eqn)] |= dependence.of(eqn)
+        found["reference", rounding_of(eqn, hidden)] |= dependence.of(eqn)
     for eqn in filter(dependence.of, structure.walk(function)):
         name = eqn.primitive.name
         kinds = {

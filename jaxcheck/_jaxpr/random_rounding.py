@@ -1,6 +1,6 @@
 """A widened replay that rounds differently each time, to measure what rounding can do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -27,13 +27,16 @@ class RandomRounding(Widen):
         phase: A scalar, usually traced, that selects the pattern of movements. At 0 there are none.
         jaxpr: The one to be run. What it computes from integers alone is left exact, since it is
             the same at every point, and may be a count or an index that is held in floats.
+        hidden: The dtypes that measurement has shown inside closed operations.
     """
 
-    def __init__(self, phase: Value, jaxpr: Jaxpr, *, enabled: bool = True) -> None:
+    def __init__(
+        self, phase: Value, jaxpr: Jaxpr, hidden: Mapping[Equation, Any], *, enabled: bool = True
+    ) -> None:
         super().__init__(enabled=enabled)
         floats = [int(structure.is_inexact(aval)) for aval in structure.input_avals(jaxpr)]
         self._dependence = FloatDependence(jaxpr, floats)
-        self._phase = phase
+        self._phase, self._hidden = phase, hidden
         self._count = 0
 
     def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
@@ -52,7 +55,7 @@ class RandomRounding(Widen):
         if name == "igammac":  # For small inputs XLA takes it as 1 - igamma.
             return [y + 1 - self._shaken([jnp.ones_like(y)], outputs)[0] for y in outputs]
         if id(eqn) in self.narrow and name != "bitcast_convert_type":
-            return self._shaken(outputs, [var.aval for var in eqn.outvars], _roundings(eqn))
+            return self._shaken(outputs, [var.aval for var in eqn.outvars], self._roundings(eqn))
         if name == "tanh":
             return self._shaken(outputs, outputs, TANH_ROUNDINGS)
         return self._shaken(outputs, outputs) if name in _ABSORBING else outputs
@@ -64,7 +67,9 @@ class RandomRounding(Widen):
             inputs = self._shaken(inputs, [atom.aval for atom in eqn.invars])
         return super()._narrowly(eqn, inputs, apply)
 
-    def _shaken(self, values: list[Value], types: Sequence[Any], roundings: int = 1) -> list[Value]:
+    def _shaken(
+        self, values: list[Value], types: Sequence[Any], roundings: float = 1
+    ) -> list[Value]:
         def shake(value: Value, typed: Any) -> Value:
             self._count += 1
             pattern = jnp.sin(self._phase * angles(self._count, np.shape(value)))
@@ -73,10 +78,10 @@ class RandomRounding(Widen):
         pairs = zip(values, types, strict=True)
         return [shake(x, typed) if structure.is_inexact(x) else x for x, typed in pairs]
 
-
-def _roundings(eqn: Equation) -> int:
-    return (
-        limits(structure.epsilon(structure.rounding_of(eqn))).opaque
-        if structure.is_opaque(eqn)
-        else 1
-    )
+    def _roundings(self, eqn: Equation) -> float:
+        """What a narrow operation may lose, in roundings of its results."""
+        if not structure.is_opaque(eqn):
+            return 1
+        unit = structure.epsilon(structure.rounding_of(eqn, self._hidden))
+        typed = structure.coarsest(x.dtype for x in structure.avals(eqn) if structure.is_inexact(x))
+        return limits(unit).opaque * unit / structure.epsilon(typed)

@@ -75,6 +75,8 @@ class DeepReplay(Replay):
     Custom derivative rules are dropped on the way: the result's derivative is not the user's.
     """
 
+    _is_untyped = False
+
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         name = eqn.primitive.name
         if call := structure.as_call(eqn):
@@ -88,6 +90,8 @@ class DeepReplay(Replay):
             return list(lax.switch(inputs[0], branches, *inputs[1:]))
         if name == "shard_map":
             return self._shard_map(eqn, inputs)
+        if self._is_untyped and name in ("pvary", "psum_invariant"):
+            return inputs if name == "pvary" else list(lax.psum(inputs, eqn.params["axes"]))
         if name in structure.PRINTS or (name in structure.CALLBACKS and not eqn.outvars):
             return []  # Logging should not be repeated for every perturbation.
         return self.primitive(eqn, self.bounded(inputs) if name in _GAMMA_SERIES else inputs)
@@ -165,7 +169,11 @@ class DeepReplay(Replay):
             axis_names=eqn.params["newly_manual_axes"],
             check_vma=eqn.params["check_vma"] and not has_foreign,
         )
-        return list(mapped(*inputs))
+        before, self._is_untyped = self._is_untyped, has_foreign
+        try:
+            return list(mapped(*inputs))
+        finally:
+            self._is_untyped = before
 
 
 def spoiled(gave_up: Value, carry: list[Value]) -> list[Value]:

@@ -68,7 +68,7 @@ def _package(file: str) -> str:
 def stack(eqn: Equation) -> list[Place]:
     """The frames between the equation and jaxcheck's call of the function, innermost first."""
     traceback = eqn.source_info.traceback
-    frames = []
+    frames: list[Place] = []
     for frame in traceback.frames if traceback else ():
         if frame.file_name.startswith(_JAXCHECK):
             return [ANCHOR] if frame.function_name == anchored.__name__ else frames

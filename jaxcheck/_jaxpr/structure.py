@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -89,6 +89,10 @@ def _is_inexact(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
+def is_key(typed: Any) -> bool:
+    return jnp.issubdtype(typed.dtype, jax.dtypes.prng_key)
+
+
 def is_ref(aval: Any) -> bool:
     return isinstance(aval, jax.ref.AbstractRef)
 
@@ -119,8 +123,14 @@ def input_avals(jaxpr: Jaxpr) -> list[Any]:
     return [var.aval for var in (*opened(jaxpr).constvars, *opened(jaxpr).invars)]
 
 
-def rounding_of(eqn: Equation) -> np.dtype[Any]:
-    """The coarsest dtype among the equation's inputs and outputs, and all that is seen inside."""
+def rounding_of(eqn: Equation, hidden: Mapping[Equation, Any] | None = None) -> np.dtype[Any]:
+    """The coarsest dtype among the equation's inputs and outputs, and all that is seen inside.
+
+    Args:
+        hidden: The dtypes that measurement has shown inside some closed equations.
+    """
+    if hidden and eqn in hidden:
+        return coarsest([hidden[eqn]])
     eqns = [eqn, *(inner for body in bodies(eqn) for inner in walk(body))]
     return coarsest(aval.dtype for one in eqns for aval in avals(one) if is_inexact(aval))
 

@@ -74,7 +74,7 @@ def _nonfinite(examination: Examination) -> list[Culprit]:
 def _compiler() -> Culprit:
     explanation = (
         "the compiler. Run one operation at a time, the same program gives a good gradient; "
-        "under jit it does not, by far more than rounding. Try another version of jaxlib."
+        "under jit it does not, by far more than rounding."
     )
     if options := compat.safe_compiler_options():
         explanation += f" On CPU, jax.jit(..., compiler_options={options}) avoids a known fault."

@@ -22,6 +22,8 @@ MOST_TARGETS = 8
 NEARBY_STEPS = 8
 # How far back to look for the `where` that made a zero cotangent.
 ZERO_STEPS = 64
+# Eigenvalues this many roundings of the largest apart count as repeated.
+TIE_ROUNDINGS = 16
 
 
 def blame(examination: Examination) -> list[Culprit] | None:
@@ -50,6 +52,13 @@ def blame(examination: Examination) -> list[Culprit] | None:
             given = {cell: leaf.name for cell, leaf in zip(cells, trace.leaves, strict=True)}
             holder = given.get(path[-1].cell, "a constant or fixed input")
             examination.notes.append(f"{holder} already holds {trail.number(path[-1].value)}.")
+            entry = None if is_value else _entry(tape, tape.inputs[len(trace.avals) :], target)
+            if entry is not None:
+                operation = names.of(entry.step)
+                explanation = _explain_entry(operation, entry, path[-1])
+                culprits.setdefault(
+                    (operation.name, operation.place), operation.culprit(explanation)
+                )
     return list(culprits.values())
 
 
@@ -67,6 +76,31 @@ def _origin(path: list[Element]) -> Element | None:
     return made_nan[-1] if made_nan and made_nan[-1].cell.step is not None else None
 
 
+def _entry(tape: Tape, cotangent: list[Cell], target: Cell) -> Element | None:
+    """Where a finite cotangent first meets the bad data that reaches a gradient."""
+    backward = set(cotangent)
+    for step in tape.steps:
+        if backward.intersection(step.inputs):
+            backward.update(step.outputs)
+
+    def badness(cell: Cell) -> NDArray[Any]:
+        return np.asarray(_badness(cell) * (cell in backward))
+
+    last = list(trail.follow(trail.worst_element(target, badness), badness))[-1]
+    return last if last.cell.step is not None and last.cell in backward else None
+
+
+def _explain_entry(operation: Operation, entry: Element, given: Element) -> str:
+    kind = "NaN" if np.isnan(given.value) else "inf"
+    text = f"{operation} lets {kind} from the data into the gradient, though the value is finite."
+    if _meets_masked_zero(entry):
+        text += (
+            f" A where masks its result, but 0 times {kind} is NaN. Replace the {kind} in the data "
+            "before this line as well."
+        )
+    return text
+
+
 def _explain(
     tape: Tape, operation: Operation, origin: Element, path: list[Element], is_value: bool
 ) -> str:
@@ -82,37 +116,55 @@ def _explain(
     element = f" in element {subscript(origin.index)}" if origin.index else ""
     text = f"{operation} gives {trail.number(origin.value)} {cause}{element}"
     text += f", which reaches the {'value' if is_value else 'gradient'}."
-    at_zero = any(element.value == 0 for element in shown)
-    return " ".join([text, *_remedies(operation, origin, path, at_zero, is_value)])
-
-
-def _remedies(
-    operation: Operation, origin: Element, path: list[Element], at_zero: bool, is_value: bool
-) -> list[str]:
-    remedies = []
-    if operation.forward in ("eigh", "eig", "svd"):
-        return [
-            "Its derivative divides by the gaps between eigenvalues, and here some are repeated, "
-            "or too close for this dtype. Use only the eigenvalues, or break the tie."
-        ]
-    if _overflows(origin):
-        remedies.append(
-            f"That is an overflow of {origin.cell.value.dtype}. Rescale or clip the input, or use "
-            "a stable form such as jax.nn.sigmoid, softplus or logsumexp."
-        )
-    if at_zero and operation.forward in ("sqrt", "rsqrt", "pow"):
-        remedies.append(
-            "A square root, and so a norm, has no slope at zero. Add a small constant under the "
-            "root, use optax.safe_norm, or work with the squared norm."
-        )
+    causes = [_tie(tape, operation, origin), _overflow(origin), _root(operation, shown)]
     if not is_value and any(map(_meets_masked_zero, path)):
-        remedies.append(
+        causes.append(
             "It is in the untaken branch of a where, which is still differentiated, and 0 times "
             "NaN or inf is NaN. Make its input safe too: where(ok, g(where(ok, x, 1)), other)."
         )
-    return remedies or [
-        "Keep its input inside its domain, by clipping it or adding a small constant."
-    ]
+    return " ".join([text, *filter(None, causes)])
+
+
+def _tie(tape: Tape, operation: Operation, origin: Element) -> str:
+    """Words for a decomposition that has two values within rounding of each other."""
+    if operation.forward not in ("eigh", "eig", "svd"):
+        return ""
+    steps = (x for x in tape.steps[: tape.steps.index(origin.step)] if x.name == operation.forward)
+    for step in reversed(list(steps)):
+        cell = min(
+            filter(lambda x: structure.is_inexact(x.value), step.outputs),
+            key=lambda x: x.value.ndim,
+        )
+        values = np.sort(trail.values_of(cell), -1)
+        rounding = (
+            TIE_ROUNDINGS
+            * structure.epsilon(cell.value.dtype)
+            * np.abs(values).max(-1, keepdims=True)
+        )
+        if (np.abs(np.diff(values)) <= rounding).any():
+            noun = "singular values" if step.name == "svd" else "eigenvalues"
+            return (
+                f"Its derivative divides by the gaps between {noun}, and here some are repeated, "
+                f"or too close for {cell.value.dtype}. Use only the {noun}, or break the tie."
+            )
+    return ""
+
+
+def _overflow(origin: Element) -> str:
+    if not _overflows(origin):
+        return ""
+    return f"That is an overflow of {origin.cell.value.dtype}."
+
+
+def _root(operation: Operation, inputs: list[Element]) -> str:
+    values = [element.value for element in inputs]
+    is_root = operation.forward == "sqrt" or (operation.forward == "pow" and 0.5 in values)
+    if not (is_root and operation.is_derivative and 0 in values):
+        return ""
+    return (
+        "A square root, and so a norm, has no slope at zero. Add a small constant under the "
+        "root, use optax.safe_norm, or work with the squared norm."
+    )
 
 
 def _forward_inputs(tape: Tape, origin: Element, operation: Operation) -> list[Element] | None:

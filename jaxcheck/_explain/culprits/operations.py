@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain.culprits import trail
-from jaxcheck._jaxpr import source, structure
+from jaxcheck._jaxpr import pallas, source, structure
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.tape import Cell, Step, Tape
 from jaxcheck._jaxpr.widen import Widen
@@ -31,6 +31,14 @@ SIGNIFICANT = 0.1
 MOST_CULPRITS = 3
 _KINKED = frozenset({"abs", "max", "min", "clamp", "sign", "sort", "reduce_max", "reduce_min"})
 _DECISIONS = frozenset({"select_n", "cond", "while"})
+_CUTS = "It cuts off a part of this derivative."
+_CUTS_RULE = "It cuts a value that a rule needs, so the rule is right once and wrong twice."
+_FLIPS = (
+    "It takes one branch at this exact point and another right beside it, and autodiff sees only "
+    "the first. Give that branch the right slope as well as the right value."
+)
+_ON_KINK = "It is on its kink, and the slope that autodiff chooses there makes the gradient wrong."
+_DISAGREES = "Its own derivative disagrees with how its output really changes on these inputs."
 
 Twin = Callable[[Cell], Value]
 
@@ -69,10 +77,20 @@ def blame(finding: Finding) -> list[Culprit]:
         if sum(residuals[step] for step in group) >= SIGNIFICANT * worst.gaps[0]
     ]
     # A smooth operation can show a residual only because a `where` before it switched branch.
-    steps = [step if _is_kinked(step) else next(_among(step, flipped), step) for step in steps]
+    with jax.enable_x64(True):
+        kinked = [step for step in steps if _is_on_kink(step, base, up, down)]
+    steps = [step if step in kinked else next(_among(step, flipped), step) for step in steps]
     steps = list(dict.fromkeys(steps)) or [step for step in flipped if step.plumbing]
-    names, kinks = trail.Names(trace.function), sum(map(_is_kinked, steps))
-    culprits = [_culprit(names.of(step), step, step in flipped, kinks) for step in steps]
+    names, culprits = trail.Names(trace.function), []
+    for step in steps:
+        operation = names.of(step)
+        if step.name == "stop_gradient":
+            is_in_rule = source.place(step.eqn) in trace.stops.keys() - program.stops.keys()
+            culprit = operation.culprit(f"{operation}. {_CUTS_RULE if is_in_rule else _CUTS}")
+            culprits.append(dataclasses.replace(culprit, kind="stop_gradient"))
+        else:
+            why = _FLIPS if step in flipped else _ON_KINK if step in kinked else _DISAGREES
+            culprits.append(operation.culprit(f"{operation}. {why}"))
     return list(dict.fromkeys(culprits))[:MOST_CULPRITS]
 
 
@@ -109,7 +127,13 @@ def _vjp(step: Step, inputs: list[Cell], outputs: list[Cell], cotangent: list[Va
         results = step.apply(*(moving.get(cell, cell.value) for cell in step.inputs))
         return [results[step.outputs.index(cell)] for cell in outputs]
 
-    return jax.vjp(apply, *(cell.value for cell in inputs))[1](cotangent)
+    def pull_back() -> Any:
+        return jax.vjp(apply, *(cell.value for cell in inputs))[1](cotangent)
+
+    if not structure.has_rule(step.eqn):
+        return pull_back()
+    # The rule may call a kernel that this device cannot compile.
+    return structure.evaluate(pallas.interpreted(jax.make_jaxpr(pull_back)())[0], [])
 
 
 def _flips(step: Step, base: Twin, *others: Twin) -> bool:
@@ -131,34 +155,24 @@ def _among(start: Step, wanted: list[Step]) -> Iterator[Step]:
         queue.extend(filter(None, parents))
 
 
-def _is_kinked(step: Step) -> bool:
-    # Rules were checked alone before this search, so one that shows up here is on a kink.
-    return step.name in _KINKED or step.name in structure.RULES
+def _is_on_kink(step: Step, base: Twin, up: Twin, down: Twin) -> bool:
+    """Whether its outputs bend in proportion to a straight move, not to the move's square."""
+    if step.plumbing or not (step.name in _KINKED or structure.has_rule(step.eqn)):
+        return False
 
+    def outputs(share: float) -> list[Value]:
+        inputs = [
+            base(x) + share * np.nan_to_num(up(x) - down(x), posinf=0, neginf=0)
+            if structure.is_inexact(x.value)
+            else base(x)
+            for x in step.inputs
+        ]
+        return list(filter(structure.is_inexact, Widen().equation(step.eqn, inputs)))
 
-def _culprit(operation: trail.Operation, step: Step, flips: bool, kinks: int) -> Culprit:
-    if step.name == "stop_gradient":
-        why = "It cuts a value that a rule needs, so the rule is right once and wrong twice."
-        return dataclasses.replace(operation.culprit(f"{operation}. {why}"), kind="stop_gradient")
-    if flips:
-        why = (
-            "It takes one branch at this exact point and another right beside it, and autodiff "
-            "sees only the first. Give that branch the right slope as well as the right value, "
-            "for instance with a Taylor series."
-        )
-    elif _is_kinked(step):
-        others = (
-            "with another kink, but the slopes chosen for the two do not"
-            if kinks > 1
-            else "out, but the slope chosen for it does not"
-        )
-        why = (
-            f"It is exactly on its kink. The function as a whole is smooth, since the kink cancels "
-            f"{others}. Write the function without the kink, or give it a custom_jvp."
-        )
-    else:
-        why = (
-            "Its own derivative rule disagrees with how its output really changes on these inputs. "
-            "See whether they meet its assumptions, such as symmetry."
-        )
-    return operation.culprit(f"{operation}. {why}")
+    def bend(share: float) -> tuple[float, float]:
+        triples = list(zip(outputs(share), outputs(0), outputs(-share), strict=True))
+        moved = sum(np.nansum(abs(a - b) + abs(b - c)) for a, b, c in triples)
+        return sum(np.nansum(abs(a - 2 * b + c)) for a, b, c in triples), moved
+
+    (long, moved), (short, _) = bend(1 / 2), bend(1 / 32)
+    return bool(long > STEP * moved and short > long / 64)

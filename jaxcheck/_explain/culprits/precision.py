@@ -38,7 +38,7 @@ def blame(examination: Examination) -> list[Culprit]:
     with jax.enable_x64(True):
         # float64 has nothing wider to be compared with, only itself rounded differently.
         is_wide = program.paths[leaf].native == FLOAT64
-        replay = RandomRounding(PHASES[0], program.trace.pullback) if is_wide else Widen()
+        replay = RandomRounding(PHASES[0], program.trace.pullback, {}) if is_wide else Widen()
         twin = tape.twin(inputs, replay)
 
         @functools.cache
@@ -60,8 +60,11 @@ def blame(examination: Examination) -> list[Culprit]:
     if (element := _costliest(path, shares)) is None:
         return []
     operation = trail.Names(program.trace.function).of(element.step)
-    terms = [other.value for other in trail.operands(element, errors)]
-    return [operation.culprit(f"precision is lost in {operation}. {_how(element, terms)}")]
+    position = path.index(element)
+    how = _how(element, trail.operands(element, errors), shares[position + 1], shares[position])
+    # The widened run is the one remedy that has been tried.
+    remedy = "" if is_wide else " In float64 the gradient is right."
+    return [operation.culprit(f"precision is lost in {operation}. {how}{remedy}")]
 
 
 def _costliest(path: list[Element], shares: list[float]) -> Element | None:
@@ -86,19 +89,24 @@ def _costliest(path: list[Element], shares: list[float]) -> Element | None:
     return path[worst] if path[worst].step.name in _SUMS else next(casts, path[worst])
 
 
-def _how(element: Element, terms: list[Any]) -> str:
-    step, dtype = element.step, element.cell.value.dtype
+def _how(element: Element, operands: list[Element], before: float, after: float) -> str:
+    """What the step does to the element, given the relative errors on either side of it."""
+    step, dtype, terms = element.step, element.cell.value.dtype, [x.value for x in operands]
     listed = " and ".join(f"{term:.9g}" for term in terms)
     if step.name in _CASTS:
         cast = f"A cast to {dtype}" if step.name == "convert_element_type" else step.name
         return f"{cast} there turns {listed} into {trail.number(element.value)}."
     if step.name in _SUMS and CANCELLATION * abs(element.value) < max(map(abs, terms), default=0):
+        is_exp = [x.cell.step is not None and x.step.name == "exp" for x in operands]
+        is_expm1 = len(terms) == 2 and any(is_exp) and abs(terms[1 - is_exp.index(True)]) == 1
         return (
-            f"Nearly equal numbers cancel there ({listed} leave {trail.number(element.value)}). "
-            "Rewrite it with expm1, log1p or a series, or compute it in a wider dtype."
+            f"Nearly equal numbers cancel there ({listed} leave {trail.number(element.value)})."
+            + (" That is exp(x) - 1, which expm1 gives without cancelling." if is_expm1 else "")
         )
     if abs(element.value) < structure.float_info(dtype).tiny and all(terms):
-        return f"The result underflows {dtype}. Scale the loss up, or use a wider dtype."
+        return f"The result underflows {dtype}."
     if step.name in _SUMS:
-        return f"Small terms are lost in a sum kept in {dtype}. Accumulate in a wider dtype."
-    return f"It magnifies the rounding of its input ({listed}) in {dtype}. Use a wider dtype there."
+        return f"Small terms are lost in a sum kept in {dtype}."
+    return (
+        f"In {dtype} the relative error goes from {before:.0e} to {after:.0e} there, on {listed}."
+    )

@@ -1,0 +1,94 @@
+"""Measuring how coarsely a callback, an FFI call or another closed operation computes inside.
+
+Along a line of closely spaced inputs, high differences of a smooth function vanish and those of
+its rounding remain (Moré and Wild, "Estimating computational noise", 2011). On a shorter line,
+what a kink leaves shrinks much faster than what rounding does, which tells the two apart.
+"""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcheck._evaluate.compiling import ReplayError, compile_guarded, guarded
+from jaxcheck._jaxpr import capture, structure
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, epsilon
+from jaxcheck._jaxpr.widen import Widen, widened
+from jaxcheck._numerics.draws import random_weights
+
+DTYPES = np.dtype(np.float32), np.dtype(np.float16), np.dtype(jnp.bfloat16)
+POINTS, ORDER = 32, 4
+# Relative spacings. Each is 8 times finer, which divides the noise of rounding by 3 at most, and
+# that of kinks by 22.
+SPACINGS, FALL = (2.0**-9, 2.0**-12, 2.0**-15, 2.0**-18), 8
+# Noise below this share of a dtype's epsilon does not call for that dtype's error bars.
+FAINT = 2.0**-8
+
+
+def measured(jaxpr: Jaxpr, inputs: Sequence[Value]) -> dict[Equation, np.dtype[Any]]:
+    """For each closed operation that is noisier than its types say, a dtype that is as noisy."""
+    closed = [x for x in structure.nestings(jaxpr) if is_closed(x[-1])]
+    found = {}
+    with contextlib.suppress(ReplayError):  # An error of the function's own will come again.
+        seen = guarded(lambda: capture.inputs_seen(jaxpr, inputs, closed))() if closed else {}
+        for nesting in closed:
+            eqn, device = nesting[-1], (0,) * len(structure.manual_axes(nesting))
+            for call in seen[eqn].inputs[-1:]:
+                found[eqn] = _as_noisy(eqn, [x[device] if device else x for x in call])
+    return {eqn: dtype for eqn, dtype in found.items() if dtype is not None}
+
+
+def is_closed(eqn: Equation) -> bool:
+    """Whether the equation computes floats from floats by arithmetic that cannot be seen."""
+    if not structure.is_opaque(eqn) or structure.bodies(eqn):
+        return False
+    sides = ([x.aval for x in side] for side in (eqn.invars, eqn.outvars))
+    has_floats = all(any(map(structure.is_inexact, side)) for side in sides)
+    return has_floats and not any(map(structure.is_ref, structure.avals(eqn)))
+
+
+def _as_noisy(eqn: Equation, inputs: list[Value]) -> np.dtype[Any] | None:
+    coarser = [x for x in DTYPES if epsilon(x) > epsilon(structure.rounding_of(eqn))]
+    rng, replay = np.random.default_rng(0), Widen(enabled=False)
+    floats = [n for n, x in enumerate(inputs) if structure.is_inexact(x)]
+    speeds = {n: random_weights(rng, inputs[n].size).reshape(inputs[n].shape) for n in floats}
+    # An array of zeros would not move.
+    starts = [speeds[n] if n in speeds and not x.any() else x for n, x in enumerate(inputs)]
+
+    def along(distances: Value, starts: list[Value], speeds: dict[int, Value]) -> list[Value]:
+        def at(distance: Value) -> list[Value]:
+            moved = {n: widened(starts[n]) * (1 + distance * speeds[n]) for n in speeds}
+            outputs = replay.equation(eqn, list((dict(enumerate(starts)) | moved).values()))
+            return list(filter(structure.is_inexact, outputs))
+
+        return list(jax.lax.map(at, distances))
+
+    run, before = compile_guarded(along, 0.0), math.nan
+    for spacing in SPACINGS if coarser else ():
+        with jax.enable_x64(True):
+            # The first point comes twice, since an erratic operation has no precision to measure.
+            rows = run(spacing * np.array([1, *range(1, POINTS + 1)]), starts, speeds)
+        outputs = [np.asarray(y).reshape(POINTS + 1, -1) for y in rows]
+        if not all(np.array_equal(y[0], y[1], equal_nan=True) for y in outputs):
+            return None
+        noise = max(_noise(y[1:], spacing) for y in outputs)
+        if not noise > FAINT * epsilon(coarser[0]):
+            return None
+        if FALL * noise > before:
+            # Anything coarser than bfloat16 is a real staircase, such as a quantiser's.
+            return next((dtype for dtype in coarser if before <= epsilon(dtype) / 2), None)
+        before = noise
+    return None
+
+
+def _noise(values: Any, spacing: float) -> float:
+    """Over the size of the values, or of their response to the inputs if that is larger."""
+    values = values[:, np.isfinite(values).all(0)]
+    first, high = (np.linalg.norm(np.diff(values, n, 0)) for n in (1, ORDER))
+    travel = np.linalg.norm(values[-1] - values[0]) / (spacing * math.sqrt(POINTS))
+    scale = max(np.linalg.norm(values), travel)
+    return float(high / math.sqrt(math.comb(2 * ORDER, ORDER)) / scale) if first else 0.0

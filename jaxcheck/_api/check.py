@@ -38,7 +38,7 @@ class Checker:
         self, f: Callable[..., Any], /, *example_args: Any, **options: Unpack[OptionKeywords]
     ) -> None:
         self._options = parsed = parse_options(options)
-        with environment(parsed):
+        with environment(parsed, example_args):
             points = EXPECTED_CALLS * parsed.points
             self._compositions, arguments = prepare(f, example_args, parsed, points)
             self._compositions.session.traced(arguments)
@@ -46,7 +46,7 @@ class Checker:
 
     @entry_point
     def __call__(self, *args: Any) -> Report:
-        with environment(self._options):
+        with environment(self._options, args):
             arguments = self._compositions.session.arguments(args)
             report = self._compositions.check(arguments)
             return with_nearby(report, self._sweeper, arguments, self._options)
@@ -74,7 +74,7 @@ def check(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords
         pass
     """
     parsed = parse_options(options)
-    with environment(parsed):
+    with environment(parsed, args):
         compositions, arguments = prepare(f, args, parsed, parsed.points)
         report = compositions.check(arguments)
         return with_nearby(report, Sweeper(f, compositions, parsed), arguments, parsed)

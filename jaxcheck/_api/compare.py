@@ -38,7 +38,7 @@ def compare(
         A `Report` with a leaf for each input, and after those, one for each output.
     """
     parsed = parse_options(options, "compare", without=(*ONE_DERIVATIVE, "surrogates"))
-    with environment(parsed):
+    with environment(parsed, args):
         ours, theirs = Session(f, parsed), Session(reference, parsed)
         theirs.arguments(args)  # Refuses a reference that is not a function.
         arguments = ours.arguments(args)

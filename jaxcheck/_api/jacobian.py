@@ -57,7 +57,7 @@ def check_jacobian(
         UsageError: If there are more than 1,000,000 entries or 10,000 rows.
     """
     parsed = parse_options(options, "check_jacobian", without=(*_UNUSED, "grad"))
-    with environment(parsed):
+    with environment(parsed, args):
         session = Session(f, parsed, _given(jacobian, "jacobian"))
         return _check_rows(session, session.arguments(args), parsed, "Jacobian")[0]
 
@@ -88,7 +88,7 @@ def check_hessian(
         UsageError: If there are more than 1,000 coordinates.
     """
     parsed = parse_options(options, "check_hessian", without=(*_UNUSED, "surrogates"))
-    with environment(parsed):
+    with environment(parsed, args):
         is_autodiff = hessian is None and parsed.grad is None
         plain = Session(f, parsed, Reverse() if is_autodiff else Absent())
         arguments = plain.arguments(args)

@@ -32,7 +32,7 @@ def check_rules(
         UsageError: If `f` cannot be traced, since its rules cannot then be found.
     """
     parsed = parse_options(options, "check_rules", without=ONE_DERIVATIVE)
-    with environment(parsed):
+    with environment(parsed, args):
         session = Session(f, parsed)
         arguments = session.arguments(args)
         program = session.traced(arguments)

@@ -130,6 +130,17 @@ def placing(devices: Sequence[Any]) -> Iterator[None]:
         _placement.reset(token)
 
 
+def on_mesh_of(args: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Set the arguments' explicit mesh, which their copies on the host would not bring along."""
+    if not jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    arrays = (x for x in jax.tree.leaves(args) if not isinstance(x, jax.core.Tracer))
+    shardings = (x.sharding for x in arrays if isinstance(x, jax.Array))
+    meshes = {x.mesh for x in shardings if isinstance(x, jax.NamedSharding)}
+    is_explicit = len(meshes) == 1 and next(iter(meshes)).explicit_axes
+    return jax.set_mesh(meshes.pop()) if is_explicit else contextlib.nullcontext()
+
+
 def current() -> Placement:
     return _placement.get(Placement())
 

@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 
 
 @contextlib.contextmanager
-def environment(options: Options) -> Iterator[None]:
+def environment(options: Options, args: Sequence[Any] = ()) -> Iterator[None]:
     """Settings for one check. All are local to the thread, and end with the check."""
     with (
         np.errstate(all="ignore"),  # Long steps leave the function's domain as a matter of course.
@@ -38,6 +38,7 @@ def environment(options: Options) -> Iterator[None]:
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
         devices.placing(find_devices(options.device)),
+        devices.on_mesh_of(args),
         progress.showing(options.progress),
     ):
         yield

@@ -35,7 +35,7 @@ class Alone:
     @classmethod
     def of(cls, nesting: Nesting, outputs: Sequence[int], calls: list[Sequence[Value]]) -> "Alone":
         """From the inputs that were captured for the equation."""
-        axes, maps = list(structure.manual_axes(nesting)), _maps(nesting)
+        axes, maps = list(structure.manual_axes(nesting)), structure.shard_maps(nesting)
         is_typed = bool(maps) and maps[-1].params["check_vma"]
 
         def varies(position: int, axis: int) -> bool:
@@ -65,7 +65,7 @@ class Alone:
             shardings = (atom.aval.sharding for atom in self.eqn.invars)
             return self._apply(list(map(_placed, inputs, shardings)))
         mesh, specs = (
-            _maps(self.nesting)[0].params["mesh"],
+            structure.shard_maps(self.nesting)[0].params["mesh"],
             [PartitionSpec(*x) for x in self.varying],
         )
         mapped = jax.shard_map(
@@ -120,10 +120,6 @@ class Alone:
         if self.is_typed and shared:
             output = jax.lax.pcast(output, tuple(shared), to="varying")
         return output[(None,) * len(self.axes)]
-
-
-def _maps(nesting: Nesting) -> list[Equation]:
-    return [eqn for eqn in nesting[:-1] if eqn.primitive.name == "shard_map"]
 
 
 def _differs_along(array: Value, axis: int) -> bool:

@@ -296,9 +296,13 @@ def nestings(jaxpr: Jaxpr, enclosing: Nesting = ()) -> Iterator[Nesting]:
             yield from nestings(body, (*enclosing, eqn))
 
 
+def shard_maps(nesting: Nesting) -> list[Equation]:
+    return [eqn for eqn in nesting[:-1] if eqn.primitive.name == "shard_map"]
+
+
 def manual_axes(nesting: Nesting) -> dict[Any, int]:
     """The size of each axis of a mesh over which the last equation runs once on every device."""
-    maps = [eqn.params for eqn in nesting[:-1] if eqn.primitive.name == "shard_map"]
+    maps = [eqn.params for eqn in shard_maps(nesting)]
     names = {name for params in maps for name in params["newly_manual_axes"]}
     return {name: size for x in maps for name, size in x["mesh"].shape.items() if name in names}
 
@@ -310,9 +314,18 @@ def varying_axes(aval: Any) -> frozenset[Any]:
 
 def traced_in_place(nesting: Nesting, function: Callable[..., Any]) -> Jaxpr:
     """A function of the last equation's inputs, traced on the mesh that it runs on."""
-    eqn, axes = nesting[-1], list(manual_axes(nesting).items())
-    with eqn.ctx.manager:
-        return jax.make_jaxpr(function, axis_env=axes)(*(x.aval for x in eqn.invars))
+    eqn, traced = nesting[-1], []
+
+    def trace() -> None:
+        with eqn.ctx.manager:
+            traced.append(jax.make_jaxpr(function)(*(x.aval for x in eqn.invars)))
+
+    for outer in reversed(shard_maps(nesting)):
+        keys = {"mesh": "mesh", "axis_names": "newly_manual_axes", "check_vma": "check_vma"}
+        settings = {name: outer.params[key] for name, key in keys.items()}
+        trace = jax.shard_map(trace, in_specs=(), out_specs=None, **settings)
+    jax.make_jaxpr(trace)()
+    return traced[0]
 
 
 def holds(jaxpr: Jaxpr, *names: str) -> bool:

@@ -1,0 +1,66 @@
+"""Closed operations that compute more coarsely than their types say, and their lookalikes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import pallas as pl
+
+import jaxcheck
+from tests.helpers import flat, randn, with_rule
+
+
+def on_host(function, slope, factor=1):
+    def closed(x):
+        typed = lambda x: function(np.asarray(x)).astype(x.dtype)  # noqa: E731
+        return jax.pure_callback(typed, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+    return with_rule(closed, lambda g, x: factor * g * slope(x))
+
+
+@pytest.mark.parametrize(
+    ("outside", "inside", "fault"),
+    [("float32", "bfloat16", 2), ("float32", "float16", 1.2), ("float64", "float32", 1.01)],
+)
+@pytest.mark.parametrize("rounds", ["input", "output"])
+def test_a_callback_gets_the_error_bars_of_what_it_rounds_to(outside, inside, fault, rounds):
+    jax.config.update("jax_enable_x64", outside == "float64")
+
+    def sine(x):
+        return (
+            np.sin(x.astype(inside).astype(outside))
+            if rounds == "input"
+            else np.sin(x).astype(inside)
+        )
+
+    x = randn(6, dtype=outside)
+    report = jaxcheck.check(on_host(sine, jnp.cos), x)
+    assert report.verdict in ("pass", "inconclusive") and f"as noisy as {inside}" in flat(report)
+    assert jaxcheck.check(on_host(sine, jnp.cos, fault), x).verdict == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("function", "slope"),
+    [
+        (np.sin, jnp.cos),
+        (lambda x: np.sin(100 * x), lambda x: 100 * jnp.cos(100 * x)),
+        (lambda x: np.abs(x - 1.002), lambda x: jnp.sign(x - 1.002)),
+        (lambda x: np.round(4 * x), lambda x: 4),
+    ],
+    ids=["smooth", "curved", "kinked", "quantised"],
+)
+def test_nothing_else_is_taken_for_rounding(function, slope):
+    report = jaxcheck.check(on_host(function, slope, 1.02), 1 + randn(6, scale=0.02))
+    assert not report.ok and "as noisy as" not in flat(report)
+
+
+@pytest.mark.parametrize(("factor", "verdicts"), [(1, ("pass", "inconclusive")), (2, ("wrong",))])
+def test_a_kernel_that_stays_narrow_gets_the_error_bars_of_its_coarsest_dtype(factor, verdicts):
+    def kernel(x, out):
+        out[...] = jnp.sin(x[...].astype("bfloat16")).astype("float32")
+
+    x = randn(6)
+    call = pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)
+    op = with_rule(lambda x: call(x), lambda g, x: factor * g * jnp.cos(x))
+    report = jaxcheck.check(op, x, widen=False)
+    assert report.verdict in verdicts and report.reference == "differences in bfloat16"

@@ -98,6 +98,11 @@ class Session:
             try:
                 return job(traced)
             except ReplayError as error:
+                if traced.trace.is_interpreted:
+                    raise UsageError(
+                        "f has a Pallas kernel for other hardware, and could not be run with that "
+                        f"kernel interpreted ({error}). Check it on its own hardware."
+                    ) from error
                 traced = f"jaxcheck could not run its replay of f ({error})"
         # Outside the handler, so that an error from the user's function reaches them alone.
         point = arguments.point()

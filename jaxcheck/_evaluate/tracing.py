@@ -37,6 +37,7 @@ class Trace:
         notes: On the arrays that could not be reached, and on what was changed in the jaxprs.
         holds_fixed: Whether the fixed arrays were built in, so that others need a new trace.
         is_replayed: Whether the pullback is that of the function's jaxpr, not of the function.
+        is_interpreted: Whether it has kernels for other hardware, so that the function cannot run.
         hidden: For each operation that proved noisier than its types, a dtype that is as noisy.
     """
 
@@ -50,6 +51,7 @@ class Trace:
     derivative: Derivative
     notes: list[str]
     is_replayed: bool
+    is_interpreted: bool
     hidden: Mapping[Equation, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -125,9 +127,16 @@ def trace(
     primal = jax.make_jaxpr(replay)(*avals) if any(are_refs) else closed
     (primal, forward), (pullback, backward) = map(pallas.interpreted, (primal, pullback))
     jaxprs = primal, pullback, closure, avals
-    notes = call.notes + _on_kernels(forward or backward) + _on_surrogates(replaced)
+    notes = call.notes + _on_kernels(forward + backward) + _on_surrogates(replaced)
     return Trace(
-        arguments.leaves, call.outputs, *jaxprs, hold_fixed, derivative, notes, is_replayed
+        arguments.leaves,
+        call.outputs,
+        *jaxprs,
+        hold_fixed,
+        derivative,
+        notes,
+        is_replayed,
+        bool(forward + backward),
     )
 
 
@@ -185,10 +194,12 @@ def _on_surrogates(replaced: surrogates.Replaced) -> list[str]:
 
 
 def _on_kernels(interpreted: list[Nesting]) -> list[str]:
-    places = list(dict.fromkeys(str(source.entry(nesting)[0]) for nesting in interpreted))
+    origins = (source.origin(nesting[-1].params["jaxpr"]) for nesting in interpreted)
+    places = list(dict.fromkeys(f"{place.function} ({place})" for place in origins))
+    platform = structure.current_device().platform.upper()
     note = (
-        f"The Pallas code at {text.listed(places, 3)} cannot be compiled for this "
-        f"{structure.current_device().platform.upper()}, so it was interpreted. That checks its "
-        "logic, but not what its own compiler and hardware make of it."
+        f"Pallas kernels that cannot be compiled for this {platform} were interpreted: "
+        f"{text.listed(places, 3)}. That checks their logic, but not what their own compiler and "
+        "hardware make of it."
     )
     return [note] if places else []

@@ -53,7 +53,7 @@ class _Listener:
 
     def __init__(self, trace: Trace, seconds: float) -> None:
         self._trace, self._seconds, self._lock = trace, seconds, threading.Lock()
-        self._heard: set[Equation] = set()
+        self._heard: list[tuple[Equation, Value]] = []
         self._calls: dict[Rule, list[RuleCall]] = collections.defaultdict(list)
         for call in rule_calls(trace):
             # The cotangent of a rule inside another is the outer rule's own affair.
@@ -76,7 +76,8 @@ class _Listener:
             self._heard.clear()
             self._run(*problem.program.observed_inputs(problem.points, problem.cotangent))
             jax.effects_barrier()
-            return [x for x in doubtful if self._heard.isdisjoint(c.eqn for c in self._calls[x])]
+            reached = {eqn for eqn, is_nonzero in self._heard if is_nonzero}
+        return [x for x in doubtful if reached.isdisjoint(c.eqn for c in self._calls[x])]
 
     def _only_through(self, calls: Collection[RuleCall]) -> list[int]:
         """The leaves whose whole gradient passes through these calls."""

@@ -48,18 +48,23 @@ class _Capture(DeepReplay):
         if (axes := self._axes.get(eqn)) is not None:
             # Gathered, so that one record holds what all the devices saw in the same call.
             gathered = [_from_all_devices(x, list(axes)) for x in inputs]
-            is_first = jax.lax.axis_index(tuple(axes)) == 0 if axes else True
-            jax.debug.callback(functools.partial(self._record, eqn), is_first, *gathered)
+            record = functools.partial(
+                jax.debug.callback, functools.partial(self._record, eqn), *gathered
+            )
+            if axes:
+                jax.lax.cond(jax.lax.axis_index(tuple(axes)) == 0, record, lambda: None)
+            else:
+                record()
         return super().equation(eqn, inputs)
 
     def seen(self, eqn: Equation) -> Seen:
-        return Seen(self._calls[eqn], self._counts[eqn])
+        return Seen([list(map(_uncommitted, x)) for x in self._calls[eqn]], self._counts[eqn])
 
-    def _record(self, eqn: Equation, is_first: Value, *inputs: Value) -> None:
-        if is_first:
-            self._counts[eqn] += 1
-            if self._counts[eqn] <= MOST_CALLS_KEPT:
-                self._calls[eqn].append(list(map(_uncommitted, inputs)))
+    def _record(self, eqn: Equation, *inputs: Value) -> None:
+        """It must not read the arrays: waiting for one inside a callback can hang every device."""
+        self._counts[eqn] += 1
+        if self._counts[eqn] <= MOST_CALLS_KEPT:
+            self._calls[eqn].append(inputs)
 
 
 def _uncommitted(value: Value) -> Value:

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+
 from jaxcheck._jaxpr import rewrite, structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
@@ -50,7 +52,10 @@ def widen_kernel(
     )
     call = pallas.pallas_call(
         kernel,
-        [structure.wide_aval(var.aval) for var in eqn.outvars],
+        [
+            jax.ShapeDtypeStruct(x.aval.shape, structure.wide_dtype(x.aval.dtype))
+            for x in eqn.outvars
+        ],
         grid_spec=layout,
         input_output_aliases=dict(eqn.params["input_output_aliases"]),
         interpret=True,

@@ -54,10 +54,15 @@ class Replay:
         values = dict(zip(variables, args, strict=True))
         for eqn in body.eqns:
             # Keeping the traceback lets a derivative be matched with its forward operation.
-            with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
+            with source_info_util.user_context(eqn.source_info.traceback), self.context(eqn):
                 outputs = self.equation(eqn, [self.read(values, atom) for atom in eqn.invars])
             values.update(zip(eqn.outvars, outputs, strict=True))
         return values
+
+    def context(self, eqn: Equation) -> contextlib.AbstractContextManager[Any]:
+        """The settings and the mesh under which the equation was traced."""
+        manager: contextlib.AbstractContextManager[Any] = eqn.ctx.manager
+        return manager
 
     def read(self, values: Mapping[Any, Value], atom: Any) -> Value:
         return self.constant(atom.val, atom.aval) if structure.is_literal(atom) else values[atom]
@@ -158,22 +163,30 @@ class DeepReplay(Replay):
         return self.loop(eqn, lambda carry: _any(is_active(carry)), step, carry)
 
     def _shard_map(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
-        # The type of a foreign primitive may not say how the operations inside it vary.
-        inner = structure.walk(eqn.params["jaxpr"])
-        has_foreign = any(structure.has_rule(x) and not structure.is_custom(x) for x in inner)
+        is_untyped = any(map(_defies_types, structure.walk(eqn.params["jaxpr"])))
         mapped = jax.shard_map(
             self._as_function(eqn.params["jaxpr"]),
             mesh=eqn.params["mesh"],
             in_specs=tuple(eqn.params["in_specs"]),
             out_specs=tuple(eqn.params["out_specs"]),
             axis_names=eqn.params["newly_manual_axes"],
-            check_vma=eqn.params["check_vma"] and not has_foreign,
+            check_vma=eqn.params["check_vma"] and not is_untyped,
         )
-        before, self._is_untyped = self._is_untyped, has_foreign
+        before, self._is_untyped = self._is_untyped, is_untyped
         try:
             return list(mapped(*inputs))
         finally:
             self._is_untyped = before
+
+
+def _defies_types(eqn: Equation) -> bool:
+    """Neither a foreign primitive nor Pallas's interpreter tracks what varies between devices."""
+    return (structure.has_rule(eqn) and not structure.is_custom(eqn)) or _is_varying_kernel(eqn)
+
+
+def _is_varying_kernel(eqn: Equation) -> bool:
+    is_kernel = eqn.primitive.name == "pallas_call"
+    return is_kernel and any(structure.varying_axes(var.aval) for var in eqn.outvars)
 
 
 def spoiled(gave_up: Value, carry: list[Value]) -> list[Value]:
@@ -204,7 +217,10 @@ class AsWritten(Replay):
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         name = eqn.primitive.name
-        if name in _LOOPS or any(map(may_not_end, structure.bodies(eqn))):
+        inner = (x for body in structure.bodies(eqn) for x in structure.walk(body))
+        if name in _LOOPS or any(
+            x.primitive.name in _LOOPS or _is_varying_kernel(x) for x in inner
+        ):
             return DeepReplay().equation(eqn, inputs)
         outputs = structure.bind(eqn, inputs)
         shifts = name in ("add", "sub") and any(map(structure.is_literal, eqn.invars))

@@ -12,6 +12,10 @@ from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 Change = Callable[[Nesting], Equation | None]
 
 
+class LeakError(Exception):
+    """A rule closes over an array that the function computed, and can be traced only with it."""
+
+
 def rewritten(jaxpr: Jaxpr, change: Change, enclosing: Nesting = ()) -> Jaxpr:
     """The changed jaxpr. Whatever holds no change is the same object as before."""
     body = structure.opened(jaxpr)
@@ -31,6 +35,8 @@ def calling(nesting: Nesting, function: Callable[..., Sequence[Value]], name: st
     eqn, named.__name__ = nesting[-1], name
     traced = structure.traced_in_place(nesting, jax.jit(named))
     (call,) = structure.opened(traced).eqns
+    if len(call.invars) > len(eqn.invars):
+        raise LeakError(f"{name} closes over an array from a trace that has ended")
     return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
 
 

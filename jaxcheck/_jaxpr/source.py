@@ -39,6 +39,10 @@ class Place:
         """The installed package that holds the line; empty for the user's own code."""
         return _package(self.file or "")
 
+    @property
+    def is_users(self) -> bool:
+        return bool(self.file) and not self.package
+
 
 # The place of every `stop_gradient` that `anchored` makes. Differences always freeze these.
 ANCHOR = Place("anchored")
@@ -60,6 +64,8 @@ def _short_name(file: str) -> str:
 def _package(file: str) -> str:
     if file.startswith(_JAX):
         return "jax"
+    if file.startswith(_JAXCHECK):
+        return "jaxcheck"
     if found := re.search(r"(?:site|dist)-packages[/\\](\w+)", file):
         return found[1]
     return "python" if file.startswith(_STANDARD_LIBRARY) else ""
@@ -107,7 +113,9 @@ def entry(nesting: Sequence[Equation]) -> tuple[Place, str]:
     """
     name, last = "", nesting[-1]
     for eqn in reversed(nesting[:-1]):
-        if eqn.primitive.name != "jit":
+        if eqn.primitive.name == "shard_map" and user_place(last).is_users:
+            break  # The jit around it may be that of pmap, which runs the user's own function.
+        if eqn.primitive.name != "jit" or eqn.params["name"].startswith("jaxcheck"):
             continue
         if not origin(structure.opened(eqn.params["jaxpr"])).package:
             break
@@ -126,9 +134,7 @@ def _caller(nesting: Sequence[Equation], operation: Equation) -> Place:
     places = [found for found in map(user_place, reversed(nesting)) if found.file]
     if operation.primitive.name == "pallas_call":
         places.append(origin(operation.params["jaxpr"]))
-    return next(
-        (found for found in places if not found.package and found.file), [*places, Place("")][0]
-    )
+    return next((found for found in places if found.is_users), [*places, Place("")][0])
 
 
 def origin_key(eqn: Equation) -> Any:

@@ -44,6 +44,11 @@ def replaced(jaxpr: Jaxpr, patterns: Sequence[str]) -> Replaced:
             return None
         try:
             return rewrite.calling(nesting, functools.partial(_stand_in, eqn, True), STAND_IN)
+        except rewrite.LeakError:
+            raise UsageError(
+                f"The rule of the surrogate {name!r} closes over an array that is computed in f. "
+                "Pass that array to it as an argument."
+            ) from None
         except Exception:  # JAX transposes only what is linear.
             if any(map(structure.has_rule, nesting[:-1])):
                 return eqn  # The gradient is the outer rule's, which knows of no other map.

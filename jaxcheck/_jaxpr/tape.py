@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
-from jaxcheck._jaxpr import structure
-from jaxcheck._jaxpr.replay import Replay
+from jaxcheck._jaxpr import rules, structure
+from jaxcheck._jaxpr.replay import Replay, placed
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
+from jaxcheck._jaxpr.unmapped import unmapped
 from jaxcheck._jaxpr.widen import Widen
 
 MOST_STEPS = 200_000
@@ -65,10 +67,10 @@ class Tape(Replay):
     """
 
     def __init__(self, jaxpr: Jaxpr, inputs: Sequence[Value], *, keep_rules: bool) -> None:
-        self._keep_rules = keep_rules
+        self._jaxpr, self._keep_rules = jaxpr, keep_rules
         self._nesting: tuple[Equation, ...] = ()
         self.steps: list[Step] = []
-        self.inputs = [Cell(jnp.asarray(value)) for value in inputs]
+        self.inputs = [Cell(jnp.asarray(value)) for value in placed(jaxpr, inputs)]
         self.outputs: list[Cell] = self.run(jaxpr, self.inputs)
 
     def constant(self, value: Value, aval: Any) -> Cell:
@@ -85,6 +87,10 @@ class Tape(Replay):
                 return self.run(call.jaxpr, call.select(inputs))
             if name == "cond" and not call:
                 return self.run(eqn.params["branches"][self._decide(inputs[0])], inputs[1:])
+            if name == "shard_map" and (whole := self._unmapped(eqn)):
+                outputs = self.run(whole, [self._resharded(x, PartitionSpec()) for x in inputs])
+                specs = (var.aval.sharding.spec for var in eqn.outvars)
+                return list(map(self._resharded, outputs, specs))
             if name == "scan":
                 return self._scan(eqn, inputs)
             if name == "while" and not structure.is_vmapped_loop(eqn):
@@ -95,7 +101,7 @@ class Tape(Replay):
 
     def twin(self, inputs: Sequence[Value], replay: Widen) -> Callable[[Cell], Value]:
         """Take the same steps from other inputs, widened. Call it under `jax.enable_x64`."""
-        values = dict(zip(self.inputs, inputs, strict=True))
+        values = dict(zip(self.inputs, placed(self._jaxpr, inputs), strict=True))
 
         def read(cell: Cell) -> Value:
             return replay.constant(values.get(cell, cell.value), jax.typeof(cell.value))
@@ -113,6 +119,17 @@ class Tape(Replay):
         step.outputs = [Cell(value, step) for value in step.apply(*(x.value for x in inputs))]
         self.steps.append(step)
         return step.outputs
+
+    def _unmapped(self, eqn: Equation) -> Jaxpr | None:
+        inner = structure.walk(eqn.params["jaxpr"])
+        return (
+            None if self._keep_rules and any(map(rules.has_outside_rule, inner)) else unmapped(eqn)
+        )
+
+    def _resharded(self, cell: Cell, spec: PartitionSpec) -> Cell:
+        if not jax.sharding.get_abstract_mesh().explicit_axes:
+            return cell
+        return self._record([cell], lambda value: [jax.sharding.reshard(value, spec)])[0]
 
     def _decide(self, test: Cell) -> int:
         return int(self._record([test], lambda value: [value])[0].value)

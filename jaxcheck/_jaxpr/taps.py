@@ -10,11 +10,13 @@ from jaxcheck._jaxpr import rewrite, structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
 
-def tapped(jaxpr: Jaxpr, wanted: Collection[Equation], heard: set[Equation]) -> Jaxpr:
-    """A jaxpr whose backward pass adds to `heard` each wanted equation with a nonzero cotangent."""
+def tapped(
+    jaxpr: Jaxpr, wanted: Collection[Equation], heard: list[tuple[Equation, Value]]
+) -> Jaxpr:
+    """A jaxpr whose backward pass adds to `heard` whether each wanted cotangent is nonzero."""
 
     def record(eqn: Equation, is_nonzero: Value) -> None:
-        heard.update([eqn] if is_nonzero else [])
+        heard.append((eqn, is_nonzero))  # Reading it inside the callback could hang.
 
     def with_taps(eqn: Equation, *inputs: Value) -> Sequence[Value]:
         def backward(_: None, cotangent: Value) -> tuple[Value]:

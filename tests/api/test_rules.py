@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxcheck
-from jaxcheck._explain.culprits import rules
+from jaxcheck._explain.culprits import rule_calls
 from jaxcheck._jaxpr import capture
 from tests.helpers import distorted, flat, randn, scaled, wave
 
@@ -37,7 +37,8 @@ def test_every_call_in_a_long_loop_is_checked():
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "value"), [(rules, "ALL_CALLS_SECONDS", 0), (capture, "MOST_CALLS_KEPT", 9)]
+    ("module", "name", "value"),
+    [(rule_calls, "ALL_CALLS_SECONDS", 0), (capture, "MOST_CALLS_KEPT", 9)],
 )
 def test_calls_that_are_left_out_are_counted(monkeypatch, module, name, value):
     monkeypatch.setattr(module, name, value)

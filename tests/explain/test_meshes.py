@@ -13,7 +13,9 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxcheck
-from tests.helpers import flat, randn, scaled, wave, with_rule
+from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.unmapped import unmapped
+from tests.helpers import flat, line_of, randn, scaled, wave, with_rule
 
 
 def mesh(kind=AxisType.Auto, **sizes):
@@ -162,3 +164,30 @@ def test_a_foreign_transpose_that_is_never_summed():
     assert culprit.name == "project" and "a psum over 'd' is missing" in culprit.explanation
     (culprit,) = jaxcheck.check(*foreign(lambda g: 3 * g), wrt=0).culprits
     assert culprit.name == "project" and "psum" not in culprit.explanation
+
+
+def rooted(x):
+    shifted = x - 0 * lax.psum(x.sum(), "d")
+    return jnp.sqrt(shifted * shifted)
+
+
+def patched(x):
+    waves = jnp.sin(x) * lax.psum(jnp.cos(x).sum(), "d")
+    return jnp.where(x == 0, 0, waves)
+
+
+@pytest.mark.parametrize("place", ["typed", "untyped", "scan", "pmap"])
+@pytest.mark.parametrize(("f", "name"), [(rooted, "sqrt"), (patched, "where")])
+def test_an_operation_inside_a_mesh_is_named_with_its_line(f, name, place):
+    (culprit,) = jaxcheck.check(PLACES[place](f), randn(4, 3).at[2, 1].set(0)).culprits
+    assert (culprit.name, culprit.line) == (name, line_of(f, name))
+
+
+@pytest.mark.parametrize("spec", [P(), P("b"), P(None, ("b", "a")), P("b", "a")])
+def test_a_mesh_is_taken_apart_without_changing_the_result(spec):
+    def local(x):
+        return jnp.cumsum(x, 1) + lax.psum(x * x, "a")
+
+    f, x = jax.shard_map(local, mesh=mesh(a=2, b=2), in_specs=spec, out_specs=spec), randn(4, 8)
+    (eqn,) = jax.make_jaxpr(f)(x).eqns
+    assert jnp.allclose(structure.evaluate(unmapped(eqn), [x])[0], f(x))

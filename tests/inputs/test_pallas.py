@@ -84,6 +84,15 @@ def on_a_mesh(x, interpret):
     return jax.shard_map(local, mesh=mesh, in_specs=P("d"), out_specs=P("d"), check_vma=False)(x)
 
 
+def on_a_typed_mesh(x, interpret):
+    def kernel(x, out):
+        out[...] = sine(x[...])
+
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("d",))
+    local = lambda x: pl.pallas_call(kernel, jax.typeof(x), interpret=interpret)(x)  # noqa: E731
+    return jax.shard_map(local, mesh=mesh, in_specs=P("d"), out_specs=P("d"))(x)
+
+
 def ruled(layout, factor, interpret=True):
     def kernel_sine(x):
         return layout(x, interpret)
@@ -100,6 +109,12 @@ LAYOUTS = [
     in_place,
     with_dma,
     on_a_mesh,
+    pytest.param(
+        on_a_typed_mesh,
+        marks=pytest.mark.skipif(
+            jax.__version_info__ < (0, 12, 2), reason="JAX cannot interpret it"
+        ),
+    ),
 ]
 
 
@@ -119,7 +134,7 @@ def test_a_kernel_in_the_tpu_interpreter_is_widened():
 
 def test_a_kernel_for_absent_hardware_is_interpreted_with_a_note_on_its_line():
     (note,) = jaxcheck.check(ruled(with_scratch, 1, interpret=False), half(4, 8)).notes
-    assert f"test_pallas.py:{line_of(with_scratch, 'pallas_call')} " in note
+    assert f"kernel (test_pallas.py:{line_of(with_scratch, 'def kernel')})" in note
     assert "interpreted" in note
 
 
@@ -136,6 +151,16 @@ def test_a_kernel_is_compiled_only_for_its_own_hardware():
     eqns = structure.walk(jax.make_jaxpr(norm)(*args))
     kernel = next(eqn for eqn in eqns if eqn.primitive.name == "pallas_call")
     assert pallas.can_compile(kernel, "gpu") and not pallas.can_compile(kernel, "tpu")
+
+
+def test_a_kernel_that_cannot_be_interpreted_is_refused():
+    def kernel(x, out):
+        pltpu.prng_seed(0)
+        out[...] = x[...]
+
+    op = with_rule(lambda x: pl.pallas_call(kernel, like(x))(x), lambda g, x: g)
+    with pytest.raises(jaxcheck.UsageError, match=r"other hardware.*prng_seed"):
+        jaxcheck.check(op, half(4, 8))
 
 
 def shipped(name):

@@ -160,6 +160,11 @@ def test_stop_gradient_is_still_told_apart():
     assert verdicts(report) == {"x": "pass", "y": "stopped"}
 
 
+def masking(x):
+    is_kept = x > 0
+    return tap(lambda g: g * is_kept)(x)
+
+
 def test_masks_of_minus_infinity_pass_through():
     op, mask = reversal(), jnp.array([0, -jnp.inf, 0])
     assert jaxcheck.check(lambda x: jax.nn.softmax(op(x + mask)), randn(3), surrogates="meant").ok
@@ -170,6 +175,7 @@ def test_masks_of_minus_infinity_pass_through():
     [
         (around(reversal()), {"surrogates": ["ment"]}, "are 'bend', 'meant', 'wave'"),
         (jnp.sin, {"surrogates": ["meant"]}, "f has none"),
+        (masking, {"surrogates": ["tapped"]}, "closes over an array"),
         (jnp.sin, {"surrogates": [jnp.sin]}, "names of functions"),
         (lambda x: x if x[0] > 0 else -x, {"surrogates": ["meant"]}, "cannot be traced"),
         (clipping(), {"surrogates": ["meant"], "grad": jnp.ones_like}, "derivative of your own"),

@@ -108,10 +108,13 @@ def _explain(
     shown = inputs or trail.operands(origin, _badness)
     listed = ", ".join(trail.number(element.value) for element in shown)
     step = origin.step
-    if operation.is_derivative and not inputs:
-        cause = f"from {step.name}({listed})"
+    is_elementwise = structure.is_elementwise(step.eqn)
+    if step.name == "pallas_call":
+        kernel = source.origin(step.eqn.params["jaxpr"])
+        cause = f"from the kernel {kernel.function} ({kernel}) on finite inputs"
+    elif operation.is_derivative and not inputs:
+        cause = f"from {step.name}" + (f"({listed})" if is_elementwise else " on finite inputs")
     else:
-        is_elementwise = structure.is_elementwise(step.eqn)
         cause = f"for the input {listed}" if is_elementwise else "on finite inputs"
     element = f" in element {subscript(origin.index)}" if origin.index else ""
     text = f"{operation} gives {trail.number(origin.value)} {cause}{element}"

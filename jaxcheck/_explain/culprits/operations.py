@@ -17,6 +17,7 @@ import numpy as np
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain.culprits import trail
 from jaxcheck._jaxpr import pallas, source, structure
+from jaxcheck._jaxpr.replay import placed
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.tape import Cell, Step, Tape
 from jaxcheck._jaxpr.widen import Widen
@@ -49,7 +50,7 @@ def blame(finding: Finding) -> list[Culprit]:
     program, trace, worst = problem.program, problem.program.trace, finding.worst()
     direction = worst.directions[0]
     length = max(STEP, unit_of(problem, finding.leaf) ** (1 / 3)) * float(direction.scales)
-    inputs = problem.program.native_inputs(problem.points, problem.cotangent)
+    inputs = placed(trace.pullback, program.native_inputs(problem.points, problem.cotangent))
     tape = Tape(trace.function, inputs[: len(trace.avals)], keep_rules=True)
     contributions = _pull_back(tape, finding.leaf - len(trace.leaves), inputs[len(trace.avals) :])
 

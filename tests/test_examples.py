@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 
 import jaxcheck
-from examples import audit, audit_findings, blockwise_attention, find_a_nan, transformer
+from examples import (
+    audit,
+    audit_findings,
+    blockwise_attention,
+    find_a_nan,
+    pallas_norm,
+    tensor_parallel,
+    transformer,
+)
 
 ROOT = pathlib.Path(__file__).parents[1]
 PYTHON_BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
@@ -21,8 +29,10 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
         (transformer, ["pass", "wrong"], "hasty_swish"),
         (blockwise_attention, ["pass", "wrong"], "blockwise_attention"),
         (find_a_nan, ["nonfinite", "pass"], "sqrt in norm"),
+        (pallas_norm, ["pass", "wrong"], "rms_norm"),
+        (tensor_parallel, ["pass", "wrong"], "gather_weights"),
     ],
-    ids=["transformer", "attention", "nan"],
+    ids=["transformer", "attention", "nan", "pallas", "psum"],
 )
 def test_examples(example, verdicts, culprit):
     reports = example.main()

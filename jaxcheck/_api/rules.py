@@ -19,9 +19,10 @@ from jaxcheck._report import Report, RuleReports, rank
 def check_rules(
     f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords]
 ) -> RuleReports:
-    """Check every `custom_vjp` and `custom_jvp` in `f` alone, on the inputs that it sees there.
+    """Check every custom derivative rule in `f` alone, on the inputs that it sees there.
 
     This finds a bad rule that `check` cannot, because a zero weight hides it at this point.
+    Rules that are declared in `surrogates` are left out.
 
     Returns:
         A dict with a report for each rule that ran, under the name of its function: that of its

@@ -137,8 +137,10 @@ def on_mesh_of(args: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
     arrays = (x for x in jax.tree.leaves(args) if not isinstance(x, jax.core.Tracer))
     shardings = (x.sharding for x in arrays if isinstance(x, jax.Array))
     meshes = {x.mesh for x in shardings if isinstance(x, jax.NamedSharding)}
-    is_explicit = len(meshes) == 1 and next(iter(meshes)).explicit_axes
-    return jax.set_mesh(meshes.pop()) if is_explicit else contextlib.nullcontext()
+    mesh = meshes.pop() if len(meshes) == 1 else None
+    if isinstance(mesh, jax.sharding.Mesh) and mesh.explicit_axes:
+        return jax.set_mesh(mesh)
+    return contextlib.nullcontext()
 
 
 def current() -> Placement:

@@ -6,6 +6,7 @@ what a kink leaves shrinks much faster than what rounding does, which tells the 
 """
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcheck._evaluate.compiling import ReplayError, compile_guarded, guarded
-from jaxcheck._jaxpr import capture, structure
+from jaxcheck._evaluate.tracing import Trace
+from jaxcheck._inputs.arguments import Arguments
+from jaxcheck._jaxpr import capture, meshes, structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, epsilon
 from jaxcheck._jaxpr.widen import Widen, widened
 from jaxcheck._numerics.draws import random_weights
@@ -29,26 +32,30 @@ SPACINGS, FALL = (2.0**-9, 2.0**-12, 2.0**-15, 2.0**-18), 8
 FAINT = 2.0**-8
 
 
-def measured(jaxpr: Jaxpr, inputs: Sequence[Value]) -> dict[Equation, np.dtype[Any]]:
+def measured(trace: Trace, arguments: Arguments) -> Trace:
+    """The trace, with its closed operations measured on the inputs that they see here."""
+    if not any(map(structure.is_closed, structure.walk(trace.pullback))):
+        return trace
+    (checked, fixed), rng = arguments.arrays, np.random.default_rng(0)
+    closure = [x[...] if isinstance(x, jax.Ref) else x for x in trace.closure]
+    given = [*closure, *([] if trace.holds_fixed else fixed), *checked]
+    weights = [y.cast(random_weights(rng, y.coordinates)) for y in trace.outputs]
+    hidden = _inside(trace.function, given)
+    hidden |= _inside(trace.pullback, [*given, *weights])
+    return dataclasses.replace(trace, hidden=hidden)
+
+
+def _inside(jaxpr: Jaxpr, inputs: Sequence[Value]) -> dict[Equation, np.dtype[Any]]:
     """For each closed operation that is noisier than its types say, a dtype that is as noisy."""
-    closed = [x for x in structure.nestings(jaxpr) if is_closed(x[-1])]
+    closed = [x for x in structure.nestings(jaxpr) if structure.is_closed(x[-1])]
     found = {}
     with contextlib.suppress(ReplayError):  # An error of the function's own will come again.
         seen = guarded(lambda: capture.inputs_seen(jaxpr, inputs, closed))() if closed else {}
         for nesting in closed:
-            eqn, device = nesting[-1], (0,) * len(structure.manual_axes(nesting))
+            eqn, device = nesting[-1], (0,) * len(meshes.manual_axes(nesting))
             for call in seen[eqn].inputs[-1:]:
                 found[eqn] = _as_noisy(eqn, [x[device] if device else x for x in call])
     return {eqn: dtype for eqn, dtype in found.items() if dtype is not None}
-
-
-def is_closed(eqn: Equation) -> bool:
-    """Whether the equation computes floats from floats by arithmetic that cannot be seen."""
-    if not structure.is_opaque(eqn) or structure.bodies(eqn):
-        return False
-    sides = ([x.aval for x in side] for side in (eqn.invars, eqn.outvars))
-    has_floats = all(any(map(structure.is_inexact, side)) for side in sides)
-    return has_floats and not any(map(structure.is_ref, structure.avals(eqn)))
 
 
 def _as_noisy(eqn: Equation, inputs: list[Value]) -> np.dtype[Any] | None:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxcheck._errors import UsageError, one_line
-from jaxcheck._evaluate import devices, progress, tracing
+from jaxcheck._evaluate import devices, hidden_rounding, progress, tracing
 from jaxcheck._evaluate.compiled import Compiled, Family
 from jaxcheck._evaluate.compiling import ReplayError
 from jaxcheck._evaluate.derivative import Derivative, Reverse
@@ -151,7 +151,7 @@ class Session:
                 reason = f"f cannot be traced ({type(error).__name__})"
                 continue
             try:
-                return self._program(tracing.with_hidden_rounding(trace, arguments))
+                return self._program(hidden_rounding.measured(trace, arguments))
             except Exception as error:
                 return f"jaxcheck could not replay the trace of f ({one_line(error)})"
         return reason

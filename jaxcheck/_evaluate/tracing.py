@@ -6,13 +6,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxcheck._errors import UsageError, one_line
-from jaxcheck._evaluate import hidden_rounding
 from jaxcheck._evaluate.compiling import ReplayError
 from jaxcheck._evaluate.derivative import Derivative, Evaluation, Function
-from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr import compat, pallas, rewrite, rules, source, structure, surrogates
@@ -21,7 +18,6 @@ from jaxcheck._jaxpr.fingerprint import contents, fingerprint
 from jaxcheck._jaxpr.replay import Replay
 from jaxcheck._jaxpr.stop_gradient import stop_places
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
-from jaxcheck._numerics.draws import random_weights
 from jaxcheck._render import text
 
 
@@ -140,29 +136,15 @@ def trace(
     )
 
 
-def with_hidden_rounding(trace: Trace, arguments: Arguments) -> Trace:
-    """The trace, with its closed operations measured on the inputs that they see here."""
-    if not any(map(hidden_rounding.is_closed, structure.walk(trace.pullback))):
-        return trace
-    (checked, fixed), rng = arguments.arrays, np.random.default_rng(0)
-    closure = [x[...] if isinstance(x, jax.Ref) else x for x in trace.closure]
-    given = [*closure, *([] if trace.holds_fixed else fixed), *checked]
-    weights = [y.cast(random_weights(rng, y.coordinates)) for y in trace.outputs]
-    hidden = hidden_rounding.measured(trace.function, given)
-    hidden |= hidden_rounding.measured(trace.pullback, [*given, *weights])
-    return dataclasses.replace(trace, hidden=hidden)
-
-
 def prepared(first: Trace, declared: Sequence[str], function: Function) -> Function:
     """The function of a `first` trace, as it must be for higher derivatives to be taken of it.
 
     Its rules will vanish into those, so stand-ins and the lines of rules must be put in before.
     """
-    calls = (x[-1] for x in rules.calls(first.function))
-    has_rules = any(
-        eqn.primitive.name == "custom_vjp_call" and rules.rule(eqn).is_users for eqn in calls
+    own = (rules.rule(nesting[-1]) for nesting in rules.calls(first.function))
+    needs_frames = compat.hides_backward_frames() and any(
+        x.kind == "custom_vjp" and x.is_users for x in own
     )
-    needs_frames = compat.hides_backward_frames() and has_rules
     if not (first.is_replayed and (declared or needs_frames)):
         return function
 
@@ -194,8 +176,7 @@ def _on_surrogates(replaced: surrogates.Replaced) -> list[str]:
 
 
 def _on_kernels(interpreted: list[Nesting]) -> list[str]:
-    origins = (source.origin(nesting[-1].params["jaxpr"]) for nesting in interpreted)
-    places = list(dict.fromkeys(f"{place.function} ({place})" for place in origins))
+    places = list(dict.fromkeys(source.kernel(nesting[-1]) for nesting in interpreted))
     platform = structure.current_device().platform.upper()
     note = (
         f"Pallas kernels that cannot be compiled for this {platform} were interpreted: "

@@ -78,7 +78,7 @@ def _extent(wrong: Flags, telling: Flags, inputs: Array) -> str:
         for words, region in signs.items():
             if _is_exactly(wrong, region, telling):
                 return f"only where the input is {words} ({share})"
-    if wrong.ndim > 1:
+    if wrong.size > max(wrong.shape):
         for axis in range(wrong.ndim):
             others = tuple(n for n in range(wrong.ndim) if n != axis)
             hit, seen = np.asarray(wrong.any(axis=others)), telling.any(axis=others)

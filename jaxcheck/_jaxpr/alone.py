@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr import meshes, structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
 _SUMS = frozenset({"psum", "psum_invariant", "reduce_scatter"})
@@ -35,12 +35,12 @@ class Alone:
     @classmethod
     def of(cls, nesting: Nesting, outputs: Sequence[int], calls: list[Sequence[Value]]) -> "Alone":
         """From the inputs that were captured for the equation."""
-        axes, maps = list(structure.manual_axes(nesting)), structure.shard_maps(nesting)
+        axes, maps = list(meshes.manual_axes(nesting)), meshes.shard_maps(nesting)
         is_typed = bool(maps) and maps[-1].params["check_vma"]
 
         def varies(position: int, axis: int) -> bool:
             if is_typed:
-                return axes[axis] in structure.varying_axes(nesting[-1].invars[position].aval)
+                return axes[axis] in meshes.varying_axes(nesting[-1].invars[position].aval)
             return any(_differs_along(inputs[position], axis) for inputs in calls)
 
         positions = range(len(nesting[-1].invars))
@@ -53,7 +53,7 @@ class Alone:
 
     @functools.cached_property
     def axes(self) -> dict[Any, int]:
-        return structure.manual_axes(self.nesting)
+        return meshes.manual_axes(self.nesting)
 
     def arguments(self, captured: Sequence[Value]) -> Sequence[Value]:
         """The captured inputs of one call, with one copy of what the devices share."""
@@ -65,7 +65,7 @@ class Alone:
             shardings = (atom.aval.sharding for atom in self.eqn.invars)
             return self._apply(list(map(_placed, inputs, shardings)))
         mesh, specs = (
-            structure.shard_maps(self.nesting)[0].params["mesh"],
+            meshes.shard_maps(self.nesting)[0].params["mesh"],
             [PartitionSpec(*x) for x in self.varying],
         )
         mapped = jax.shard_map(
@@ -103,7 +103,7 @@ class Alone:
             outputs, backward = jax.vjp(moving, *(inputs[n] for n in floats))
             return backward(outputs)
 
-        return structure.traced_in_place(self.nesting, pull_back)
+        return meshes.traced_in_place(self.nesting, pull_back)
 
     def _apply(self, inputs: list[Value]) -> list[Value]:
         with self.eqn.ctx.manager:
@@ -116,7 +116,7 @@ class Alone:
         return [self._stacked(y) for y in outputs]
 
     def _stacked(self, output: Value) -> Value:
-        shared = [x for x in self.axes if x not in structure.varying_axes(jax.typeof(output))]
+        shared = [x for x in self.axes if x not in meshes.varying_axes(jax.typeof(output))]
         if self.is_typed and shared:
             output = jax.lax.pcast(output, tuple(shared), to="varying")
         return output[(None,) * len(self.axes)]

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 import jax
 import numpy as np
 
-from jaxcheck._jaxpr import compat, structure
+from jaxcheck._jaxpr import compat, meshes, structure
 from jaxcheck._jaxpr.replay import DeepReplay, placed
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
@@ -40,7 +40,7 @@ def inputs_seen(
 
 class _Capture(DeepReplay):
     def __init__(self, wanted: Collection[Nesting]) -> None:
-        self._axes = {nesting[-1]: structure.manual_axes(nesting) for nesting in wanted}
+        self._axes = {nesting[-1]: meshes.manual_axes(nesting) for nesting in wanted}
         self._calls: dict[Equation, list[Sequence[Value]]] = collections.defaultdict(list)
         self._counts: collections.Counter[Equation] = collections.Counter()
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr import meshes, structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 
 # At a perturbed point a loop may never meet its condition, and compiled code cannot be
@@ -186,7 +186,7 @@ def _defies_types(eqn: Equation) -> bool:
 
 def _is_varying_kernel(eqn: Equation) -> bool:
     is_kernel = eqn.primitive.name == "pallas_call"
-    return is_kernel and any(structure.varying_axes(var.aval) for var in eqn.outvars)
+    return is_kernel and any(meshes.varying_axes(var.aval) for var in eqn.outvars)
 
 
 def spoiled(gave_up: Value, carry: list[Value]) -> list[Value]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr import meshes, structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
 # Gives the equation that takes the place of the last one in a nesting, or None to go inside it.
@@ -33,7 +33,7 @@ def calling(nesting: Nesting, function: Callable[..., Sequence[Value]], name: st
         return list(function(*inputs))
 
     eqn, named.__name__ = nesting[-1], name
-    traced = structure.traced_in_place(nesting, jax.jit(named))
+    traced = meshes.traced_in_place(nesting, jax.jit(named))
     (call,) = structure.opened(traced).eqns
     if len(call.invars) > len(eqn.invars):
         raise LeakError(f"{name} closes over an array from a trace that has ended")

@@ -152,6 +152,12 @@ def is_in_scipy(place: Place) -> bool:
     return place.package == "jax" and "scipy" in (place.file or "")[len(_JAX) :]
 
 
+def kernel(eqn: Equation) -> str:
+    """The name and the place of the function that a `pallas_call` runs."""
+    place = origin(eqn.params["jaxpr"])
+    return f"{place.function} ({place})"
+
+
 def origin(holder: Any) -> Place:
     """Where the function was defined that a jaxpr, or a wrapped rule, was made from."""
     text = getattr(getattr(holder, "debug_info", None), "func_src_info", None) or "<unknown>"

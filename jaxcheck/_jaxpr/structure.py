@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -148,6 +148,11 @@ def has_rule(eqn: Equation) -> bool:
     return any(is_inexact(var.aval) for var in eqn.outvars)
 
 
+def float_outputs(eqn: Equation) -> dict[int, Any]:
+    """The variables of the outputs that can have a cotangent, by position."""
+    return {n: var for n, var in enumerate(eqn.outvars) if is_inexact(var.aval)}
+
+
 def rule_arguments(eqn: Equation) -> dict[int, Any]:
     """The type of each argument of a custom rule, by its position after what it closes over."""
     closed = eqn.params["num_consts"] if eqn.primitive.name in RULES else 0
@@ -200,6 +205,15 @@ def is_opaque(eqn: Equation) -> bool:
         return not is_error_callback(eqn)
     is_foreign = not is_builtin(eqn) and as_call(eqn) is None
     return is_foreign or eqn.primitive.name in ("ffi_call", "pallas_call")
+
+
+def is_closed(eqn: Equation) -> bool:
+    """Whether the equation computes floats from floats by arithmetic that cannot be seen."""
+    if not is_opaque(eqn) or bodies(eqn):
+        return False
+    sides = ([x.aval for x in side] for side in (eqn.invars, eqn.outvars))
+    has_floats = all(any(map(is_inexact, side)) for side in sides)
+    return has_floats and not any(map(is_ref, avals(eqn)))
 
 
 def as_call(eqn: Equation) -> Call | None:
@@ -294,38 +308,6 @@ def nestings(jaxpr: Jaxpr, enclosing: Nesting = ()) -> Iterator[Nesting]:
         yield (*enclosing, eqn)
         for body in bodies(eqn):
             yield from nestings(body, (*enclosing, eqn))
-
-
-def shard_maps(nesting: Nesting) -> list[Equation]:
-    return [eqn for eqn in nesting[:-1] if eqn.primitive.name == "shard_map"]
-
-
-def manual_axes(nesting: Nesting) -> dict[Any, int]:
-    """The size of each axis of a mesh over which the last equation runs once on every device."""
-    maps = [eqn.params for eqn in shard_maps(nesting)]
-    names = {name for params in maps for name in params["newly_manual_axes"]}
-    return {name: size for x in maps for name, size in x["mesh"].shape.items() if name in names}
-
-
-def varying_axes(aval: Any) -> frozenset[Any]:
-    """The axes of a mesh along which, by its type, a value may differ between devices."""
-    return frozenset(aval.mat.varying)
-
-
-def traced_in_place(nesting: Nesting, function: Callable[..., Any]) -> Jaxpr:
-    """A function of the last equation's inputs, traced on the mesh that it runs on."""
-    eqn, traced = nesting[-1], []
-
-    def trace() -> None:
-        with eqn.ctx.manager:
-            traced.append(jax.make_jaxpr(function)(*(x.aval for x in eqn.invars)))
-
-    for outer in reversed(shard_maps(nesting)):
-        keys = {"mesh": "mesh", "axis_names": "newly_manual_axes", "check_vma": "check_vma"}
-        settings = {name: outer.params[key] for name, key in keys.items()}
-        trace = jax.shard_map(trace, in_specs=(), out_specs=None, **settings)
-    jax.make_jaxpr(trace)()
-    return traced[0]
 
 
 def holds(jaxpr: Jaxpr, *names: str) -> bool:

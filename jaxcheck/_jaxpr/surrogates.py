@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend import source_info_util
 
 from jaxcheck._errors import UsageError, suggest
-from jaxcheck._jaxpr import rewrite, rules, source, structure
+from jaxcheck._jaxpr import meshes, rewrite, rules, source, structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
 # The name of the call that holds a stand-in.
@@ -81,7 +81,7 @@ def _matching(jaxpr: Jaxpr, patterns: Sequence[str]) -> list[str]:
 
 def _stand_in(eqn: Equation, is_linear: bool, *inputs: Value) -> list[Value]:
     floats = [n for n, x in structure.rule_arguments(eqn).items() if structure.is_inexact(x)]
-    results = [n for n, var in enumerate(eqn.outvars) if structure.is_inexact(var.aval)]
+    results = list(structure.float_outputs(eqn))
     anchors = [source.anchored(x) if structure.is_inexact(x) else x for x in inputs]
     moves = [jnp.where(jnp.isfinite(anchors[n]), inputs[n] - anchors[n], 0) for n in floats]
 
@@ -117,5 +117,5 @@ def _spread(move: Value, output: Value) -> Value:
         move = jnp.pad(flat, (0, -size % output.size)).reshape(-1, *output.shape).sum(0)
     if jnp.iscomplexobj(move) and not jnp.iscomplexobj(output):
         move = move.real + move.imag
-    axes = structure.varying_axes(jax.typeof(move)) - structure.varying_axes(jax.typeof(output))
+    axes = meshes.varying_axes(jax.typeof(move)) - meshes.varying_axes(jax.typeof(output))
     return (lax.psum(move, tuple(axes)) if axes else move).astype(output.dtype)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxcheck._jaxpr import source, structure
+from jaxcheck._jaxpr import meshes, source, structure
 from jaxcheck._jaxpr.replay import DeepReplay
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 
@@ -18,7 +18,7 @@ from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 @functools.lru_cache(maxsize=16)
 def unmapped(eqn: Equation) -> Jaxpr | None:
     """A jaxpr with the same results and no mesh or custom rules, if one can be traced."""
-    axes = structure.manual_axes((eqn, eqn))
+    axes = meshes.manual_axes((eqn, eqn))
 
     def body(*inputs: Value) -> list[Value]:
         return _OffMesh().run(eqn.params["jaxpr"], inputs)

@@ -103,11 +103,12 @@ def test_the_status_follows_the_verdict(run):
 def test_only_the_given_options_are_passed(run, calls):
     run("model.py:bad")
     flags = "--wrt 0 --wrt enc/* --wrt -1 --has-aux --method directions --modes rev,fwd --order 2"
-    more = "--points 3 --stop-gradient freeze --rtol 1e-3 --atol 0 --seed 0"
+    more = "--points 3 --stop-gradient freeze --rtol 1e-3 --atol 0 --seed 0 --surrogate h*"
     run("model.py:bad", *f"{flags} {more}".split())
     assert calls[0] == ((0.5, 0.7), {})
     assert calls[1][1] == {
         "wrt": [0, "enc/*", -1],
+        "surrogates": ["h*"],
         "has_aux": True,
         "method": "directions",
         "modes": ("rev", "fwd"),

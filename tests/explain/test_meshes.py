@@ -152,6 +152,7 @@ def test_a_miscounted_psum_is_recognised(build, right, wrong, words):
     assert report.verdict == "pass"
     (culprit,) = jaxcheck.check(*build(wrong)).culprits
     assert culprit.kind == "rule" and words in culprit.explanation
+    assert "surrogates" not in culprit.explanation
 
 
 def test_a_factor_that_only_equals_the_number_of_devices_is_no_psum():
@@ -191,3 +192,11 @@ def test_a_mesh_is_taken_apart_without_changing_the_result(spec):
     f, x = jax.shard_map(local, mesh=mesh(a=2, b=2), in_specs=spec, out_specs=spec), randn(4, 8)
     (eqn,) = jax.make_jaxpr(f)(x).eqns
     assert jnp.allclose(structure.evaluate(unmapped(eqn), [x])[0], f(x))
+
+
+@pytest.mark.parametrize(("f", "name"), [(rooted, "sqrt"), (patched, "where")])
+def test_an_operation_is_named_under_an_explicit_mesh(f, name):
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        x, local = jax.device_put(randn(4).at[2].set(0), P("d")), jax.shard_map(f, out_specs=P("d"))
+        (culprit,) = jaxcheck.check(lambda x: jnp.exp(local(x)), x).culprits
+    assert (culprit.name, culprit.line) == (name, line_of(f, name))

@@ -218,3 +218,9 @@ def test_a_checker_listens_afresh_at_each_point():
     op = scaled(wave, 1)
     checker = jaxcheck.Checker(lambda x, w: x + w * op(x), X, X)
     assert [len(checker(X, w * X).notes) for w in (1, 0, 1)] == [0, 1, 0]
+
+
+def test_a_static_keyword_lends_its_name_to_no_input():
+    op = jax.custom_vjp(lambda x, mode: jnp.sin(x), nondiff_argnums=(1,))
+    op.defvjp(lambda x, mode: (jnp.sin(x), None), lambda mode, _, g: (g,))
+    assert "gradient of argument 0" in flat(jaxcheck.check(lambda x: op(x, mode="fast"), X))

@@ -22,11 +22,16 @@ from jaxcheck._verify.run import Examination
 NONLINEAR = 1e-3
 
 
-def fault(checker: RuleChecker, call: RuleCall, result: Examination) -> str:
-    """A sentence, in lower case, on what the rule does wrong."""
-    findings, alone = result.with_verdict(Verdict.WRONG), checker.alone(call)
-    words = _miscounted(findings[0], alone) or _misuse(findings[0], alone.outputs)
-    return words or _unsummed(checker, call, findings[0]) or _pattern(findings[0], findings)
+def over_devices(checker: RuleChecker, call: RuleCall, result: Examination) -> str:
+    """A sentence, in lower case, on a psum that the rule lacks or has too many of; or nothing."""
+    finding = result.with_verdict(Verdict.WRONG)[0]
+    return _miscounted(finding, checker.alone(call)) or _unsummed(checker, call, finding)
+
+
+def in_general(call: RuleCall, result: Examination) -> str:
+    """The same for any other fault."""
+    findings = result.with_verdict(Verdict.WRONG)
+    return _misuse(findings[0], call.used or call.floats) or _pattern(findings[0], findings)
 
 
 def _miscounted(finding: Finding, alone: Alone) -> str:

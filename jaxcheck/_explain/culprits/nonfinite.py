@@ -110,8 +110,7 @@ def _explain(
     step = origin.step
     is_elementwise = structure.is_elementwise(step.eqn)
     if step.name == "pallas_call":
-        kernel = source.origin(step.eqn.params["jaxpr"])
-        cause = f"from the kernel {kernel.function} ({kernel}) on finite inputs"
+        cause = f"from the kernel {source.kernel(step.eqn)} on finite inputs"
     elif operation.is_derivative and not inputs:
         cause = f"from {step.name}" + (f"({listed})" if is_elementwise else " on finite inputs")
     else:

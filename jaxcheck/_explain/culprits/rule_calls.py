@@ -59,20 +59,23 @@ class RuleCall:
     @property
     def floats(self) -> list[int]:
         """The positions of all the outputs that can have a cotangent."""
-        return [n for n, var in enumerate(self.eqn.outvars) if structure.is_inexact(var.aval)]
+        return list(structure.float_outputs(self.eqn))
 
 
 def rule_calls(trace: Trace) -> list[RuleCall]:
     """All but the declared surrogates. Outer ones come before those inside them."""
     nestings = {x[-1]: x for x in rules.calls(trace.function) if not surrogates.is_declared(x)}
-    leaves, outputs = len(trace.leaves), (var for eqn in nestings for var in eqn.outvars)
+    leaves, outputs = (
+        len(trace.leaves),
+        (var for eqn in nestings for var in structure.float_outputs(eqn).values()),
+    )
     marks = {var: 1 << (leaves + n) for n, var in enumerate(outputs)}
     flow = analysis.Flow(trace.function, trace.masks, marks)
     reached, calls = analysis.union(flow.outputs), []
     for eqn, nesting in nestings.items():
         sources = [mask % (1 << leaves) for mask in flow.of_inputs(eqn)]
-        is_used = [structure.is_inexact(var.aval) and reached & marks[var] for var in eqn.outvars]
-        calls.append(RuleCall(nesting, sources, list(map(int, np.flatnonzero(is_used)))))
+        used = [n for n, var in structure.float_outputs(eqn).items() if reached & marks[var]]
+        calls.append(RuleCall(nesting, sources, used))
     return calls
 
 
@@ -170,7 +173,9 @@ def _rename(arguments: Arguments, call: RuleCall) -> None:
 
 
 def _input_name(call: RuleCall, position: int) -> str:
-    positions, names = list(structure.rule_arguments(call.eqn)), call.rule.arguments
+    positions = list(structure.rule_arguments(call.eqn))
+    # JAX lists a keyword argument again after the positional ones.
+    names = [name for name in call.rule.arguments if not name.startswith("kwargs[")]
     number = positions.index(position)
     name = names[number - len(positions)] if len(positions) <= len(names) else ""
     return name if name and not name.startswith("args[") else f"argument {number}"

@@ -10,6 +10,8 @@ from jaxcheck._jaxpr.structure import Equation
 from jaxcheck._report import Culprit, Verdict
 from jaxcheck._verify.run import Examination
 
+_ALONE = "It fails alone on the inputs that it sees there: "
+
 
 def blame(examination: Examination) -> list[Culprit]:
     """The rules that fail alone, among those that the wrong leaves' gradients pass through."""
@@ -27,19 +29,8 @@ def blame(examination: Examination) -> list[Culprit]:
     for is_users in (True, False):
         if faulty := search.faulty([call for call in suspects if call.rule.is_users == is_users]):
             faulty.sort(key=lambda pair: _unexplained(wrong, *pair))
-            examination.notes += _on_declaring(
-                [call for call, x in faulty if not x.is_changed.any()]
-            )
             return [culprit(checker, call, result) for call, result in faulty]
     return []
-
-
-def _on_declaring(calls: list[RuleCall]) -> list[str]:
-    names = list(dict.fromkeys(call.name for call in calls))
-    note = (
-        f"A rule that is meant to differ from the derivative can be declared: surrogates={names}."
-    )
-    return [note] if names else []
 
 
 class _Search:
@@ -103,7 +94,9 @@ def culprit(checker: RuleChecker, call: RuleCall, result: Examination) -> Culpri
     text += f", called at {call.caller}. " if call.caller.file else ". "
     if is_changed:
         text += f"The value that it returns differs from that of {call.name} itself."
+    elif words := mechanisms.over_devices(checker, call, result):
+        text += _ALONE + words
     else:
-        text += "It fails alone on the inputs that it sees there: "
-        text += mechanisms.fault(checker, call, result)
+        text += _ALONE + mechanisms.in_general(call, result)
+        text += f" If it is meant to differ, give check surrogates={[call.name]}."
     return Culprit("rule", call.name, place.file, place.line, text)

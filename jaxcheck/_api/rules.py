@@ -72,6 +72,9 @@ def _check_alone(checker: RuleChecker, call: RuleCall) -> Report | None:
     # A library's rule that no derivative reaches is of no concern, nor are its own primitives.
     if not call.rule.is_users and (call.rule.is_primitive or not any(call.sources)):
         return None
+    # A primitive inside a rule is that rule's kernel, and need have no derivative that works.
+    if call.rule.is_primitive and call.is_nested:
+        return None
     try:
         result = checker.check(call)
     except Exception as error:

@@ -15,7 +15,7 @@ from jaxcheck._evaluate.replays import Replayed
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._evaluate.tracing import Trace
 from jaxcheck._explain.culprits.rule_calls import RuleCall, rule_calls
-from jaxcheck._jaxpr import analysis, pallas, structure, taps
+from jaxcheck._jaxpr import analysis, pallas, taps
 from jaxcheck._jaxpr.replay import Replay, placed
 from jaxcheck._jaxpr.rules import Rule
 from jaxcheck._jaxpr.structure import Equation, Value
@@ -57,8 +57,7 @@ class _Listener:
         self._calls: dict[Rule, list[RuleCall]] = collections.defaultdict(list)
         for call in rule_calls(trace):
             # The cotangent of a rule inside another is the outer rule's own affair.
-            is_outermost = not any(map(structure.has_rule, call.nesting[:-1]))
-            if is_outermost and any(call.sources) and call.rule.is_users:
+            if not call.is_nested and any(call.sources) and call.rule.is_users:
                 self._calls[call.rule].append(call)
         self._dependants = {rule: self._only_through(x) for rule, x in self._calls.items()}
 

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,8 +14,8 @@ from jaxcheck._jaxpr import source, structure
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting
 
-# Functions of libraries that stand in for the user's own in a custom rule.
-_WRAPPERS = {("jax", "wrapped_fun"), ("flax", "f")}
+# The files whose functions stand in for the user's own in a custom rule.
+_WRAPPERS = {("jax", "custom_derivatives.py"), ("flax", "lift.py")}
 _HIJAX_RULES = "vjp_bwd_retval", "vjp_bwd", "transpose", "linearized", "jvp"
 MOST_WRAPPED = 200
 
@@ -49,8 +50,10 @@ class Rule:
 def calls(jaxpr: Jaxpr) -> Iterator[Nesting]:
     """Each use of a rule at any depth, but for those in kernels, which are never differentiated."""
     for nesting in structure.nestings(jaxpr):
-        is_in_kernel = (eqn.primitive.name == "pallas_call" for eqn in nesting)
-        if structure.has_rule(nesting[-1]) and not any(is_in_kernel):
+        *outer, eqn = nesting
+        is_differentiable = structure.is_custom(eqn) or eqn.primitive in ad.primitive_jvps
+        is_in_kernel = (x.primitive.name == "pallas_call" for x in outer)
+        if structure.has_rule(eqn) and is_differentiable and not any(is_in_kernel):
             yield nesting
 
 
@@ -122,7 +125,8 @@ def _of_primitive(primitive: Any) -> Rule:
 def _unwrapped(found: Rule, body: Jaxpr, forward: Any, backward: Any) -> Rule:
     """Look behind the functions in which a library wraps the user's."""
     wrapper, derivative = found.function, found.derivative
-    if wrapper.package == "equinox" or (wrapper.package, wrapper.function) in _WRAPPERS:
+    file = os.path.basename(wrapper.file or "")
+    if wrapper.package == "equinox" or (wrapper.package, file) in _WRAPPERS:
         written = _outside(forward, wrapper.package) if wrapper.package != "equinox" else None
         if (function := _called_by(wrapper, body) or written) is None:
             return found

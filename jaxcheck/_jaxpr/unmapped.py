@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxcheck._jaxpr import meshes, source, structure
 from jaxcheck._jaxpr.replay import DeepReplay
@@ -43,6 +44,10 @@ class _OffMesh(DeepReplay):
 
     def context(self, eqn: Equation) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
+
+    def constant(self, value: Value, aval: Any) -> Value:
+        """A literal carries the mesh in its type, and would pass it on."""
+        return value if isinstance(value, jax.Array) else np.array(value, aval.dtype)
 
     def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         unsharded = dict.fromkeys(eqn.params.keys() & {"sharding", "out_sharding"})

@@ -166,9 +166,10 @@ def test_the_line_that_lets_missing_data_into_the_gradient_is_named():
 
 def test_a_kink_is_named_only_where_there_is_one():
     assert "on its kink" in flat(jaxcheck.check(lambda x: jax.nn.relu(x) - jax.nn.relu(-x), 0.0))
-    smooth = jaxcheck.check(
-        lambda a: jax.lax.linalg.cholesky(a, symmetrize_input=False), jnp.eye(2) + 0.5
-    )
+    solve = lambda b: jax.lax.custom_linear_solve(
+        lambda x: 2 * x, b, lambda _, b: b / 2, lambda _, b: b
+    )  # noqa: E731
+    smooth = jaxcheck.check(solve, X)
     assert smooth.verdict == "wrong" and "kink" not in flat(smooth)
     assert "symmetry" not in flat(smooth)
 
@@ -224,3 +225,20 @@ def test_a_static_keyword_lends_its_name_to_no_input():
     op = jax.custom_vjp(lambda x, mode: jnp.sin(x), nondiff_argnums=(1,))
     op.defvjp(lambda x, mode: (jnp.sin(x), None), lambda mode, _, g: (g,))
     assert "gradient of argument 0" in flat(jaxcheck.check(lambda x: op(x, mode="fast"), X))
+
+
+@pytest.mark.parametrize("has_jvp", [False, True])
+def test_the_bare_primitive_inside_a_rule_is_not_a_rule_itself(has_jvp):
+    bare = Primitive("bare")
+    bare.def_impl(jnp.sin)
+    bare.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(bare, mlir.lower_fun(jnp.sin, multiple_results=False))
+    if has_jvp:
+        ad.defjvp(bare, lambda t, x: t)
+
+    def ripple(x):
+        return bare.bind(x)
+
+    reports = jaxcheck.check_rules(with_rule(ripple, lambda g, x: g * jnp.cos(x)), X)
+    assert list(reports) == ["ripple"] and reports.ok
+    assert named(jaxcheck.check(with_rule(ripple, lambda g, x: g), X)) == ["ripple"]

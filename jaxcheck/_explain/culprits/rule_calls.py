@@ -57,6 +57,11 @@ class RuleCall:
         return source.entry(self.nesting)[0]
 
     @property
+    def is_nested(self) -> bool:
+        """Whether it is inside the function of another rule."""
+        return any(map(structure.has_rule, self.nesting[:-1]))
+
+    @property
     def floats(self) -> list[int]:
         """The positions of all the outputs that can have a cotangent."""
         return list(structure.float_outputs(self.eqn))

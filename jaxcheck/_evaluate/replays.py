@@ -135,14 +135,17 @@ class Replays:
 def _notes(trace: Trace, lossy: Collection[Equation]) -> list[str]:
     """What the user should know about the operations that stayed narrow."""
     found = []
+    for jaxpr in (trace.function, trace.pullback) if trace.hidden else ():
+        found += [
+            f"{structure.operation_name(x[-1])} at {source.entry(x)[0]} proved as noisy as "
+            f"{trace.hidden[x[-1]]}, though its types are finer."
+            for x in structure.nestings(jaxpr)
+            if x[-1] in trace.hidden
+        ]
     for nesting in structure.nestings(trace.function) if lossy else ():
         if (eqn := nesting[-1]) not in lossy:
             continue
         what = f"{structure.operation_name(eqn)} at {source.entry(nesting)[0]}"
-        if eqn in trace.hidden:
-            found.append(
-                f"{what} proved as noisy as {trace.hidden[eqn]}, though its types are finer."
-            )
         if (dtype := structure.rounding_of(eqn, trace.hidden)) != FLOAT64:
             found.append(f"{what} cannot be widened, so steps and error bars are those of {dtype}.")
         if structure.operation_name(eqn) in structure.CALLBACKS:

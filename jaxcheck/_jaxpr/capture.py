@@ -76,6 +76,10 @@ def _uncommitted(value: Value) -> Value:
 
 
 def _from_all_devices(value: Value, axes: list[str]) -> Value:
+    if not axes and jax.typeof(value).sharding.mesh.explicit_axes:
+        # XLA would gather it for the callback all the same, but print a warning.
+        whole = jax.typeof(value).sharding.update(spec=jax.sharding.PartitionSpec())
+        return jax.sharding.reshard(value, whole)
     for axis in reversed(axes):
         value = jax.lax.all_gather(value, axis)
     return value

@@ -166,9 +166,10 @@ def test_the_line_that_lets_missing_data_into_the_gradient_is_named():
 
 def test_a_kink_is_named_only_where_there_is_one():
     assert "on its kink" in flat(jaxcheck.check(lambda x: jax.nn.relu(x) - jax.nn.relu(-x), 0.0))
-    solve = lambda b: jax.lax.custom_linear_solve(
-        lambda x: 2 * x, b, lambda _, b: b / 2, lambda _, b: b
-    )  # noqa: E731
+
+    def solve(b):
+        return jax.lax.custom_linear_solve(lambda x: 2 * x, b, lambda _, b: b / 2, lambda _, b: b)
+
     smooth = jaxcheck.check(solve, X)
     assert smooth.verdict == "wrong" and "kink" not in flat(smooth)
     assert "symmetry" not in flat(smooth)

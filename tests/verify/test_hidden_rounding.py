@@ -7,7 +7,7 @@ import pytest
 from jax.experimental import pallas as pl
 
 import jaxcheck
-from tests.helpers import flat, randn, with_rule
+from tests.helpers import flat, randn, wave, with_rule
 
 
 def on_host(function, slope, factor=1):
@@ -64,3 +64,10 @@ def test_a_kernel_that_stays_narrow_gets_the_error_bars_of_its_coarsest_dtype(fa
     op = with_rule(lambda x: call(x), lambda g, x: factor * g * jnp.cos(x))
     report = jaxcheck.check(op, x, widen=False)
     assert report.verdict in verdicts and report.reference == "differences in bfloat16"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "wrong")])
+def test_a_backward_pass_that_rounds_inside_is_measured_too(factor, verdict):
+    cosine = on_host(lambda x: np.cos(x).astype("bfloat16"), jnp.sin)
+    report = jaxcheck.check(with_rule(wave, lambda g, x: factor * g * cosine(x)), randn(6))
+    assert report.verdict == verdict and "as noisy as bfloat16" in flat(report)

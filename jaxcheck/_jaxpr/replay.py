@@ -218,15 +218,18 @@ class AsWritten(Replay):
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         name = eqn.primitive.name
         inner = (x for body in structure.bodies(eqn) for x in structure.walk(body))
-        if name in _LOOPS or any(
-            x.primitive.name in _LOOPS or _is_varying_kernel(x) for x in inner
-        ):
+        if name in _LOOPS or any(map(_needs_replay, inner)):
             return DeepReplay().equation(eqn, inputs)
         outputs = structure.bind(eqn, inputs)
         shifts = name in ("add", "sub") and any(map(structure.is_literal, eqn.invars))
         if (shifts or name in self._REWRITTEN) and structure.is_inexact(eqn.outvars[0].aval):
             return list(lax.optimization_barrier(outputs))
         return outputs
+
+
+def _needs_replay(eqn: Equation) -> bool:
+    """Whether it may never end, or JAX could not interpret it where it stands."""
+    return eqn.primitive.name in _LOOPS or (_is_varying_kernel(eqn) and eqn.params["interpret"])
 
 
 def placed(jaxpr: Jaxpr, inputs: Sequence[Value]) -> list[Value]:

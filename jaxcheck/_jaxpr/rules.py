@@ -17,6 +17,7 @@ from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting
 # The files whose functions stand in for the user's own in a custom rule.
 _WRAPPERS = {("jax", "custom_derivatives.py"), ("flax", "lift.py")}
 _HIJAX_RULES = "vjp_bwd_retval", "vjp_bwd", "transpose", "linearized", "jvp"
+# A search among wrappers and their closures gives up after this many objects.
 MOST_WRAPPED = 200
 
 
@@ -77,14 +78,9 @@ def is_special_function(eqn: Equation) -> bool:
 
 
 def _of_function(eqn: Equation) -> Rule:
-    is_vjp, body = (
-        eqn.primitive.name == "custom_vjp_call",
-        structure.opened(eqn.params["call_jaxpr"]),
-    )
-    holders = [
-        eqn.params[key]
-        for key in (("fwd_jaxpr_thunk", "bwd") if is_vjp else ("jvp_jaxpr_fun",) * 2)
-    ]
+    is_vjp = eqn.primitive.name == "custom_vjp_call"
+    keys = ("fwd_jaxpr_thunk", "bwd") if is_vjp else ("jvp_jaxpr_fun", "jvp_jaxpr_fun")
+    body, holders = structure.opened(eqn.params["call_jaxpr"]), [eqn.params[key] for key in keys]
     names = getattr((holders[0] if is_vjp else body).debug_info, "arg_names", None) or ()
     forward, derivative = map(source.origin, holders)
     kind = "custom_vjp" if is_vjp else "custom_jvp"
@@ -94,20 +90,20 @@ def _of_function(eqn: Equation) -> Rule:
 
 def _of_hijax(eqn: Equation) -> Rule:
     primitive = eqn.params["_prim"]
-    while "prim" in primitive.params:  # As under vmap.
-        primitive = primitive.prim
-    if traced := primitive.params.get("traced"):  # What the flag jax_custom_vjp3 makes of a rule.
-        is_vjp, body = "bwd" in primitive.params, structure.opened(traced.jaxpr)
-        holders = [
-            primitive.params[key] for key in (("fwd", "bwd") if is_vjp else ("jvp_rule",) * 2)
-        ]
-        forward, derivative = (_outside(x, "jax") or _defined(x) for x in holders)
+    while source.defined(type(primitive).expand).package == "jax" and "prim" in primitive.params:
+        primitive = primitive.prim  # It was wrapped, as by vmap.
+    params, is_vjp = primitive.params, "bwd" in primitive.params
+    # What the flags jax_custom_vjp3 and jax_custom_jvp3 make of a rule.
+    if "traced" in params and (is_vjp or "jvp_rule" in params):
+        body = structure.opened(params["traced"].jaxpr)
+        holders = [params["fwd"], params["bwd"]] if is_vjp else [params["jvp_rule"]] * 2
+        forward, derivative = (_outside(x, "jax") or source.defined(x) for x in holders)
         kind, names = "custom_vjp" if is_vjp else "custom_jvp", body.debug_info.arg_names or ()
         found = Rule(kind, source.origin(body), derivative, forward, tuple(names))
         return _unwrapped(found, body, *holders)
     own = type(primitive)
     methods = [_outside(getattr(own, name, None), "jax") for name in _HIJAX_RULES]
-    function = dataclasses.replace(_defined(own.expand), function=own.__name__)
+    function = dataclasses.replace(source.defined(own.expand), function=own.__name__)
     derivative = next(filter(None, methods), function)
     return Rule("derivative", function, derivative, _outside(own.vjp_fwd, "jax") or derivative)
 
@@ -117,7 +113,7 @@ def _of_primitive(primitive: Any) -> Rule:
     """Its transpose is what only reverse mode runs, if it has one."""
     tables = ad.primitive_jvps, ad.primitive_transposes
     jvp, transpose = (_outside(table.get(primitive), "jax") for table in tables)
-    derivative = transpose or jvp or _defined(ad.primitive_jvps.get(primitive))
+    derivative = transpose or jvp or source.defined(ad.primitive_jvps.get(primitive))
     function = dataclasses.replace(derivative, function=primitive.name)
     return Rule("transpose" if transpose else "derivative", function, derivative, jvp or derivative)
 
@@ -159,7 +155,7 @@ def _outside(holder: Any, package: str) -> Place | None:
             break
         one = queue.popleft()
         if inspect.isfunction(one):
-            if (place := _defined(one)).package not in (package, "jax", "python", "jaxcheck"):
+            if (place := source.defined(one)).package not in (package, "jax", "python", "jaxcheck"):
                 return place
             queue += _closed_over(one)
         elif isinstance(one, functools.partial):
@@ -179,8 +175,3 @@ def _closed_over(function: Any) -> list[Any]:
         except ValueError:  # The variable was never set.
             continue
     return [x for x in found if callable(x) or hasattr(x, "call_wrapped") or type(x) is tuple]
-
-
-def _defined(function: Any) -> Place:
-    code = getattr(getattr(function, "func", function), "__code__", None)
-    return Place(code.co_name, code.co_filename, code.co_firstlineno) if code else Place("")

@@ -134,6 +134,8 @@ def _caller(nesting: Sequence[Equation], operation: Equation) -> Place:
     places = [found for found in map(user_place, reversed(nesting)) if found.file]
     if operation.primitive.name == "pallas_call":
         places.append(origin(operation.params["jaxpr"]))
+    if callback := getattr(operation.params.get("callback"), "callback_func", None):
+        places.append(defined(callback))
     return next((found for found in places if found.is_users), [*places, Place("")][0])
 
 
@@ -156,6 +158,12 @@ def kernel(eqn: Equation) -> str:
     """The name and the place of the function that a `pallas_call` runs."""
     place = origin(eqn.params["jaxpr"])
     return f"{place.function} ({place})"
+
+
+def defined(function: Any) -> Place:
+    """Where a Python function was defined."""
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return Place(code.co_name, code.co_filename, code.co_firstlineno) if code else Place("")
 
 
 def origin(holder: Any) -> Place:

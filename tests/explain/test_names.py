@@ -82,12 +82,14 @@ def by_decorator(factor):
     return op
 
 
-@pytest.fixture(params=[False, True], ids=["", "vjp3"])
+@pytest.fixture(params=[False, True], ids=["", "hijax"])
 def either_flag(request):
-    before = jax.config.jax_custom_vjp3
-    jax.config.update("jax_custom_vjp3", request.param)
+    before = {flag: getattr(jax.config, flag) for flag in ("jax_custom_vjp3", "jax_remat3")}
+    for flag in before:
+        jax.config.update(flag, request.param)
     yield
-    jax.config.update("jax_custom_vjp3", before)
+    for flag, value in before.items():
+        jax.config.update(flag, value)
 
 
 @pytest.mark.parametrize("build", [by_custom_gradient, by_flax, by_hijax, by_transpose])

@@ -71,3 +71,4 @@ def test_a_backward_pass_that_rounds_inside_is_measured_too(factor, verdict):
     cosine = on_host(lambda x: np.cos(x).astype("bfloat16"), jnp.sin)
     report = jaxcheck.check(with_rule(wave, lambda g, x: factor * g * cosine(x)), randn(6))
     assert report.verdict == verdict and "as noisy as bfloat16" in flat(report)
+    assert "unknown line" not in flat(report)

@@ -175,5 +175,6 @@ def _is_on_kink(step: Step, base: Twin, up: Twin, down: Twin) -> bool:
         moved = sum(np.nansum(abs(a - b) + abs(b - c)) for a, b, c in triples)
         return sum(np.nansum(abs(a - 2 * b + c)) for a, b, c in triples), moved
 
+    # A sixteenth of the move leaves 1/16 of a kink's bend, and 1/256 of a smooth one.
     (long, moved), (short, _) = bend(1 / 2), bend(1 / 32)
     return bool(long > STEP * moved and short > long / 64)

@@ -17,7 +17,10 @@ class LeakError(Exception):
 
 
 def rewritten(jaxpr: Jaxpr, change: Change, enclosing: Nesting = ()) -> Jaxpr:
-    """The changed jaxpr. Whatever holds no change is the same object as before."""
+    """The changed jaxpr. Whatever holds no change is the same object as before.
+
+    What another library's primitive or a hijax one expands to cannot be changed.
+    """
     body = structure.opened(jaxpr)
     eqns = [_equation((*enclosing, eqn), change) for eqn in body.eqns]
     if _are_same(eqns, body.eqns):
@@ -53,6 +56,11 @@ def _equation(nesting: Nesting, change: Change) -> Equation:
         return value if _are_same(parts, value) else getattr(value, "_make", tuple)(parts)
 
     eqn = nesting[-1]
+    if structure.is_new_checkpoint(eqn):
+        old = eqn.params["_prim"]
+        if (body := inside(old.jaxpr)) is old.jaxpr:
+            return eqn
+        return eqn.replace(params=eqn.params | {"_prim": type(old)(**old.params | {"jaxpr": body})})
     params = {key: inside(value) for key, value in eqn.params.items()}
     return eqn if _are_same(params.values(), eqn.params.values()) else eqn.replace(params=params)
 

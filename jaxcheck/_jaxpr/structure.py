@@ -137,10 +137,10 @@ def rounding_of(eqn: Equation, hidden: Mapping[Equation, Any] | None = None) -> 
 
 def is_custom(eqn: Equation) -> bool:
     """Whether it calls a function with a custom rule, which under some flags is a hijax one."""
-    return eqn.primitive.name in RULES or ("_prim" in eqn.params and not _is_new_checkpoint(eqn))
+    return eqn.primitive.name in RULES or ("_prim" in eqn.params and not is_new_checkpoint(eqn))
 
 
-def _is_new_checkpoint(eqn: Equation) -> bool:
+def is_new_checkpoint(eqn: Equation) -> bool:
     """Whether it is what `jax.checkpoint` makes under the flag jax_remat3."""
     return type(eqn.params.get("_prim")).__name__ == "RematTraced"
 
@@ -150,7 +150,7 @@ def has_rule(eqn: Equation) -> bool:
     name = eqn.primitive.name
     if name in RULES or name in _CALLS or is_builtin(eqn):
         return name in RULES
-    return any(is_inexact(var.aval) for var in eqn.outvars) and not _is_new_checkpoint(eqn)
+    return any(is_inexact(var.aval) for var in eqn.outvars) and not is_new_checkpoint(eqn)
 
 
 def float_outputs(eqn: Equation) -> dict[int, Any]:
@@ -239,7 +239,7 @@ def as_call(eqn: Equation) -> Call | None:
                 return Call(branch, everything[1:])
     if is_builtin(eqn) or not eqn.outvars:
         return None
-    expansion = eqn.params["_prim"].jaxpr if _is_new_checkpoint(eqn) else _expand(eqn)
+    expansion = eqn.params["_prim"].jaxpr if is_new_checkpoint(eqn) else _expand(eqn)
     return None if expansion is None else Call(expansion, everything)
 
 
@@ -369,7 +369,7 @@ def matmul_dtype(eqn: Equation, default: np.dtype[Any]) -> np.dtype[Any] | None:
 def is_plain_call(eqn: Equation) -> bool:
     """Whether the equation is a call whose derivative is simply that of its body."""
     names = "jit", "remat2", "checkpoint", "closed_call", "call", "cond"
-    return eqn.primitive.name in names or _is_new_checkpoint(eqn)
+    return eqn.primitive.name in names or is_new_checkpoint(eqn)
 
 
 def is_elementwise(eqn: Equation) -> bool:

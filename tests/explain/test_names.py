@@ -103,7 +103,10 @@ def test_a_rule_keeps_its_name_however_it_was_written(build):
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.vmap, jax.checkpoint])
 def test_a_rule_is_named_under_either_implementation(either_flag, transform):
-    (culprit,) = jaxcheck.check(transform(by_decorator(1.1)), X).culprits
+    report = jaxcheck.check(lambda x: x + transform(by_decorator(1.1))(x), X)
+    (culprit,) = report.culprits
+    assert not report.notes
+    assert jaxcheck.check(transform(by_decorator(1.1)), X, surrogates=["ripple"]).ok
     assert (culprit.name, culprit.line) == ("ripple", line_of(by_decorator, "defvjp"))
 
 

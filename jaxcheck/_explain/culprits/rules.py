@@ -98,5 +98,5 @@ def culprit(checker: RuleChecker, call: RuleCall, result: Examination) -> Culpri
         text += _ALONE + words
     else:
         text += _ALONE + mechanisms.in_general(call, result)
-        text += f" If it is meant to differ, give check surrogates={[call.name]}."
+        text += f" If it is meant to differ, declare it: check(..., surrogates={[call.name]})."
     return Culprit("rule", call.name, place.file, place.line, text)

@@ -1,16 +1,18 @@
 """The entry point `compare`: one implementation against another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
+from jaxcheck._engine import undeclared
 from jaxcheck._engine.against_reference import compared
 from jaxcheck._errors import UsageError
 from jaxcheck._evaluate.program import Program
 from jaxcheck._evaluate.session import Session, environment
 from jaxcheck._harness import entry_point
-from jaxcheck._inputs.options import ONE_DERIVATIVE, OptionKeywords, parse_options
+from jaxcheck._inputs.arguments import Arguments
+from jaxcheck._inputs.options import ONE_DERIVATIVE, OptionKeywords, Options, parse_options
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._report import Report
+from jaxcheck._report import Report, Verdict
 from jaxcheck._verify import cotangents
 from jaxcheck._verify.problem import Problem
 
@@ -39,19 +41,30 @@ def compare(
     """
     parsed = parse_options(options, "compare", without=(*ONE_DERIVATIVE, "surrogates"))
     with environment(parsed, args):
-        ours, theirs = Session(f, parsed), Session(reference, parsed)
-        theirs.arguments(args)  # Refuses a reference that is not a function.
-        arguments = ours.arguments(args)
+        report, arguments = _compared(f, reference, args, parsed)
 
-        def with_ours(first: Program) -> Report:
-            def with_theirs(second: Program) -> Report:
-                _require_same_outputs(first.outputs, second.outputs)
-                problem = cotangents.problem_for(first, arguments.point(), parsed)
-                return compared(problem, Problem(second, problem.points, problem.cotangent, parsed))
+        def recheck(options: Options) -> list[Verdict]:
+            return [leaf.verdict for leaf in _compared(f, reference, args, options)[0].leaves]
 
-            return theirs.use(arguments, with_theirs)
+        return undeclared.with_hints(report, f, arguments, parsed, recheck)
 
-        return ours.use(arguments, with_ours)
+
+def _compared(
+    f: Callable[..., Any], reference: Callable[..., Any], args: Sequence[Any], options: Options
+) -> tuple[Report, Arguments]:
+    ours, theirs = Session(f, options), Session(reference, options)
+    Arguments(reference, args, wrt=options.wrt)  # Refuses a reference that is not a function.
+    arguments = ours.arguments(args)
+
+    def with_ours(first: Program) -> Report:
+        def with_theirs(second: Program) -> Report:
+            _require_same_outputs(first.outputs, second.outputs)
+            problem = cotangents.problem_for(first, arguments.point(), options)
+            return compared(problem, Problem(second, problem.points, problem.cotangent, options))
+
+        return theirs.use(arguments, with_theirs)
+
+    return ours.use(arguments, with_ours), arguments
 
 
 def _require_same_outputs(ours: list[Leaf], theirs: list[Leaf]) -> None:

@@ -1,5 +1,6 @@
 """The entry points `check_jacobian` and `check_hessian`: every entry, one row at a time."""
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -90,6 +91,11 @@ def check_hessian(
     parsed = parse_options(options, "check_hessian", without=(*_UNUSED, "surrogates"))
     with environment(parsed, args):
         is_autodiff = hessian is None and parsed.grad is None
+        if parsed.constraints and not is_autodiff:
+            raise UsageError(
+                "check_hessian takes constraints only for JAX's own derivatives. "
+                "For yours, use check_jacobian on your gradient, with jacobian= and constraints=."
+            )
         plain = Session(f, parsed, Reverse() if is_autodiff else Absent())
         arguments = plain.arguments(args)
         size = sum(leaf.coordinates for leaf in arguments.leaves)
@@ -109,10 +115,12 @@ def check_hessian(
                 return theirs.split(result, arguments, 0)
 
             derivative = Given(by_row, "hessian")
-        parsed = dataclasses.replace(parsed, has_aux=False)
+        parsed = dataclasses.replace(parsed, has_aux=False, constraints=None)
         session = Session(gradient, parsed, derivative)
+        outer = copy.copy(arguments)
+        outer.constraints = {}  # The gradient applies them itself.
         names = [f"d/d {leaf.name}" for leaf in arguments.leaves]
-        report, rows = _check_rows(session, arguments, parsed, "Hessian", names)
+        report, rows = _check_rows(session, outer, parsed, "Hessian", names)
         return dataclasses.replace(report, leaves=(*report.leaves, _symmetry(rows)))
 
 

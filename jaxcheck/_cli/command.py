@@ -109,6 +109,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="RULE",
         help="the name or glob of a rule that is meant to differ; may be repeated",
     )
+    add(
+        "--constraint",
+        action="append",
+        dest="constraints",
+        type=_constraint,
+        metavar="LEAF=SET",
+        help="the set that a leaf lies on, such as cov=positive_definite; may be repeated",
+    )
     add("--rtol", type=float, metavar="X", help="relative tolerance (default: automatic)")
     add("--atol", type=float, metavar="X", help="absolute tolerance (default: automatic)")
     add("--native-rtol", type=float, metavar="X", help="native error allowed (default: automatic)")
@@ -132,6 +140,13 @@ def _selector(text: str) -> int | str:
     return int(text) if text.removeprefix("-").isdecimal() else text
 
 
+def _constraint(text: str) -> tuple[int | str, str]:
+    leaf, _, kind = text.rpartition("=")
+    if not leaf:
+        raise argparse.ArgumentTypeError(f"write LEAF=SET, such as cov=symmetric, not {text!r}")
+    return _selector(leaf), kind
+
+
 def _modes(text: str) -> tuple[str, ...]:
     return tuple(mode.strip() for mode in text.split(","))
 
@@ -148,6 +163,7 @@ def _parse(argv: Sequence[str] | None, flags: argparse.Namespace) -> None:
 def _options(flags: argparse.Namespace) -> dict[str, Any]:
     """Only those that were given, so that each default has one home."""
     given = {name: value for name, value in vars(flags).items() if value is not None}
+    given |= {"constraints": dict(flags.constraints)} if flags.constraints else {}
     return {x.name: given[x.name] for x in dataclasses.fields(jaxcheck.Options) if x.name in given}
 
 

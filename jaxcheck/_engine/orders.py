@@ -1,5 +1,6 @@
 """Forward mode and higher orders, as first-order checks of derived functions."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -11,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcheck._errors import UsageError
+from jaxcheck._engine import undeclared
+from jaxcheck._errors import UsageError, one_line
 from jaxcheck._evaluate import tracing
 from jaxcheck._evaluate.compiled import Family
 from jaxcheck._evaluate.derivative import Forward, Function, Given, Reverse
@@ -28,7 +30,7 @@ from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.structure import Value, float_info
 from jaxcheck._numerics.arrays import typical
 from jaxcheck._numerics.draws import Purpose, random_weights
-from jaxcheck._report import LeafReport, Report, rank
+from jaxcheck._report import VERDICTS, LeafReport, Report, Verdict, rank
 from jaxcheck._verify import cotangents
 from jaxcheck._verify.plan import DIRECTIONS
 from jaxcheck._verify.problem import Problem
@@ -36,6 +38,12 @@ from jaxcheck._verify.run import Examination, examine_call
 
 # Forward mode costs a pass for each coordinate, so larger leaves get a few random directions.
 MOST_FORWARD_COORDINATES = 512
+
+_ADVICE = {
+    "rev": "Reverse mode works, so pass modes=('rev',). "
+    "A custom_jvp, unlike a custom_vjp, serves both.",
+    "fwd": 'Forward mode works, so pass modes=("fwd",).',
+}
 
 # The modes in the order in which they are applied: ("rev", "fwd") is forward over reverse.
 Composition = tuple[str, ...]
@@ -60,17 +68,29 @@ class Compositions:
             )
             reports[composition] = dataclasses.replace(report, leaves=tuple(leaves))
         is_plain = list(reports) == [("rev",)] and self._options.order == 1
-        return reports["rev",] if is_plain else _merge(reports)
+        report = reports["rev",] if is_plain else _merge(reports)
+        recheck = functools.partial(self._verdicts_under, arguments)
+        return undeclared.with_hints(report, self._f, arguments, self._options, recheck)
+
+    def _verdicts_under(self, arguments: Arguments, options: Options) -> list[Verdict]:
+        other, call = prepare(self._f, arguments.build(*arguments.arrays)[0], options, 1)
+        ranks = np.min([found.ranks[0] for _, found, _ in other.examine(call)], axis=0)
+        return [VERDICTS[n] for n in ranks]
 
     def problem(self, arguments: Arguments) -> Problem:
         """The function itself at a point, with its gradient computed."""
+        composition = ("rev",) if "rev" in self._options.modes else ("fwd",)
+        session, derived, sampled = self._derive(composition, arguments)
+        if sampled:  # Its leaves are no longer the function's own.
+            session, derived = Session(self._f, self._options, Forward()), arguments
 
         def computed(program: Program) -> Problem:
-            problem = cotangents.problem_for(program, arguments.point(), self._options)
+            problem = cotangents.problem_for(program, derived.point(), self._options)
             _ = problem.wide  # Here, where a failure can still fall back on the eager program.
             return problem
 
-        return self.session.use(arguments, computed)
+        with self._refusing(composition, arguments):
+            return session.use(derived, computed)
 
     def programs(self, arguments: Arguments) -> Iterator[tuple[Composition, TracedProgram | str]]:
         """Each composition, shortest first, and its program for these leaves or why it has none."""
@@ -82,7 +102,7 @@ class Compositions:
     def options_for(self, composition: Composition) -> Options:
         if composition == ("rev",):
             return self._options
-        options = dataclasses.replace(self._options, wrt=0, kwargs=None)
+        options = dataclasses.replace(self._options, wrt=0, kwargs=None, constraints=None)
         if len(composition) > 1:
             return dataclasses.replace(options, cotangent="random", has_aux=False, surrogates=())
         return options
@@ -94,16 +114,8 @@ class Compositions:
         for mode in self._options.modes:
             composition = (*inner, mode)
             session, derived, sampled = self._derive(composition, arguments)
-            try:
+            with self._refusing(composition, arguments):
                 examination = examine_call(session, derived)
-            except TypeError as error:
-                is_forward = "fwd" in composition and not self.session.raises(arguments)
-                if not (is_forward and session.raises(derived)):
-                    raise
-                raise UsageError(
-                    f"JAX cannot differentiate f in {_words(composition)}: {error} Reverse mode "
-                    "works, so pass modes=('rev',). A custom_jvp, unlike a custom_vjp, serves both."
-                ) from None
             yield composition, examination, sampled
             # Beyond a wrong derivative there is nothing to learn.
             if examination.ok and len(composition) < self._options.order:
@@ -113,6 +125,27 @@ class Compositions:
         """Whether the user's own function, or its derivative, raises at this point."""
         derived = (self._derive(x, arguments) for x in self._every_composition())
         return any(session.raises(call) for session, call, _ in derived)
+
+    @contextlib.contextmanager
+    def _refusing(self, composition: Composition, arguments: Arguments) -> Iterator[None]:
+        """Turn JAX's error into advice, if the function supports only the other mode."""
+
+        def works(composition: Composition) -> bool:
+            session, derived, _ = self._derive(composition, arguments)
+            return not session.raises(derived)
+
+        try:
+            yield
+        except UsageError:
+            raise
+        except Exception as error:
+            modes = ("rev", "fwd") if self._options.grad is None and not works(composition) else ()
+            if (other := next((x for x in modes if works((x,) * len(composition))), None)) is None:
+                raise
+            raise UsageError(
+                f"JAX cannot differentiate f in {_words(composition)}: "
+                f"{one_line(error).rstrip('.')}. {_ADVICE[other]}"
+            ) from error
 
     def _every_composition(self) -> Iterator[Composition]:
         for order in range(1, self._options.order + 1):
@@ -146,6 +179,7 @@ class Compositions:
             dataclasses.replace(new, path=leaf.path, name=leaf.name)
             for new, leaf in zip(derived.leaves, leaves, strict=True)
         ]
+        derived.notes = arguments.notes
         return session, derived, list(directions)
 
     def _is_large(self, leaf: Leaf) -> bool:

@@ -123,7 +123,7 @@ class Given(Derivative):
 
     def pull_back(self, at: Evaluation, cotangent: list[Value]) -> list[Value]:
         function, call, checked, fixed = at
-        result = self.evaluate(call.arguments, checked, fixed)
+        result = self.evaluate(call.arguments, call.arguments.on_sets(checked), fixed)
         arrays, leaves = _arrays(*checked), call.arguments.leaves
         parts: list[tuple[Any, tuple[int, ...], Value]]
         if self._option == "grad":
@@ -144,6 +144,8 @@ class Given(Derivative):
                     )
                 term = arrays.tensordot(weights, block, len(shape))
                 gradients[n] += term if leaf.is_complex else term.real
+        for n, constraint in call.arguments.constraints.items():
+            gradients[n] = constraint.pull_back(checked[n], gradients[n])
         return [*function(*checked), *gradients]
 
     def evaluate(

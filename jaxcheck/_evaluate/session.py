@@ -78,18 +78,25 @@ class Session:
         self._traced: list[tuple[Arguments, TracedProgram | str]] = []
 
     def arguments(self, args: Sequence[Any]) -> Arguments:
-        wrt, kwargs = self.options.wrt, self.options.kwargs
+        wrt, kwargs, constraints = self.options.wrt, self.options.kwargs, self.options.constraints
         build = functools.partial(Arguments, self._f, args, wrt=wrt, kwargs=kwargs)
-        arguments = build()
+        canonical = self._is_jax(arguments := build())
+        if constraints or not canonical:
+            arguments = build(constraints=constraints, canonical=canonical)
+        if arguments.constraints:
+            arguments.require_on_sets(arguments.point().values)
+        return arguments
+
+    def _is_jax(self, arguments: Arguments) -> bool:
         checked, fixed = arguments.arrays
         if self._derivative.is_autodiff or any(isinstance(x, jax.Array) for x in checked):
-            return arguments
+            return True
         # NumPy code works in float64 whatever JAX's setting, and shows itself by its result.
         try:
             items = self._call(arguments).items(copied(checked), copied(fixed))
         except AttributeError:  # It may use `x.at`; any other error will come again.
-            return arguments
-        return build(canonical=any(isinstance(item.value, jax.Array) for item in items))
+            return True
+        return any(isinstance(item.value, jax.Array) for item in items)
 
     def use(self, arguments: Arguments, job: Callable[[Program], Result]) -> Result:
         """Run a job on the traced program, or on the eager one if that cannot be had or fails."""

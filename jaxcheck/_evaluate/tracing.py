@@ -11,8 +11,9 @@ from jaxcheck._errors import UsageError, one_line
 from jaxcheck._evaluate.compiling import ReplayError
 from jaxcheck._evaluate.derivative import Derivative, Evaluation, Function
 from jaxcheck._inputs.call import FlatCall
+from jaxcheck._inputs.constraints import Kind
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._jaxpr import compat, pallas, rewrite, rules, source, structure, surrogates
+from jaxcheck._jaxpr import compat, pallas, rewrite, rules, samplers, source, structure, surrogates
 from jaxcheck._jaxpr.analysis import Dependence
 from jaxcheck._jaxpr.fingerprint import contents, fingerprint
 from jaxcheck._jaxpr.replay import Replay
@@ -34,6 +35,7 @@ class Trace:
         holds_fixed: Whether the fixed arrays were built in, so that others need a new trace.
         is_replayed: Whether the pullback is that of the function's jaxpr, not of the function.
         is_interpreted: Whether it has kernels for other hardware, so that the function cannot run.
+        constraints: What the user declared of each leaf that has a set.
         hidden: For each operation that proved noisier than its types, a dtype that is as noisy.
     """
 
@@ -48,6 +50,7 @@ class Trace:
     notes: list[str]
     is_replayed: bool
     is_interpreted: bool
+    constraints: Mapping[int, Kind]
     hidden: Mapping[Equation, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -61,8 +64,7 @@ class Trace:
 
     @property
     def masks(self) -> list[int]:
-        count = len(self.leaves)
-        return [0] * (len(self.avals) - count) + [1 << n for n in range(count)]
+        return _masks(len(self.avals), len(self.leaves))
 
     def key(self) -> Hashable:
         """Equal only for traces that compute the same from the same closure."""
@@ -122,8 +124,10 @@ def trace(
         _require_linear(replaced, "a rule that closes over an array computed in f")
     primal = jax.make_jaxpr(replay)(*avals) if any(are_refs) else closed
     (primal, forward), (pullback, backward) = map(pallas.interpreted, (primal, pullback))
+    primal, drawn = samplers.at_fixed_quantiles(primal, _masks(len(avals), len(checked)))
     jaxprs = primal, pullback, closure, avals
     notes = call.notes + _on_kernels(forward + backward) + _on_surrogates(replaced)
+    notes += _on_samplers(drawn)
     return Trace(
         arguments.leaves,
         call.outputs,
@@ -133,6 +137,7 @@ def trace(
         notes,
         is_replayed,
         bool(forward + backward),
+        {n: constraint.kind for n, constraint in arguments.constraints.items()},
     )
 
 
@@ -154,6 +159,19 @@ def prepared(first: Trace, declared: Sequence[str], function: Function) -> Funct
         return Replay().run(jaxpr, checked)
 
     return replay
+
+
+def _masks(inputs: int, leaves: int) -> list[int]:
+    return [0] * (inputs - leaves) + [1 << n for n in range(leaves)]
+
+
+def _on_samplers(drawn: list[Nesting]) -> list[str]:
+    calls = (f"{name or 'gamma'} at {place}" for place, name in map(source.entry, drawn))
+    note = (
+        f"JAX differentiates the gamma sampler in {text.listed(list(dict.fromkeys(calls)), 3)} at "
+        "a fixed quantile, so the differences keep each sample at its quantile too."
+    )
+    return [note] if drawn else []
 
 
 def _require_linear(replaced: surrogates.Replaced, obstacle: str) -> None:

@@ -99,7 +99,8 @@ def _inconclusive(finding: Finding) -> str:
     if np.isinf(now.budget.function_noise).any():
         return "cannot be judged: even in float64, one rounding inside f swallows its effect."
     if not np.isfinite(error):
-        return "cannot be judged: f is not finite around the point."
+        fails = "is not finite" if problem.program.is_traced else "raises or is not finite"
+        return f"cannot be judged: f {fails} around the point."
     gaps = now.gaps - now.budget.total + now.budget.model_error
     if not now.mismatched.any() and error < largest(gaps) <= largest(now.budget.model_error):
         return (

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from jaxcheck._evaluate.program import first
+from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.structure import float_info
 from jaxcheck._numerics.arrays import Floats, typical
@@ -23,22 +25,24 @@ Change = Callable[[Leaf, Floats], Floats]
 Values = list[Floats]
 
 
-def candidates(
-    leaves: Sequence[Leaf], example: Sequence[Floats], budget: int, rng: np.random.Generator
-) -> Iterator[Values]:
+def candidates(call: Arguments, budget: int, rng: np.random.Generator) -> Iterator[Values]:
     """The example, special points with the plainest first, and random ones. All differ."""
-    special = _distinct(leaves, itertools.chain([list(example)], _special(leaves, example)), set())
+    leaves, example = call.leaves, first(call.point().values)
+    special = _distinct(call, itertools.chain([example], _special(leaves, example)), set())
     seen: set[int] = set()
     most = math.ceil((1 - RANDOM_SHARE) * budget)
-    yield from _distinct(leaves, itertools.islice(special, most), seen)
+    yield from _unseen(itertools.islice(special, most), seen)
     # A scalar in half precision has few values to give, so the draws must end.
     drawn = (_random(leaves, example, rng) for _ in range(2 * budget))
-    yield from itertools.islice(_distinct(leaves, drawn, seen), budget - len(seen))
+    yield from itertools.islice(_distinct(call, drawn, seen), budget - len(seen))
 
 
-def _distinct(leaves: Sequence[Leaf], points: Iterator[Values], seen: set[int]) -> Iterator[Values]:
-    for point in points:
-        values = list(map(_held, leaves, point))
+def _distinct(call: Arguments, points: Iterator[Values], seen: set[int]) -> Iterator[Values]:
+    return _unseen((call.placed(list(map(_held, call.leaves, x))) for x in points), seen)
+
+
+def _unseen(points: Iterator[Values], seen: set[int]) -> Iterator[Values]:
+    for values in points:
         if (key := hash(tuple(x.tobytes() for x in values))) not in seen:
             seen.add(key)
             yield values
@@ -49,7 +53,7 @@ def _held(leaf: Leaf, values: Floats) -> Floats:
     info, sizes = float_info(leaf.dtype), np.abs(values)
     within = np.clip(sizes, float(info.tiny), float(info.max) / 2)
     is_usual = (sizes == 0) | ~np.isfinite(sizes)
-    return leaf.rounded(np.where(is_usual, values + 0.0, np.copysign(within, values)))
+    return np.where(is_usual, values + 0.0, np.copysign(within, values))
 
 
 def _special(leaves: Sequence[Leaf], example: Sequence[Floats]) -> Iterator[Values]:

@@ -59,7 +59,7 @@ class Hunter:
 
     def run(self, budget: int) -> Sweep:
         rng = np.random.default_rng([self._options.seed, Purpose.POINTS])
-        tried = list(candidates(self._example.leaves, self._given, budget, rng))
+        tried = list(candidates(self._example, budget, rng))
         calls, outcomes = self._try(tried)
         self._triage.excuse(calls, outcomes)
         found = self._first_confirmed(calls, outcomes)

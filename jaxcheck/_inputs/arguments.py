@@ -1,18 +1,17 @@
 """Which leaves of a call are checked, and which are held fixed."""
 
 import dataclasses
-import fnmatch
-import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxcheck._errors import UsageError, suggest
-from jaxcheck._inputs import trees
+from jaxcheck._errors import UsageError
+from jaxcheck._inputs import selection, trees
+from jaxcheck._inputs.constraints import Constraint, Kind
 from jaxcheck._inputs.coordinates import Coordinates
-from jaxcheck._inputs.trees import Item, to_host
+from jaxcheck._inputs.trees import to_host
 from jaxcheck._numerics.arrays import Floats
 from jaxcheck._render import text
 
@@ -47,6 +46,9 @@ class Arguments:
 
     Args:
         canonical: Whether dtypes are as JAX would see them. If not, the function is NumPy code.
+
+    Attributes:
+        constraints: The set of each checked leaf that has one.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Arguments:
         *,
         wrt: Any = None,
         kwargs: Mapping[str, Any] | None = None,
+        constraints: Mapping[Any, Kind] | None = None,
         canonical: bool = True,
     ) -> None:
         if not callable(f):
@@ -67,7 +70,7 @@ class Arguments:
         items = [item for item in self.tree.items if item.path[0].idx < len(args)]
         self.names = roots = trees.argument_names(f, len(args))
         names = [trees.name_of(roots[item.path[0].idx], item.path[1:]) for item in items]
-        selected = _select(wrt, args, items, names)
+        selected = selection.selected(wrt, args, items, names)
         self.checked = [n for n in selected if items[n].is_inexact]
         self.notes = trees.closed_notes((names[n], items[n]) for n in selected)
         self.leaves = [items[n].as_leaf(names[n], canonical=canonical) for n in self.checked]
@@ -75,6 +78,17 @@ class Arguments:
         rest = [(n, item) for n, item in enumerate(self.tree.items) if n not in chosen]
         self.fixed = [n for n, item in rest if item.is_array]
         self._static = [item.value for _, item in rest if not item.is_array]
+        kinds = selection.constrained(constraints or {}, len(args), items, names)
+        self.constraints = {
+            m: Constraint(kinds[n], self.leaves[m], items[n].value, canonical=canonical)
+            for m, n in enumerate(self.checked)
+            if n in kinds
+        }
+        if sets := [f"{self.leaves[n].name} {x.set.adjective}" for n, x in self.constraints.items()]:
+            self.notes.append(
+                f"Only moves that keep {text.listed(sets, 3)} were checked, and only that part of "
+                "the gradient is shown."
+            )
 
     @property
     def arrays(self) -> tuple[list[Any], list[Any]]:
@@ -106,7 +120,33 @@ class Arguments:
     def like(
         self, f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> "Arguments":
-        return Arguments(f, args, wrt=self._wrt, kwargs=kwargs, canonical=self.canonical)
+        other = Arguments(f, args, wrt=self._wrt, kwargs=kwargs, canonical=self.canonical)
+        other.constraints, other.notes = self.constraints, self.notes
+        return other
+
+    def on_sets(self, checked: Sequence[Any]) -> list[Any]:
+        """The checked arrays, with each constrained one taken to the nearby point of its set."""
+        return [self.constraints.get(n, lambda x: x)(x) for n, x in enumerate(checked)]
+
+    def is_on(self, leaf: int, kind: Kind) -> bool:
+        """Whether a checked leaf could be declared to lie on this set."""
+        array, described = self.arrays[0][leaf], self.leaves[leaf]
+        try:
+            constraint = Constraint(kind, described, array, canonical=self.canonical)
+        except UsageError:
+            return False
+        return bool(constraint.holds(described.flatten(to_host(array, described.dtype))[None])[0])
+
+    def require_on_sets(self, values: Sequence[Floats]) -> None:
+        for n, constraint in self.constraints.items():
+            constraint.require(values[n])
+
+    def placed(self, values: Sequence[Floats]) -> list[Floats]:
+        """Made-up points as the leaves can hold them: in their dtypes, and on their sets."""
+        rounded = [leaf.rounded(x) for leaf, x in zip(self.leaves, values, strict=True)]
+        for n, constraint in self.constraints.items():
+            rounded[n] = constraint.placed(np.atleast_2d(rounded[n])).reshape(rounded[n].shape)
+        return rounded
 
     def traces_like(self, other: "Arguments") -> bool:
         """Whether a trace made for `other` also serves these arguments."""
@@ -135,96 +175,3 @@ def _equal(first: Any, second: Any) -> bool:
         return first is second or (type(first) is type(second) and bool(first == second))
     except (TypeError, ValueError):  # Arrays hidden in a static value.
         return False
-
-
-def _select(wrt: Any, args: Sequence[Any], items: list[Item], names: list[str]) -> list[int]:
-    if not any(item.is_inexact for item in items):
-        found = f"the arguments hold only {trees.describe(items)}" if args else "f has no arguments"
-        remedy = " ".join(trees.closed_notes(zip(names, items, strict=True)))
-        raise UsageError(
-            f"Nothing is differentiable: {found}. "
-            + (remedy or "Pass at least one float or complex value after f, such as 1.0 for 1.")
-        )
-    if wrt is None:
-        chosen = {n for n, item in enumerate(items) if not item.is_setting}
-    elif (selectors := _as_selectors(wrt)) is not None:
-        chosen = set().union(*(_matches(one, len(args), items, names) for one in selectors))
-    else:
-        chosen = _masked(wrt, args, items)
-    if any(items[n].is_inexact for n in chosen):
-        return sorted(chosen)
-    raise UsageError(
-        f"wrt={wrt!r} selects nothing differentiable. "
-        f"Select some of the float leaves: {_float_names(items, names)}."
-    )
-
-
-def _as_selectors(wrt: Any) -> list[Any] | None:
-    selectors = list(wrt) if isinstance(wrt, list | tuple | set | frozenset | range) else [wrt]
-    is_selector = (
-        not isinstance(s, bool) and isinstance(s, str | numbers.Integral) for s in selectors
-    )
-    return selectors if all(is_selector) else None
-
-
-def _matches(selector: Any, count: int, items: list[Item], names: list[str]) -> set[int]:
-    if isinstance(selector, str):
-        found = {n for n, name in enumerate(names) if _name_matches(selector, name)}
-        if not found:
-            known = dict.fromkeys([*names, *(run for name in names for run in _runs(name))])
-            raise UsageError(
-                f"wrt={selector!r} matches no leaf.{suggest(selector, known)} "
-                f"The float leaves are {_float_names(items, names)}."
-            )
-    elif -count <= selector < count:
-        position = selector % count
-        found = {n for n, x in enumerate(items) if x.path[0].idx == position and not x.is_setting}
-    else:
-        raise UsageError(f"wrt={selector} is out of range: use a position from 0 to {count - 1}.")
-    if not any(items[n].is_inexact for n in found):
-        raise UsageError(
-            f"wrt={selector!r} selects nothing differentiable, only "
-            f"{trees.describe([items[n] for n in sorted(found)])}. "
-            f"The float leaves are {_float_names(items, names)}."
-        )
-    if isinstance(selector, str):  # A setting is checked only when it is named itself.
-        return {n for n in found if not items[n].is_setting or names[n].endswith(selector)}
-    return found
-
-
-def _runs(name: str) -> list[str]:
-    parts = name.split("/")
-    return ["/".join(parts[a:b]) for b in range(len(parts), 0, -1) for a in range(b)]
-
-
-def _name_matches(pattern: str, name: str) -> bool:
-    return any(run == pattern or fnmatch.fnmatchcase(run, pattern) for run in _runs(name))
-
-
-def _masked(mask: Any, args: Sequence[Any], items: list[Item]) -> set[int]:
-    """Apply a tree of booleans shaped like a prefix of the arguments, or of the first one."""
-    flags = trees.flatten(mask).items
-    if flags and all(isinstance(flag.value, bool | np.bool_) for flag in flags):
-        for root in ((), ("0",)):
-            by_path = {root + trees.keys(flag.path): bool(flag.value) for flag in flags}
-            covered = {
-                n: path[:length]
-                for n, path in enumerate(trees.keys(item.path) for item in items)
-                for length in range(len(path) + 1)
-                if path[:length] in by_path
-            }
-            needed = (
-                n for n, x in enumerate(items) if x.is_inexact and not (root and x.path[0].idx)
-            )
-            is_used = {path for path, on in by_path.items() if on} <= set(covered.values())
-            if is_used and all(n in covered for n in needed):
-                return {n for n, path in covered.items() if by_path[path]}
-    raise UsageError(
-        "wrt must be argument positions, leaf names, or a pytree of booleans with the structure "
-        f"of the {len(args)} arguments (or of the first), not {mask!r}."
-    )
-
-
-def _float_names(items: list[Item], names: list[str], most: int = 8) -> str:
-    floats = [repr(name) for item, name in zip(items, names, strict=True) if item.is_inexact]
-    return text.listed(floats, most)

@@ -27,10 +27,9 @@ class Calls:
 
     @classmethod
     def around(cls, example: Arguments, values: Sequence[Floats]) -> "Calls":
-        """The example at other values of its checked leaves, rounded to their dtypes."""
-        rounded = tuple(leaf.rounded(x) for leaf, x in zip(example.leaves, values, strict=True))
+        """The example at other values of its checked leaves, as those can hold them."""
         fixed = tuple(map(_kept, example.arrays[1]))
-        return cls(example, Points(Coordinates(rounded), fixed, (False,) * len(fixed)))
+        return cls(example, Points(Coordinates(example.placed(values)), fixed, (False,) * len(fixed)))
 
     def __len__(self) -> int:
         return len(self.points)
@@ -89,6 +88,7 @@ class Batch:
             else np.broadcast_to(x, (self.count, x.size))
             for n, leaf, x in triples
         )
+        example.require_on_sets(values)
         pairs = zip(example.fixed, example.arrays[1], strict=True)
         fixed = tuple(self._stacked[n] if n in self._stacked else _kept(x) for n, x in pairs)
         mapped = tuple(n in self._stacked for n in example.fixed)

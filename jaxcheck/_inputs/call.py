@@ -33,7 +33,7 @@ class FlatCall:
         return [jnp.asarray(item.value) for item in self.describe(checked, fixed)]
 
     def result(self, checked: Sequence[Value], fixed: Sequence[Value]) -> Any:
-        args, kwargs = self.arguments.build(checked, fixed)
+        args, kwargs = self.arguments.build(self.arguments.on_sets(checked), fixed)
         return self._f(*args, **kwargs)
 
     def items(self, checked: Sequence[Value], fixed: Sequence[Value]) -> list[Item]:

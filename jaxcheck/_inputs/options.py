@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxcheck import _harness
 from jaxcheck._errors import UsageError, suggest
+from jaxcheck._inputs.sets import SETS
 
 Method = Literal["auto", "coordinates", "directions"]
 StopGradient = Literal["report", "freeze"]
@@ -33,6 +34,7 @@ class OptionKeywords(TypedDict, total=False):
     points: int
     stop_gradient: StopGradient
     surrogates: Sequence[str]
+    constraints: Mapping[Any, Any] | None
     step: float | None
     rtol: float | None
     atol: float | None
@@ -64,6 +66,10 @@ class Options:
         stop_gradient: `"freeze"` holds stopped values constant in the differences too.
         surrogates: Names or globs of custom rules that are meant to differ from the derivative,
             such as straight-through estimators. Everything before and after them is checked.
+        constraints: From the names or globs of leaves to the sets that they lie on: `"positive"`,
+            `"symmetric"`, `"hermitian"`, `"positive_definite"`, `"lower"`, `"upper"`, `"unit"`,
+            `"simplex"`, `"orthogonal"`, or a function that maps a nearby array onto the set. Only
+            moves within the set are judged or tried.
         step: Use the single step `step * max(1, abs(x))` in place of automatic ones.
         rtol: Accept `abs(a - n) <= atol + rtol * abs(n)` in place of the automatic tolerance.
         atol: See `rtol`.
@@ -88,6 +94,7 @@ class Options:
     points: int = 1
     stop_gradient: StopGradient = "report"
     surrogates: Sequence[str] = ()
+    constraints: Mapping[Any, Any] | None = None
     step: float | None = None
     rtol: float | None = None
     atol: float | None = None
@@ -115,6 +122,7 @@ class Options:
         self._validate_numbers()
         self._validate_modes()
         self._validate_surrogates()
+        self._validate_constraints()
         devices = find_devices(self.device)
         if isinstance(self.device, list | np.ndarray):
             object.__setattr__(self, "device", tuple(devices))
@@ -148,6 +156,21 @@ class Options:
         if not (is_collection and all(isinstance(name, str) for name in names)):
             _refuse("surrogates", self.surrogates, "a list of the names of functions with rules")
         object.__setattr__(self, "surrogates", tuple(sorted(names)))
+
+    def _validate_constraints(self) -> None:
+        if self.constraints is None:
+            return
+        is_mapping = isinstance(self.constraints, Mapping)
+        if not (is_mapping and all(type(key) in (str, int) for key in self.constraints)):
+            example = "a dict from the names of leaves to their sets, such as {'cov': 'symmetric'}"
+            _refuse("constraints", self.constraints, example)
+        for key, kind in self.constraints.items():
+            if not (callable(kind) or (isinstance(kind, str) and kind in SETS)):
+                raise UsageError(
+                    f"Unknown constraint {kind!r} for {key!r}.{suggest(str(kind), SETS)} Use one "
+                    f"of {', '.join(map(repr, SETS))}, or a function that maps onto the set."
+                )
+        object.__setattr__(self, "constraints", dict(self.constraints) or None)
 
 
 def parse_options(

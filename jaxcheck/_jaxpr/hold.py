@@ -16,6 +16,7 @@ from jax import lax
 from jaxcheck._jaxpr import literals, source, structure
 from jaxcheck._jaxpr.disturb import Disturb, angles
 from jaxcheck._jaxpr.replay import DeepReplay
+from jaxcheck._jaxpr.snap import is_snap
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import Widen
 
@@ -80,7 +81,7 @@ class Hold(DeepReplay):
         return _paired(*halves)[0]
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
-        if structure.is_frexp(eqn) or structure.operation_name(eqn) == "ldexp":
+        if structure.is_frexp(eqn) or structure.operation_name(eqn) == "ldexp" or is_snap(eqn):
             anchors, moving = _halves(inputs)
             anchored = self._anchor.equation(eqn, anchors)
             if structure.is_frexp(eqn):

@@ -10,6 +10,8 @@ from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
 # Gives the equation that takes the place of the last one in a nesting, or None to go inside it.
 Change = Callable[[Nesting], Equation | None]
+# The names of the calls that jaxcheck puts into a function.
+STAND_IN, CONSTRAINT, QUANTILE = "jaxcheck_stand_in", "jaxcheck_constraint", "jaxcheck_quantile"
 
 
 class LeakError(Exception):
@@ -41,6 +43,11 @@ def calling(nesting: Nesting, function: Callable[..., Sequence[Value]], name: st
     if len(call.invars) > len(eqn.invars):
         raise LeakError(f"{name} closes over an array from a trace that has ended")
     return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
+
+
+def is_inserted(nesting: Nesting, names: Sequence[str] = (STAND_IN, CONSTRAINT, QUANTILE)) -> bool:
+    """Whether the last equation is a part of one of jaxcheck's own calls."""
+    return any(eqn.primitive.name == "jit" and eqn.params["name"] in names for eqn in nesting)
 
 
 def _equation(nesting: Nesting, change: Change) -> Equation:

@@ -68,7 +68,7 @@ def has_outside_rule(eqn: Equation) -> bool:
     """Whether the equation's derivative was written by anyone but JAX's authors."""
     if eqn.primitive.name in structure.RULES:
         found = rule(eqn)
-        return {found.function.package, found.derivative.package} != {"jax"}
+        return not {found.function.package, found.derivative.package} <= {"jax", "jaxcheck"}
     return not structure.is_builtin(eqn) and not structure.is_plain_call(eqn)
 
 

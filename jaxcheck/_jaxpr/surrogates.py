@@ -17,10 +17,8 @@ from jax.extend import source_info_util
 
 from jaxcheck._errors import UsageError, suggest
 from jaxcheck._jaxpr import meshes, rewrite, rules, source, structure
+from jaxcheck._jaxpr.rewrite import STAND_IN
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
-
-# The name of the call that holds a stand-in.
-STAND_IN = "jaxcheck_stand_in"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,13 +56,9 @@ def replaced(jaxpr: Jaxpr, patterns: Sequence[str]) -> Replaced:
     return Replaced(rewrite.rewritten(jaxpr, replace), names, list(dict.fromkeys(nonlinear)))
 
 
-def is_declared(nesting: Nesting) -> bool:
-    """Whether the last equation is a part of a stand-in."""
-    return any(eqn.params.get("name") == STAND_IN for eqn in nesting)
-
-
 def _matching(jaxpr: Jaxpr, patterns: Sequence[str]) -> list[str]:
-    known = sorted({rules.rule(nesting[-1]).name for nesting in rules.calls(jaxpr)})
+    calls = (x for x in rules.calls(jaxpr) if not rewrite.is_inserted(x))
+    known = sorted({rules.rule(nesting[-1]).name for nesting in calls})
     names = []
     for pattern in patterns:
         if not (found := [x for x in known if x == pattern or fnmatch.fnmatchcase(x, pattern)]):

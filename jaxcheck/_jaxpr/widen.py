@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxcheck._jaxpr import pallas, source, structure
+from jaxcheck._jaxpr import pallas, snap, source, structure
 from jaxcheck._jaxpr.replay import DeepReplay, placed
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, wide_aval
 
@@ -42,6 +42,8 @@ class Widen(DeepReplay):
         return np.asarray(value, aval.dtype).astype(structure.wide_dtype(aval.dtype))
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        if self._enabled and snap.is_snap(eqn):
+            return inputs[-1:]
         # These two work on the bits of their own dtype, so they are issued afresh.
         if structure.is_frexp(eqn):
             return list(jnp.frexp(inputs[-1]))

@@ -110,7 +110,8 @@ def _compared(problem: Problem, leaf: int, excuses_kinks: bool) -> tuple[Finding
         finding = finding.adopting(rows, _searched(problem.take(rows), leaf, alone, excuses_kinks))
     is_gross = (now.gaps > now.budget.total + CROSSED_KINKS * now.slopes.error).any(-1)
     has_failed = np.isin(finding.ranks, (Rank.WRONG, Rank.INCONCLUSIVE))
-    return finding, has_failed & ~is_gross
+    # Holding would also carry f on to where it has no value.
+    return finding, has_failed & ~is_gross & ~np.isnan(now.slopes.value).any(-1)
 
 
 def _real_gaps(problem: Problem, now: Comparison) -> Flags:

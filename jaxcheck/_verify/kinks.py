@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcheck._evaluate.compiling import OutOfMemory, PointError
 from jaxcheck._evaluate.program import Branches, all_finite
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, peak, unbounded
@@ -20,7 +19,7 @@ from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.slopes import Slopes
 from jaxcheck._verify import differences, noise
 from jaxcheck._verify.directions import Directions, along_vectors, coordinates
-from jaxcheck._verify.problem import Problem, remembered, shifted, shifts
+from jaxcheck._verify.problem import Problem, attempted, remembered, shifted, shifts
 
 # Shares of each coordinate. The first is so near that a smooth term hardly varies. The second is
 # clear of a kink and of noise that grows towards it, yet in the same regime.
@@ -171,11 +170,7 @@ def _inward(problem: Problem, moves: Sequence[Floats]) -> list[Floats]:
 
 def defined(problem: Problem) -> tuple[Flags, list[Floats]]:
     """Which made-up points are in the function's domain, and their gradients; NaN for the rest."""
-    try:
-        run = problem.wide
-    except (OutOfMemory, PointError):
-        raise
-    except Exception:  # The function refuses the point.
+    if (run := attempted(problem)) is None:
         return np.zeros(len(problem), bool), [x * np.nan for x in problem.points.values]
     is_defined = all_finite(run.outputs)
     gradients = [np.where(is_defined[:, None] & np.isfinite(g), g, np.nan) for g in run.gradients]

@@ -11,7 +11,7 @@ from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Floats, PerPoint, finite, spread_of, unbounded
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import FEWEST_ULPS
-from jaxcheck._verify.problem import Problem, nudged, remembered, shifted, size
+from jaxcheck._verify.problem import Problem, attempted, nudged, remembered, shifted, size
 
 # Unrelated angles, each of which gives another pattern of disturbances.
 PHASES = tuple(np.sqrt([2.0, 3.0, 5.0, 7.0, 13.0, 17.0, 23.0, 29.0]))
@@ -123,4 +123,4 @@ def _nudged_gradients(problem: Problem, nudges: Sequence[float]) -> Iterator[Seq
         pairs = zip(values, nudges, strict=True)
         moves = [finite(x * nudge * random_weights(rng, x.shape[-1])) for x, nudge in pairs]
         for sign in (1, -1):
-            yield shifted(problem, moves, sign).wide.gradients
+            yield (attempted(shifted(problem, moves, sign)) or problem.wide).gradients

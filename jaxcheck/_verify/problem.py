@@ -8,6 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import numpy as np
 
 from jaxcheck._evaluate import reductions
+from jaxcheck._evaluate.compiling import OutOfMemory, PointError
 from jaxcheck._evaluate.program import Program, Pullback, Variant, weighted_sizes
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.options import Options
@@ -119,6 +120,16 @@ def variation(problem: Problem, outputs: frozenset[int]) -> PerPoint:
     moving = (n for n, path in enumerate(problem.program.paths) if path.outputs & outputs)
     effects = [gradient_size(problem, n).peak * problem.scales[n] for n in moving]
     return np.max([np.zeros(len(problem)), *effects], axis=0)
+
+
+def attempted(problem: Problem) -> Pullback | None:
+    """The wide run at made-up points, or None if the function refuses them."""
+    try:
+        return problem.wide
+    except (OutOfMemory, PointError):
+        raise
+    except Exception:
+        return None
 
 
 def shifts(problem: Problem, share: float, rng: np.random.Generator) -> list[Floats]:

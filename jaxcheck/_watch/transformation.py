@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _UNUSED_OPTIONS = (
     *ONE_DERIVATIVE,
-    "surrogates",
+    *("surrogates", "constraints"),
     *("cotangent", "method", "step", "widen", "device", "max_memory", "progress", "native_rtol"),
 )
 MOST_STEPS = np.iinfo(np.int32).max

@@ -170,6 +170,21 @@ def test_forward_mode_handles_what_reverse_mode_cannot():
     assert jaxcheck.check(op, randn(2), modes=("fwd",)).verdict == "wrong"
 
 
+@pytest.mark.parametrize("entry", [jaxcheck.check, jaxcheck.sweep, jaxcheck.hunt])
+def test_a_function_for_forward_mode_only_is_told_so(entry):
+    def f(x):
+        return lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, jnp.sin(s[1])), (0, x))[1]
+
+    with pytest.raises(UsageError, match=r'Forward mode works, so pass modes=\("fwd",\)'):
+        entry(f, randn(2))
+    assert "wrong" not in entry(f, randn(2), modes=("fwd",)).verdict
+
+
+def test_an_error_in_both_modes_is_the_functions_own():
+    with pytest.raises(ZeroDivisionError):
+        jaxcheck.check(lambda x: x * (1 // 0), 1.0)
+
+
 def test_forward_mode_takes_the_given_cotangent():
     options = {"modes": ("fwd",), "cotangent": {"y": array(1, -2)}, "has_aux": True}
     report = jaxcheck.check(lambda x: ({"y": x * x}, x), array(3, 4), **options)

@@ -104,11 +104,12 @@ def test_only_the_given_options_are_passed(run, calls):
     run("model.py:bad")
     flags = "--wrt 0 --wrt enc/* --wrt -1 --has-aux --method directions --modes rev,fwd --order 2"
     more = "--points 3 --stop-gradient freeze --rtol 1e-3 --atol 0 --seed 0 --surrogate h*"
-    run("model.py:bad", *f"{flags} {more}".split())
+    run("model.py:bad", *f"{flags} {more} --constraint cov=lower --constraint 1=unit".split())
     assert calls[0] == ((0.5, 0.7), {})
     assert calls[1][1] == {
         "wrt": [0, "enc/*", -1],
         "surrogates": ["h*"],
+        "constraints": {"cov": "lower", 1: "unit"},
         "has_aux": True,
         "method": "directions",
         "modes": ("rev", "fwd"),

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from jaxcheck._evaluate.vmapped import VmappedProgram
 from jaxcheck._inputs.arguments import Arguments, Points
 from jaxcheck._inputs.batch import Batch, stacked
 from jaxcheck._inputs.options import Options
-from jaxcheck._jaxpr import analysis, capture, rules, source, structure, surrogates
+from jaxcheck._jaxpr import analysis, capture, rewrite, rules, source, structure
 from jaxcheck._jaxpr.alone import Alone
 from jaxcheck._jaxpr.structure import Equation, Nesting, Value
 from jaxcheck._numerics.decide import Rank
@@ -69,7 +70,7 @@ class RuleCall:
 
 def rule_calls(trace: Trace) -> list[RuleCall]:
     """All but the declared surrogates. Outer ones come before those inside them."""
-    nestings = {x[-1]: x for x in rules.calls(trace.function) if not surrogates.is_declared(x)}
+    nestings = {x[-1]: x for x in rules.calls(trace.function) if not rewrite.is_inserted(x)}
     leaves, outputs = (
         len(trace.leaves),
         (var for eqn in nestings for var in structure.float_outputs(eqn).values()),
@@ -90,7 +91,9 @@ class RuleChecker:
     def __init__(self, program: TracedProgram, point: Points, options: Options) -> None:
         self._program, self._point = program, point
         options = dataclasses.replace(options, kwargs=None, has_aux=False, cotangent="random")
-        self._options = dataclasses.replace(options, stop_gradient="report", surrogates=())
+        self._options = dataclasses.replace(
+            options, stop_gradient="report", surrogates=(), constraints=None
+        )
         self._programs: dict[Hashable, Compiled] = {}
         self.calls = rule_calls(program.trace)
 
@@ -121,9 +124,10 @@ class RuleChecker:
             chosen = _sample(chosen, active)
             checked = len(chosen)
         for inputs in chosen:
-            arguments = session.arguments(inputs)
-            _rename(arguments, call)
-            results.append(examine_call(session, arguments))
+            results.append(_examined(session, call, inputs))
+            if not results[-1].ok and (kept := self._sets_kept(session, call, inputs)):
+                within = Session(alone.__call__, dataclasses.replace(options, constraints=kept))
+                results[-1] = _examined(within, call, inputs)
             if is_faulty(results[-1]):
                 return results[-1]
         result = min(results, key=lambda result: result.ranks.min(), default=None)
@@ -132,6 +136,21 @@ class RuleChecker:
                 f"Only {checked:,} of the {seen.count:,} calls of {call.name} were checked."
             )
         return result
+
+    def _sets_kept(self, session: Session, call: RuleCall, inputs: Sequence[Value]) -> dict[int, Any]:
+        """A rule owes nothing off the set of a leaf, where that leaf alone makes its input."""
+        arguments, kept = session.arguments(inputs), {}
+        for n, position in enumerate(arguments.checked):
+            for leaf, kind in self._program.trace.constraints.items():
+                if call.sources[position] == 1 << leaf and arguments.is_on(n, kind):
+                    kept[position] = kind
+        return kept
+
+
+def _examined(session: Session, call: RuleCall, inputs: Sequence[Value]) -> Examination:
+    arguments = session.arguments(inputs)
+    _rename(arguments, call)
+    return examine_call(session, arguments)
 
 
 def is_faulty(examination: Examination) -> bool:

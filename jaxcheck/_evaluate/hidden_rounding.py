@@ -7,8 +7,9 @@ what a kink leaves shrinks much faster than what rounding does, which tells the 
 
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._jaxpr import capture, meshes, structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, epsilon
 from jaxcheck._jaxpr.widen import Widen, widened
+from jaxcheck._numerics.arrays import Floats
 from jaxcheck._numerics.draws import random_weights
 
 DTYPES = np.dtype(np.float32), np.dtype(np.float16), np.dtype(jnp.bfloat16)
@@ -45,8 +47,8 @@ def measured(trace: Trace, arguments: Arguments) -> Trace:
     return dataclasses.replace(trace, hidden=hidden)
 
 
-def _inside(jaxpr: Jaxpr, inputs: Sequence[Value]) -> dict[Equation, np.dtype[Any]]:
-    """For each closed operation that is noisier than its types say, a dtype that is as noisy."""
+def last_calls(jaxpr: Jaxpr, inputs: Sequence[Value]) -> dict[Equation, list[Value]]:
+    """The inputs that each closed operation last saw, on the first device."""
     closed = [x for x in structure.nestings(jaxpr) if structure.is_closed(x[-1])]
     found = {}
     with contextlib.suppress(ReplayError):  # An error of the function's own will come again.
@@ -54,32 +56,52 @@ def _inside(jaxpr: Jaxpr, inputs: Sequence[Value]) -> dict[Equation, np.dtype[An
         for nesting in closed:
             eqn, device = nesting[-1], (0,) * len(meshes.manual_axes(nesting))
             for call in seen[eqn].inputs[-1:]:
-                found[eqn] = _as_noisy(eqn, [x[device] if device else x for x in call])
-    return {eqn: dtype for eqn, dtype in found.items() if dtype is not None}
+                found[eqn] = [x[device] if device else x for x in call]
+    return found
 
 
-def _as_noisy(eqn: Equation, inputs: list[Value]) -> np.dtype[Any] | None:
-    coarser = [x for x in DTYPES if epsilon(x) > epsilon(structure.rounding_of(eqn))]
-    rng, replay = np.random.default_rng(0), Widen(enabled=False)
-    floats = [n for n, x in enumerate(inputs) if structure.is_inexact(x)]
-    speeds = {n: random_weights(rng, inputs[n].size).reshape(inputs[n].shape) for n in floats}
+def line(
+    eqn: Equation, inputs: list[Value], draw: Callable[[tuple[int, ...]], Floats]
+) -> Callable[[Floats], list[Floats]]:
+    """Gives a row of each float output for each distance, as the inputs grow at drawn rates."""
+    speeds = {n: draw(x.shape) for n, x in enumerate(inputs) if structure.is_inexact(x)}
     # An array of zeros would not move.
     starts = [speeds[n] if n in speeds and not x.any() else x for n, x in enumerate(inputs)]
 
     def along(distances: Value, starts: list[Value], speeds: dict[int, Value]) -> list[Value]:
         def at(distance: Value) -> list[Value]:
-            moved = {n: widened(starts[n]) * (1 + distance * speeds[n]) for n in speeds}
-            outputs = replay.equation(eqn, list((dict(enumerate(starts)) | moved).values()))
-            return list(filter(structure.is_inexact, outputs))
+            moved = {n: widened(starts[n]) * jnp.exp(distance * speeds[n]) for n in speeds}
+            given = list((dict(enumerate(starts)) | moved).values())
+            return list(filter(structure.is_inexact, Widen(enabled=False).equation(eqn, given)))
 
         return list(jax.lax.map(at, distances))
 
-    run, before = compile_guarded(along, 0.0), math.nan
-    for spacing in SPACINGS if coarser else ():
+    compiled = compile_guarded(along, 0.0)
+
+    def run(distances: Floats) -> list[Floats]:
         with jax.enable_x64(True):
-            # The first point comes twice, since an erratic operation has no precision to measure.
-            rows = run(spacing * np.array([1, *range(1, POINTS + 1)]), starts, speeds)
-        outputs = [np.asarray(y).reshape(POINTS + 1, -1) for y in rows]
+            rows = compiled(distances, starts, speeds)
+        return [np.asarray(y).reshape(len(distances), -1) for y in rows]
+
+    return run
+
+
+def _inside(jaxpr: Jaxpr, inputs: Sequence[Value]) -> dict[Equation, np.dtype[Any]]:
+    """For each closed operation that is noisier than its types say, a dtype that is as noisy."""
+    found = {}
+    for eqn, call in last_calls(jaxpr, inputs).items():
+        with contextlib.suppress(ReplayError):
+            found[eqn] = _as_noisy(eqn, call)
+    return {eqn: dtype for eqn, dtype in found.items() if dtype is not None}
+
+
+def _as_noisy(eqn: Equation, inputs: list[Value]) -> np.dtype[Any] | None:
+    coarser = [x for x in DTYPES if epsilon(x) > epsilon(structure.rounding_of(eqn))]
+    draw = functools.partial(random_weights, np.random.default_rng(0))
+    run, before = line(eqn, inputs, draw), math.nan
+    for spacing in SPACINGS if coarser else ():
+        # The first point comes twice, since an erratic operation has no precision to measure.
+        outputs = run(spacing * np.array([1, *range(1, POINTS + 1)]))
         if not all(np.array_equal(y[0], y[1], equal_nan=True) for y in outputs):
             return None
         noise = max(_noise(y[1:], spacing) for y in outputs)

@@ -19,6 +19,7 @@ from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr import literals
 from jaxcheck._jaxpr.disturb import Controls
 from jaxcheck._jaxpr.paths import LeafPath
+from jaxcheck._jaxpr.solvers import Solver
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, Indices
 
@@ -38,12 +39,14 @@ class Variant:
     Attributes:
         frozen: The calls of `stop_gradient` whose values stay as they are at the point.
         sequential: Whether to do without `vmap`.
+        converges: Whether solvers can be taken past their tolerances.
         controls: What can be changed without compiling again.
     """
 
     branches: Branches = Branches.LIVE
     frozen: frozenset[Place] = frozenset()
     sequential: bool = False
+    converges: bool = False
     controls: Controls = dataclasses.field(default_factory=Controls)
 
     def having(self, **changes: Any) -> "Variant":
@@ -62,7 +65,7 @@ class Variant:
         controls = self.controls._replace(rounds=Controls().rounds, ties=0.0)
         if self.branches == Branches.NATIVE:
             return Variant(self.branches, self.frozen, controls=controls)
-        return Variant(controls=controls)
+        return Variant(converges=self.converges, controls=controls)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,6 +133,7 @@ class Program(abc.ABC):
         seconds: A rough, repeatable estimate of the time of one evaluation.
         is_large: Whether one evaluation is enough to keep the device busy.
         constants: The rounded constants that the function and its gradient may not share.
+        solvers: The loops and callbacks that may stop at a tolerance.
         stops: The calls of `stop_gradient` that may count as deliberate, each with a bit mask of
             the leaves that reach it.
     """
@@ -143,6 +147,7 @@ class Program(abc.ABC):
     is_large: bool = False
     has_loops: bool = False
     constants: Sequence[literals.Key] = ()
+    solvers: Sequence[Solver] = ()
     stops: Mapping[Place, int] = types.MappingProxyType({})
 
     @property

@@ -3,7 +3,6 @@
 Each wide one takes the packed controls, and then the inputs of the jaxpr that it replays.
 """
 
-import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -12,7 +11,8 @@ import jax
 from jaxcheck._evaluate import devices
 from jaxcheck._evaluate.program import Branches, Variant
 from jaxcheck._evaluate.tracing import Trace
-from jaxcheck._jaxpr import literals, paths, source, structure
+from jaxcheck._jaxpr import literals, paths, solvers, source, structure
+from jaxcheck._jaxpr.converge import Converge
 from jaxcheck._jaxpr.disturb import Controls, Disturb
 from jaxcheck._jaxpr.hold import Hold
 from jaxcheck._jaxpr.random_rounding import RandomRounding
@@ -30,6 +30,8 @@ class Replays:
     def __init__(self, trace: Trace, *, widen: bool) -> None:
         self.trace, self._widens = trace, widen
         self.constants = literals.unshared(trace.function, trace.pullback)
+        self.solvers = solvers.find(trace.function, trace.pullback, trace.masks)
+        self._pullbacks: dict[bool, Jaxpr] = {}
         self._functions: dict[Variant, Jaxpr] = {}
         self._narrow: dict[int, Equation] = {}
         self.function(Variant())
@@ -56,7 +58,9 @@ class Replays:
         count = len(trace.leaves)
 
         def live(vector: Value, *inputs: Value) -> list[Value]:
-            return self._disturb(vector, self.frozen(variant)).run(trace.function, inputs)
+            return self._disturb(vector, self.frozen(variant), variant.converges).run(
+                trace.function, inputs
+            )
 
         def held(vector: Value, *inputs: Value) -> list[Value]:
             moved = [*inputs[: -2 * count], *inputs[-count:]]
@@ -67,6 +71,9 @@ class Replays:
             avals = trace.avals if is_live else [*trace.avals, *trace.avals[-count:]]
             self._functions[variant] = self._traced(live if is_live else held, avals)
         return self._functions[variant]
+
+    def packed(self, controls: Controls) -> Value:
+        return controls.packed(len(self.constants), len(self.solvers))
 
     def frozen(self, variant: Variant) -> frozenset[Place]:
         return variant.frozen | {source.ANCHOR}.intersection(self.trace.stops)
@@ -79,7 +86,7 @@ class Replays:
 
         def run(vector: Value, *inputs: Value) -> list[Value]:
             if variant.branches == Branches.LIVE:
-                return run_widened(self.pullback, vector, *inputs)
+                return run_widened(self._pullback(variant.converges), vector, *inputs)
             wide = placed(self.trace.pullback, list(map(widened, inputs)))
             return self._hold(vector, variant)(self.trace.pullback, wide, wide)
 
@@ -105,14 +112,20 @@ class Replays:
 
         def run(vector: Value, *inputs: Value) -> list[Value]:
             replay = RandomRounding(
-                Controls.unpacked(vector).phase, jaxpr, self.trace.hidden, enabled=self._widens
+                Controls.unpacked(vector, len(self.constants)).phase,
+                jaxpr,
+                self.trace.hidden,
+                enabled=self._widens,
             )
             return replay.run(jaxpr, placed(jaxpr, list(map(widened, inputs))))
 
         return run
 
-    def _disturb(self, vector: Value, frozen: Collection[Place] = ()) -> Disturb:
-        replay = Disturb(vector, self.constants, frozen, enabled=self._widens)
+    def _disturb(
+        self, vector: Value, frozen: Collection[Place] = (), converges: bool = False
+    ) -> Disturb:
+        solvers = self.solvers if converges else ()
+        replay = Converge(vector, self.constants, solvers, frozen, enabled=self._widens)
         replay.narrow = self._narrow
         return replay
 
@@ -120,15 +133,22 @@ class Replays:
         natively = variant.branches == Branches.NATIVE or not self._widens
         return Hold(self._disturb(vector), natively=natively, frozen=self.frozen(variant))
 
-    @functools.cached_property
+    @property
     def pullback(self) -> Jaxpr:
         """The widened pullback, with live branches."""
-        pullback, avals = self.trace.pullback, self.trace.pullback.in_avals
-        return self._traced(lambda vector, *xs: self._disturb(vector).run(pullback, xs), avals)
+        return self._pullback(converges=False)
+
+    def _pullback(self, converges: bool) -> Jaxpr:
+        def run(vector: Value, *inputs: Value) -> list[Value]:
+            return self._disturb(vector, (), converges).run(self.trace.pullback, inputs)
+
+        if converges not in self._pullbacks:
+            self._pullbacks[converges] = self._traced(run, self.trace.pullback.in_avals)
+        return self._pullbacks[converges]
 
     def _traced(self, replay: Replayed, avals: Sequence[Any]) -> Jaxpr:
         with jax.enable_x64(True):
-            vector = Controls().packed(len(self.constants))
+            vector = self.packed(Controls())
             return jax.make_jaxpr(replay)(vector, *map(wide_aval, avals))
 
 

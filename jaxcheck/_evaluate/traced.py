@@ -44,7 +44,7 @@ class TracedProgram(Program):
         self.compiled, self.trace, self.closure = compiled, compiled.trace, closure
         trace, replays = self.trace, compiled.replays
         self.derivative, self.leaves, self.outputs = trace.derivative, trace.leaves, trace.outputs
-        self.paths, self.constants = replays.paths, replays.constants
+        self.paths, self.constants, self.solvers = replays.paths, replays.constants, replays.solvers
         self.seconds = compiled.seconds
         if not trace.derivative.is_autodiff:
             self.paths = [dataclasses.replace(path, has_rule=True) for path in self.paths]
@@ -122,7 +122,7 @@ class TracedProgram(Program):
     ) -> Probe:
         is_live = variant.branches == Branches.LIVE
         held = self.held(points) if is_live else self.wide_inputs(points)
-        inputs = [variant.controls.packed(len(self.constants)), *held]
+        inputs = [self.compiled.replays.packed(variant.controls), *held]
         batches = self.compiled.batches(variant, is_sharded=points.values.is_sharded)
         return BatchedProbe(batches, inputs, points.values, cotangent, evaluations)
 
@@ -195,7 +195,8 @@ class TracedProgram(Program):
         controls: Controls,
         leaves: Sequence[int] | None = None,
     ) -> Pullback:
-        inputs = controls.packed(len(self.constants)), *self.wide_inputs(points), *first(cotangent)
+        vector = self.compiled.replays.packed(controls)
+        inputs = vector, *self.wide_inputs(points), *first(cotangent)
         with jax.enable_x64(True):
             function = self.compiled.wide(key, replay, _layout(points, leaves))
             return self._run(function, inputs, points, leaves)

@@ -94,7 +94,7 @@ class VmappedProgram(TracedProgram):
             return [*weigh_lanes(weights, outputs), *(y[0] for y in outputs)]
 
         inputs = [np.concatenate(probe.points.values, -1), probe.cotangent]
-        common = speeds, controls.packed(len(self.constants))
+        common = speeds, self._replays.packed(controls)
         with jax.enable_x64(True):
             return self._map(variant, row, probe.points, inputs, *common, rows=rows, moves=[moves])
 
@@ -114,7 +114,7 @@ class VmappedProgram(TracedProgram):
     ) -> Pullback:
         inputs = [*map(Leaf.unflatten, self.leaves, points.values), *cotangent]
         with jax.enable_x64(True):
-            results = self._map(key, replay, points, inputs, controls.packed(len(self.constants)))
+            results = self._map(key, replay, points, inputs, self._replays.packed(controls))
         return self.as_pullback(results, leaves)
 
     def _map(

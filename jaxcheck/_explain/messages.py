@@ -6,9 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxcheck._explain import describe
+from jaxcheck._jaxpr.solvers import Kind
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import largest
 from jaxcheck._report import Verdict
+from jaxcheck._verify import convergence
 from jaxcheck._verify.cotangents import SECOND_WEIGHT
 from jaxcheck._verify.finding import Finding, Reason
 from jaxcheck._verify.problem import size
@@ -42,6 +44,21 @@ def explanation(finding: Finding, faulty: list[Finding], *, along_directions: bo
     verdict, reason = finding.verdict, finding.reason
     if verdict == Verdict.NONFINITE:
         return _nonfinite(finding)
+    if finding.blames_solver:
+        cause = (
+            "a loose tolerance" if verdict == Verdict.IMPRECISE else "an unconverged adjoint solve"
+        )
+        share = amount(finding.outcome.excess[0])
+        return (
+            f"has the right formula for the converged solution, but {cause} puts it off by {share}."
+        )
+    if reason == Reason.FLAT_WINDOW:
+        return (
+            "is that of a branch which f takes only within a hair of the point. On both sides of "
+            "that window f has one steady slope, which the differences show."
+        )
+    if reason == Reason.UNMEASURED_SOLVER:
+        return _unmeasured(finding)
     if verdict in (Verdict.WRONG, Verdict.STOPPED):
         words = (
             describe.uniformly(finding) if along_directions else describe.pattern(finding, faulty)
@@ -83,6 +100,21 @@ def _nonfinite(finding: Finding) -> str:
 
 def _kind(array: NDArray[Any]) -> str:
     return "NaN" if np.isnan(array).any() else "inf"
+
+
+def _unmeasured(finding: Finding) -> str:
+    problem, now = finding.problem, finding.evidence[0]
+    if problem.solver_error:
+        cause = "the solver in its callback may stop that far from its solution"
+    else:
+        loops = convergence.on_way(problem, finding.leaf, *set(Kind) - {Kind.HIDDEN}).values()
+        loop = max(loops, key=lambda solver: solver.is_adjoint)
+        what = "adjoint solve" if loop.is_adjoint else "solver"
+        cause = f"the error of the {what} at {loop.place} could not be measured"
+    return (
+        f"cannot be judged: it is {largest(now.gaps):.0e} from the differences on slopes of "
+        f"{largest(now.analytic):.0e}, but {cause}."
+    )
 
 
 def _inconclusive(finding: Finding) -> str:

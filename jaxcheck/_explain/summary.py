@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from jaxcheck._explain import describe, messages
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._jaxpr.paths import Solver
+from jaxcheck._jaxpr.paths import Loop
 from jaxcheck._numerics.arrays import Floats, largest, relative_errors
 from jaxcheck._numerics.slopes import Depth
 from jaxcheck._render import text
@@ -47,7 +47,8 @@ def report(
     pairs = zip(program.leaves, program.paths, strict=True)
     if unused := [leaf.name for leaf, path in pairs if not path.outputs]:
         notes.append(f"The output does not depend on {text.listed(unused, 3)}.")
-    if any(program.paths[finding.leaf].solver == Solver.OPAQUE for finding in wrong):
+    as_is = (finding for finding in wrong if not finding.problem.variant.converges)
+    if any(program.paths[finding.leaf].solver == Loop.OPAQUE for finding in as_is):
         notes.append(
             "f runs a loop to a tolerance, whose own error could not be measured. "
             f"{model_error.SOLVER_RTOL:.0e} of the largest slope was allowed for it."

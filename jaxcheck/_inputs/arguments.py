@@ -84,7 +84,9 @@ class Arguments:
             for m, n in enumerate(self.checked)
             if n in kinds
         }
-        if sets := [f"{self.leaves[n].name} {x.set.adjective}" for n, x in self.constraints.items()]:
+        if sets := [
+            f"{self.leaves[n].name} {x.set.adjective}" for n, x in self.constraints.items()
+        ]:
             self.notes.append(
                 f"Only moves that keep {text.listed(sets, 3)} were checked, and only that part of "
                 "the gradient is shown."

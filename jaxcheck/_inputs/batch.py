@@ -29,7 +29,9 @@ class Calls:
     def around(cls, example: Arguments, values: Sequence[Floats]) -> "Calls":
         """The example at other values of its checked leaves, as those can hold them."""
         fixed = tuple(map(_kept, example.arrays[1]))
-        return cls(example, Points(Coordinates(example.placed(values)), fixed, (False,) * len(fixed)))
+        return cls(
+            example, Points(Coordinates(example.placed(values)), fixed, (False,) * len(fixed))
+        )
 
     def __len__(self) -> int:
         return len(self.points)

@@ -45,7 +45,9 @@ class Constraint:
         self.set = SETS[kind] if isinstance(kind, str) else self._of_function(kind)
         shape, is_complex = leaf.shape, leaf.is_complex
         if len(shape) < self.set.axes or (self.set.is_square and shape[-1] != shape[-2]):
-            raise UsageError(f"{leaf.name} has shape {shape}, so it cannot be {self.set.adjective}.")
+            raise UsageError(
+                f"{leaf.name} has shape {shape}, so it cannot be {self.set.adjective}."
+            )
         if self.set.is_real and is_complex:
             raise UsageError(f"{leaf.name} is complex, so it cannot be {self.set.adjective}.")
 
@@ -78,7 +80,7 @@ class Constraint:
         distance = self._distances(points[[row]])[0]
         moved = f": putting it there moves it by {distance:.1e}" if np.isfinite(distance) else ""
         raise UsageError(
-            f"{self._leaf.name} is not {self.set.adjective}{where}, as constraints says it is{moved}."
+            f"Contrary to constraints, {self._leaf.name} is not {self.set.adjective}{where}{moved}."
         )
 
     def placed(self, points: Floats) -> Floats:

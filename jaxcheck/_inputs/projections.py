@@ -89,5 +89,7 @@ def _length(x: Value, share: float) -> Value:
 
 def _slope(project: Projection, x: Value, share: float, direction: Value) -> Value:
     step = _length(x, share)
-    near, far = (project(x + n * step * direction) - project(x - n * step * direction) for n in (1, 2))
+    near, far = (
+        project(x + n * step * direction) - project(x - n * step * direction) for n in (1, 2)
+    )
     return (8 * near - far) / (12 * step)

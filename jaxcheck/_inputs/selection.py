@@ -65,7 +65,9 @@ def _as_selectors(wrt: Any) -> list[Any] | None:
     return selectors if all(is_selector) else None
 
 
-def _matches(option: str, selector: Any, count: int, items: list[Item], names: list[str]) -> set[int]:
+def _matches(
+    option: str, selector: Any, count: int, items: list[Item], names: list[str]
+) -> set[int]:
     if isinstance(selector, str):
         found = {n for n, name in enumerate(names) if _name_matches(selector, name)}
         if not found:
@@ -78,7 +80,9 @@ def _matches(option: str, selector: Any, count: int, items: list[Item], names: l
         position = selector % count
         found = {n for n, x in enumerate(items) if x.path[0].idx == position and not x.is_setting}
     else:
-        raise UsageError(f"{option}{selector} is out of range: use a position from 0 to {count - 1}.")
+        raise UsageError(
+            f"{option}{selector} is out of range: use a position from 0 to {count - 1}."
+        )
     if not any(items[n].is_inexact for n in found):
         raise UsageError(
             f"{option}{selector!r} selects nothing differentiable, only "

@@ -36,6 +36,13 @@ class Dependence:
         self._tests: dict[int, int] = {}
         self.outputs = self._propagate(jaxpr, masks)
 
+    @classmethod
+    def of_loop(cls, loop: Equation, marks: Mapping[Any, int]) -> "Dependence":
+        """Where the marks lead within one while loop."""
+        dependence = cls(loop.params["cond_jaxpr"], [], marks)
+        dependence._through(loop, [0] * len(loop.invars))
+        return dependence
+
     def of_test(self, loop: Equation) -> int:
         """What can change the number of rounds of a while loop."""
         return self._tests.get(id(loop), 0)

@@ -1,23 +1,18 @@
-"""A widened replay whose loops and rounded constants can be disturbed without a new compilation."""
+"""A widened replay whose rounded constants can be disturbed without a new compilation."""
 
-import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from numpy.typing import NDArray
 
 from jaxcheck._jaxpr import literals, pallas, source, structure
-from jaxcheck._jaxpr.replay import MOST_ITERATIONS, spoiled
+from jaxcheck._jaxpr.replay import MOST_ITERATIONS
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import Widen
 
-# A loop that is run on takes as many rounds again, and these few more.
-FURTHER_ROUNDS = 4
 _GOLDEN_RATIO = 0.618034
 
 
@@ -26,25 +21,27 @@ class Controls(NamedTuple):
 
     Attributes:
         rounds: The most that a loop may take before it gives NaN.
-        run_on: Whether loops that stop at a tolerance go on past it.
         phase: Selects a pattern of random signs. At 0 there is none.
         ties: The same for the way in which held branches break ties.
         constants: For each unshared constant, the share of its rounding error to move it by.
+        efforts: For each solver, how far past its tolerance `Converge` takes it.
     """
 
     rounds: Any = MOST_ITERATIONS
-    run_on: Any = False
     phase: Any = 0.0
     ties: Any = 0.0
     constants: Any = ()
+    efforts: Any = ()
 
-    def packed(self, constants: int) -> NDArray[np.float64]:
-        return np.array([*self[:-1], *(self.constants or [0] * constants)], float)
+    def packed(self, constants: int, solvers: int) -> NDArray[np.float64]:
+        lists = self.constants or [0] * constants, self.efforts or [0] * solvers
+        return np.array([*self[:-2], *lists[0], *lists[1]], float)
 
     @classmethod
-    def unpacked(cls, vector: Value) -> "Controls":
-        count = len(cls._fields) - 1
-        return cls._make([*(vector[n] for n in range(count)), vector[count:]])
+    def unpacked(cls, vector: Value, constants: int) -> "Controls":
+        count = len(cls._fields) - 2
+        scalars, end = (vector[n] for n in range(count)), count + constants
+        return cls._make([*scalars, vector[count:end], vector[end:]])
 
 
 def angles(number: int, shape: Sequence[int]) -> Value:
@@ -57,7 +54,7 @@ class Disturb(Widen):
 
     Args:
         vector: The packed `Controls`, usually traced.
-        unshared: The constants that their last entries move.
+        unshared: The constants that they move.
     """
 
     def __init__(
@@ -71,7 +68,7 @@ class Disturb(Widen):
         super().__init__(frozen, enabled=enabled)
         self._vector, self._unshared = vector, unshared
         self._numbers = {key: n for n, key in enumerate(unshared)}
-        self.controls = Controls.unpacked(vector)
+        self.controls = Controls.unpacked(vector, len(unshared))
 
     def constant(self, value: Value, aval: Any) -> Value:
         wide = super().constant(value, aval)
@@ -96,34 +93,6 @@ class Disturb(Widen):
     def most_rounds(self) -> Value:
         return jnp.minimum(self.controls.rounds, super().most_rounds())
 
-    def loop(
-        self,
-        eqn: Equation,
-        proceed: Callable[[Any], Value],
-        step: Callable[[Any], Any],
-        carry: list[Value],
-    ) -> list[Value]:
-        if not structure.can_run_on(eqn):
-            return super().loop(eqn, proceed, step, carry)
-        limit, runs_on = self.most_rounds(), self.controls.run_on > 0
-
-        def goes_on(state: Any) -> Value:
-            count, needed, is_needed, _ = state
-            is_further = runs_on & (count < 2 * needed + FURTHER_ROUNDS)
-            return jnp.where(is_needed, count < limit, is_further)
-
-        def advance(state: Any) -> Any:
-            count, needed, is_needed, old = state
-            new = step(old)
-            # At its exact solution a method may divide zero by zero.
-            is_kept = is_needed | (_nonfinite(new) <= _nonfinite(old))
-            new = jax.tree.map(functools.partial(jnp.where, is_kept), new, old)
-            return count + 1, needed + is_needed, is_needed & proceed(new), new
-
-        start = np.int32(0), np.int32(0), proceed(carry), carry
-        _, _, is_unfinished, carry = lax.while_loop(goes_on, advance, start)
-        return spoiled(is_unfinished, carry)
-
     def _kernel(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         def body(refs: list[Value], vector: Value) -> None:
             inner = Disturb(vector, self._unshared, self._frozen, enabled=self._enabled)
@@ -134,8 +103,3 @@ class Disturb(Widen):
 
     def _retrace(self, jaxpr: Jaxpr) -> Jaxpr:
         return Widen(enabled=self._enabled)._retrace(jaxpr)  # A reducer may close over nothing.
-
-
-def _nonfinite(carry: list[Value]) -> Value:
-    floats = filter(structure.is_inexact, jax.tree.leaves(carry))
-    return sum(jnp.sum(~jnp.isfinite(x)) for x in floats)

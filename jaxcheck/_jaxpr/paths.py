@@ -14,8 +14,8 @@ from jaxcheck._jaxpr.hold import is_branch
 from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, coarsest, epsilon, rounding_of
 
 
-class Solver(enum.IntEnum):
-    """Whether a leaf reaches a loop that stops at a tolerance, and if more rounds can be run."""
+class Loop(enum.IntEnum):
+    """Whether a leaf reaches a loop that stops at a tolerance, and if more rounds surely help."""
 
     NONE, RUNS_ON, OPAQUE = range(3)
 
@@ -34,6 +34,7 @@ class LeafPath:
         formula: Of operations in the gradient that could not be widened.
         has_rule: Whether anyone but JAX's authors may have written a part of its derivative.
         has_branches: Whether it reaches a comparison, a maximum or the like.
+        has_guards: Whether it reaches a comparison with a threshold other than zero.
         is_opaque: Whether it reaches a kernel, a callback or other code that we cannot see into.
         has_series: Whether it reaches a series that is only as exact as its own dtype.
         is_elementwise: Whether each element is known to move one element of each output.
@@ -48,10 +49,11 @@ class LeafPath:
     formula: np.dtype[Any] = FLOAT64
     has_rule: bool = True
     has_branches: bool = False
+    has_guards: bool = True
     is_opaque: bool = True
     has_series: bool = False
     is_elementwise: bool = False
-    solver: Solver = Solver.NONE
+    solver: Loop = Loop.NONE
     constants: frozenset[literals.Key] = frozenset()
 
     @property
@@ -151,10 +153,11 @@ def _path(
         formula=coarsest(facts["formula"] if is_widened else [native, matmuls]),
         has_rule=bool(facts["rule"]),
         has_branches=bool(facts["branch"]),
+        has_guards=bool(facts["guard"]),
         is_opaque=bool(facts["opaque"]),
         has_series=bool(facts["series"]),
         is_elementwise=not facts["mixing"],
-        solver=max(facts["solver"], default=Solver.NONE),
+        solver=max(facts["solver"], default=Loop.NONE),
         constants=frozenset(facts["constant"]),
     )
 
@@ -174,6 +177,7 @@ def _on_the_way(
         kinds = {
             "rule": rules.has_outside_rule(eqn),
             "branch": is_branch(eqn),
+            "guard": _is_guard(eqn),
             "opaque": structure.is_opaque(eqn),
             "series": rules.is_special_function(eqn),
             "mixing": name not in axes.ELEMENTWISE and not structure.as_call(eqn),
@@ -186,6 +190,12 @@ def _on_the_way(
     return [(*fact, leaves) for fact, leaves in found.items() if leaves]
 
 
+def _is_guard(eqn: Equation) -> bool:
+    """A test against zero, as in a relu, opens no window."""
+    is_zero = (structure.is_literal(atom) and not np.any(atom.val) for atom in eqn.invars)
+    return structure.is_float_ordering(eqn) and not any(is_zero)
+
+
 def _merged(facts: Iterable[tuple[str, Any, int]]) -> dict[tuple[str, Any], tuple[int, int]]:
     """For each fact, masks of the leaves that reach some operation with it, and every one."""
     merged: dict[tuple[str, Any], tuple[int, int]] = {}
@@ -195,8 +205,8 @@ def _merged(facts: Iterable[tuple[str, Any, int]]) -> dict[tuple[str, Any], tupl
     return merged
 
 
-def _solver(loop: Equation) -> Solver:
-    return Solver.RUNS_ON if structure.can_run_on(loop) else Solver.OPAQUE
+def _solver(loop: Equation) -> Loop:
+    return Loop.RUNS_ON if structure.can_run_on(loop) else Loop.OPAQUE
 
 
 def _reaching(

@@ -112,21 +112,6 @@ class DeepReplay(Replay):
     def most_rounds(self) -> Value:
         return _most_iterations.get()
 
-    def loop(
-        self,
-        eqn: Equation,
-        proceed: Callable[[Any], Value],
-        step: Callable[[Any], Any],
-        carry: list[Value],
-    ) -> list[Value]:
-        limit = self.most_rounds()
-        count, carry = lax.while_loop(
-            lambda state: proceed(state[1]) & (state[0] < limit),
-            lambda state: (state[0] + 1, step(state[1])),
-            (np.int32(0), carry),
-        )
-        return spoiled(count >= limit, carry)
-
     def _as_function(self, jaxpr: Jaxpr) -> Callable[..., tuple[Value, ...]]:
         return lambda *args: tuple(self.run(jaxpr, args))
 
@@ -157,10 +142,16 @@ class DeepReplay(Replay):
             updated = self.run(body, [*for_body, *carry])
             if not structure.is_vmapped_loop(eqn):
                 return updated
-            select = functools.partial(_select_lanes, is_active(carry))
+            select = functools.partial(select_lanes, is_active(carry))
             return list(jax.tree.map(select, updated, carry))  # Finished lanes stand still.
 
-        return self.loop(eqn, lambda carry: _any(is_active(carry)), step, carry)
+        limit = self.most_rounds()
+        count, carry = lax.while_loop(
+            lambda state: any_lane(is_active(state[1])) & (state[0] < limit),
+            lambda state: (state[0] + 1, step(state[1])),
+            (np.int32(0), carry),
+        )
+        return spoiled(count >= limit, carry)
 
     def _shard_map(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         is_untyped = any(map(_defies_types, structure.walk(eqn.params["jaxpr"])))
@@ -198,11 +189,11 @@ def spoiled(gave_up: Value, carry: list[Value]) -> list[Value]:
     return list(jax.tree.map(spoil, carry))
 
 
-def _any(flags: Value) -> Value:
+def any_lane(flags: Value) -> Value:
     return flags.any() if getattr(flags, "ndim", 0) else flags
 
 
-def _select_lanes(active: Value, updated: Value, carry: Value) -> Value:
+def select_lanes(active: Value, updated: Value, carry: Value) -> Value:
     return lax.select(lax.broadcast_in_dim(active, carry.shape, range(active.ndim)), updated, carry)
 
 

@@ -73,7 +73,9 @@ def _move_of_log(logs: Value, start: Value, shape: Value) -> Value:
         step = jnp.where(shape == start, 0, (target - odds) / slope)
         return (move + step, target), jnp.abs(step)
 
-    (move, _), steps = lax.scan(newton, (0 * (logs + shape),) * 2, jnp.arange(1 + NEWTON_STEPS) == 0)
+    (move, _), steps = lax.scan(
+        newton, (0 * (logs + shape),) * 2, jnp.arange(1 + NEWTON_STEPS) == 0
+    )
     is_found = steps[-1] <= FOUND * steps[1] + NOISE * (1 + jnp.abs(logs))
     return jnp.where(is_real, jnp.where(is_found & (shape > 0), move, jnp.nan), 0)
 

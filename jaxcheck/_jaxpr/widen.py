@@ -14,7 +14,7 @@ from jaxcheck._jaxpr.replay import DeepReplay, placed
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, wide_aval
 
 # Their results depend on the bits or on the dtype of their inputs.
-_ALWAYS_NARROW = frozenset({"bitcast_convert_type", "random_gamma", "rng_uniform", "ffi_call"})
+_ALWAYS_NARROW = frozenset({"bitcast_convert_type", "rng_uniform", "ffi_call"})
 _DTYPE_PARAMETERS = ("new_dtype", "dtype", "out_dtype", "preferred_element_type")
 
 
@@ -60,6 +60,8 @@ class Widen(DeepReplay):
             return pallas.query_grid(eqn)
         if name == "run_scoped":
             return pallas.widen_scope(eqn, inputs, functools.partial(self.run, eqn.params["jaxpr"]))
+        if name == "random_gamma":  # The draw is the user's own, and `samplers` moves it.
+            return list(map(widened, structure.bind(eqn, _narrowed(eqn, inputs))))
         if structure.is_error_callback(eqn):
             return [_failed(var.aval, jnp, structure.wide_dtype) for var in eqn.outvars]
         if name in structure.CALLBACKS:

@@ -30,6 +30,10 @@ class Reason(enum.Enum):
     NOT_LINEAR = enum.auto()
     MISCOMPILED = enum.auto()
     NATIVE_ERROR = enum.auto()
+    LOOSE_SOLVER = enum.auto()
+    UNCONVERGED_ADJOINT = enum.auto()
+    UNMEASURED_SOLVER = enum.auto()
+    FLAT_WINDOW = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +105,11 @@ class Finding:
     @property
     def shows_native(self) -> bool:
         """Whether the verdict is about the native gradient, not the wide one."""
-        return self.reason in (Reason.MISCOMPILED, Reason.NATIVE_ERROR)
+        return self.reason in (Reason.MISCOMPILED, Reason.NATIVE_ERROR) or self.blames_solver
+
+    @property
+    def blames_solver(self) -> bool:
+        return self.reason in (Reason.LOOSE_SOLVER, Reason.UNCONVERGED_ADJOINT)
 
     def having(self, **changes: Any) -> "Finding":
         return dataclasses.replace(self, outcome=dataclasses.replace(self.outcome, **changes))

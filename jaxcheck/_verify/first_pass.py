@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches
-from jaxcheck._jaxpr.paths import Solver
+from jaxcheck._jaxpr.paths import Loop
 from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._numerics import steps
 from jaxcheck._numerics.arrays import Flags, Floats, norm
@@ -121,7 +121,7 @@ def _members(problem: Problem) -> dict[int, _Member]:
     for n in plan.in_first_pass(problem):
         path, whole = problem.program.paths[n], gradient_size(problem, n)
         is_exact = path.reference == path.formula == FLOAT64 and not path.has_series
-        if not (is_exact and path.solver != Solver.OPAQUE and whole.is_finite[0]):
+        if not (is_exact and path.solver != Loop.OPAQUE and whole.is_finite[0]):
             continue
         # Where the two gradients differ, it is the rule-free one that differences may bear out.
         if (lead := pointer.leads(problem).get(n)) and lead.size.is_finite[0]:

@@ -38,6 +38,7 @@ from jaxcheck._verify.directions import at_random, coordinates, planned
 from jaxcheck._verify.finding import Finding, Outcome, Reason
 from jaxcheck._verify.problem import Problem, gradient_size, variation
 from jaxcheck._verify.refine import refined
+from jaxcheck._verify.windows import judge_windows
 
 # A zero gradient has no scale of its own. Its error bar must be this small beside the function's
 # other variation, or failing that, in absolute terms.
@@ -51,7 +52,8 @@ FEW_DIGITS = 1e-6
 
 
 def judge_formula(problem: Problem, leaf: int) -> Finding:
-    return _beside_kinks(problem, _on_own_branches(problem, _here(problem, leaf)))
+    finding = _beside_kinks(problem, _on_own_branches(problem, _here(problem, leaf)))
+    return judge_windows(problem, finding)
 
 
 def standard_for(problem: Problem, leaf: int) -> Standard:

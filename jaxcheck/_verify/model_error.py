@@ -10,26 +10,24 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from jaxcheck._evaluate.program import Branches, Pullback, Variant, weighted_sizes
+from jaxcheck._evaluate.program import Branches, Pullback, Variant
 from jaxcheck._jaxpr import literals
-from jaxcheck._jaxpr.paths import Solver
+from jaxcheck._jaxpr.paths import Loop
 from jaxcheck._jaxpr.structure import epsilon
-from jaxcheck._numerics.arrays import Flags, Floats, finite, peak
+from jaxcheck._numerics.arrays import Floats, finite, peak
 from jaxcheck._numerics.budget import FULL_PRECISION, SINGLE_EPSILON, limits
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._verify import differences, noise, plan
 from jaxcheck._verify.directions import Directions
-from jaxcheck._verify.problem import Problem, remembered, size, variation
+from jaxcheck._verify.problem import Problem, remembered, size
 
 # More constants than this are moved together, with random signs, and not one at a time.
 MOST_CONSTANTS = 16
 # The sum of the changes over all `PHASES` then exceeds their true effect at this amplitude.
 RANDOM_AMPLITUDE = 0.5
-# Assumed for a solver that cannot be run on, as a share of the leaf's largest slope.
+# Assumed for a solver that may not run on, as a share of the leaf's largest slope.
 SOLVER_RTOL = 1e-4
-# A loop whose value more rounds change by this share had not converged to anything.
-UNCONVERGED = 1e-2
 # A series acts like this many roundings of its input.
 INPUT_ROUNDINGS = 2
 
@@ -42,10 +40,11 @@ def assumed(problem: Problem, directions: Directions) -> Floats:
         relative = unit * limits(unit).opaque
     elif path.has_series:
         relative = unit * limits(unit).series
-    if path.solver == Solver.OPAQUE:
+    if path.solver == Loop.OPAQUE and not problem.variant.converges:
         share = SOLVER_RTOL
     elif problem.variant.branches == Branches.NATIVE:  # Each branch is held one rounding too far.
         share = unit
+    share = max(share, problem.solver_error)
     if not (relative or share):
         return np.zeros(directions.starts.shape)
     # Along a vector, exact zeros earn nothing, or those of a large embedding would excuse anything.
@@ -53,10 +52,10 @@ def assumed(problem: Problem, directions: Directions) -> Floats:
     return directions.bound(relative * np.abs(gradient) + floor)
 
 
-def is_measurable(problem: Problem, leaf: int) -> bool:
+def is_measurable(problem: Problem) -> bool:
     """Whether there is anything to disturb."""
     has_ties = problem.variant.branches == Branches.NATIVE
-    return bool(problem.program.constants or problem.program.paths[leaf].solver or has_ties)
+    return bool(problem.program.constants or problem.other_efforts or has_ties)
 
 
 def measured(problem: Problem, directions: Directions, lengths: Floats, excess: Floats) -> Floats:
@@ -91,10 +90,9 @@ def measured(problem: Problem, directions: Directions, lengths: Floats, excess: 
             error += change_of_gap(variant, is_in_function=bool(path.constants))
         if not in_rules.issuperset(program.constants):
             error += directions.bound(_of_gradient_alone(problem, in_rules)[leaf])
-    if path.solver:
-        variant = problem.variant.having(run_on=True)
-        is_solved = _has_converged(problem, _pullback(problem, variant), path.outputs)
-        error += change_of_gap(variant, is_in_function=True) * is_solved[directions.points]
+    if problem.other_efforts:  # What is left of the solvers' error.
+        variant = problem.variant.having(efforts=problem.other_efforts)
+        error += change_of_gap(variant, is_in_function=True)
     if problem.variant.branches == Branches.NATIVE:
         # Values that rounding made equal are a kink of the user's run, where either slope is right.
         for ties in np.outer([1, *noise.PHASES[:3]], [1, -1]).flat:
@@ -145,10 +143,3 @@ def _of_gradient_alone(problem: Problem, in_rules: frozenset[literals.Key]) -> l
 
 def _pullback(problem: Problem, variant: Variant) -> Pullback:
     return plan.in_passing(dataclasses.replace(problem, variant=variant)).wide
-
-
-def _has_converged(problem: Problem, further: Pullback, outputs: frozenset[int]) -> Flags:
-    changes = [y - z for y, z in zip(further.outputs, problem.wide.outputs, strict=True)]
-    change = weighted_sizes(problem.cotangent, changes)[sorted(outputs)].sum(0)
-    scale = size(problem, outputs) + variation(problem, outputs)
-    return np.asarray(change <= UNCONVERGED * scale)

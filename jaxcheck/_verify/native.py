@@ -84,8 +84,11 @@ def rounding_errors(
         errors, first = finite(errors), problem.wide.gradients[leaf]
         sizes = np.where((norm(sizes) > norm(first))[:, None], sizes, first)
     if _may_flip(problem, leaf, share_of(errors, sizes), among):
-        own = weighted.under(branches=Branches.NATIVE, frozen=_frozen(problem, leaf, stops))
+        as_is = weighted.under(converges=False, efforts=())
+        own = as_is.under(branches=Branches.NATIVE, frozen=_frozen(problem, leaf, stops))
         held = native - own.wide.gradients[leaf]
+        if as_is is not weighted:  # Holding stops a loop where the native run did.
+            held += as_is.wide.gradients[leaf] - weighted.wide.gradients[leaf]
         errors = np.where((norm(held) < norm(errors))[:, None], held, errors)
     return errors, sizes
 
@@ -100,6 +103,8 @@ def _share_within_limit(
         return None
     whole = whole.or_else(first := gradient_size(problem, leaf), first.norm >= whole.norm)
     if _may_flip(problem, leaf, error.norm / whole.norm, among):
+        if problem.variant.converges:
+            return None
         held = gaps.of_rounding(weighted, _frozen(problem, leaf, finding.stops)).gaps[leaf]
         error = error.or_else(held, held.norm < error.norm)
     share, most = np.where(error.peak > 0, error.norm / whole.norm, 0.0), limit(problem, leaf)

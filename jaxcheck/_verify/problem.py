@@ -27,6 +27,8 @@ class Problem:
         variant: How the function runs under the differences.
         weight: The factor between this cotangent and the one in whose terms results are reported.
         evaluations: How many each leaf is expected to need, if not those of a check.
+        other_efforts: Where solvers are run on, efforts that show how far they still are off.
+        solver_error: What was measured of hidden solvers, as a share of the largest slope.
         known: The gradients so far, by variant; the native one is under None.
         memo: The results of the functions that are `remembered`.
     """
@@ -38,6 +40,8 @@ class Problem:
     variant: Variant = dataclasses.field(default_factory=Variant)
     weight: float = 1.0
     evaluations: Sequence[int] = ()
+    other_efforts: tuple[float, ...] = ()
+    solver_error: float = 0.0
     known: dict[Variant | None, Pullback] = dataclasses.field(default_factory=dict)
     memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 

@@ -158,7 +158,7 @@ class _Refinement:
         self._is_modelled &= ~chosen  # The best step may now be another.
 
     def _measure_model(self, chosen: Flags) -> None:
-        if not model_error.is_measurable(self._problem, self._leaf):
+        if not model_error.is_measurable(self._problem):
             return
         now = self.comparison()
         if (rows := chosen & ~self._is_modelled & now.mismatched).any():

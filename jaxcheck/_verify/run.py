@@ -1,6 +1,7 @@
 """One check from start to end: every leaf of a program, at one point or at many."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from jaxcheck._verify import cotangents, differences, gaps, model_error, native,
 from jaxcheck._verify.finding import Finding, Reason
 from jaxcheck._verify.freeze import judge_with_stops
 from jaxcheck._verify.problem import Problem, gradient_size, variation
+from jaxcheck._verify.solvers import judge_with_solvers
 
 LINEAR_RTOL = 1e-9
 # Two runs of one function agree to this share of its size, unless its terms cancel.
@@ -113,6 +115,10 @@ def _judge_leaf(problem: Problem, leaf: int, notes: list[str]) -> Finding:
         finding = Finding.unmeasured(problem, leaf, Rank.NONFINITE, Reason.GRADIENT_NOT_FINITE)
         judged = _judge_leaf(problem.take(rows), leaf, notes) if rows.size else finding
         return finding.adopting(rows, judged)
+    return judge_with_solvers(problem, functools.partial(_judged, leaf=leaf, notes=notes), notes)
+
+
+def _judged(problem: Problem, leaf: int, notes: list[str]) -> Finding:
     finding = judge_with_stops(problem, leaf, notes)
     if cotangents.is_random(problem):
         rows = np.flatnonzero((finding.ranks != Rank.WRONG) & ~is_linear(problem, leaf))

@@ -240,7 +240,11 @@ def asserting(x):
 @pytest.mark.parametrize(
     ("f", "kind", "words"),
     [
-        (asserting, "symmetric", "off that set f raises AssertionError. Within that set it is right"),
+        (
+            asserting,
+            "symmetric",
+            "off that set f raises AssertionError. Within that set it is right",
+        ),
         (
             lambda x: jnp.where((x == jnp.tril(x)).all(), loss(x), -jnp.inf),
             "lower",

@@ -1,10 +1,11 @@
 """Choosing the diagnoses that fit a failure. None of them can change the verdict."""
 
+import dataclasses
 from collections.abc import Callable
 
 from jaxcheck._errors import one_line
 from jaxcheck._evaluate.traced import TracedProgram
-from jaxcheck._explain.culprits import nonfinite, operations, precision, rules, stops
+from jaxcheck._explain.culprits import loops, nonfinite, operations, precision, rules, stops
 from jaxcheck._jaxpr import compat
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import largest
@@ -19,6 +20,8 @@ Diagnosis = Callable[[Examination], list[Culprit]]
 def diagnose(examination: Examination) -> list[Culprit]:
     """The culprits, gravest failure first. What could not be done joins the notes."""
     wanted: list[Diagnosis] = []
+    everything, others = examination, [x for x in examination.findings if not x.blames_solver]
+    examination = dataclasses.replace(examination, findings=others)
     if examination.with_verdict(Verdict.NONFINITE):
         wanted.append(_nonfinite)
     if examination.with_verdict(Verdict.WRONG) or examination.is_changed.any():
@@ -27,6 +30,8 @@ def diagnose(examination: Examination) -> list[Culprit]:
         wanted.append(stops.blame)
     if examination.with_verdict(Verdict.IMPRECISE):
         wanted.append(precision.blame)
+    if len(others) < len(everything.findings):
+        wanted.append(lambda _: loops.blame(everything))
     if not isinstance(examination.problem.program, TracedProgram):
         if wanted and examination.problem.program.derivative.is_autodiff:
             examination.notes.append(

@@ -23,7 +23,7 @@ from jaxcheck._jaxpr.tape import Cell, Step, Tape
 from jaxcheck._jaxpr.widen import Widen
 from jaxcheck._report import Culprit
 from jaxcheck._verify.differences import unit_of
-from jaxcheck._verify.finding import Finding
+from jaxcheck._verify.finding import Finding, Reason
 
 # A share of the direction's scale: short enough to be linear, and far above float64 rounding.
 STEP = 1e-6
@@ -35,7 +35,7 @@ _DECISIONS = frozenset({"select_n", "cond", "while"})
 _CUTS = "It cuts off a part of this derivative."
 _CUTS_RULE = "It cuts a value that a rule needs, so the rule is right once and wrong twice."
 _FLIPS = (
-    "It takes one branch at this exact point and another right beside it, and autodiff sees only "
+    "It takes one branch at this point and another right beside it, and autodiff sees only "
     "the first. Give that branch the right slope as well as the right value."
 )
 _ON_KINK = "It is on its kink, and the slope that autodiff chooses there makes the gradient wrong."
@@ -50,6 +50,8 @@ def blame(finding: Finding) -> list[Culprit]:
     program, trace, worst = problem.program, problem.program.trace, finding.worst()
     direction = worst.directions[0]
     length = max(STEP, unit_of(problem, finding.leaf) ** (1 / 3)) * float(direction.scales)
+    if finding.reason == Reason.FLAT_WINDOW:
+        length = float(worst.slopes.step[0])
     inputs = placed(trace.pullback, program.native_inputs(problem.points, problem.cotangent))
     tape = Tape(trace.function, inputs[: len(trace.avals)], keep_rules=True)
     contributions = _pull_back(tape, finding.leaf - len(trace.leaves), inputs[len(trace.avals) :])

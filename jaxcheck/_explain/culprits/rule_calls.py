@@ -137,7 +137,9 @@ class RuleChecker:
             )
         return result
 
-    def _sets_kept(self, session: Session, call: RuleCall, inputs: Sequence[Value]) -> dict[int, Any]:
+    def _sets_kept(
+        self, session: Session, call: RuleCall, inputs: Sequence[Value]
+    ) -> dict[int, Any]:
         """A rule owes nothing off the set of a leaf, where that leaf alone makes its input."""
         arguments, kept = session.arguments(inputs), {}
         for n, position in enumerate(arguments.checked):

@@ -1,0 +1,138 @@
+"""Running solvers on, until more effort changes neither the function nor its gradient."""
+
+import dataclasses
+import itertools
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxcheck._evaluate import reductions
+from jaxcheck._evaluate.program import Pullback, weighted_sizes
+from jaxcheck._jaxpr.replay import MOST_ITERATIONS
+from jaxcheck._jaxpr.solvers import Kind, Solver
+from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, unbounded
+from jaxcheck._verify import differences, plan
+from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
+
+# One for each solver of the program; see `Converge`.
+Efforts = tuple[float, ...]
+
+LEVELS = {Kind.ITERATIVE: (1, 4, 16, 64, 256), Kind.ADAPTIVE: (30, 1e3, 1e5, 1e7)}
+# A change of this share is none. Short of that, the last must be this share of the whole.
+SETTLED, SHRUNK = 1e-8, 0.25
+# A stricter tolerance may take this many times the steps.
+MORE_STEPS = 64
+
+
+class Limit(NamedTuple):
+    """Where the solvers of one leaf lead.
+
+    Attributes:
+        problem: With the solvers given these `efforts`.
+        chosen: The numbers of the solvers that were run on.
+        is_reached: Whether more effort would change little, at each point.
+        has_moved: Whether the effort changed anything.
+    """
+
+    problem: Problem
+    efforts: Efforts
+    chosen: Collection[int]
+    is_reached: Flags
+    has_moved: Flags
+
+
+class Change(NamedTuple):
+    """Between two runs: the weighted change of each output, and that of each leaf's gradient."""
+
+    values: Floats
+    gaps: list[reductions.Size]
+
+
+def on_way(problem: Problem, leaf: int, *kinds: Kind) -> dict[int, Solver]:
+    solvers = enumerate(problem.program.solvers)
+    return {n: x for n, x in solvers if x.kind in kinds and x.leaves >> leaf & 1}
+
+
+def limit(problem: Problem, leaf: int) -> Limit | None:
+    """With all of the leaf's loops, or else with those that converge alone."""
+    if not (loops := on_way(problem, leaf, *LEVELS)):
+        return None
+    # Leaves share their runs if those give effort to every loop, on their way or not.
+    everything = [n for n, x in enumerate(problem.program.solvers) if x.kind in LEVELS]
+    found = _limit(problem, leaf, everything)
+    if not found.is_reached.any() and len(everything) > 1:
+        sound = [n for n in loops if _limit(problem, leaf, [n]).is_reached.any()]
+        found = _limit(problem, leaf, sound) if sound else found
+    return found if found.is_reached.any() else None
+
+
+def cost(problem: Problem, efforts: Efforts) -> Change:
+    """What it costs to leave the solvers as they are."""
+    return _change(problem, (0.0,) * len(efforts), efforts)
+
+
+def unfinished_adjoints(problem: Problem, efforts: Efforts) -> Efforts:
+    """The same efforts, but only for adjoint loops that ran out of rounds."""
+    pairs = zip(problem.program.solvers, efforts, strict=True)
+    return tuple(-effort * (x.is_adjoint and x.kind == Kind.ITERATIVE) for x, effort in pairs)
+
+
+def _limit(problem: Problem, leaf: int, chosen: Collection[int]) -> Limit:
+    solvers = problem.program.solvers
+    columns = (
+        LEVELS[x.kind] if n in chosen else itertools.repeat(0) for n, x in enumerate(solvers)
+    )
+    levels: list[Efforts] = [(0.0,) * len(solvers), *zip(*columns, strict=False)]
+    changes: list[PerPoint] = []
+    for before, after in itertools.pairwise(levels):
+        changes.append(_distance(problem, leaf, before, after))
+        # A loop that steps through time only gets further and further.
+        grows = (np.diff(changes, axis=0) > 0).all(0) & (len(changes) > 2)
+        if not (np.isfinite(changes[-1]) & (changes[-1] > SETTLED) & ~grows).any():
+            break
+    last = max(range(len(changes)), key=lambda n: _score(changes[n]))
+    is_settled = changes[last] <= SETTLED
+    # The cheaper of the two levels will do if they agree. The other measures what is left.
+    efforts, other = levels[last : last + 2][:: 1 if is_settled.all() else -1]
+    whole = _distance(problem, leaf, levels[0], efforts) if any(efforts) else 0 * is_settled
+    is_reached = is_settled | (np.isfinite(whole) & (changes[last] <= SHRUNK * whole))
+    converged = dataclasses.replace(_given(problem, efforts), other_efforts=other)
+    return Limit(converged, efforts, chosen, is_reached, whole > SETTLED)
+
+
+def _score(changes: PerPoint) -> tuple[int, int, float]:
+    return (changes <= SETTLED).sum(), np.isfinite(changes).sum(), -np.median(changes)
+
+
+def _given(problem: Problem, efforts: Efforts) -> Problem:
+    if not any(efforts):
+        return problem
+    is_adaptive = any(x.kind == Kind.ADAPTIVE for x in problem.program.solvers)
+    rounds = min(problem.variant.controls.rounds * MORE_STEPS**is_adaptive, MOST_ITERATIONS)
+    return problem.under(converges=True, efforts=efforts, rounds=rounds)
+
+
+def _distance(problem: Problem, leaf: int, first: Efforts, second: Efforts) -> PerPoint:
+    """The larger of the shares by which a leaf's outputs and its gradient change."""
+    change, outputs = _change(problem, first, second), problem.program.paths[leaf].outputs
+    whole, gap = size(problem, outputs) + variation(problem, outputs), change.gaps[leaf]
+    # A gradient that vanishes has no size of its own.
+    steepest = gradient_size(problem, leaf).peak + SETTLED**0.5 * whole / problem.scales[leaf]
+    changes = np.array([change.values[sorted(outputs)].sum(0), gap.peak])
+    shares = np.where(changes == 0, 0, changes / np.array([whole, steepest])).max(0)
+    return np.where(gap.is_finite, unbounded(shares), np.inf)
+
+
+@remembered
+def _change(problem: Problem, first: Efforts, second: Efforts) -> Change:
+    (plain, run), (other_plain, other) = _runs(problem, first), _runs(problem, second)
+    pairs = zip(plain, other_plain, run.outputs, other.outputs, strict=True)
+    values = weighted_sizes(problem.cotangent, [abs(a - b) + abs(c - d) for a, b, c, d in pairs])
+    leaves = range(len(run.gradients))
+    return Change(values, [reductions.size(run.gradients, n, other.gradients) for n in leaves])
+
+
+def _runs(problem: Problem, efforts: Efforts) -> tuple[Arrays, Pullback]:
+    given = _given(problem, efforts)
+    return differences.plain_outputs(given), plan.in_passing(given).wide

@@ -6,6 +6,8 @@ from typing import Any
 
 from jaxcheck._report import Report
 
+LONGEST_LINE = 160
+
 
 class UsageError(ValueError):
     """jaxcheck was called wrongly. The message names the cause and the remedy."""
@@ -24,7 +26,9 @@ class GradientError(AssertionError):
 
 def one_line(error: Exception) -> str:
     """An error's type and the start of its message, short enough for a note."""
-    return f"{type(error).__name__}: {error}".partition("\n")[0][:160]
+    line = f"{type(error).__name__}: {error}".partition("\n")[0]
+    sentences, _, _ = line[:LONGEST_LINE].rpartition(". ")
+    return line if len(line) <= LONGEST_LINE else sentences or line[:LONGEST_LINE]
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -112,7 +112,9 @@ def _of_hijax(eqn: Equation) -> Rule:
 def _of_primitive(primitive: Any) -> Rule:
     """Its transpose is what only reverse mode runs, if it has one."""
     tables = ad.primitive_jvps, ad.primitive_transposes
-    jvp, transpose = (_outside(table.get(primitive), "jax") for table in tables)
+    # Equinox wraps the rules of the libraries that are built on it.
+    holders = (table.get(primitive) for table in tables)
+    jvp, transpose = (_outside(x, "equinox") or _outside(x, "jax") for x in holders)
     derivative = transpose or jvp or source.defined(ad.primitive_jvps.get(primitive))
     function = dataclasses.replace(derivative, function=primitive.name)
     return Rule("transpose" if transpose else "derivative", function, derivative, jvp or derivative)

@@ -33,6 +33,7 @@ class Limit(NamedTuple):
         chosen: The numbers of the solvers that were run on.
         is_reached: Whether more effort would change little, at each point.
         has_moved: Whether the effort changed anything.
+        finer: With more effort still, if that is known to be safe.
     """
 
     problem: Problem
@@ -40,6 +41,7 @@ class Limit(NamedTuple):
     chosen: Collection[int]
     is_reached: Flags
     has_moved: Flags
+    finer: Problem | None
 
 
 class Change(NamedTuple):
@@ -98,7 +100,10 @@ def _limit(problem: Problem, leaf: int, chosen: Collection[int]) -> Limit:
     whole = _distance(problem, leaf, levels[0], efforts) if any(efforts) else 0 * is_settled
     is_reached = is_settled | (np.isfinite(whole) & (changes[last] <= SHRUNK * whole))
     converged = dataclasses.replace(_given(problem, efforts), other_efforts=other)
-    return Limit(converged, efforts, chosen, is_reached, whole > SETTLED)
+    finer = dataclasses.replace(_given(problem, other), other_efforts=efforts)
+    return Limit(
+        converged, efforts, chosen, is_reached, whole > SETTLED, finer if is_settled.all() else None
+    )
 
 
 def _score(changes: PerPoint) -> tuple[int, int, float]:

@@ -66,6 +66,10 @@ def _is_in_doubt(problem: Problem, finding: Finding) -> Flags:
     steepest = gradient_size(problem, finding.leaf).peak
     is_blurred = ~(finding.outcome.error_bar <= SOLVER_RTOL * steepest) & ~finding.outcome.is_zero
     has_failed = np.isin(finding.ranks, (Rank.WRONG, Rank.INCONCLUSIVE, Rank.NONSMOOTH))
+    # A solution that is stopped on purpose costs nothing once it is optimal (the envelope theorem).
+    # An adaptive solver's stopped steps would vanish too, but the user's run does not take so many.
+    if not convergence.on_way(problem, finding.leaf, Kind.ADAPTIVE):
+        has_failed |= finding.ranks == Rank.STOPPED
     return np.asarray(has_failed | (is_blurred & (finding.ranks == Rank.PASS)))
 
 
@@ -80,6 +84,10 @@ def _when_converged(
     if not limit.has_moved.any():
         return finding, is_measured
     other = judge(limit.problem)
+    # A bisection that has settled is still a staircase to the shortest steps.
+    if (unsure := np.flatnonzero(other.ranks == Rank.INCONCLUSIVE)).size and limit.finer:
+        again = judge(limit.finer.take(unsure))
+        other = other.adopting(unsure, again, again.ranks != Rank.INCONCLUSIVE)
     if (is_spoiled := other.ranks == Rank.IMPRECISE).any():
         cost = convergence.cost(part, limit.efforts).gaps[leaf]
         rounding = gaps.native(part).gaps[leaf].norm
@@ -91,6 +99,8 @@ def _when_converged(
         is_unfinished = is_loose & (unfinished.gaps[leaf].peak > allowed)
         other = other.ruled(is_unfinished, Rank.WRONG, Reason.UNCONVERGED_ADJOINT)
     is_better = (other.ranks != Rank.INCONCLUSIVE) | ~is_ok(finding.ranks[rows])
+    is_right = is_ok(other.ranks) | (other.ranks == Rank.IMPRECISE)
+    is_better &= is_right | (finding.ranks[rows] != Rank.STOPPED)
     if (is_adopted := limit.is_reached & limit.has_moved & is_better).any():
         loops = convergence.on_way(part, leaf, *Kind).items()
         places = list(dict.fromkeys(str(loop.place) for n, loop in loops if limit.efforts[n]))

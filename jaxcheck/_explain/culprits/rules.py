@@ -98,5 +98,6 @@ def culprit(checker: RuleChecker, call: RuleCall, result: Examination) -> Culpri
         text += _ALONE + words
     else:
         text += _ALONE + mechanisms.in_general(call, result)
-        text += f" If it is meant to differ, declare it: check(..., surrogates={[call.name]})."
+        if rule.is_users or not rule.is_primitive:
+            text += f" If it is meant to differ, declare it: check(..., surrogates={[call.name]})."
     return Culprit("rule", call.name, place.file, place.line, text)

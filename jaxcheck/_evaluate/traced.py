@@ -21,7 +21,7 @@ from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.disturb import Controls
 from jaxcheck._jaxpr.replay import DeepReplay
 from jaxcheck._jaxpr.source import ANCHOR, Place
-from jaxcheck._jaxpr.structure import Value
+from jaxcheck._jaxpr.structure import Jaxpr, Value
 from jaxcheck._numerics.arrays import Arrays
 
 # A smaller leaf is not worth the functions that must be compiled for each resident shape.
@@ -104,7 +104,11 @@ class TracedProgram(Program):
         return self._widely(bool(cotangent), replay, points, cotangent, controls, leaves)
 
     def plain(self, points: Points, cotangent: Arrays) -> Pullback | None:
-        replay = guarded(lambda *inputs: DeepReplay().run(self.trace.pullback, inputs))
+        return self.plain_with(self.trace.pullback, points, cotangent)
+
+    def plain_with(self, pullback: Jaxpr, points: Points, cotangent: Arrays) -> Pullback | None:
+        """A plain run of the pullback, or of a changed copy of it."""
+        replay = guarded(lambda *inputs: DeepReplay().run(pullback, inputs))
         # Some operations run only under jit.
         with devices.natively(), contextlib.suppress(ReplayError):
             return self._run(

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from jaxcheck._jaxpr import source, structure
+from jaxcheck._jaxpr import rewrite, source, structure
 from jaxcheck._jaxpr.analysis import Dependence, union
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting
 
@@ -86,6 +86,31 @@ def find(function: Jaxpr, pullback: Jaxpr, masks: Sequence[int]) -> list[Solver]
             solver.leaves |= inputs % cotangent if jaxpr is function else 0
             solver.leaves |= union(1 << n for n, mask in gradients if mask & marks[eqn])
     return list(found.values())
+
+
+def counted_adjoints(pullback: Jaxpr, cotangents: int) -> Iterator[Nesting]:
+    """The loops that repeat one step on the cotangent a fixed number of times."""
+    dependence = Dependence(pullback, [1] * cotangents)
+    for nesting in structure.nestings(pullback):
+        *outer, eqn = nesting
+        is_inner = any(x.primitive.name in ("scan", "while", "pallas_call") for x in outer)
+        if eqn.primitive.name == "scan" and not is_inner and dependence.of(eqn) and _repeats(eqn):
+            yield nesting
+
+
+def _repeats(scan: Equation) -> bool:
+    """Whether it scans over nothing, and no float depends on its counter."""
+    constants, carries = structure.scan_layout(scan)
+    if (len(scan.invars), len(scan.outvars)) != (constants + carries, carries):
+        return False
+    counters = [int(not structure.is_inexact(var.aval)) for var in scan.outvars]
+    reached = Dependence(scan.params["jaxpr"], [0] * constants + counters).outputs
+    return all(is_counter or not mask for is_counter, mask in zip(counters, reached, strict=True))
+
+
+def lengthened(pullback: Jaxpr, scan: Equation, length: int) -> Jaxpr:
+    longer = scan.replace(params=scan.params | {"length": length})
+    return rewrite.rewritten(pullback, lambda nesting: longer if nesting[-1] is scan else None)
 
 
 def _test_of(eqn: Equation) -> source.Place:

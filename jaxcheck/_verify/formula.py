@@ -53,7 +53,9 @@ FEW_DIGITS = 1e-6
 
 def judge_formula(problem: Problem, leaf: int) -> Finding:
     finding = _beside_kinks(problem, _on_own_branches(problem, _here(problem, leaf)))
-    return judge_windows(problem, finding)
+    return judge_windows(
+        problem, finding, lambda at, now: _beside_kinks(at, _decided(at, now, True))
+    )
 
 
 def standard_for(problem: Problem, leaf: int) -> Standard:

@@ -6,6 +6,7 @@ change its slope over so small a window: the slope that counts is the one on bot
 
 import copy
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
@@ -18,11 +19,12 @@ from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.richardson import StepSequence
 from jaxcheck._numerics.slopes import Depth, Slopes
 from jaxcheck._numerics.steps import NARROW_RATIO
-from jaxcheck._verify import differences, kinks, noise
+from jaxcheck._verify import differences, kinks, noise, plan
 from jaxcheck._verify.comparison import Comparison
 from jaxcheck._verify.directions import Directions, coordinates
 from jaxcheck._verify.finding import Finding, Outcome, Reason
 from jaxcheck._verify.problem import Problem, remembered, shifted
+from jaxcheck._verify.refine import refined, tolerance
 
 # Steps of this share of a coordinate clear the widest window that counts as a hair. A guard at zero
 # has an absolute width, so a coordinate counts as no smaller than this.
@@ -35,19 +37,54 @@ STEADY = 0.25
 MOST_SUSPECTS = 4
 
 
-def judge_windows(problem: Problem, finding: Finding) -> Finding:
+# Gives the finding for a comparison of every coordinate.
+Decide = Callable[[Problem, Comparison], Finding]
+
+
+def judge_windows(problem: Problem, finding: Finding, decide: Decide) -> Finding:
     leaf, path = finding.leaf, problem.program.paths[finding.leaf]
+    if problem.options.step is not None:
+        return finding
+    for rows in _bridged(problem, finding)[:, None]:
+        if merged := _across(problem.take(rows), leaf):
+            finding = finding.adopting(rows, decide(problem.take(rows), merged))
     is_open = (finding.ranks >= Rank.INCONCLUSIVE) & path.has_guards
     if not problem.program.is_traced:  # Its guards cannot be seen, so only flat ones are sought.
         is_open &= (problem.wide.gradients[leaf] == 0).any(-1)
-    if not is_open.any() or problem.options.step is not None:
+    if not is_open.any():
         return finding
     suspects = _suspects(problem)[leaf]
-    for row in np.flatnonzero(is_open & suspects.any(-1)):
-        rows = np.array([row])
-        if found := _confirmed(problem.take(rows), leaf, np.flatnonzero(suspects[row])):
-            finding = finding.adopting(rows, _as_wrong(problem.take(rows), finding, found))
+    for rows in np.flatnonzero(is_open & suspects.any(-1))[:, None]:
+        part = problem.take(rows)
+        directions = coordinates(part, leaf, np.flatnonzero(suspects[rows[0]]))[0]
+        inside = directions.along(part.wide.gradients[leaf])
+        if found := _confirmed(part, directions, inside, _gradient):
+            finding = finding.adopting(rows, _as_wrong(part, finding, found))
     return finding
+
+
+def _bridged(problem: Problem, finding: Finding) -> Indices:
+    """The points at which a rule fails grossly, but fits steps that would clear a window."""
+    leaf, path, outcome = finding.leaf, problem.program.paths[finding.leaf], finding.outcome
+    has_failed = np.isin(finding.ranks, (Rank.WRONG, Rank.INCONCLUSIVE))
+    is_possible = path.has_guards and path.has_rule and path.can_hold
+    rows = np.flatnonzero(has_failed & (outcome.error >= LEAST_OF_ELEMENT) & is_possible)
+    if not rows.size or plan.methods_of(problem)[leaf] != "coordinates":
+        return rows[:0]
+    part = problem.take(rows)
+    grid, gradient = coordinates(part, leaf), part.wide.gradients[leaf]
+    directions = grid[grid.starts >= 0]
+    across = differences.by_one_step(part, directions, _clearing(directions)).value
+    gaps = np.abs(across.reshape(gradient.shape) - gradient) * reach(part.points.values[leaf])
+    return np.extract(gaps.max(-1) <= STEADY * outcome.gap[rows], rows)
+
+
+def _across(problem: Problem, leaf: int) -> Comparison | None:
+    """At one point, every coordinate, with the slope around its window for each that has one."""
+    whole = refined(problem, coordinates(problem, leaf))
+    off = whole[0][whole.mismatched[0]]
+    found = whole.mismatched.any() and _confirmed(problem, off.directions, off.slopes.value, _slope)
+    return _merged(whole, found) if found else None
 
 
 @remembered
@@ -67,69 +104,81 @@ def _suspects(problem: Problem) -> list[Flags]:
     return found
 
 
-def _confirmed(problem: Problem, leaf: int, indices: Indices) -> Comparison | None:
-    """At one point, the suspects that are in a window, beside the slopes outside it."""
-    directions, options = coordinates(problem, leaf, indices)[0], problem.options
-    claimed = directions.along(problem.wide.gradients[leaf])
-    shortest = CLEAR_OF_WINDOW * np.maximum(directions.scales, LEAST_SIZE)
+def _confirmed(
+    problem: Problem,
+    directions: Directions,
+    inside: Floats,
+    local_slope: Callable[[Problem, Directions], Floats],
+) -> Comparison | None:
+    """At one point, the coordinates that are in a window, beside the slopes outside it."""
+    leaf, options, shortest = directions.leaf, problem.options, _clearing(directions)
     lengths = np.outer(shortest, NARROW_RATIO ** np.arange(STEPS)[::-1])
     up, down, sizes = differences.measure(problem, directions, lengths, plainly=True)
     sequence = StepSequence(lengths, up, down, differences.unit_of(problem, leaf) * sizes)
     reading = richardson.read(sequence)
-    taken = np.abs(claimed - reading.slope)
-    tolerance = (options.atol or 0) + max(options.rtol or 0, LEAST_OF_ELEMENT) * abs(reading.slope)
+    taken = np.abs(inside - reading.slope)
+    least = (options.atol or 0) + max(options.rtol or 0, LEAST_OF_ELEMENT) * abs(reading.slope)
     # The slopes to the right, to the left, and across, which a jump in the window would change.
     right, left = (np.diff(x)[:, -1] / np.diff(lengths)[:, -1] for x in (up, -down))
     around = np.array([right, left, (up - down)[:, -1] / (2 * shortest)])
-    is_window = taken > tolerance + PROOF * reading.error
+    is_window = taken > least + PROOF * reading.error
     is_window &= (np.abs(around - reading.slope) <= STEADY * taken).all(0)
     for n in np.flatnonzero(is_window):
-        # On a staircase or in a table, the gradients outside are as erratic as the one here.
-        outside = _gradients_at(
-            problem, directions[[n]], np.outer(lengths[n, -2:], [1, -1]).ravel()
-        )
-        is_window[n] = (np.abs(outside - reading.slope[n]) <= STEADY * taken[n]).all()
-    if not (
-        is_window.any() and (is_window := is_window & _is_guard(problem, directions, taken)).any()
-    ):
+        # On a staircase or in a table, the slopes outside are as erratic as the one here.
+        one, distances = directions[[n]], np.outer(lengths[n, -2:], [1, -1]).flat
+        outside = (local_slope(_moved(problem, one, distance), one) for distance in distances)
+        is_window[n] = all(abs(x - reading.slope[n]) <= STEADY * taken[n] for x in outside)
+    if is_window.any():
+        is_window &= _is_guard(problem, directions, inside, taken)
+    if not is_window.any():
         return None
     rows = np.flatnonzero(is_window)[None]
     known = {"step": shortest[rows], "sequence": sequence, "row": rows, "depth": Depth.SEQUENCE}
     slopes = Slopes.of(reading.slope[rows], reading.error[rows], **known)
-    budget = ErrorBudget.of(PROOF * slopes.error, is_measured=True)
+    allowed = tolerance(problem, directions[rows], slopes.value)
+    budget = ErrorBudget.of(PROOF * slopes.error, tolerance=allowed, is_measured=True)
+    claimed = directions.along(problem.wide.gradients[leaf])
     return Comparison(directions[rows], claimed[rows], slopes, budget)
 
 
-def _gradients_at(problem: Problem, direction: Directions, distances: Floats) -> Floats:
-    found, (index,) = [], direction.starts
-    for distance in distances:
-        values = [x.copy() for x in problem.points.values]
-        values[direction.leaf][0, index] += distance
-        found.append(kinks.defined(problem.moved(values))[1][direction.leaf][0, index])
-    return np.array(found)
+def _clearing(directions: Directions) -> Floats:
+    return CLEAR_OF_WINDOW * np.maximum(directions.scales, LEAST_SIZE)
 
 
-def _is_guard(problem: Problem, directions: Directions, taken: Floats) -> Flags:
+def _moved(problem: Problem, direction: Directions, distance: float) -> Problem:
+    values = [x.copy() for x in problem.points.values]
+    values[direction.leaf][0, direction.starts] += distance
+    return problem.moved(values)
+
+
+def _gradient(problem: Problem, directions: Directions) -> Floats:
+    return directions.along(kinks.defined(problem)[1][directions.leaf])
+
+
+def _slope(problem: Problem, directions: Directions) -> Floats:
+    return differences.by_one_step(problem, directions, noise.BESIDE * directions.scales).value
+
+
+def _is_guard(problem: Problem, directions: Directions, inside: Floats, taken: Floats) -> Flags:
     """Whether a branch makes the window, and not a narrow feature of a smooth function."""
-    claimed = directions.along(problem.wide.gradients[directions.leaf])
     if not problem.program.paths[directions.leaf].can_hold:
-        inside = differences.by_one_step(problem, directions, noise.BESIDE * directions.scales)
-        return np.asarray((claimed == 0) & (inside.value == 0))
-    lengths = CLEAR_OF_WINDOW * np.maximum(directions.scales, LEAST_SIZE)
-    own = differences.by_one_step(problem.under(branches=Branches.WIDE), directions, lengths)
-    return np.asarray(np.abs(own.value - claimed) <= STEADY * taken)
+        return np.asarray((inside == 0) & (_slope(problem, directions) == 0))
+    held = problem.under(branches=Branches.WIDE)
+    own = differences.by_one_step(held, directions, _clearing(directions))
+    return np.asarray(np.abs(own.value - inside) <= STEADY * taken)
+
+
+def _merged(whole: Comparison, part: Comparison) -> Comparison:
+    slopes, budget = copy.deepcopy((whole.slopes, whole.budget[...]))
+    places = part.directions.points, part.directions.starts
+    slopes[places], budget[places] = part.slopes, part.budget
+    return dataclasses.replace(whole, slopes=slopes, budget=budget)
 
 
 def _as_wrong(problem: Problem, before: Finding, found: Comparison) -> Finding:
     whole, leaf = before.comparison if len(before.ranks) == 1 else None, before.leaf
     if whole is not None and whole.by_coordinate:
-        (slopes, budget), places = (
-            copy.deepcopy((whole.slopes, whole.budget[...])),
-            found.directions,
-        )
-        slopes[places.points, places.starts] = found.slopes
-        budget[places.points, places.starts] = found.budget
-        found = whole = dataclasses.replace(whole, slopes=slopes, budget=budget)
+        found = whole = _merged(whole, found)
     gaps = np.where(found.wrong, found.gaps, 0)
     outcome = Outcome.of(
         np.array([Rank.WRONG]),

@@ -243,7 +243,7 @@ def asserting(x):
         (
             asserting,
             "symmetric",
-            "off that set f raises AssertionError. Within that set it is right",
+            "off that set f raises AssertionError",
         ),
         (
             lambda x: jnp.where((x == jnp.tril(x)).all(), loss(x), -jnp.inf),
@@ -255,4 +255,5 @@ def asserting(x):
 def test_a_function_that_refuses_to_leave_the_set(f, kind, words):
     report = jaxcheck.check(f, jnp.asarray(SETS[kind][0]))
     assert report.verdict == "inconclusive" and words in flat(report), report
+    assert "Within that set it is right" in flat(report)
     assert f"constraints={{'x': '{kind}'}}" in flat(report)

@@ -1,14 +1,17 @@
 """How a rule that fails alone goes wrong, as far as experiments on it can show."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain import describe, patterns
 from jaxcheck._explain.culprits.rule_calls import RuleCall, RuleChecker
+from jaxcheck._jaxpr import solvers
 from jaxcheck._jaxpr.alone import Alone
 from jaxcheck._numerics.arrays import Floats, largest
 from jaxcheck._report import Verdict
@@ -20,6 +23,8 @@ from jaxcheck._verify.run import Examination
 
 # Above the noise of an iterative solve in the rule, which need not scale exactly.
 NONLINEAR = 1e-3
+# This many counted loops in a rule are tried with these multiples of their rounds.
+MOST_LOOPS, MORE_ROUNDS = 2, (16, 256)
 
 
 def over_devices(checker: RuleChecker, call: RuleCall, result: Examination) -> str:
@@ -31,7 +36,26 @@ def over_devices(checker: RuleChecker, call: RuleCall, result: Examination) -> s
 def in_general(call: RuleCall, result: Examination) -> str:
     """The same for any other fault."""
     findings = result.with_verdict(Verdict.WRONG)
-    return _misuse(findings[0], call.used or call.floats) or _pattern(findings[0], findings)
+    words = _misuse(findings[0], call.used or call.floats) or _pattern(findings[0], findings)
+    return f"{words} {_cut_short(findings[0])}".strip()
+
+
+def _cut_short(finding: Finding) -> str:
+    """Whether an adjoint solve with a fixed number of rounds would be right with more."""
+    problem, program = finding.problem, finding.problem.program
+    if not isinstance(program, TracedProgram):
+        return ""
+    loops = solvers.counted_adjoints(program.trace.pullback, len(program.outputs))
+    for (*_, loop), factor in itertools.product(itertools.islice(loops, MOST_LOOPS), MORE_ROUNDS):
+        rounds = loop.params["length"]
+        longer = solvers.lengthened(program.trace.pullback, loop, factor * rounds)
+        run = program.plain_with(longer, problem.points, problem.cotangent)
+        if run is not None and _is_right(finding, run.gradients[finding.leaf]):
+            return (
+                f"Its adjoint solve did not converge: the loop takes {rounds:,} "
+                f"round{'s' * (rounds != 1)}, and with {factor * rounds:,} the gradient is right."
+            )
+    return ""
 
 
 def _miscounted(finding: Finding, alone: Alone) -> str:

@@ -1,0 +1,82 @@
+"""Guards that take over within a hair of the point, and flat regions that are meant."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcheck
+from tests.helpers import array, flat, line_of, with_rule
+
+
+def guarded(x, slope=0.0):
+    """(exp(x) - e) / (x - 1), whose slope at 1 is e / 2."""
+    is_near = jnp.isclose(x, 1)
+    safe = jnp.where(is_near, 2, x)
+    return jnp.where(is_near, np.e + slope * (x - 1), np.e * jnp.expm1(safe - 1) / (safe - 1))
+
+
+def test_a_guard_without_a_slope_is_wrong_and_named(dtype):
+    report = jaxcheck.check(guarded, array(0.5, 1, 2, dtype=dtype))
+    assert report.verdict == "wrong" and "within a hair" in flat(report), report
+    worst = report.leaves[0].worst[0]
+    assert (worst.index, worst.analytic) == ((1,), 0)
+    assert report.culprits[0].line == line_of(guarded, "return")
+
+
+def test_the_slope_that_is_reported_is_the_one_around_the_window():
+    assert jaxcheck.check(guarded, 1.0).leaves[0].worst[0].numeric == pytest.approx(np.e / 2, 1e-4)
+
+
+def test_a_guard_that_has_the_right_slope_passes():
+    assert jaxcheck.check(lambda x: guarded(x, np.e / 2), array(0.5, 1, 2)).verdict == "pass"
+
+
+def test_a_guard_that_takes_only_one_term():
+    assert jaxcheck.check(lambda x: guarded(x) + x**2, 1.0).verdict == "wrong"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "wrong"), (1.5, "wrong")])
+def test_a_rule_that_gives_the_slope_around_the_window(factor, verdict):
+    def backward(g, x):
+        return g * jnp.where(jnp.isclose(x, 1), factor * np.e / 2, jax.vmap(jax.grad(guarded))(x))
+
+    op = with_rule(lambda x: guarded(x), backward)
+    assert jaxcheck.check(op, array(0.5, 1, 1)).verdict == verdict
+    assert list(jaxcheck.sweep(op, array([0.5], [1])).verdicts) == ["pass", verdict]
+
+
+def test_a_sweep_finds_the_one_point_in_the_window():
+    found = jaxcheck.sweep(guarded, array(0.9, 1, 1.1))
+    assert list(found.verdicts) == ["pass", "wrong", "pass"]
+
+
+def test_a_guard_in_python():
+    def f(x):
+        return 0 * x + np.e if abs(x - 1) < 1e-5 else np.e * jnp.expm1(x - 1) / (x - 1)
+
+    assert jaxcheck.check(f, 1.0).verdict == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("f", "x"),
+    [
+        (lambda x: jnp.clip(x, -1, 1), 1.0001),
+        (lambda x: jnp.maximum(jnp.abs(x - 1) - 0.05, 0) * jnp.sign(x - 1), 1.0),
+        (lambda x: jnp.where(jnp.abs(x - 1) < 1e-5, 1, 1 + (x - 1) ** 2), 1.0),
+        (lambda x: jnp.maximum(x, -5) - 0.9e-4 * jnp.tanh(1e4 * (x - 1)), 1.0),
+    ],
+    ids=["clip", "dead zone", "flat on both sides", "smooth and narrow"],
+)
+def test_a_flat_spot_that_is_real_passes(f, x):
+    report = jaxcheck.check(f, x)
+    assert report.verdict == "pass", report
+
+
+def test_a_fine_staircase_is_not_taken_for_a_window():
+    def table(x):
+        edges = jnp.linspace(0, 2, 4001)
+        return edges[jnp.sum(edges < x)]
+
+    assert jaxcheck.check(table, 1.00025).verdict != "wrong"
+    assert not jaxcheck.check(with_rule(table, lambda g, x: g), 1.00025).ok

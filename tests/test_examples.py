@@ -13,6 +13,7 @@ from examples import (
     audit_findings,
     blockwise_attention,
     find_a_nan,
+    gaussian_process,
     pallas_norm,
     tensor_parallel,
     transformer,
@@ -38,6 +39,13 @@ def test_examples(example, verdicts, culprit):
     reports = example.main()
     assert [report.verdict for report in reports] == verdicts
     assert [found.name for report in reports for found in report.culprits] == [culprit]
+
+
+def test_the_scientific_example():
+    reports = gaussian_process.main()
+    assert [report.verdict for report in reports] == ["wrong", "pass", "imprecise", "pass"]
+    assert "constraints={'covariance': 'symmetric'}" in reports[0].notes[0]
+    assert reports[2].culprits[0].name == "while_loop in magnetisation"
 
 
 def test_the_audit(capsys):

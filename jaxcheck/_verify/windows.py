@@ -66,9 +66,9 @@ def judge_windows(problem: Problem, finding: Finding, decide: Decide) -> Finding
 def _bridged(problem: Problem, finding: Finding) -> Indices:
     """The points at which a rule fails grossly, but fits steps that would clear a window."""
     leaf, path, outcome = finding.leaf, problem.program.paths[finding.leaf], finding.outcome
-    has_failed = np.isin(finding.ranks, (Rank.WRONG, Rank.INCONCLUSIVE))
+    is_gross = (finding.ranks == Rank.WRONG) & (outcome.error >= LEAST_OF_ELEMENT)
     is_possible = path.has_guards and path.has_rule and path.can_hold
-    rows = np.flatnonzero(has_failed & (outcome.error >= LEAST_OF_ELEMENT) & is_possible)
+    rows = np.flatnonzero((is_gross | (finding.ranks == Rank.INCONCLUSIVE)) & is_possible)
     if not rows.size or plan.methods_of(problem)[leaf] != "coordinates":
         return rows[:0]
     part = problem.take(rows)
@@ -82,8 +82,8 @@ def _bridged(problem: Problem, finding: Finding) -> Indices:
 def _across(problem: Problem, leaf: int) -> Comparison | None:
     """At one point, every coordinate, with the slope around its window for each that has one."""
     whole = refined(problem, coordinates(problem, leaf))
-    off = whole[0][whole.mismatched[0]]
-    found = whole.mismatched.any() and _confirmed(problem, off.directions, off.slopes.value, _slope)
+    off = whole[0][(whole.gaps > LEAST_OF_ELEMENT * np.abs(whole.analytic))[0]]
+    found = off.gaps.size and _confirmed(problem, off.directions, off.slopes.value, _slope)
     return _merged(whole, found) if found else None
 
 

@@ -45,13 +45,11 @@ def explanation(finding: Finding, faulty: list[Finding], *, along_directions: bo
     if verdict == Verdict.NONFINITE:
         return _nonfinite(finding)
     if finding.blames_solver:
-        cause = (
-            "a loose tolerance" if verdict == Verdict.IMPRECISE else "an unconverged adjoint solve"
-        )
+        start = "has the right formula for the converged solution, but"
         share = amount(finding.outcome.excess[0])
-        return (
-            f"has the right formula for the converged solution, but {cause} puts it off by {share}."
-        )
+        if verdict == Verdict.IMPRECISE:
+            return f"{start} a loose tolerance puts it off by {share}."
+        return f"{start} it is off by {share}, and an adjoint solve did not converge."
     if reason == Reason.FLAT_WINDOW:
         return (
             "is that of a branch which f takes only within a hair of the point. On both sides of "

@@ -16,7 +16,7 @@ from jaxcheck._jaxpr.structure import Equation, Value
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _MACHINERY = re.compile(
-    r"(traceback_util|pjit|profiler|custom_derivatives|array_methods|ufunc_api|core|partial_eval|source_info_util|api|linear_util|api_util|util|loops|conditionals|ad_checkpoint|common)\.py$"
+    r"(traceback_util|pjit|profiler|custom_derivatives|array_methods|ufunc_api|core|partial_eval|source_info_util|api|linear_util|api_util|util|loops|conditionals|ad_checkpoint|common|batching)\.py$"
 )
 _LIBRARY = re.compile(r"[/\\](nn|scipy|numpy|ops|random|linalg|solves)\b")
 _JAXCHECK = os.path.dirname(os.path.dirname(__file__)) + os.sep

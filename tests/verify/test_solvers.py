@@ -75,6 +75,15 @@ def test_a_solver_excuses_nothing_in_another_leaf():
     assert verdicts(report) == {"p": "imprecise", "w": "wrong"}
 
 
+def test_each_leafs_own_loop_is_named():
+    def halting(p):
+        return lax.while_loop(lambda x: abs(step(x, p) - x).max() > 1e-3, lambda x: step(x, p), p)
+
+    first, second = settling(1e-3), with_rule(halting, lambda g, p: exactly(g, halting(p)))
+    report = jaxcheck.check(lambda p, q: first(p) + (second(q) ** 2).sum(), P, P)
+    assert {x.name for x in report.culprits} == {"while_loop in settle", "while_loop in halting"}
+
+
 def capped(most):
     def adjoint(g, x):
         def goes_on(state):

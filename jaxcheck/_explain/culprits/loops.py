@@ -15,13 +15,20 @@ SIGNIFICANT = 0.25
 
 
 def blame(examination: Examination) -> list[Culprit]:
+    """For each leaf, gravest first, unless a loop on its way is named already."""
+    found: dict[int, Culprit] = {}
+    findings = (x for x in examination.findings if x.blames_solver)
+    for finding in sorted(findings, key=lambda x: x.ranks[0]):
+        if found.keys().isdisjoint(convergence.on_way(finding.problem, finding.leaf, *Kind)):
+            found |= _costliest(finding)
+    return list(found.values())
+
+
+def _costliest(finding: Finding) -> dict[int, Culprit]:
     """The loops that move the gradient most when each is run on alone."""
-    finding = min((x for x in examination.findings if x.blames_solver), key=lambda x: x.ranks[0])
     problem, efforts = finding.problem, finding.problem.variant.controls.efforts
-    as_is, steepest = (
-        problem.under(converges=False, efforts=()),
-        gradient_size(problem, finding.leaf),
-    )
+    as_is = problem.under(converges=False, efforts=())
+    steepest = gradient_size(problem, finding.leaf)
     if finding.reason == Reason.UNCONVERGED_ADJOINT:
         efforts = convergence.unfinished_adjoints(problem, efforts)
     costs = {}
@@ -30,7 +37,7 @@ def blame(examination: Examination) -> list[Culprit]:
         costs[n] = convergence.cost(as_is, alone).gaps[finding.leaf].peak[0] / steepest.peak[0]
     worst = sorted(costs, key=lambda n: -costs[n])
     named = (n for n in worst if costs[n] >= SIGNIFICANT * costs[worst[0]])
-    return [_culprit(finding, problem.program.solvers[n], costs[n]) for n in named]
+    return {n: _culprit(finding, problem.program.solvers[n], costs[n]) for n in named}
 
 
 def _culprit(finding: Finding, solver: Solver, cost: float) -> Culprit:

@@ -93,8 +93,14 @@ def blame(finding: Finding) -> list[Culprit]:
             culprits.append(dataclasses.replace(culprit, kind="stop_gradient"))
         else:
             why = _FLIPS if step in flipped else _ON_KINK if step in kinked else _DISAGREES
-            culprits.append(operation.culprit(f"{operation}. {why}"))
+            culprits.append(operation.culprit(f"{operation}{_in_library(step)}. {why}"))
     return list(dict.fromkeys(culprits))[:MOST_CULPRITS]
+
+
+def _in_library(step: Step) -> str:
+    """The user's line only leads to an operation that another library holds."""
+    place = source.place(step.eqn)
+    return f", in {place.package}'s {place.function} ({place})" if place.package else ""
 
 
 def _pull_back(

@@ -51,6 +51,7 @@ def test_shared_kernels_hide_no_fault_in_a_higher_order():
     assert report.notes[0].count("(order 2)") == 4 and "(order 1)" not in report.notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.01, "wrong")])
 def test_many_like_layers_run_stepwise_even_with_held_branches(monkeypatch, factor, verdict):
     made = []

@@ -144,6 +144,7 @@ print(json.dumps([verdicts(report), report.notes + result.notes, result.verdicts
 """
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.socket() as spare:
         spare.bind(("127.0.0.1", 0))

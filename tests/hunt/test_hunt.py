@@ -119,6 +119,7 @@ def test_a_fault_at_the_example_counts_and_the_seed_repeats_a_hunt():
     assert not np.array_equal(first.max_errors, other.max_errors)
 
 
+@pytest.mark.slow
 def test_loops_that_never_end_at_some_inputs():
     def root(x):
         return jax.lax.while_loop(

@@ -99,6 +99,7 @@ PROJECTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROJECTIONS)
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.02, "wrong")])
 def test_a_projection_of_the_users(name, factor, verdict):
@@ -152,6 +153,7 @@ ENTRIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_each_entry_point(entry):
     run, args = ENTRIES[entry], (jnp.asarray(COVARIANCE), randn(3))

@@ -264,6 +264,7 @@ def test_a_closed_over_ref_is_left_alone():
     np.testing.assert_allclose(report.leaves[0].numeric, 2)
 
 
+@pytest.mark.slow
 def test_five_hundred_leaves_give_a_short_report():
     op = scaled(wave, 2.0)
     params = [np.float32(n / 500) for n in range(500)]

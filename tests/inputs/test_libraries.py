@@ -10,6 +10,7 @@ import jaxcheck
 from tests.helpers import array, library, line_of, randn, scaled, wave
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compute", ["float32", "bfloat16"])
 def test_linen_with_convolution_batch_norm_and_dropout(compute):
     nn = library("flax.linen")
@@ -139,6 +140,7 @@ def decay(rate, controller, field=wave):
     return solution.ys[0]
 
 
+@pytest.mark.slow
 def test_diffrax_with_a_faulty_rule_in_the_field():
     diffrax = library("diffrax")
     op = scaled(wave, 1.05)
@@ -147,6 +149,7 @@ def test_diffrax_with_a_faulty_rule_in_the_field():
     assert [culprit.name for culprit in report.culprits] == ["wave"]
 
 
+@pytest.mark.slow
 def test_diffrax_does_not_differentiate_its_step_sizes():
     diffrax = library("diffrax")
 

@@ -65,6 +65,7 @@ def test_a_leaf_counts_however_faint_or_strong(weight, factor, expected):
     assert failing(check(f, LAYERS[:4], randn(20))) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("activation", [jnp.tanh, jax.nn.relu])
 def test_resolution_is_a_promise_without_the_pointer(activation, dtype):

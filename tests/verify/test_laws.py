@@ -66,6 +66,7 @@ def test_locality(context, seed, fault):
     assert beside.resolution == pytest.approx(alone.resolution, rel=0.5)
 
 
+@pytest.mark.slow
 @seeded
 @given(seeds, faults, st.integers(0, 11))
 def test_agreement(seed, fault, position):
@@ -89,6 +90,7 @@ def test_agreement(seed, fault, position):
     assert verdicts == dict.fromkeys(verdicts, "wrong" if fault else "pass")
 
 
+@pytest.mark.slow
 @seeded
 @given(seeds, faults, st.sampled_from([0, 10, 20]))
 def test_economy_is_honest(seed, fault, margin):
@@ -126,6 +128,7 @@ def with_a_solver(size):
     return lambda x: with_rule(root, lambda g, a: g)(1 + x.sum())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("excuse", [with_a_kink, with_a_rounded_constant, with_a_solver])
 @settings(seeded, max_examples=3)
 @given(seeds, st.sampled_from([1e-3, 1e-4]))
@@ -149,6 +152,7 @@ def test_an_excuse_has_a_size(excuse, seed, share):
     assert verdict((2, 1), size / 10) == "wrong"
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=10)
 @given(
     seeds,

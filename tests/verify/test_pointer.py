@@ -72,6 +72,7 @@ def test_the_extent_is_told_only_as_far_as_it_is_known(index, share, words):
     assert words in report.leaves[0].explanation
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("share", "verdict"), [(0.0, "pass"), (0.01, "wrong")])
 def test_a_rule_that_mends_what_jax_would_get_wrong_is_not_blamed(share, verdict):
     def bisected_identity(w):  # Its pieces are flat, so the rule-free gradient is zero.

@@ -1,12 +1,14 @@
 """What must hold for every smooth program."""
 
 import jax
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxcheck
 from benchmarks.programs import random_program
 
+pytestmark = pytest.mark.slow
 seeded = settings(max_examples=15, derandomize=True, deadline=None, database=None)
 seeds = st.integers(0, 2**32)
 dtypes = st.sampled_from(["bfloat16", "float32", "float64"])

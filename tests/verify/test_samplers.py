@@ -26,6 +26,7 @@ def every_sampler(shapes):
     }
 
 
+@pytest.mark.slow
 def test_every_sampler_that_is_made_from_gamma_passes_with_a_note():
     names = "gamma", "loggamma", "beta", "dirichlet", "chisquare", "t"
     report = jaxcheck.check(every_sampler, dict.fromkeys(names, array(0.4, 2.5, 30)))
@@ -52,6 +53,7 @@ def test_a_fault_around_the_sampler_is_caught_and_named(side):
     assert report.verdict == "wrong" and [x.name for x in report.culprits] == ["tapped"], report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.01, "wrong")])
 def test_a_rule_of_ones_own_for_a_sample_is_judged_by_the_cdf(factor, verdict):
     @jax.custom_jvp

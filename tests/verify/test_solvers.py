@@ -192,6 +192,7 @@ def test_conjugate_gradients_behind_a_callback(x64, tolerance, factor, verdict):
     assert verdict != "inconclusive" or "the solver in its callback" in flat(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "allowed"), [(1, ("pass", "imprecise")), (1.02, ("wrong",))])
 def test_a_continuous_adjoint(factor, allowed):
     def f(rate):

@@ -126,6 +126,7 @@ def test_a_declared_rule_is_found_at_any_depth(place):
         assert jaxcheck.check(f, randn(2, 4), surrogates=["meant"]).verdict == verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "options"),
     [

@@ -85,6 +85,7 @@ def test_rounded_constants_raise_no_alarm(case, dtype):
     assert report.verdict == "pass", report
 
 
+@pytest.mark.slow
 @table(
     solve=lambda a: jnp.linalg.solve(spd(a), a[0]),
     svd=lambda a: jnp.linalg.svd(a, compute_uv=False),
@@ -321,6 +322,7 @@ def test_steps_lost_in_a_cancellation_do_not_vouch_for_a_patched_value(case):
     assert report.verdict == "wrong", report
 
 
+@pytest.mark.slow
 def test_a_deep_relu_net_passes(dtype):
     x = randn(16, 48, dtype=dtype)
     weights = [randn(48, 48, seed=n, scale=0.2, dtype=dtype) for n in range(4)]
@@ -360,6 +362,7 @@ def test_a_right_formula_is_never_wrong_where_float64_runs_out(case):
     assert report.verdict != "wrong", report
 
 
+@pytest.mark.slow
 def test_small_kinks_under_noise_are_not_called_wrong():
     x, labels = randn(32, 10), jnp.arange(32) % 3
 

@@ -17,6 +17,15 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+@dataclasses.dataclass(frozen=True)
+class Branch:
+    """A side of a choice in the user's code, and its place in the source."""
+
+    file: str
+    line: int
+    explanation: str
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Sweep:
     """The result of `sweep` or `hunt`. It is true if the gradient can be trusted at every point.
@@ -30,6 +39,7 @@ class Sweep:
         worst_args: The arguments at the worst point.
         notes: Fallbacks taken, and points left out.
         seed: The seed that repeats this sweep.
+        unreached: After a hunt, the branches in the user's code and rules that no point took.
     """
 
     verdicts: tuple[Verdict, ...]
@@ -42,6 +52,7 @@ class Sweep:
     # After a hunt that found a fault: Python source that repeats it.
     _snippet: str = ""
     _reports: dict[int, Report] = dataclasses.field(default_factory=dict)
+    unreached: tuple[Branch, ...] = ()
 
     @functools.cached_property
     def verdict(self) -> Verdict:
@@ -123,4 +134,5 @@ class Sweep:
             "worst_index": self._worst_index,
             "worst": self.worst.to_dict(),
             "snippet": self._snippet,
+            "unreached": jsonable(self.unreached),
         }

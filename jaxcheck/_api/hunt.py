@@ -1,31 +1,38 @@
 """The entry point `hunt`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Unpack
 
 from jaxcheck._evaluate.session import environment
 from jaxcheck._harness import entry_point
-from jaxcheck._hunt.search import Hunter
+from jaxcheck._hunt.campaign import Campaign, parse_vary
 from jaxcheck._inputs.options import OptionKeywords, parse_options
 from jaxcheck._sweep_report import Sweep
 
 
 @entry_point
-def hunt(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords]) -> Sweep:
-    """Look for a point at which the gradient of `f` fails, and make it as plain as possible.
+def hunt(
+    f: Callable[..., Any],
+    /,
+    *args: Any,
+    vary: str | Collection[str] = "values",
+    **options: Unpack[OptionKeywords],
+) -> Sweep:
+    """Look for a call at which the gradient of `f` fails, and make it as plain as possible.
 
-    It tries zeros, ones, ties, repeated eigenvalues, extreme magnitudes and random draws in the
-    checked leaves, and skips the points at which `f` itself is not finite.
+    In the checked leaves it tries zeros, ones, ties, extreme magnitudes, random draws, and both
+    sides of every comparison in `f` and its rules. It skips points at which `f` is not finite.
 
     Args:
         f: The function.
         *args: One ordinary call of it.
-        **options: The fields of `Options`. `points` is the budget: by default 512, or fewer for a
-            large model.
+        vary: `"all"`, or any of `"values"`, `"integers"` (indices, counts, masks and missing
+            data), `"shapes"` and `"transforms"` (such as `vmap` and `checkpoint`).
+        **options: The fields of `Options`. `points` is the most that it tries in all.
 
     Returns:
-        A `Sweep` of the points judged. If it is false, `worst_args` fails, and printing the sweep
-        gives code that repeats the failure.
+        A `Sweep` of the points judged. If it is false, printing it gives code that repeats the
+        failure. Its notes say what was held fixed, and `unreached` which branches no point took.
 
     Example:
         >>> import jax.numpy as jnp, jaxcheck
@@ -33,7 +40,7 @@ def hunt(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords]
         >>> print(found.worst.verdict, *found.worst_args)
         nonfinite [0. 0.]
     """
-    parsed = parse_options(options)
+    parsed, varied = parse_options(options), parse_vary(vary)
     with environment(parsed):
-        hunter = Hunter(f, args, parsed)
-        return hunter.run(parsed.points if "points" in options else hunter.affordable_points())
+        most = parsed.points if "points" in options else None
+        return Campaign(f, args, parsed, varied, most).run()

@@ -78,6 +78,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--version", action="version", version=f"jaxcheck {_version()}")
     add("--hunt", action="store_true", help="look for a point where the gradient fails")
+    add(
+        "--vary",
+        action="extend",
+        type=_names,
+        metavar="WHAT",
+        help="hunt, varying all, or any of values,integers,shapes,transforms (default: values)",
+    )
     add("--x64", action="store_true", help="enable float64 in JAX before TARGET is imported")
 
     add = parser.add_argument_group("options of the check").add_argument
@@ -94,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
         choices=("auto", "coordinates", "directions"),
         help="every element, or a few random directions in each leaf (default: auto)",
     )
-    add("--modes", type=_modes, metavar="MODES", help="rev, fwd or rev,fwd (default: rev)")
+    add("--modes", type=_names, metavar="MODES", help="rev, fwd or rev,fwd (default: rev)")
     add("--order", type=int, metavar="N", help="the highest derivative to check (default: 1)")
     add("--points", type=int, metavar="N", help="points to check, or with --hunt, the most to try")
     add(
@@ -147,8 +154,8 @@ def _constraint(text: str) -> tuple[int | str, str]:
     return _selector(leaf), kind
 
 
-def _modes(text: str) -> tuple[str, ...]:
-    return tuple(mode.strip() for mode in text.split(","))
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(","))
 
 
 def _parse(argv: Sequence[str] | None, flags: argparse.Namespace) -> None:
@@ -188,8 +195,11 @@ def _run(flags: argparse.Namespace, *, owns_process: bool) -> int:
 
 def _check(target: loading.Target, flags: argparse.Namespace) -> tuple[Report | Sweep, str]:
     with loading.loaded(target) as (f, args), loading.blaming("The check"):
-        entry = jaxcheck.hunt if flags.hunt else jaxcheck.check
-        result = entry(f, *args, **_options(flags))
+        result: Report | Sweep
+        if flags.hunt or flags.vary:
+            result = jaxcheck.hunt(f, *args, vary=flags.vary or "values", **_options(flags))
+        else:
+            result = jaxcheck.check(f, *args, **_options(flags))
         if not isinstance(result, jaxcheck.Report) and (flags.json or flags.html):
             _ = result.worst  # Made on demand, by running the user's code, which may print.
         text = str(result)

@@ -74,9 +74,18 @@ class Trace:
 
 
 def trace(
-    call: FlatCall, derivative: Derivative, hold_fixed: bool, declared: Sequence[str]
+    call: FlatCall,
+    derivative: Derivative,
+    hold_fixed: bool,
+    declared: Sequence[str],
+    *,
+    with_rule_frames: bool = False,
 ) -> Trace:
-    """Trace with stand-ins for the rules that are `declared` as surrogates."""
+    """Trace with stand-ins for the rules that are `declared` as surrogates.
+
+    Args:
+        with_rule_frames: Whether a rule's equations get their own lines, not that of its call.
+    """
     arguments = call.arguments
     checked, fixed = arguments.arrays
 
@@ -90,6 +99,7 @@ def trace(
     if not derivative.is_autodiff:
         _require_linear(replaced, "a derivative of your own")
     closed, closure = replaced.jaxpr, structure.constants(closed)
+    closed = rewrite.rewritten(closed, compat.with_rule_frames) if with_rule_frames else closed
     avals = structure.input_avals(closed)
     are_refs = list(map(structure.is_ref, avals))
     avals = [aval.inner_aval if structure.is_ref(aval) else aval for aval in avals]

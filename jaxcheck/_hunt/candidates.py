@@ -37,13 +37,22 @@ def candidates(call: Arguments, budget: int, rng: np.random.Generator) -> Iterat
     yield from itertools.islice(_distinct(call, drawn, seen), budget - len(seen))
 
 
+def distinct(call: Arguments, points: Sequence[Values], known: Sequence[Values]) -> list[Values]:
+    """The points as the leaves can hold them, without repeats and without those `known`."""
+    return list(_distinct(call, iter(points), set(map(_key, known))))
+
+
+def _key(point: Values) -> int:
+    return hash(tuple(x.tobytes() for x in point))
+
+
 def _distinct(call: Arguments, points: Iterator[Values], seen: set[int]) -> Iterator[Values]:
     return _unseen((call.placed(list(map(_held, call.leaves, x))) for x in points), seen)
 
 
 def _unseen(points: Iterator[Values], seen: set[int]) -> Iterator[Values]:
     for values in points:
-        if (key := hash(tuple(x.tobytes() for x in values))) not in seen:
+        if (key := _key(values)) not in seen:
             seen.add(key)
             yield values
 

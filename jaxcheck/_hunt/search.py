@@ -1,9 +1,8 @@
-"""A hunt from start to end: try points, sort out the failures, confirm one and simplify it."""
+"""A hunt among the floats: try points, sort out the failures, confirm one and simplify it."""
 
-import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,67 +10,96 @@ from jaxcheck._engine import snippet
 from jaxcheck._engine.orders import prepare
 from jaxcheck._engine.outcomes import Outcomes
 from jaxcheck._engine.sweep import Sweeper
+from jaxcheck._evaluate.observer import Observer
 from jaxcheck._evaluate.program import first
-from jaxcheck._evaluate.traced import TracedProgram
-from jaxcheck._hunt.candidates import Values, candidates
+from jaxcheck._hunt import aim
+from jaxcheck._hunt.candidates import Values, candidates, distinct
+from jaxcheck._hunt.ledger import Tried
 from jaxcheck._hunt.shrink import simplified
+from jaxcheck._hunt.subject import Subject
 from jaxcheck._hunt.triage import Triage
 from jaxcheck._inputs.batch import Calls, most_at_once
-from jaxcheck._inputs.options import Options
 from jaxcheck._jaxpr import replay
 from jaxcheck._numerics.arrays import Flags
 from jaxcheck._numerics.decide import Rank
 from jaxcheck._numerics.draws import Purpose
-from jaxcheck._sweep_report import Sweep
 from jaxcheck._verify import plan
 
 # By default a hunt tries this many points, or as many as take about this long and fit in memory.
 MOST_POINTS, FEWEST_POINTS, HUNT_SECONDS = 512, 16, 30.0
-# Each round of simplifying may try this share of those.
+# Aimed points take at most this share of those, from the random draws.
+AIMED_SHARE = 1 / 4
+# The search for them may take this long. An evaluation is worth this many of f, or this time.
+AIM_SECONDS, AIM_COST, LEAST_SECONDS = 10.0, 4, 2e-4
+# Each round of simplifying may try this share of the points.
 TRIES_SHARE = 1 / 8
 # Extreme inputs often keep a loop from ending. This limit holds if the example is within it.
 FEW_ITERATIONS = 2**12
 
 
 class Hunter:
-    """Use it inside `environment`."""
+    """Use it inside `environment`.
 
-    def __init__(self, f: Callable[..., Any], args: Sequence[Any], options: Options) -> None:
-        self._f, self._options, self._iterations = f, options, replay.MOST_ITERATIONS
-        compositions, self._example = prepare(f, args, options, MOST_POINTS)
-        self._problem = compositions.problem(self._example)
-        self._given, self._triage = first(self._problem.points.values), Triage(self._problem)
+    Attributes:
+        aimed: How many of the points were aimed at the boundaries of branches.
+    """
+
+    def __init__(self, subject: Subject, triage: Triage) -> None:
+        self._subject, self._triage, self._iterations = subject, triage, replay.MOST_ITERATIONS
+        self._example, self._options = subject.example, subject.options
+        self._given, self.aimed = first(subject.problem.points.values), 0
+        self._notes: list[str] = []
         # One tries the points, and the other, whose loops run as in `check`, has the last word.
-        self._scout = self._referee = Sweeper(f, compositions, options)
-        program = self._problem.program
-        if isinstance(program, TracedProgram) and replay.may_not_end(program.trace.pullback):
+        self._scout = self._referee = subject.sweeper
+        if subject.program and replay.may_not_end(subject.program.trace.pullback):
+            args = self._example.build(*self._example.arrays)[0]
             with replay.giving_up_after(FEW_ITERATIONS):
-                hasty, _ = prepare(f, args, options, MOST_POINTS)
+                hasty, _ = prepare(subject.f, args, self._options, MOST_POINTS)
                 run = hasty.problem(self._example).wide
             if all(np.isfinite(x).all() for x in (*run.outputs, *run.gradients)):
-                self._scout, self._iterations = Sweeper(f, hasty, options), FEW_ITERATIONS
+                self._scout = Sweeper(subject.f, hasty, self._options)
+                self._iterations = FEW_ITERATIONS
+        subject.iterations = self._iterations
+
+    @property
+    def notes(self) -> list[str]:
+        return self._notes + self._scout.notes
 
     def affordable_points(self) -> int:
-        program = self._problem.program
+        program = self._subject.problem.program
         seconds = max(sum(plan.evaluations(program, self._options)) * program.seconds, 1e-9)
         by_time = int(np.clip(HUNT_SECONDS / seconds, FEWEST_POINTS, MOST_POINTS))
         return min(by_time, max(2, most_at_once(self._example)))
 
-    def run(self, budget: int) -> Sweep:
+    def run(self, budget: int) -> Tried:
         rng = np.random.default_rng([self._options.seed, Purpose.POINTS])
         tried = list(candidates(self._example, budget, rng))
+        most = int(AIMED_SHARE * budget)
+        aimed = self._subject.observing(functools.partial(self._aimed, tried, most, rng)) or []
+        tried, self.aimed = tried[: budget - len(aimed)] + aimed, len(aimed)
         calls, outcomes = self._try(tried)
         self._triage.excuse(calls, outcomes)
         found = self._first_confirmed(calls, outcomes)
         if found is not None:
             calls, outcomes, found = self._with_plainest(tried, outcomes, found)
-        is_kept, notes = self._triage.kept(outcomes)
-        is_kept[0] = True  # The user's own point counts, whatever its verdict.
-        worst = None if found is None else int(is_kept[:found].sum())
-        sweep = self._referee.result(calls[is_kept], outcomes[is_kept], worst)
-        code = "" if found is None else snippet.for_test(self._f, calls, found, self._options)
-        notes = list(dict.fromkeys([*notes, *self._scout.notes]))
-        return dataclasses.replace(sweep, notes=tuple(notes), _snippet=code)
+        f, options = self._subject.f, self._options
+        code = functools.partial(snippet.for_test, f, calls, found or 0, options)
+        return Tried(self._referee, calls, outcomes, found, code)
+
+    def _aimed(
+        self, blind: list[Values], most: int, rng: np.random.Generator, observer: Observer
+    ) -> list[Values]:
+        if not (most and any(observer.branches.sites[n].has_boundary for n in observer.rows)):
+            return []
+        if sum(x.size for x in self._given) > aim.MOST_COORDINATES:
+            self._notes.append(
+                f"No point was aimed at a branch, since more than {aim.MOST_COORDINATES:,} "
+                "coordinates are checked. Select fewer with wrt."
+            )
+            return []
+        seconds = max(AIM_COST * self._subject.problem.program.seconds, LEAST_SECONDS)
+        search = aim.Aim(observer, self._points(blind), int(AIM_SECONDS / seconds), rng)
+        return distinct(self._example, search.points(most), blind[: len(blind) - most])[:most]
 
     def _points(self, tried: Sequence[Values]) -> Calls:
         return Calls.around(self._example, list(map(np.stack, zip(*tried, strict=True))))

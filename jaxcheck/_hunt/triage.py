@@ -6,7 +6,6 @@ from jaxcheck._engine.outcomes import Outcomes
 from jaxcheck._inputs.batch import Calls
 from jaxcheck._numerics.arrays import Flags, largest, peak, reach
 from jaxcheck._numerics.decide import Rank
-from jaxcheck._render import text
 from jaxcheck._verify.problem import Problem
 
 # Beyond this, even float64 has no fractions: an oscillation looks flat, and x + 1 is x.
@@ -17,7 +16,7 @@ class Triage:
     """Judges outcomes against the gradient at the user's own, ordinary point."""
 
     def __init__(self, example: Problem) -> None:
-        self._example = example
+        self._example, self._leaves = example, example.program.leaves
         # As `tanh` saturates, rounding takes all of a gradient that no longer matters. An error
         # counts only if it would also take half the digits of the gradient at the example.
         pairs = zip(example.wide.gradients, example.points.values, strict=True)
@@ -33,17 +32,10 @@ class Triage:
             | ((ranks == Rank.NONFINITE) & outcomes.overflows)
             | ((ranks == Rank.WRONG) & is_coarse[:, None])
         )
-        pairs = zip(calls.points.values, self._example.points.values, strict=True)
-        is_given = np.all([(values == given).all(1) for values, given in pairs], axis=0)
-        ranks[is_excused & ~is_given[:, None]] = Rank.INCONCLUSIVE
+        ranks[is_excused & ~self._is_given(calls)[:, None]] = Rank.INCONCLUSIVE
 
-    def kept(self, outcomes: Outcomes) -> tuple[Flags, list[str]]:
-        """Which points count, and a note on the rest."""
-        is_uncertain = outcomes.is_defined & (outcomes.ranks.min(1) == Rank.INCONCLUSIVE)
-        reasons = {
-            "f is not finite": ~outcomes.is_defined[1:],
-            "the gradient is too large for its dtype, or too faint to judge": is_uncertain[1:],
-        }
-        counts = [f"{rows.sum():,} where {why}" for why, rows in reasons.items() if rows.any()]
-        note = f"Tried {text.count(len(is_uncertain), 'point')}, and left out {'; '.join(counts)}."
-        return outcomes.is_defined & ~is_uncertain, [note] if counts else []
+    def _is_given(self, calls: Calls) -> Flags:
+        if any(calls.points.mapped) or calls.example.leaves != self._leaves:
+            return np.zeros(len(calls), bool)
+        pairs = zip(calls.points.values, self._example.points.values, strict=True)
+        return np.asarray(np.all([(values == given).all(1) for values, given in pairs], axis=0))

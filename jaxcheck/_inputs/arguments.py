@@ -48,7 +48,9 @@ class Arguments:
         canonical: Whether dtypes are as JAX would see them. If not, the function is NumPy code.
 
     Attributes:
+        labels: The name of each item of the positional arguments, by its place in the tree.
         constraints: The set of each checked leaf that has one.
+        fixed_constraints: The same for the items that are not checked, which only a hunt changes.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class Arguments:
         items = [item for item in self.tree.items if item.path[0].idx < len(args)]
         self.names = roots = trees.argument_names(f, len(args))
         names = [trees.name_of(roots[item.path[0].idx], item.path[1:]) for item in items]
+        self.labels = dict(enumerate(names))
         selected = selection.selected(wrt, args, items, names)
         self.checked = [n for n in selected if items[n].is_inexact]
         self.notes = trees.closed_notes((names[n], items[n]) for n in selected)
@@ -84,6 +87,7 @@ class Arguments:
             for m, n in enumerate(self.checked)
             if n in kinds
         }
+        self.fixed_constraints = {n: kind for n, kind in kinds.items() if n not in chosen}
         if sets := [
             f"{self.leaves[n].name} {x.set.adjective}" for n, x in self.constraints.items()
         ]:

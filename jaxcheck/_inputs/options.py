@@ -191,6 +191,12 @@ def parse_options(
     return Options(**{"seed": _harness.current.seed, **keywords})
 
 
+def with_any_cotangent(options: Options) -> Options:
+    """For outputs of other shapes, which a cotangent that was given would not fit."""
+    is_named = isinstance(options.cotangent, str)
+    return options if is_named else dataclasses.replace(options, cotangent="random")
+
+
 def find_devices(device: Any) -> list[Any]:
     """The devices that the `device` option names; none for JAX's default."""
     if device is None:

@@ -42,7 +42,7 @@ def constrained(
     """The kind of constraint on each item that has one. A leaf's own name outranks a glob."""
     keys: dict[int, list[Any]] = {}
     for key in constraints:
-        for n in _matches("The constraint on ", key, count, items, names):
+        for n in _matches("The constraint on ", key, count, items, names, any_array=True):
             keys.setdefault(n, []).append(key)
     kinds = {}
     for n, matching in keys.items():
@@ -66,7 +66,13 @@ def _as_selectors(wrt: Any) -> list[Any] | None:
 
 
 def _matches(
-    option: str, selector: Any, count: int, items: list[Item], names: list[str]
+    option: str,
+    selector: Any,
+    count: int,
+    items: list[Item],
+    names: list[str],
+    *,
+    any_array: bool = False,
 ) -> set[int]:
     if isinstance(selector, str):
         found = {n for n, name in enumerate(names) if _name_matches(selector, name)}
@@ -83,7 +89,7 @@ def _matches(
         raise UsageError(
             f"{option}{selector} is out of range: use a position from 0 to {count - 1}."
         )
-    if not any(items[n].is_inexact for n in found):
+    if not any(items[n].is_inexact or (any_array and items[n].is_array) for n in found):
         raise UsageError(
             f"{option}{selector!r} selects nothing differentiable, only "
             f"{trees.describe([items[n] for n in sorted(found)])}. "

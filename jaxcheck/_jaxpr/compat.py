@@ -51,16 +51,28 @@ def hides_backward_frames() -> bool:
 
 def with_backward_frames(nesting: Nesting) -> Equation | None:
     """A `custom_vjp` call whose rule makes equations with tracebacks of their own."""
-    if (eqn := nesting[-1]).primitive.name != "custom_vjp_call":
-        return None
+    eqn = nesting[-1]
+    return _with_frames(eqn, "bwd") if eqn.primitive.name == "custom_vjp_call" else None
 
-    def backward(*args: Any) -> Any:
+
+def with_rule_frames(nesting: Nesting) -> Equation | None:
+    """The same for every function of a `custom_vjp` or a `custom_jvp`."""
+    if (eqn := nesting[-1]).primitive.name == "custom_jvp_call":
+        return _with_frames(eqn, "jvp_jaxpr_fun")
+    if eqn.primitive.name != "custom_vjp_call":
+        return None
+    eqn = _with_frames(eqn, "fwd_jaxpr_thunk")
+    return _with_frames(eqn, "bwd") if hides_backward_frames() else eqn
+
+
+def _with_frames(eqn: Equation, key: str) -> Equation:
+    def rule(*args: Any) -> Any:
         # None would keep the enclosing traceback. For any other false value JAX takes a new one.
         with source_info_util.user_context(False):
-            return eqn.params["bwd"].call_wrapped(*args)
+            return eqn.params[key].call_wrapped(*args)
 
-    wrapped = linear_util.wrap_init(backward, debug_info=eqn.params["bwd"].debug_info)
-    return eqn.replace(params=eqn.params | {"bwd": wrapped})
+    wrapped = linear_util.wrap_init(rule, debug_info=eqn.params[key].debug_info)
+    return eqn.replace(params=eqn.params | {key: wrapped})
 
 
 def is_out_of_memory(error: Exception) -> bool:

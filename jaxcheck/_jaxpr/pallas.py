@@ -25,42 +25,87 @@ def widen_kernel(
         body: Is given the kernel's refs, and then the values of `extras`, which a kernel may not
             close over.
     """
+    given = operand_count(eqn)
+    added = given + len(extras)
+
+    def kernel(*refs: Value) -> None:
+        body([*refs[:given], *refs[added:]], *(ref[...] for ref in refs[given:added]))
+
+    wide = (structure.wide_aval(x.aval) for x in eqn.outvars)
+    outputs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in wide]
+    scratch = _wide_scratch(eqn.params["grid_mapping"].scratch_avals)
+    return _reissued(eqn, kernel, inputs, extras, outputs, scratch, {})
+
+
+def with_tally(
+    eqn: Equation, inputs: list[Value], body: Callable[[list[Value], Value], object], tally: Value
+) -> list[Value]:
+    """Interpret the kernel in its own dtypes. Its body can update `tally`, which comes out last."""
+    given, count = operand_count(eqn), len(eqn.outvars)
+    last = given + 1 + count
+
+    def kernel(*refs: Value) -> None:
+        body([*refs[:given], *refs[given + 1 : last], *refs[last + 1 :]], refs[last])
+
+    avals = [*(x.aval for x in eqn.outvars), tally]
+    outputs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+    scratch = list(map(_Scratch, eqn.params["grid_mapping"].scratch_avals))
+    aliases = {given: count}
+    return _reissued(eqn, kernel, inputs, [tally], outputs, scratch, aliases)
+
+
+def _reissued(
+    eqn: Equation,
+    kernel: Callable[..., None],
+    inputs: list[Value],
+    extras: Sequence[Value],
+    outputs: list[Any],
+    scratch: list[Any],
+    aliases: dict[int, int],
+) -> list[Value]:
+    """Interpret another kernel over the same grid. Added inputs and outputs are seen whole."""
     from jax.experimental import pallas  # Slow to import, and loaded by now if it is needed.
     from jax.experimental.pallas import tpu
 
-    if eqn.params["interpret"] is not True and not _is_portable(eqn):
+    if not can_interpret(eqn):
         raise NotImplementedError("the plain interpreter may not know every operation")
     grid, remaining = eqn.params["grid_mapping"], iter(inputs)
     sizes = [n if isinstance(n, int) else next(remaining) for n in grid.grid]
-    given = grid.num_index_operands + grid.num_inputs
 
-    def kernel(*refs: Value) -> None:
-        added = given + len(extras)
+    def on_own_axes(*refs: Value) -> None:
         token = _own_axes.set([n for n in range(len(sizes)) if n not in grid.vmapped_dims])
         try:
-            body([*refs[:given], *refs[added:]], *(ref[...] for ref in refs[given:added]))
+            kernel(*refs)
         finally:
             _own_axes.reset(token)
 
-    specs = [block.to_block_spec() for block in grid.block_mappings]
+    specs, whole = [block.to_block_spec() for block in grid.block_mappings], pallas.BlockSpec()
     layout = tpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=grid.num_index_operands,
         grid=tuple(sizes),
-        in_specs=[*specs[: grid.num_inputs], *(pallas.BlockSpec() for _ in extras)],
-        out_specs=specs[grid.num_inputs :],
-        scratch_shapes=_wide_scratch(grid.scratch_avals),
+        in_specs=specs[: grid.num_inputs] + [whole] * len(extras),
+        out_specs=specs[grid.num_inputs :] + [whole] * (len(outputs) - len(eqn.outvars)),
+        scratch_shapes=scratch,
     )
     call = pallas.pallas_call(
-        kernel,
-        [
-            jax.ShapeDtypeStruct(x.aval.shape, structure.wide_dtype(x.aval.dtype))
-            for x in eqn.outvars
-        ],
+        on_own_axes,
+        outputs,
         grid_spec=layout,
-        input_output_aliases=dict(eqn.params["input_output_aliases"]),
+        input_output_aliases=dict(eqn.params["input_output_aliases"]) | aliases,
         interpret=True,
     )
     return list(call(*remaining, *extras))
+
+
+def operand_count(kernel: Equation) -> int:
+    """How many of its inputs the kernel sees. Those before them are sizes of its grid."""
+    grid = kernel.params["grid_mapping"]
+    return int(grid.num_index_operands + grid.num_inputs)
+
+
+def block_sizes(kernel: Equation) -> set[int]:
+    avals = structure.input_avals(kernel.params["jaxpr"])
+    return {size for aval in avals for size in aval.shape if isinstance(size, int)}
 
 
 def widen_scope(eqn: Equation, inputs: list[Value], body: Callable[..., Any]) -> list[Value]:
@@ -76,19 +121,20 @@ def query_grid(eqn: Equation) -> list[Value]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _WideScratch:
+class _Scratch:
     aval: Any
 
     def get_ref_aval(self) -> Any:
-        return self.aval.update(inner_aval=structure.wide_aval(self.aval.inner_aval))
+        return self.aval
 
 
 def _wide_scratch(avals: Sequence[Any]) -> list[Any]:
-    return list(map(_WideScratch, avals))
+    return [_Scratch(x.update(inner_aval=structure.wide_aval(x.inner_aval))) for x in avals]
 
 
-def _is_portable(kernel: Equation) -> bool:
-    return all(map(structure.is_builtin, structure.walk(kernel.params["jaxpr"])))
+def can_interpret(kernel: Equation) -> bool:
+    eqns = structure.walk(kernel.params["jaxpr"])
+    return kernel.params["interpret"] is True or all(map(structure.is_builtin, eqns))
 
 
 def interpreted(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Nesting]]:

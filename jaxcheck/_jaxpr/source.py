@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import re
 import sys
@@ -111,22 +112,48 @@ def entry(nesting: Sequence[Equation]) -> tuple[Place, str]:
         nesting: The calls that enclose the operation, outermost first, and then the operation.
             A library's jitted function is traced once, so only its caller knows the true line.
     """
-    name, last = "", nesting[-1]
-    for eqn in reversed(nesting[:-1]):
-        if eqn.primitive.name == "shard_map" and user_place(last).is_users:
-            break  # The jit around it may be that of pmap, which runs the user's own function.
-        if eqn.primitive.name != "jit" or eqn.params["name"].startswith("jaxcheck"):
-            continue
-        if not origin(structure.opened(eqn.params["jaxpr"])).package:
-            break
-        name, last = eqn.params["name"].lstrip("_"), eqn
-    outermost = ""
+    (name, last), outermost = _library_call(nesting), ""
     for frame in stack(last):
         if not frame.package:
             break
         if re.fullmatch(r"[a-z]\w*", frame.function) and not _MACHINERY.search(frame.file or ""):
             outermost = frame.function
     return _caller(nesting[: nesting.index(last) + 1], nesting[-1]), outermost or name
+
+
+def callee(nesting: Sequence[Equation]) -> str:
+    """The library function, public or not, through which the user's code issued an operation."""
+    name, last = _library_call(nesting)
+    inside = itertools.takewhile(lambda frame: frame.package, stack(last))
+    frames = [x for x in inside if x.package != "python" and not _MACHINERY.search(x.file or "")]
+    return frames[-1].function if frames else name
+
+
+def position(nesting: Sequence[Equation]) -> Any:
+    """Equal for every use of the expression in the user's code that leads to an operation."""
+    frames = trace_key(_library_call(nesting)[1])
+    return next((x for x in frames if not _package(x[0].co_filename)), None)
+
+
+def _library_call(nesting: Sequence[Equation]) -> tuple[str, Equation]:
+    """The outermost jitted function of a library around an operation, or else the operation."""
+    name, last = "", nesting[-1]
+    for eqn in reversed(nesting[:-1]):
+        if eqn.primitive.name == "shard_map" and user_place(last).is_users:
+            break  # The jit around it may be that of pmap, which runs the user's own function.
+        if eqn.primitive.name != "jit" or eqn.params["name"].startswith("jaxcheck"):
+            continue
+        if origin(structure.opened(eqn.params["jaxpr"])).package in ("", "jaxcheck"):
+            break
+        name, last = eqn.params["name"].lstrip("_"), eqn
+    return name, last
+
+
+def trace_key(eqn: Equation) -> tuple[Any, ...]:
+    """The code and the instruction of each frame up to jaxcheck's call, innermost first."""
+    traceback = eqn.source_info.traceback
+    frames = zip(*traceback.raw_frames(), strict=True) if traceback else ()
+    return tuple(itertools.takewhile(lambda x: not x[0].co_filename.startswith(_JAXCHECK), frames))
 
 
 def _caller(nesting: Sequence[Equation], operation: Equation) -> Place:

@@ -63,9 +63,9 @@ class Widen(DeepReplay):
         if name == "random_gamma":  # The draw is the user's own, and `samplers` moves it.
             return list(map(widened, structure.bind(eqn, _narrowed(eqn, inputs))))
         if structure.is_error_callback(eqn):
-            return [_failed(var.aval, jnp, structure.wide_dtype) for var in eqn.outvars]
+            return [failed(var.aval, jnp, structure.wide_dtype) for var in eqn.outvars]
         if name in structure.CALLBACKS:
-            return self._narrowly(eqn, inputs, functools.partial(_call_host, eqn))
+            return self._narrowly(eqn, inputs, functools.partial(call_host, eqn))
         if not any(structure.is_inexact(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
             return structure.bind(eqn, inputs)
         holds_refs = any(structure.is_ref(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
@@ -139,12 +139,12 @@ def _narrowed(eqn: Equation, inputs: list[Value]) -> list[Value]:
     ]
 
 
-def _failed(aval: Any, arrays: Any, retype: Callable[[Any], Any] = np.dtype) -> Value:
+def failed(aval: Any, arrays: Any, retype: Callable[[Any], Any] = np.dtype) -> Value:
     """What an operation gives where it raised, so that one bad step spoils no other."""
     return arrays.full(aval.shape, np.nan if structure.is_inexact(aval) else 0, retype(aval.dtype))
 
 
-def _call_host(eqn: Equation, inputs: list[Value]) -> Sequence[Value]:
+def call_host(eqn: Equation, inputs: list[Value]) -> Sequence[Value]:
     avals = [var.aval for var in eqn.outvars]
 
     def guarded(*args: Value) -> list[Value]:
@@ -152,7 +152,7 @@ def _call_host(eqn: Equation, inputs: list[Value]) -> Sequence[Value]:
             with np.errstate(all="ignore"):
                 return list(eqn.params["callback"](*args))
         except Exception:
-            return [_failed(aval, np) for aval in avals]
+            return [failed(aval, np) for aval in avals]
 
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
     return list(jax.pure_callback(guarded, shapes, *inputs, vmap_method="sequential"))

@@ -38,6 +38,11 @@ def render(report: Report) -> str:
 def render_sweep(sweep: Sweep) -> str:
     parts = [_headline(sweep.verdict, text.sweep_headline(sweep)), _stripes(sweep)]
     parts += [_paragraph(text.sweep_tally(sweep)), _notes(sweep.notes)]
+    if lines := text.unreached(sweep):
+        parts += [
+            _paragraph(text.UNREACHED),
+            _aside("".join(map(_paragraph, lines)), "inconclusive"),
+        ]
     if not sweep.ok:
         parts.append(_paragraph(f"At point {sweep._worst_index}, the worst:"))
         parts.append(_aside(_report(sweep.worst), "inconclusive"))

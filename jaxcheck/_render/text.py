@@ -19,6 +19,7 @@ MOST_DETAILS = 3
 MOST_CULPRITS = 3
 LONGEST_NAME = 60
 WIDTH = 96
+UNREACHED = "Branches that no point took:"
 
 COLUMNS = ("leaf", "shape", "verdict", "max rel error", "resolution", "native error")
 # For HTML and plots. Each bears white text, and shows on a white page and on a black one.
@@ -51,12 +52,20 @@ def render_sweep(sweep: Sweep) -> str:
     """How many points got each verdict, and the report on the worst if it failed."""
     blocks = [sweep_headline(sweep), _paragraph(sweep_tally(sweep))]
     blocks.append("\n".join(_paragraph(f"Note: {note}") for note in sweep.notes))
+    if lines := unreached(sweep):
+        blocks.append("\n".join([f"  {UNREACHED}", *(f"    {printable(x)}" for x in lines)]))
     if not sweep.ok:
         blocks.append(f"At point {sweep._worst_index}, the worst:\n\n{sweep.worst}")
     if sweep._snippet:
-        lines = (f"    {printable(line)}" for line in sweep._snippet.splitlines())
+        lines = [f"    {printable(line)}" for line in sweep._snippet.splitlines()]
         blocks.append("To repeat it:\n\n" + "\n".join(lines))
     return "\n\n".join(block for block in blocks if block)
+
+
+def unreached(sweep: Sweep) -> list[str]:
+    lines = [branch.explanation for branch in sweep.unreached]
+    more = [f"{len(lines) - MOST_ROWS:,} more are in its unreached."] if lines[MOST_ROWS:] else []
+    return lines[:MOST_ROWS] + more
 
 
 def render_rules(reports: Mapping[str, Report]) -> str:

@@ -62,11 +62,14 @@ def _wrong(examination: Examination) -> list[Culprit]:
     worst, problem, leaf = findings[0].worst(), findings[0].problem, findings[0].leaf
     if (run := plain_run(problem)) is not None:
         plain, path = run.gradients[leaf], problem.program.paths[leaf]
-        gap = abs(worst.directions.along(plain) - worst.slopes.value)[0]
+        gap, compiled = (
+            abs(worst.directions.along(gradient) - worst.slopes.value)[0]
+            for gradient in (plain, problem.native.gradients[leaf])
+        )
         noise = PLAIN_MARGIN * max(path.unit, epsilon(path.native)) * largest(plain)
         # A narrow run can agree with the differences by underflow or luck.
         is_informative = path.native == FLOAT64 or plain.any()
-        if is_informative and PLAIN_MARGIN * max(gap, noise) < worst.gaps[0]:
+        if is_informative and PLAIN_MARGIN * max(gap, noise) < min(worst.gaps[0], compiled):
             return [_compiler()]
     return operations.blame(findings[0])
 

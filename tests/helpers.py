@@ -1,3 +1,4 @@
+import dataclasses
 import importlib
 import inspect
 import warnings
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxcheck
 from jaxcheck._engine import orders
 
 # The libraries that the tests use are known to work with this JAX.
@@ -92,3 +94,12 @@ def full_checks(monkeypatch):
     calls, examine = [], orders.examine_call
     monkeypatch.setattr(orders, "examine_call", lambda *args: calls.append(1) or examine(*args))
     return calls
+
+
+def pasted(found, **names):
+    """The report of the failure that the printed code raises."""
+    code = "\n".join(line[4:] for line in str(found).partition("To repeat it:\n\n")[2].split("\n"))
+    scope = {"jax": jax, "jnp": jnp, "np": np, "jaxcheck": jaxcheck, "dataclasses": dataclasses}
+    with pytest.raises(jaxcheck.GradientError) as caught:
+        exec(code, scope | names)
+    return caught.value.report

@@ -49,8 +49,7 @@ def test_the_scientific_example():
 
 
 def test_the_audit(capsys):
-    results = audit.main(["nn.softplus", "special.xlogy"])
-    assert [found.verdict for found in results.values()] == ["pass", "nonfinite"]
+    assert list(audit.main(["nn.softplus", "special.xlogy"]).values()) == ["ok", "nonfinite"]
     assert "| jax.nn.softplus | ok |" in capsys.readouterr().out
 
 

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from jaxcheck._evaluate.session import environment
 from jaxcheck._harness import entry_point
-from jaxcheck._hunt.campaign import Campaign, parse_vary
+from jaxcheck._hunt import campaign
 from jaxcheck._inputs.options import OptionKeywords, parse_options
 from jaxcheck._sweep_report import Sweep
 
@@ -40,7 +40,7 @@ def hunt(
         >>> print(found.worst.verdict, *found.worst_args)
         nonfinite [0. 0.]
     """
-    parsed, varied = parse_options(options), parse_vary(vary)
+    parsed, varied = parse_options(options), campaign.parse_vary(vary)
     with environment(parsed):
         most = parsed.points if "points" in options else None
-        return Campaign(f, args, parsed, varied, most).run()
+        return campaign.run(f, args, parsed, varied, most)

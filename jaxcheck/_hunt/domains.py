@@ -113,13 +113,11 @@ def domain_of(example: Array, use: Use, sizes: Collection[int]) -> Domain | None
     """None if the array is no index, count or mask. `sizes` are those of the inputs' axes."""
     distinct = np.unique(example)
     is_binary, is_integer = bool(np.isin(distinct, (0, 1)).all()), example.dtype.kind in "iu"
-    is_raw_key = example.dtype == np.uint32 and example.shape[-1:] == (2,) and not use.limit
-    if not example.size or is_raw_key or not (is_binary or is_integer):
+    if not example.size or not (is_binary or is_integer):
         return None
     is_list = is_integer and example.ndim == 1 and distinct[0] >= 0
-    total = int(example.sum())
     if is_list and (use.total or (use.is_summed and not is_binary and not use.limit)):
-        return Domain(Kind.COUNTS, total=total)
+        return Domain(Kind.COUNTS, total=int(example.sum()))
     if is_binary and not use.limit:
         is_one_hot = example.ndim > 1 and example.shape[-1] > 1 and (example.sum(-1) == 1).all()
         return Domain(Kind.ONE_HOT if is_one_hot and example.dtype != bool else Kind.MASK)

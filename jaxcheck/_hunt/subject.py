@@ -51,6 +51,12 @@ class Subject:
         program = self.problem.program
         return program if isinstance(program, TracedProgram) else None
 
+    @property
+    def notes(self) -> list[str]:
+        blind = f"Branches were not aimed at or counted, since {self.blind_spot}."
+        own = self.program.trace.notes if self.program else self.example.notes
+        return [blind] * bool(self.blind_spot) + own
+
     def observing(self, job: Callable[[Observer], Any]) -> Any:
         """The result of the job, or None if the branches cannot be followed."""
         try:
@@ -64,6 +70,13 @@ class Subject:
         """For each point, which of the function's promises to index within bounds it breaks."""
         found = self.observing(lambda observer: observer.strays(calls.points)) if calls else None
         return np.zeros((len(calls), 0), bool) if found is None else np.asarray(found)
+
+    def new_strays(self, calls: Calls) -> Flags:
+        """For each point, whether it breaks one of those that the example keeps."""
+        own, theirs = self.strays(self.given), self.strays(calls)
+        if self.blind_spot:
+            return np.zeros(len(calls), bool)
+        return np.asarray((theirs & ~own).any(-1))
 
     def cover(self, coverage: Coverage, tried: Tried) -> None:
         self.observing(lambda observer: coverage.add(observer, tried.calls.points[tried.is_judged]))

@@ -122,7 +122,7 @@ class Branches(Abstract):
         for n, branch in enumerate(branches):
             own = _ways(inputs[0], bool(n)) if is_binary else []
             self._path = _product(path, own or [()])
-            outputs.append(self.run(branch, inputs[1:], nesting))
+            outputs.append([_behind(own, x) for x in self.run(branch, inputs[1:], nesting)])
         self._path = path
         return list(map(joined, zip(*outputs, strict=True)))
 
@@ -185,6 +185,12 @@ def _recency(way: Way) -> tuple[Condition, Way]:
 
 def _facts(side: bool | None, ways: Iterable[Way]) -> Facts:
     return frozenset((side, way) for way in itertools.islice(filter(None, ways), MOST_WAYS))
+
+
+def _behind(ways: list[Way], facts: Facts) -> Facts:
+    """The facts of a value that is reached only in one of these ways."""
+    sides = (False, True, None)
+    return joined([_facts(x, _product(ways or [()], _ways(facts, x))) for x in sides])
 
 
 def _product(first: list[Way], second: list[Way]) -> list[Way]:

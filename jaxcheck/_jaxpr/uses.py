@@ -96,6 +96,10 @@ class _Uses(Abstract):
             origins = [xs for xs, x in pairs if is_aligned and x.aval.shape == output.shape]
         return frozenset(_From(x.input, is_exact=False) for xs in origins for x in xs)
 
+    def cond(self, nesting: Nesting, inputs: list[Facts]) -> list[Facts]:
+        self._below(inputs[0], len(nesting[-1].params["branches"]))
+        return super().cond(nesting, inputs)
+
     def _record(self, nesting: Nesting, inputs: list[Facts]) -> None:
         eqn, name = nesting[-1], nesting[-1].primitive.name
         if is_nan_test(nesting):
@@ -147,8 +151,10 @@ class _Uses(Abstract):
                     is_length = name in (("gt", "le"), ("lt", "ge"))[side]
                     self._below(own, known.most + 1 + is_length)
                 elif known.least == known.most and source.callee(nesting) in ("", name):
+                    # Both sides of an ordering, as -1 and 0 are of `ids >= 0`.
+                    beyond = (name in ("gt", "le")) - (name in ("lt", "ge"))
                     for use, _ in self._of(own):
-                        use.tested.add(known.least)
+                        use.tested |= {known.least, known.least + beyond * (1 - 2 * side)}
 
     def _tested_for_nan(self, nesting: Nesting, facts: Facts) -> None:
         through = source.callee(nesting)

@@ -130,13 +130,19 @@ def test_hunt(run):
     assert status == 0 and out.startswith("pass: ")
 
 
+def test_vary(run, refused):
+    status, out, _ = run("model.py:good", "--vary", "shapes,transforms", "--points", "3")
+    assert status == 0 and "Varied the size of" in out and "Varied the call" in out
+    assert "Did you mean 'shapes'" in refused("model.py:good", "--vary", "shape")
+
+
 def test_a_report_made_on_demand_cannot_print_into_the_json(run, monkeypatch):
     def explain(index):
         print("from f")
         return jaxcheck.compare_gradients(1.0, 1.0)
 
     sweep = Sweep((jaxcheck.Verdict.PASS,), np.zeros(1), (), (), 0, 0, explain)
-    monkeypatch.setattr(jaxcheck, "hunt", lambda f, *args: sweep, raising=False)
+    monkeypatch.setattr(jaxcheck, "hunt", lambda f, *args, vary: sweep, raising=False)
     status, out, err = run("model.py:good", "--hunt", "--json", "--html", "r.html")
     assert (status, json.loads(out)["verdicts"], err) == (0, ["pass"], "from f\n")
     assert "1 point" in pathlib.Path("r.html").read_text()

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxcheck
-from tests.helpers import array, distorted, flat, library, randn, scaled, wave, with_rule
+from tests.helpers import array, distorted, flat, library, pasted, randn, scaled, wave, with_rule
 
 X = array(0.3, -1.2, 0.7)
 
@@ -66,15 +66,6 @@ def test_it_finds_and_simplifies_a_fault_and_prints_a_test(f, args, verdict, is_
     assert found.worst.verdict == verdict
     assert is_it(*found.worst_args), found
     assert pasted(found, **{"f": f, f.__name__: f}).verdict == verdict
-
-
-def pasted(found, **names):
-    """The report of the failure that the printed code raises."""
-    code = "\n".join(line[4:] for line in str(found).partition("To repeat it:\n\n")[2].split("\n"))
-    scope = {"jax": jax, "jnp": jnp, "np": np, "jaxcheck": jaxcheck, "dataclasses": dataclasses}
-    with pytest.raises(jaxcheck.GradientError) as caught:
-        exec(code, scope | names)
-    return caught.value.report
 
 
 @pytest.mark.parametrize("f", [jax.nn.relu, jnp.sin, jnp.tanh, jax.nn.softmax, jnp.log])

@@ -11,44 +11,50 @@ import numpy as np
 from jaxcheck._engine import snippet
 from jaxcheck._errors import one_line
 from jaxcheck._evaluate import progress
-from jaxcheck._hunt import axes, integers, sizes
-from jaxcheck._hunt.coverage import Coverage
-from jaxcheck._hunt.integers import Roles
+from jaxcheck._evaluate.tracing import Trace
+from jaxcheck._hunt.account import listed
+from jaxcheck._hunt.integers import variations
 from jaxcheck._hunt.ledger import Ledger, Tried
-from jaxcheck._hunt.resize import resized
-from jaxcheck._hunt.sizes import Sizes
+from jaxcheck._hunt.shapes import axes, sizes
+from jaxcheck._hunt.shapes.resize import resized
+from jaxcheck._hunt.shapes.sizes import Sizes
+from jaxcheck._hunt.state import MOST_POINTS, Hunt
 from jaxcheck._hunt.subject import Subject
-from jaxcheck._hunt.triage import Triage
 from jaxcheck._inputs.options import with_any_cotangent
+from jaxcheck._jaxpr import structure
 from jaxcheck._numerics.decide import Rank
 from jaxcheck._render import text
 
+# Shapes are checked for about this long, within these numbers. The time of one grows with the
+# equations to compile.
+SHAPE_SECONDS, FEWEST_SHAPES, MOST_SHAPES = 20.0, 6, 12
+SECONDS_PER_SHAPE, SECONDS_PER_EQUATION = 0.8, 0.005
 # With the integers varied too, each shape gets this many changes of them.
 INTEGERS_PER_SHAPE = 4
 # Beyond this many coordinates, random directions find as much in less time.
 MOST_BY_COORDINATE = 512
 
 
-class ShapeHunter:
-    """Use it inside `environment`, on a function that can be traced.
+def search(hunt: Hunt, most: int | None) -> None:
+    account, program = hunt.account, hunt.subject.program
+    if program is None:
+        account.remarks.append("Shapes can be varied only for a function that jax.jit accepts.")
+        return
+    equations = sum(1 for _ in structure.walk(program.trace.pullback))
+    seconds = SECONDS_PER_SHAPE + SECONDS_PER_EQUATION * equations
+    count = int(np.clip(SHAPE_SECONDS / seconds, FEWEST_SHAPES, MOST_SHAPES))
+    hunter = _Hunter(hunt, program.trace)
+    hunter.run(hunt.ledger, count, MOST_POINTS if most is None else most)
+    account.varied["shapes"] = f"the size of {listed(hunter.varied)}" if hunter.varied else ""
+    account.held_axes = hunter.held
+    account.remarks += hunter.notes
 
-    Attributes:
-        judged: For each group, the sizes at which a verdict was had.
-    """
 
-    def __init__(
-        self,
-        subject: Subject,
-        roles: Roles,
-        triage: Triage,
-        coverage: Coverage,
-        *,
-        with_integers: bool,
-    ) -> None:
-        assert subject.program
-        self._subject, self._roles, self._triage = subject, roles, triage
-        self._coverage, self._extra = coverage, INTEGERS_PER_SHAPE * with_integers
-        trace = subject.program.trace
+class _Hunter:
+    def __init__(self, hunt: Hunt, trace: Trace) -> None:
+        subject, roles = hunt.subject, hunt.roles
+        self._subject, self._roles, self._triage = subject, roles, hunt.triage
+        self._coverage, self._extra = hunt.coverage, INTEGERS_PER_SHAPE * ("integers" in hunt.vary)
         self._tracer = axes.Tracer(
             subject.f, subject.example, roles.domains, holds_fixed=trace.holds_fixed
         )
@@ -57,7 +63,8 @@ class ShapeHunter:
         self._example_strays = bool(subject.strays(subject.given).any())
         self._raised: list[str] = []
         self._known: dict[Any, Tried | None] = {}
-        self.judged: dict[axes.Group, set[int]] = collections.defaultdict(set)
+        # For each group, the sizes at which a verdict was had.
+        self._judged: dict[axes.Group, set[int]] = collections.defaultdict(set)
 
     def run(self, ledger: Ledger, most_shapes: int, most_points: int) -> None:
         plan, limit, failed = self._planner.plan(), ledger.count + most_points, None
@@ -70,7 +77,7 @@ class ShapeHunter:
                 most_shapes -= 1
                 advance(1)
                 for group, size in chosen.items() if tried.is_judged.any() else ():
-                    self.judged[group].add(size)
+                    self._judged[group].add(size)
                 if tried.rank < (failed[1].rank if failed else Rank.PASS):
                     failed, tried = (chosen, tried), failed and failed[1]
                 if tried:
@@ -84,12 +91,12 @@ class ShapeHunter:
     def varied(self) -> list[str]:
         return [
             f"{self._name(group)} ({', '.join(map(str, sorted(found)))})"
-            for group, found in self.judged.items()
+            for group, found in self._judged.items()
         ]
 
     @property
     def held(self) -> list[str]:
-        labels, moved = self._subject.example.labels, {x for g in self.judged for x in g.places}
+        labels, moved = self._subject.example.labels, {x for g in self._judged for x in g.places}
         places = ((n, k) for n, shape in self._tracer.given.items() for k in range(len(shape)))
         return [f"axis {k} of {labels[n]}" for n, k in places if (n, k) not in moved]
 
@@ -148,12 +155,12 @@ class ShapeHunter:
         try:
             subject = Subject(base.f, made.args, options)
         except Exception as error:
-            self._raised.append(f"With {where} it raised {one_line(error).rstrip('.')}.")
+            self._raised.append(f"With {where}, the check raised {one_line(error).rstrip('.')}.")
             return None
         calls = subject.given
         if extra:
             rng = np.random.default_rng(options.seed)
-            calls = integers.variations(subject.example, made.roles, extra, rng, with_example=True)
+            calls = variations.of(subject.example, made.roles, extra, rng, with_example=True)
         strays = np.asarray(subject.strays(calls).any(-1) & (not self._example_strays))
         if strays[0]:
             self._planner.refused.add(tuple(shapes.values()))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxcheck._evaluate.observer import Observer
-from jaxcheck._hunt.candidates import Values
+from jaxcheck._hunt.values.candidates import Values
 from jaxcheck._inputs.batch import Calls
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._jaxpr import observe

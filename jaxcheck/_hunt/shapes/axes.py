@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxcheck._hunt.domains import Domain, Kind
+from jaxcheck._hunt.roles import is_key
 from jaxcheck._inputs import trees
 from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.sets import SETS
@@ -67,7 +68,7 @@ class Tracer:
         self.given: Shapes = {
             n: items[n].value.shape
             for n in example.labels
-            if items[n].is_array and items[n].value.size and _can_resize(items[n].value)
+            if items[n].is_array and items[n].value.size and not is_key(items[n].value)
         }
         self._attempts: dict[Hashable, Attempt] = {}
         self._traced = 0
@@ -244,8 +245,3 @@ def _instructions(error: Exception) -> Iterator[int]:
     while traceback:
         yield traceback.tb_lasti
         traceback = traceback.tb_next
-
-
-def _can_resize(array: Any) -> bool:
-    """Not a random key, whether typed or as two raw words."""
-    return not (structure.is_key(array) or (array.dtype == np.uint32 and array.shape[-1:] == (2,)))

@@ -12,22 +12,20 @@ from jaxcheck._engine.outcomes import Outcomes
 from jaxcheck._engine.sweep import Sweeper
 from jaxcheck._evaluate.observer import Observer
 from jaxcheck._evaluate.program import first
-from jaxcheck._hunt import aim
-from jaxcheck._hunt.candidates import Values, candidates, distinct
+from jaxcheck._hunt.account import listed
 from jaxcheck._hunt.ledger import Tried
-from jaxcheck._hunt.shrink import simplified
-from jaxcheck._hunt.subject import Subject
-from jaxcheck._hunt.triage import Triage
-from jaxcheck._inputs.batch import Calls, most_at_once
+from jaxcheck._hunt.state import MOST_POINTS, Hunt
+from jaxcheck._hunt.values import aim
+from jaxcheck._hunt.values.candidates import Values, candidates, distinct
+from jaxcheck._hunt.values.shrink import simplified
+from jaxcheck._inputs.batch import Calls
 from jaxcheck._jaxpr import replay
 from jaxcheck._numerics.arrays import Flags
 from jaxcheck._numerics.decide import Rank
 from jaxcheck._numerics.draws import Purpose
-from jaxcheck._verify import plan
+from jaxcheck._render import text
 
-# By default a hunt tries this many points, or as many as take about this long and fit in memory.
-MOST_POINTS, FEWEST_POINTS, HUNT_SECONDS = 512, 16, 30.0
-# Aimed points take at most this share of those, from the random draws.
+# Aimed points take at most this share of the budget, from the random draws.
 AIMED_SHARE = 1 / 4
 # The search for them may take this long. An evaluation is worth this many of f, or this time.
 AIM_SECONDS, AIM_COST, LEAST_SECONDS = 10.0, 4, 2e-4
@@ -37,18 +35,26 @@ TRIES_SHARE = 1 / 8
 FEW_ITERATIONS = 2**12
 
 
-class Hunter:
-    """Use it inside `environment`.
+def search(hunt: Hunt, budget: int) -> Tried:
+    """The points tried, of which the first is the example."""
+    hunter, example, account = _Hunter(hunt), hunt.subject.example, hunt.account
+    tried, account.varied["values"] = hunter.run(budget), ""
+    if len(tried.calls) > 1:
+        aimed = f", with {text.count(hunter.aimed, 'point')} aimed at branches" * bool(hunter.aimed)
+        account.varied["values"] = (
+            f"the values of {listed([x.name for x in example.leaves])}{aimed}"
+        )
+        account.moved |= set(example.checked)
+    return tried
 
-    Attributes:
-        aimed: How many of the points were aimed at the boundaries of branches.
-    """
 
-    def __init__(self, subject: Subject, triage: Triage) -> None:
-        self._subject, self._triage, self._iterations = subject, triage, replay.MOST_ITERATIONS
+class _Hunter:
+    def __init__(self, hunt: Hunt) -> None:
+        subject = hunt.subject
+        self._hunt, self._subject = hunt, subject
+        self._triage, self._iterations = hunt.triage, replay.MOST_ITERATIONS
         self._example, self._options = subject.example, subject.options
         self._given, self.aimed = first(subject.problem.points.values), 0
-        self._notes: list[str] = []
         # One tries the points, and the other, whose loops run as in `check`, has the last word.
         self._scout = self._referee = subject.sweeper
         if subject.program and replay.may_not_end(subject.program.trace.pullback):
@@ -60,16 +66,6 @@ class Hunter:
                 self._scout = Sweeper(subject.f, hasty, self._options)
                 self._iterations = FEW_ITERATIONS
         subject.iterations = self._iterations
-
-    @property
-    def notes(self) -> list[str]:
-        return self._notes + self._scout.notes
-
-    def affordable_points(self) -> int:
-        program = self._subject.problem.program
-        seconds = max(sum(plan.evaluations(program, self._options)) * program.seconds, 1e-9)
-        by_time = int(np.clip(HUNT_SECONDS / seconds, FEWEST_POINTS, MOST_POINTS))
-        return min(by_time, max(2, most_at_once(self._example)))
 
     def run(self, budget: int) -> Tried:
         rng = np.random.default_rng([self._options.seed, Purpose.POINTS])
@@ -84,6 +80,7 @@ class Hunter:
             calls, outcomes, found = self._with_plainest(tried, outcomes, found)
         f, options = self._subject.f, self._options
         code = functools.partial(snippet.for_test, f, calls, found or 0, options)
+        self._hunt.account.remarks += self._scout.notes
         return Tried(self._referee, calls, outcomes, found, code)
 
     def _aimed(
@@ -92,7 +89,7 @@ class Hunter:
         if not (most and any(observer.branches.sites[n].has_boundary for n in observer.rows)):
             return []
         if sum(x.size for x in self._given) > aim.MOST_COORDINATES:
-            self._notes.append(
+            self._hunt.account.remarks.append(
                 f"No point was aimed at a branch, since more than {aim.MOST_COORDINATES:,} "
                 "coordinates are checked. Select fewer with wrt."
             )
@@ -132,7 +129,7 @@ class Hunter:
             self._triage.excuse(calls, found)
             return np.asarray(found.is_defined & (found.ranks.min(1) == wanted))
 
-        most_tries = math.ceil(TRIES_SHARE * self.affordable_points())
+        most_tries = math.ceil(TRIES_SHARE * self._hunt.affordable_points)
         plainest = simplified(self._example.leaves, tried[row], self._given, still_fail, most_tries)
         calls, last = self._points([*tried, plainest]), len(tried)
         if plainest is not tried[row]:

@@ -1,6 +1,5 @@
 """The example with other indices, counts and masks, and with data missing."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -10,15 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcheck._errors import UsageError, one_line
-from jaxcheck._evaluate.tracing import Trace
-from jaxcheck._hunt.domains import Array, Domain, domain_of
+from jaxcheck._hunt.domains import Array, Domain
+from jaxcheck._hunt.roles import Roles
 from jaxcheck._inputs.arguments import Arguments, Points
 from jaxcheck._inputs.batch import Calls, stacked
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.sets import SETS
 from jaxcheck._inputs.trees import to_host
-from jaxcheck._jaxpr import structure
-from jaxcheck._jaxpr.uses import Use, uses
 
 RANDOM_DRAWS = 8
 
@@ -26,46 +23,7 @@ RANDOM_DRAWS = 8
 Change = dict[int, Array]
 
 
-@dataclasses.dataclass(frozen=True)
-class Roles:
-    """What the arrays among the positional arguments are, by their positions among the items.
-
-    Attributes:
-        domains: Of the indices, counts and masks.
-        may_be_missing: The floats in which the function looks for NaN.
-    """
-
-    domains: dict[int, Domain]
-    may_be_missing: list[int]
-
-
-def roles_of(example: Arguments, trace: Trace | None) -> Roles:
-    items, found = example.tree.items, _uses(example, trace)
-    arrays = {n: items[n].value for n in found if n in example.labels}
-    arrays = {n: x for n, x in arrays.items() if not _is_key(x)}
-    sizes = {size for x in arrays.values() for size in np.shape(x)}
-    fixed = (n for n in example.fixed if n in arrays)
-    domains = {n: domain_of(to_host(arrays[n]), found[n], sizes) for n in fixed}
-    missing = [n for n in arrays if found[n].is_tested_for_nan and items[n].is_inexact]
-    return Roles({n: x for n, x in domains.items() if x}, missing)
-
-
-def _uses(example: Arguments, trace: Trace | None) -> dict[int, Use]:
-    found = {n: Use() for n in example.fixed + example.checked}
-    if trace is None:
-        return found
-    order = list(found)[len(example.fixed) * trace.holds_fixed :]
-    places = range(-len(order), 0)
-    found |= zip(order, uses(trace.function, places), strict=True)
-    in_rules = uses(trace.pullback, [n - len(trace.outputs) for n in places])
-    for use, other in zip(map(found.get, order), in_rules, strict=True):
-        # That a rule tests for a value does not show that f takes it.
-        if use and use.limit:
-            use.tested |= {x for x in other.tested if 0 <= x < use.limit}
-    return found
-
-
-def variations(
+def of(
     example: Arguments,
     roles: Roles,
     most: int,
@@ -161,7 +119,3 @@ def with_changes(example: Arguments, changes: list[Change]) -> Calls:
     pairs = zip(example.fixed, base.fixed, mapped, strict=True)
     fixed = tuple(column(n, x, np.asarray) if varies else x for n, x, varies in pairs)
     return Calls(example, Points(Coordinates(values), fixed, mapped))
-
-
-def _is_key(value: Any) -> bool:
-    return hasattr(value, "dtype") and structure.is_key(value)

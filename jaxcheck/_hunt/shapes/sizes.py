@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 
-from jaxcheck._hunt.axes import Group, Shapes, Tracer
+from jaxcheck._hunt.shapes.axes import Group, Shapes, Tracer
 from jaxcheck._jaxpr import pallas, structure
 from jaxcheck._jaxpr.structure import Jaxpr
 

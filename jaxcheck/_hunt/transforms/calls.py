@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxcheck._engine.snippet import Recipes, Wrapping
-from jaxcheck._hunt import wrappers
+from jaxcheck._hunt.transforms import wrappers
 from jaxcheck._inputs import trees
 from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.options import Options, with_any_cotangent

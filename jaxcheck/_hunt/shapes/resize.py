@@ -10,9 +10,10 @@ import numpy as np
 from jaxcheck._engine.snippet import Recipes
 from jaxcheck._errors import UsageError
 from jaxcheck._hunt import domains
-from jaxcheck._hunt.axes import Shapes, Tracer
 from jaxcheck._hunt.domains import Array, Domain, Kind
-from jaxcheck._hunt.integers import Roles, on_its_set
+from jaxcheck._hunt.integers.variations import on_its_set
+from jaxcheck._hunt.roles import Roles
+from jaxcheck._hunt.shapes.axes import Shapes, Tracer
 from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.constraints import Constraint
 from jaxcheck._inputs.trees import Item, to_host

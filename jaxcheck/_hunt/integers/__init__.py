@@ -1,0 +1,1 @@
+"""Hunting among indices, counts, masks and missing data."""

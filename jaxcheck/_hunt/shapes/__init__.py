@@ -1,0 +1,1 @@
+"""Hunting among the shapes of the arguments."""

@@ -1,0 +1,36 @@
+"""What the parts of one hunt share."""
+
+import functools
+from collections.abc import Collection
+
+from jaxcheck._hunt.account import Account
+from jaxcheck._hunt.coverage import Coverage
+from jaxcheck._hunt.ledger import Ledger
+from jaxcheck._hunt.roles import Roles, roles_of
+from jaxcheck._hunt.subject import Subject
+from jaxcheck._hunt.triage import Triage
+from jaxcheck._inputs.batch import most_at_once
+from jaxcheck._verify import plan
+
+# By default a hunt tries this many values, or as many as take about this long and fit in memory.
+MOST_POINTS, FEWEST_POINTS, HUNT_SECONDS = 512, 16, 30.0
+
+
+class Hunt:
+    """The user's own call as a `subject`, and all that has been learnt of it."""
+
+    def __init__(self, subject: Subject, vary: Collection[str]) -> None:
+        self.subject, self.vary, self.triage = subject, vary, Triage(subject.problem)
+        self.ledger, self.coverage, self.account = Ledger(), Coverage(), Account()
+
+    @functools.cached_property
+    def roles(self) -> Roles:
+        program = self.subject.program
+        return roles_of(self.subject.example, program.trace if program else None)
+
+    @property
+    def affordable_points(self) -> int:
+        program, options = self.subject.problem.program, self.subject.options
+        seconds = max(sum(plan.evaluations(program, options)) * program.seconds, 1e-9)
+        by_time = int(min(max(HUNT_SECONDS / seconds, FEWEST_POINTS), MOST_POINTS))
+        return min(by_time, max(2, most_at_once(self.subject.example)))

@@ -1,0 +1,1 @@
+"""Hunting among the transformations of a function."""

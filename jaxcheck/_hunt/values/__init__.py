@@ -1,0 +1,1 @@
+"""Hunting among the values of the checked floats."""

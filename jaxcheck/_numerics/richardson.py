@@ -21,6 +21,8 @@ SMALLEST_KINK, KINK_ERROR_BARS = 1e-6, 4
 SMALLEST_JUMP = 1e-9
 # At a jump or a cusp, quotients grow by a steady factor over this many of the shortest steps.
 DIVERGING_STEPS, LEAST_GROWTH, STEADY_GROWTH, FAR_ABOVE_ROUNDING = 5, 1.15, 1.05, 100.0
+# Steps that stay on one piece give the same quotient to this share.
+STEADY_PIECE = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +90,28 @@ def read(sequence: StepSequence, extrapolations: int = 2) -> Reading:
     )
 
 
+def of_own_piece(sequence: StepSequence) -> Floats:
+    """The slope on which the shortest steps to one side agree, clear of rounding; else NaN.
+
+    Over a fine sawtooth, longer steps agree just as well on the slope of its outline.
+    """
+    slopes = np.full(len(sequence.steps), np.nan)
+    for sign, changes in ((1, sequence.up), (-1, sequence.down)):
+        last, steps, rounding = _shortest(changes, sequence, POOLED_STEPS)
+        quotients = sign * last / steps
+        is_steady = np.ptp(quotients, axis=1) < STEADY_PIECE * np.abs(quotients[:, 0])
+        is_real = np.abs(last[:, 0]) > FAR_ABOVE_ROUNDING * rounding[:, 0]
+        slopes = np.where(is_steady & is_real, quotients[:, 0], slopes)
+    return slopes
+
+
+def _shortest(changes: Floats, sequence: StepSequence, count: int) -> list[Floats]:
+    """The changes, the lengths and the rounding of the last few steps that were taken."""
+    taken = np.sum(~np.isnan(sequence.steps), axis=1, keepdims=True)
+    columns = np.maximum(taken - count + np.arange(count), 0)
+    return [np.take_along_axis(x, columns, 1) for x in (changes, sequence.steps, sequence.rounding)]
+
+
 def _spanned(gaps: Floats, errors: Floats) -> Floats:
     """A step that spans a kink gives a steady but wrong slope, off by up to half the gap."""
     spanned = np.nan_to_num(np.maximum(np.abs(gaps) - errors, 0))
@@ -150,10 +174,7 @@ def _choose(values: Floats, errors: Floats) -> tuple[Floats, Floats, Floats, Flo
 
 def _diverges(changes: Floats, sequence: StepSequence) -> Flags:
     """Whether the quotient grows steadily as the step shrinks. Noise makes it grow erratically."""
-    taken = np.sum(~np.isnan(sequence.steps), axis=1, keepdims=True)
-    columns = np.maximum(taken - DIVERGING_STEPS + np.arange(DIVERGING_STEPS), 0)
-    arrays = changes, sequence.steps, sequence.rounding
-    last, steps, rounding = (np.take_along_axis(array, columns, 1) for array in arrays)
+    last, steps, rounding = _shortest(changes, sequence, DIVERGING_STEPS)
     quotients = last / steps
     growth = quotients[:, 1:] / quotients[:, :-1]
     is_steady = growth.max(axis=1) < STEADY_GROWTH * growth.min(axis=1)

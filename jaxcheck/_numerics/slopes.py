@@ -27,6 +27,7 @@ class Slopes(Table):
         kink: The distance between the one-sided slopes. After one step it is only a suspicion.
         unresolved: A wider error bar, for a slope that does not stand clear of the noise.
         rival: A slope that long steps agree on, though short ones do not; else NaN.
+        own_piece: A slope that the very shortest steps to one side agree on; else NaN.
         variation: The largest change of the function within the direction's own scale.
         step: The single step that serves best, and `step_error`, the error of that one.
         sequence: The `StepSequence` that measured it, or None, and `row`, its place there.
@@ -38,6 +39,7 @@ class Slopes(Table):
     unresolved: Floats
     rival: Floats
     rival_error: Floats
+    own_piece: Floats
     variation: Floats
     step: Floats
     step_error: Floats
@@ -49,7 +51,7 @@ class Slopes(Table):
     def of(cls, value: Floats, error: Any = np.inf, **known: Any) -> "Slopes":
         defaults = {"rival": np.nan, "rival_error": np.inf, "step": np.nan, "sequence": None}
         defaults |= {"kink": 0.0, "unresolved": 0.0, "variation": 0.0, "depth": 0, "row": 0}
-        defaults["step_error"] = np.inf
+        defaults |= {"step_error": np.inf, "own_piece": np.nan}
         fields = defaults | known | {"error": error}
         return cls(value, **{name: np.full(value.shape, x) for name, x in fields.items()})
 

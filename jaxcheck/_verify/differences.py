@@ -9,7 +9,7 @@ from jaxcheck._evaluate.program import Moves, Probe, weighted_sizes
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics import richardson, steps
 from jaxcheck._numerics.arrays import Arrays, Floats, PerPoint, finite, unbounded
-from jaxcheck._numerics.budget import DOUBLE_EPSILON
+from jaxcheck._numerics.budget import DOUBLE_EPSILON, PROOF
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.richardson import SAFETY, StepSequence
@@ -146,6 +146,7 @@ def by_sequence(
 
 def reconciled(usual: Slopes, full: Slopes) -> Slopes:
     """The full sequence's result, except where it rests on extremely short steps alone."""
+    own_piece = full.own_piece.copy()
     is_new_kink = (full.kink > 0) & (usual.kink == 0) & (usual.error < np.abs(usual.value))
     # A kink is cleared only by a much more precise slope, from steps that stop short of it.
     is_uncleared = (full.kink == 0) & (usual.kink > 0)
@@ -157,6 +158,9 @@ def reconciled(usual: Slopes, full: Slopes) -> Slopes:
     is_overruled = np.abs(full.rival - usual.value) <= full.rival_error + usual.error
     is_overruled &= np.isfinite(usual.error) & (usual.kink == 0)
     full.error += np.where(is_overruled, np.abs(full.rival - full.value), 0)
+    apart = np.abs(own_piece - full.value)
+    is_outline = apart > PROOF * full.error + full.kink + richardson.STEADY_PIECE * abs(own_piece)
+    full.error += np.where(is_outline, apart, 0)
     return full
 
 
@@ -223,6 +227,7 @@ def _read(
         unresolved=unresolved,
         rival=np.where(has_rival, reading.rival, np.nan),
         rival_error=reading.rival_error,
+        own_piece=richardson.of_own_piece(sequence) if full else np.nan,
         variation=np.max(changes, axis=1, where=lengths <= scales[:, None], initial=0.0),
         step=lengths[best],
         step_error=reading.plain_errors[best],

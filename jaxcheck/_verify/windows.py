@@ -34,6 +34,8 @@ STEPS = 6
 LEAST_OF_ELEMENT, LEAST_OF_LEAF = 0.1, 1e-3
 # Slopes outside the window are steady if they differ by this share of what it takes.
 STEADY = 0.25
+# The jump that a window leaves in f is at most this share of its value.
+HAIR = 1e-3
 MOST_SUSPECTS = 4
 
 
@@ -122,7 +124,9 @@ def _confirmed(
     right, left = (np.diff(x)[:, -1] / np.diff(lengths)[:, -1] for x in (up, -down))
     around = np.array([right, left, (up - down)[:, -1] / (2 * shortest)])
     is_window = taken > least + PROOF * reading.error
-    is_window &= (np.abs(around - reading.slope) <= STEADY * taken).all(0)
+    # A steep ramp between two levels is no window: across it, f moves by more than a hair.
+    steady = STEADY * np.abs(reading.slope) + HAIR * sizes[:, -1] / (2 * shortest)
+    is_window &= (np.abs(around - reading.slope) <= np.minimum(STEADY * taken, steady)).all(0)
     for n in np.flatnonzero(is_window):
         # On a staircase or in a table, the slopes outside are as erratic as the one here.
         one, distances = directions[[n]], np.outer(lengths[n, -2:], [1, -1]).flat

@@ -168,4 +168,8 @@ def test_missing_data_where_f_tests_for_it(wrt):
     assert pasted(found, careless=careless).verdict == "nonfinite"
     found = jaxcheck.hunt(careful, *args, vary="integers", wrt=wrt)
     assert found.ok and "Varied y with NaN." in found.notes
-    assert "Nothing was varied." in jaxcheck.hunt(jax.nn.softplus, TABLE, vary="integers").notes
+
+
+def test_no_data_goes_missing_for_a_test_that_is_not_the_users():
+    found = jaxcheck.hunt(jax.nn.softplus, abs(TABLE), vary="integers", constraints={0: "positive"})
+    assert "Nothing was varied." in found.notes

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxcheck
-from tests.helpers import array, flat, randn, with_rule
+from tests.helpers import array, flat, randn, scaled, with_rule
 
 
 def logistic(logits, labels):
@@ -78,3 +78,23 @@ def test_a_sweep_sees_a_kink_that_one_step_takes_for_curvature():
     op = with_rule(jax.nn.relu, lambda g, x: g * jnp.where(x == 0, 0.5, -7.0 * (x > 0)))
     result = jaxcheck.sweep(lambda x: x + 4e-4 * op(x), jnp.zeros(2))
     assert result.verdicts[0] == result[0].verdict == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("f", "x"),
+    [(lambda x: jnp.fmod(x, 1e-12), 0.7), (lambda x: x - jnp.floor(x), 1e7)],
+    ids=["teeth far finer than the steps", "on a jump, among teeth as fine as float32"],
+)
+def test_the_outline_of_a_sawtooth_is_not_taken_for_its_slope(f, x):
+    assert jaxcheck.check(f, x).verdict in ("inconclusive", "nonsmooth")
+    assert jaxcheck.check(scaled(f, 30), x).verdict == "wrong"
+
+
+def test_a_slope_that_is_lost_where_floor_meets_ceil_is_blamed_on_them():
+    def interpolated(q):
+        low, high, values = jnp.floor(q), jnp.ceil(q), array(1, 2, 5)
+        return values[low.astype(int)] * (1 - q + low) + values[high.astype(int)] * (q - low)
+
+    report = jaxcheck.check(interpolated, 1.0)
+    assert report.verdict == "wrong"
+    assert {culprit.name for culprit in report.culprits} <= {"floor", "ceil"} and report.culprits

@@ -80,3 +80,12 @@ def test_a_fine_staircase_is_not_taken_for_a_window():
 
     assert jaxcheck.check(table, 1.00025).verdict != "wrong"
     assert not jaxcheck.check(with_rule(table, lambda g, x: g), 1.00025).ok
+
+
+def test_a_steep_ramp_between_two_levels_is_not_taken_for_a_window():
+    def ramp(x):
+        return jnp.where(x < 0.9999, 0, jnp.where(x > 1.0001, 2, 1 + 1e4 * (x - 1)))
+
+    assert jaxcheck.check(ramp, 1.0).verdict == "pass"
+    assert jaxcheck.check(with_rule(ramp, lambda g, x: 1.1e4 * g), 1.0).verdict == "wrong"
+    assert jaxcheck.check(lambda x: jnp.frexp(x)[0], 1e-7).verdict == "pass"

@@ -17,6 +17,7 @@ import numpy as np
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain.culprits import trail
 from jaxcheck._jaxpr import pallas, source, structure
+from jaxcheck._jaxpr.hold import STAIRCASES
 from jaxcheck._jaxpr.replay import placed
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.tape import Cell, Step, Tape
@@ -147,6 +148,8 @@ def _vjp(step: Step, inputs: list[Cell], outputs: list[Cell], cotangent: list[Va
 
 def _flips(step: Step, base: Twin, *others: Twin) -> bool:
     """Whether a branch is taken at the point that is not taken right beside it."""
+    if step.name in STAIRCASES and not step.plumbing:
+        return any(not np.array_equal(base(step.outputs[0]), x(step.outputs[0])) for x in others)
     if step.name not in _DECISIONS or not step.inputs or structure.is_inexact(step.inputs[0].value):
         return False
     return any(not np.array_equal(base(step.inputs[0]), other(step.inputs[0])) for other in others)

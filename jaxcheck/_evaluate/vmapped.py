@@ -19,7 +19,7 @@ from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr.disturb import Controls
-from jaxcheck._jaxpr.structure import Value
+from jaxcheck._jaxpr.structure import Value, holds
 from jaxcheck._jaxpr.widen import run_widened
 from jaxcheck._numerics.arrays import Arrays, Floats, Indices
 
@@ -46,6 +46,7 @@ class VmappedProgram(TracedProgram):
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
         self._rows: dict[Hashable, int] = {}
         self._traced: set[Hashable] = set()
+        self._convolves = holds(self.trace.pullback, "conv_general_dilated")
 
     @property
     def notes(self) -> list[str]:
@@ -165,7 +166,9 @@ class VmappedProgram(TracedProgram):
                 held = [next(varying) if x is None else x for x in shared[1]]
                 return function(*shared[0], *held, *row[1], *row[2])
 
-            return list(self._over(key, one)(part))
+            # With a filter for each point, XLA's convolution takes time in their number squared.
+            over = jax.lax.map(one, part) if self._convolves else self._over(key, one)(part)
+            return list(over)
 
         def batch(*inputs: Any) -> Any:
             results = self._spread.each(on_device)(*inputs)

@@ -1,5 +1,7 @@
 """The gradient that people train with: does rounding in their dtypes spoil a right formula?"""
 
+from typing import Any
+
 import numpy as np
 
 from jaxcheck._evaluate.program import Branches, Pullback
@@ -46,7 +48,9 @@ def judge_native(problem: Problem, finding: Finding) -> Finding:
         errors, sizes = rounding_errors(problem, weighted, leaf, finding.stops, among)
         worst = np.fmax(worst, share_of(errors, sizes))
         is_telling = among & _is_telling(finding, errors)
-        excess = excessive(weighted, leaf, errors, sizes, is_telling)
+        excess = excessive(
+            weighted, leaf, errors, sizes, is_telling, outcome.ranks == Rank.NONSMOOTH
+        )
         if (is_spoiled := (excess > 0) & (finding.ranks >= Rank.INCONCLUSIVE)).any():
             if weighted is not problem and len(problem) == 1:  # The report shows these weights.
                 finding = judge_formula(weighted.under(frozen=finding.stops), leaf)
@@ -148,7 +152,9 @@ def share_of(errors: Floats, sizes: Floats) -> PerPoint:
     return np.where(errors.any(-1), norm(errors) / norm(sizes), 0.0)
 
 
-def excessive(problem: Problem, leaf: int, errors: Floats, sizes: Floats, among: Flags) -> PerPoint:
+def excessive(
+    problem: Problem, leaf: int, errors: Floats, sizes: Floats, among: Flags, on_kink: Any = False
+) -> PerPoint:
     """The share of a leaf's gradient that these errors make, or 0 if that is within the limit."""
     program, options, path = problem.program, problem.options, problem.program.paths[leaf]
     measure = peak if _by_element(problem, leaf) else norm
@@ -164,6 +170,12 @@ def excessive(problem: Problem, leaf: int, errors: Floats, sizes: Floats, among:
         units = (max(epsilon(other.dtype), epsilon(way.matmuls)) for other, way in pairs)
         conditioning = noise.sensitivity(problem, tuple(x * limits(x).inputs for x in units))[leaf]
         among &= ~(measure(np.maximum(errors - conditioning, 0)) <= allowed)
+        if (among & on_kink).any():
+            # Rounding picks one of the pieces that meet here, and a few runs may miss it.
+            around = kinks.spread(problem, leaf)
+            pieces = finite(np.abs(around.centre - problem.wide.gradients[leaf]) + around.radius)
+            beyond = np.maximum(errors - np.maximum(conditioning, pieces), 0)
+            among &= ~(on_kink & (measure(beyond) <= allowed))
     return np.where(among, measure(errors) / measure(sizes), 0.0)
 
 

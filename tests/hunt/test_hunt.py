@@ -151,3 +151,21 @@ def test_the_printed_code_serves_any_arguments(params, pick):
     assert len(str(found)) < 2000
     report = pasted(found, loss=loss, params=params)
     assert (report.verdict, report.seed) == ("nonfinite", 3)
+
+
+def test_a_convolution_with_a_filter_for_each_point():
+    found = jaxcheck.hunt(jnp.convolve, X, 2 * X)
+    assert found.ok and len(found) > 400
+
+
+@pytest.mark.slow
+def test_a_point_too_large_to_write_out_is_found_again_by_the_printed_code():
+    def spread(x):
+        return distorted(jnp.sin, halved)(x)
+
+    def halved(g, x):
+        return jnp.where((jnp.std(x) > 20) & (jnp.median(abs(x)) > 20), g / 2, g)
+
+    found = jaxcheck.hunt(spread, x := randn(200), points=150)
+    assert "worst_args  # Too large" in str(found)
+    assert pasted(found, spread=spread, x=x).verdict == "wrong"

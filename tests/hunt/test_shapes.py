@@ -5,6 +5,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental import pallas as pl
 
 import jaxcheck
 from jaxcheck._hunt.shapes import axes, sizes
@@ -46,6 +47,18 @@ def test_axes_that_a_bare_assertion_ties():
         return q + k + v
 
     assert groups_of(summed, randn(3), randn(3), randn(3)) == [{"q0", "k0", "v0"}]
+
+
+def test_the_operands_of_a_kernel_keep_the_sizes_that_they_share():
+    def kernel(x, w, out):
+        out[...] = x[...] * w[...]
+
+    def scaled(x, w):
+        specs = pl.BlockSpec((1, 2), lambda n, k: (n, k)), pl.BlockSpec((2,), lambda n, k: (k,))
+        grid, like = (len(x), x.shape[1] // 2), jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return pl.pallas_call(kernel, like, grid=grid, in_specs=specs, out_specs=specs[0])(x, w)
+
+    assert groups_of(scaled, randn(3, 4), randn(4)) == [{"x0"}, {"x1", "w0"}]
 
 
 def planned(f, *args):

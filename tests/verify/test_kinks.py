@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxcheck
-from tests.helpers import array, flat, randn, scaled, with_rule
+from tests.helpers import array, flat, randn, scaled, tap, with_rule
 
 
 def logistic(logits, labels):
@@ -98,3 +98,10 @@ def test_a_slope_that_is_lost_where_floor_meets_ceil_is_blamed_on_them():
     report = jaxcheck.check(interpolated, 1.0)
     assert report.verdict == "wrong"
     assert {culprit.name for culprit in report.culprits} <= {"floor", "ceil"} and report.culprits
+
+
+def test_rounding_may_pick_any_piece_at_a_kink_but_may_do_no_more():
+    ones = jnp.full((4, 3), -100.0)
+    assert jaxcheck.check(jnp.linalg.svdvals, ones).verdict == "nonsmooth"
+    lossy = tap(lambda g: (g + 1e8) - 1e8)
+    assert jaxcheck.check(lambda x: abs(lossy(x)) + x, array(0, 1, -2)).verdict == "imprecise"

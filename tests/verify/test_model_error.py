@@ -123,3 +123,10 @@ def test_a_large_model_takes_no_gradient_for_each_wrong_leaf(monkeypatch):
         return len(runs)
 
     assert gradients_taken(6) == gradients_taken(2)
+
+
+def test_cancellation_inside_a_solver_is_noise_and_no_more():
+    a, b = jnp.array([[0, 1, 1], [1, 0, 0], [0, 2, -1e10]]), jnp.array([0, 0, -1e10])
+    assert jaxcheck.check(jnp.linalg.solve, a, b, wrt=0).verdict != "wrong"
+    faulty = scaled(jnp.linalg.solve, 1.05)
+    assert jaxcheck.check(faulty, a, b, wrt=0).verdict == "wrong"

@@ -144,6 +144,8 @@ def _tie(tape: Tape, operation: Operation, origin: Element) -> str:
             * np.abs(values).max(-1, keepdims=True)
         )
         if (np.abs(np.diff(values)) <= rounding).any():
+            if step.name == "eig":  # Without symmetry, the values alone can fail too.
+                return f"Some eigenvalues are repeated here, or too close for {cell.value.dtype}."
             noun = "singular values" if step.name == "svd" else "eigenvalues"
             return (
                 f"Its derivative divides by the gaps between {noun}, and here some are repeated, "

@@ -131,12 +131,14 @@ class Tracer:
         return Attempt(jaxpr, obstacles[0] if obstacles else self._misfit(shapes, jaxpr))
 
     def _misfit(self, shapes: Shapes, jaxpr: Jaxpr) -> Hashable:
-        """An array that f would take, but that could not be what it is in the example."""
+        """What f would take without an error, though the example does not show it to be valid."""
         for m, constraint in self._example.constraints.items():
             shape = shapes.get(self._example.checked[m], ())
             is_square = isinstance(constraint.kind, str) and SETS[constraint.kind].is_square
             if is_square and shape[-1] != shape[-2]:
                 return m, shape
+        if shapes != self.given and (parted := _parted(self.attempt(self.given).jaxpr, jaxpr)):
+            return parted
         for n, domain in self._domains.items():
             if domain.kind == Kind.PERMUTATION and self.uses(jaxpr)[n].limit != shapes[n][0]:
                 return n, shapes[n]
@@ -161,6 +163,29 @@ class Tracer:
             *([values[n] for n in x] for x in (example.checked, example.fixed))
         )
         return self._f(*args, **kwargs)
+
+
+def _parted(given: Jaxpr, other: Jaxpr) -> tuple[tuple[int, int], ...]:
+    """The sizes that were equal among the operands of a kernel, and are no longer.
+
+    A kernel does not check its shapes. Given others, it reads and writes out of bounds.
+    """
+    parted = []
+    for before, after in zip(_kernel_operands(given), _kernel_operands(other), strict=False):
+        axes = [
+            (n, k, *sizes)
+            for n, shapes in enumerate(zip(before, after, strict=False))
+            for k, sizes in enumerate(zip(*shapes, strict=False))
+        ]
+        for (n, k, old, new), (m, j, other_old, other_new) in itertools.combinations(axes, 2):
+            if n != m and old == other_old and (old > 1 or k == j) and new != other_new:
+                parted.append((new, other_new))
+    return tuple(parted)
+
+
+def _kernel_operands(jaxpr: Jaxpr) -> Iterator[list[tuple[int, ...]]]:
+    kernels = (x for x in structure.walk(jaxpr) if x.primitive.name in ("pallas_call", "ffi_call"))
+    return ([atom.aval.shape for atom in eqn.invars] for eqn in kernels)
 
 
 def groups(tracer: Tracer) -> list[Group]:

@@ -132,6 +132,7 @@ def _pullback_under_vmap(
     if set(argnums) <= set(arrays) and outputs:
         loss, call = wrappers.weighted(f, tuple(outputs)), f"weighted({{0}}, {tuple(outputs)})"
         plain: dict[str, Any] = {"has_aux": False, "modes": ("rev",), "order": 1}
+        plain |= {"wrt": argnums} if options.wrt is None else {}
         own = dataclasses.replace(
             with_any_cotangent(options), grad=wrappers.by_jacrev(loss, argnums), **plain
         )

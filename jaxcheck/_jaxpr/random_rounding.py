@@ -17,7 +17,7 @@ from jaxcheck._numerics.budget import limits
 _ABSORBING = frozenset({"add", "exp", "cos", "cosh", "dot_general", "reduce_sum"})
 # Those whose terms may cancel. A solver is exact for a matrix that is off by a rounding.
 _CANCELLING = frozenset(
-    {"add", "add_any", "sub", "one_minus_square", "reduce_sum", "triangular_solve"}
+    {"add", "add_any", "sub", "one_minus_square", "reduce_sum", "fft", "triangular_solve"}
 )
 # XLA's tanh is a ratio of polynomials, which stays this many roundings short of 1.
 TANH_ROUNDINGS = 4

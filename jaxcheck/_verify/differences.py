@@ -237,6 +237,24 @@ def _read(
     )
 
 
+def error_in_noise(problem: Problem, directions: Directions, slopes: Slopes) -> Floats:
+    """How far a list of slopes may be off, given the function's measured noise.
+
+    Where a sum absorbs a part of each short step, the steps agree and show no noise themselves.
+    """
+    # Only the noise that is also found away from the point reaches every step.
+    near, far = (noise.of_function(problem, directions.leaf, x) for x in (noise.BESIDE, REACH))
+    extra = finite(np.minimum(near, far))[directions.points]
+    errors = np.zeros(len(directions))
+    for sequence in {id(x): x for x in slopes.sequence if x is not None}.values():
+        own = np.flatnonzero([x is sequence for x in slopes.sequence])
+        rows = StepSequence(*(x[slopes.row[own]] for x in vars(sequence).values()))
+        noisy = dataclasses.replace(rows, rounding=rows.rounding + extra[own, None])
+        reading = richardson.read(noisy)
+        errors[own] = finite(np.abs(reading.slope - slopes.value[own]) + reading.error)
+    return errors
+
+
 def _with_noise(sequence: StepSequence, extra: Floats, scales: Floats) -> StepSequence:
     """Add measured noise to a sequence, or drop the short steps if only they suffer from it.
 

@@ -25,23 +25,23 @@ VALUE_ROUNDINGS = 4
 BESIDE, UNRESOLVED = 1e-9, 1e-12
 
 
-def of_function(problem: Problem, leaf: int) -> PerPoint:
+def of_function(problem: Problem, leaf: int, nudge: float = BESIDE) -> PerPoint:
     """How far rounding inside a traced function can move the outputs that a leaf reaches."""
-    return _of_values(problem)[0][sorted(problem.program.paths[leaf].outputs)].sum(0)
+    return _of_values(problem, nudge)[0][sorted(problem.program.paths[leaf].outputs)].sum(0)
 
 
 def between_runs(problem: Problem, output: int) -> Floats:
     """How far two wide runs may differ in each element of an output, as where its terms cancel."""
     if not problem.program.is_traced:
         return np.zeros(problem.wide.outputs[output].shape)
-    return VALUE_ROUNDINGS * _of_values(problem)[1][output]
+    return VALUE_ROUNDINGS * _of_values(problem, BESIDE)[1][output]
 
 
 @remembered
-def _of_values(problem: Problem) -> tuple[Floats, list[Floats]]:
+def _of_values(problem: Problem, nudge: float) -> tuple[Floats, list[Floats]]:
     """The noise in the weighted sum of each output, and in its elements."""
     # Just beside the point, which may be on a jump, or take a branch that computes nothing.
-    points = nudged(problem, BESIDE, Purpose.NEARBY).points
+    points = nudged(problem, nudge, Purpose.NEARBY).points
     plain = problem.program.randomly_rounded(points, [], 0).outputs
     largest, elements = np.zeros((len(plain), len(problem))), [np.zeros(y.shape) for y in plain]
     for phase in PHASES:

@@ -127,6 +127,9 @@ def _confirmed(
     # A steep ramp between two levels is no window: across it, f moves by more than a hair.
     steady = STEADY * np.abs(reading.slope) + HAIR * sizes[:, -1] / (2 * shortest)
     is_window &= (np.abs(around - reading.slope) <= np.minimum(STEADY * taken, steady)).all(0)
+    # Nor is a bump, on which the point stands apart from both sides.
+    chords = np.array([up[:, -1], -down[:, -1]]) / shortest
+    is_window &= (np.abs(chords - reading.slope) <= taken + steady).all(0)
     for n in np.flatnonzero(is_window):
         # On a staircase or in a table, the slopes outside are as erratic as the one here.
         one, distances = directions[[n]], np.outer(lengths[n, -2:], [1, -1]).flat

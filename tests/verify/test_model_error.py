@@ -125,8 +125,25 @@ def test_a_large_model_takes_no_gradient_for_each_wrong_leaf(monkeypatch):
     assert gradients_taken(6) == gradients_taken(2)
 
 
-def test_cancellation_inside_a_solver_is_noise_and_no_more():
-    a, b = jnp.array([[0, 1, 1], [1, 0, 0], [0, 2, -1e10]]), jnp.array([0, 0, -1e10])
-    assert jaxcheck.check(jnp.linalg.solve, a, b, wrt=0).verdict != "wrong"
-    faulty = scaled(jnp.linalg.solve, 1.05)
-    assert jaxcheck.check(faulty, a, b, wrt=0).verdict == "wrong"
+@pytest.mark.parametrize(
+    ("f", "x"),
+    [
+        (
+            lambda a: jnp.linalg.solve(a, array(0, 0, -1e10)),
+            [[0, 1, 1], [1, 0, 0], [0, 2, -1e10]],
+        ),
+        (
+            lambda y: jax.scipy.signal.fftconvolve(array(234653.94, -1.7084035, 5.813556e-05), y),
+            [-129729.28, 0.0022238826, 5.9839538e-05],
+        ),
+        pytest.param(
+            jax.scipy.linalg.expm,
+            [[-0.001, 1, 1], [0.001, -0.001, -0.001], [0.001, 10000, 1]],
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["solve", "fft", "expm"],
+)
+def test_what_a_matrix_operation_absorbs_is_noise_and_no_more(f, x):
+    assert jaxcheck.check(f, array(*x)).verdict != "wrong"
+    assert jaxcheck.check(scaled(f, 1.01), array(*x)).verdict == "wrong"

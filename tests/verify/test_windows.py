@@ -89,3 +89,11 @@ def test_a_steep_ramp_between_two_levels_is_not_taken_for_a_window():
     assert jaxcheck.check(ramp, 1.0).verdict == "pass"
     assert jaxcheck.check(with_rule(ramp, lambda g, x: 1.1e4 * g), 1.0).verdict == "wrong"
     assert jaxcheck.check(lambda x: jnp.frexp(x)[0], 1e-7).verdict == "pass"
+
+
+def test_nor_is_a_narrow_bump():
+    def bump(x):
+        return jnp.where(abs(x - 1) < 1e-4, jnp.sin(x), 0)
+
+    assert jaxcheck.check(bump, 1.0).verdict == "pass"
+    assert jaxcheck.check(with_rule(bump, lambda g, x: 0 * g), 1.0).verdict == "wrong"

@@ -127,7 +127,7 @@ TABLE = {
             (x, y, covariance),
             {"constraints": {2: "positive_definite"}},
         ),
-        ("entropy sem", (shares,), ALL),
+        ("sem", (shares,), ALL),
     ],
     "jax.scipy.signal": [("detrend", (x,), ALL), ("fftconvolve", (x, y), ALL)],
     "jax.scipy.fft": [("dct", (x,), ALL)],

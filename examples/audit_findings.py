@@ -9,6 +9,7 @@ import mpmath as mp
 import numpy as np
 from jax import nn
 from jax.scipy import special as sp
+from jax.scipy import stats
 from optax import losses
 
 Y, SHARES = [-0.4, 0.7, 1.9], [0.2, 0.7, 0.1]
@@ -90,8 +91,90 @@ def x_log_x(t):
     return t * mp.log(t) if t else mp.mpf(0)
 
 
+def jax_sparsemax(t):
+    return losses.multiclass_sparsemax_loss(vector(-1.3, t, -1e5)[None], jnp.array([2]))[0]
+
+
+def sparsemax(t):
+    """Only the first two scores are within 1 of the largest."""
+    first = (-1.3 - t + 1) / 2
+    return first * -1.3 + (1 - first) * t - (first**2 + (1 - first) ** 2) / 2
+
+
+def jax_pinv(t):
+    return jnp.linalg.pinv(jnp.array([[1, 0], [t, 1e-6]]))[1, 0]
+
+
+def truncated_pinv(t):
+    """The second singular value is below the cutoff, so only the first is inverted."""
+    left, values, right = mp.svd_r(mp.matrix([[1, 0], [t, 1e-6]]))
+    return right[0, 1] * left[0, 0] / values[0]
+
+
+def jax_lstsq(t):
+    return jnp.linalg.lstsq(jnp.ones((1, 1)), vector(t))[1].sum()
+
+
+def zero(t):
+    return mp.mpf(0)
+
+
+def log_normal(x, scale):
+    return -(x**2) / scale**2 / 2 - mp.log(abs(scale))
+
+
 # The call, the value of t, the function in JAX, and the same from its definition.
 FINDINGS = [
+    (
+        "quantile([0, 1, 3], t)",
+        0.5,
+        lambda t: jnp.quantile(vector(0, 1, 3), t),
+        lambda t: 2 * t if t < 0.5 else 4 * t - 1,
+    ),
+    ("ldexp(t, 3)", 0, lambda t: jnp.ldexp(t, 3), lambda t: 8 * t),
+    ("std([t])", 0.7, lambda t: jnp.std(vector(t)), zero),
+    ("nanstd([t])", 0.7, lambda t: jnp.nanstd(vector(t)), zero),
+    ("lstsq([[1]], [t]), its residual", 0.7, jax_lstsq, zero),
+    ("pinv([[1, 0], [t, 1e-6]])[1, 0]", 0.5, jax_pinv, truncated_pinv),
+    ("bernoulli.logpmf(1, t)", 1, lambda t: stats.bernoulli.logpmf(1, t), mp.log),
+    ("geom.logpmf(1, t)", 1, lambda t: stats.geom.logpmf(1, t), mp.log),
+    ("binom.logpmf(0, 3, t)", 0, lambda t: stats.binom.logpmf(0, 3, t), lambda t: 3 * mp.log1p(-t)),
+    ("nbinom.logpmf(0, 3, t)", 1, lambda t: stats.nbinom.logpmf(0, 3, t), lambda t: 3 * mp.log(t)),
+    (
+        "norm.cdf(0.5, 0, t)",
+        0,
+        lambda t: stats.norm.cdf(0.5, 0, t),
+        lambda t: 1 - mp.ncdf(-0.5 / t),
+    ),
+    (
+        "beta.logpdf(0.7, t, 1e-5)",
+        1e-5,
+        lambda t: stats.beta.logpdf(0.7, t, 1e-5),
+        lambda t: t * mp.log(0.7) - mp.log(mp.beta(t, 1e-5)),
+    ),
+    (
+        "norm.logpdf(0.5, 0, t)",
+        1e-10,
+        lambda t: stats.norm.logpdf(0.5, 0, t),
+        lambda t: log_normal(0.5, t),
+    ),
+    ("divide(0.7, t)", 1e-19, lambda t: jnp.divide(0.7, t), lambda t: 0.7 / t),
+    ("hypot(t, 0)", 1e-19, lambda t: jnp.hypot(t, 0), abs),
+    ("sinc(t)", 1e-20, jnp.sinc, mp.sincpi),
+    ("arcsinh(t)", 7e19, jnp.arcsinh, mp.asinh),
+    (
+        "truncnorm.logpdf(0.7, t, 1.9)",
+        -1e20,
+        lambda t: stats.truncnorm.logpdf(0.7, t, 1.9),
+        lambda t: -mp.log(mp.ncdf(1.9) - mp.ncdf(t)),
+    ),
+    (
+        "vonmises.logpdf(0, t)",
+        1e6,
+        lambda t: stats.vonmises.logpdf(0.0, t),
+        lambda t: t - mp.log(mp.besseli(0, t)),
+    ),
+    ("multiclass_sparsemax_loss([-1.3, t, -1e5], 2)", -0.4, jax_sparsemax, sparsemax),
     ("i0(t)", 0, sp.i0, lambda t: mp.besseli(0, t)),
     ("digamma(t)", -7.9, sp.digamma, mp.digamma),
     ("digamma(t)", -10.13668, sp.digamma, mp.digamma),
@@ -210,6 +293,22 @@ def true_slope(function, t):
         return float(nearer) * (np.inf if abs(nearer) > 1.5 * abs(near) else 1)
 
 
+def kernels():
+    """Each kernel in Pallas's interpreter, beside what plain code gives."""
+    from jax.experimental.pallas.ops.gpu.attention import mha
+    from jax.experimental.pallas.ops.tpu.megablox import gmm
+
+    rows, sizes = jnp.ones((256, 128)), jnp.array([100, 20, 136])
+    y, pull_back = jax.vjp(lambda w: gmm(rows, w, sizes, interpret=True), jnp.ones((3, 128, 128)))
+    (batched,) = jax.vmap(pull_back)(jnp.ones((3, *y.shape)))
+    print(f"gmm: vmap of the pullback gives {batched[0, :, 0, 0]}, where {sizes} is right.")
+    for length in (32, 48):
+        q = jnp.sin(jnp.arange(16.0 * length)).reshape(1, length, 1, 16)
+        kernel = jax.grad(lambda v, q=q: mha(q, q, v, None, interpret=True).sum())(q)
+        plain = jax.grad(lambda v, q=q: nn.dot_product_attention(q, q, v, scale=1.0).sum())(q)
+        print(f"mha at length {length}: {kernel[0, 0, 0, 0]:.6g}, plainly {plain[0, 0, 0, 0]:.6g}.")
+
+
 def main(findings=FINDINGS):
     print("| Call | t | Slope from JAX | True slope |\n|---|---|---|---|")
     pairs = []
@@ -225,3 +324,4 @@ def main(findings=FINDINGS):
 
 if __name__ == "__main__":
     main()
+    kernels()

@@ -55,9 +55,17 @@ class Observer:
 
     def strays(self, points: Points) -> Flags:
         """At each point, which of the promises to index within bounds are broken."""
-        if not self._promises:
+        return self._held_true(points, len(self.rows), len(self._promises))
+
+    def loses_fractions(self, points: Points) -> Flags:
+        """Whether the function takes the whole part of a number too large to have another."""
+        start = len(self.rows) + len(self._promises)
+        return np.asarray(self._held_true(points, start, len(self._wholes)).any(-1))
+
+    def _held_true(self, points: Points, start: int, count: int) -> Flags:
+        if not count:
             return np.zeros((len(points), 0), bool)
-        return np.asarray(self._tables(points)[:, len(self.rows) :, observe.TRUE] > 0)
+        return np.asarray(self._tables(points)[:, start : start + count, observe.TRUE] > 0)
 
     def _choose_sites(self) -> None:
         sites = self.branches.sites
@@ -65,7 +73,8 @@ class Observer:
         numbers.sort(key=lambda n: sites[n].position is None)
         self.rows = {n: row for row, n in enumerate(numbers[:MOST_SITES])}
         self._promises = self.branches.promises[:MOST_SITES]
-        observed = [*(sites[n] for n in self.rows), *self._promises]
+        self._wholes = list(filter(observe.can_observe, self.branches.wholes))[:MOST_SITES]
+        observed = [*(sites[n] for n in self.rows), *self._promises, *self._wholes]
         jaxprs = self._trace.function, self._trace.pullback
 
         def batch(shared: list[Value], varying: list[Value]) -> Value:
@@ -78,7 +87,7 @@ class Observer:
         self._batch = compile_guarded(batch, 0)
 
     def _tables(self, points: Points) -> Floats:
-        if not (self.rows or self._promises):
+        if not (self.rows or self._promises or self._wholes):
             return np.zeros((len(points), 0, observe.SAMPLED + observe.SAMPLES))
         starts = range(0, len(points), self._size)
         chunks = (np.minimum(np.arange(n, n + self._size), len(points) - 1) for n in starts)

@@ -9,7 +9,9 @@ from jaxcheck._hunt.ledger import Ledger
 from jaxcheck._hunt.roles import Roles, roles_of
 from jaxcheck._hunt.subject import Subject
 from jaxcheck._hunt.triage import Triage
+from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.batch import most_at_once
+from jaxcheck._numerics.arrays import Flags
 from jaxcheck._verify import plan
 
 # By default a hunt tries this many values, or as many as take about this long and fit in memory.
@@ -20,7 +22,8 @@ class Hunt:
     """The user's own call as a `subject`, and all that has been learnt of it."""
 
     def __init__(self, subject: Subject, vary: Collection[str]) -> None:
-        self.subject, self.vary, self.triage = subject, vary, Triage(subject.problem)
+        self.subject, self.vary = subject, vary
+        self.triage = Triage(subject.problem, self._loses_fractions)
         self.ledger, self.coverage, self.account = Ledger(), Coverage(), Account()
 
     @functools.cached_property
@@ -34,3 +37,6 @@ class Hunt:
         seconds = max(sum(plan.evaluations(program, options)) * program.seconds, 1e-9)
         by_time = int(min(max(HUNT_SECONDS / seconds, FEWEST_POINTS), MOST_POINTS))
         return min(by_time, max(2, most_at_once(self.subject.example)))
+
+    def _loses_fractions(self, points: Points) -> Flags | None:
+        return self.subject.observing(lambda observer: observer.loses_fractions(points))

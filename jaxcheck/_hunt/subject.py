@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,8 @@ from jaxcheck._inputs.options import Options
 from jaxcheck._jaxpr import replay
 from jaxcheck._numerics.arrays import Flags
 from jaxcheck._numerics.decide import Rank
+
+Result = TypeVar("Result")
 
 
 class Subject:
@@ -57,7 +59,7 @@ class Subject:
         own = self.program.trace.notes if self.program else self.example.notes
         return [blind] * bool(self.blind_spot) + own
 
-    def observing(self, job: Callable[[Observer], Any]) -> Any:
+    def observing(self, job: Callable[[Observer], Result]) -> Result | None:
         """The result of the job, or None if the branches cannot be followed."""
         try:
             with replay.giving_up_after(self.iterations):

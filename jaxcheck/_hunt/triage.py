@@ -1,8 +1,11 @@
 """Which failures at made-up points are the gradient's fault, and which are only the point's."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from jaxcheck._engine.outcomes import Outcomes
+from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.batch import Calls
 from jaxcheck._numerics.arrays import Flags, largest, peak, reach
 from jaxcheck._numerics.decide import Rank
@@ -13,9 +16,14 @@ NO_FRACTIONS = 2.0**50
 
 
 class Triage:
-    """Judges outcomes against the gradient at the user's own, ordinary point."""
+    """Judges outcomes against the gradient at the user's own, ordinary point.
 
-    def __init__(self, example: Problem) -> None:
+    Args:
+        loses_fractions: Whether a value inside the function has none at each point, or None.
+    """
+
+    def __init__(self, example: Problem, loses_fractions: Callable[[Points], Flags | None]) -> None:
+        self._loses_fractions = loses_fractions
         self._example, self._leaves = example, example.program.leaves
         # As `tanh` saturates, rounding takes all of a gradient that no longer matters. An error
         # counts only if it would also take half the digits of the gradient at the example.
@@ -27,6 +35,9 @@ class Triage:
         """Make inconclusive the failures that say nothing against the gradient."""
         ranks = outcomes.ranks
         is_coarse = np.max(list(map(peak, calls.points.values)), axis=0) > NO_FRACTIONS
+        rows = np.flatnonzero((ranks == Rank.WRONG).any(1) & (calls.example.leaves == self._leaves))
+        if rows.size and (inside := self._loses_fractions(calls.points[rows])) is not None:
+            is_coarse[rows] |= inside
         is_excused = (
             ((ranks == Rank.IMPRECISE) & (outcomes.gaps <= self._negligible))
             | ((ranks == Rank.NONFINITE) & outcomes.overflows)

@@ -13,6 +13,7 @@ from jaxcheck._jaxpr.structure import Jaxpr, Nesting
 COMPARISONS = structure.ORDERINGS | {"eq", "ne"}
 # Those that choose by a hidden comparison of two values, or of one with zero.
 CORNERS = frozenset({"max", "min", "abs", "sign"})
+WHOLE_PARTS = frozenset({"ceil", "floor", "rem", "round"})
 # The functions through which an operation is the user's own choice. An operator has no name.
 _CHOSEN_THROUGH = {
     "select_n": {"where", "select"},
@@ -72,6 +73,7 @@ class Branches(Abstract):
         goals: The ways of several conditions that lead to a side of one of the user's choices.
         decided: The comparisons that decide such a choice, and so are no branches by themselves.
         promises: The places that index on a promise to stay within bounds, in the function alone.
+        wholes: The places at which the function takes the whole part of a float.
     """
 
     def __init__(self, function: Jaxpr, pullback: Jaxpr) -> None:
@@ -79,6 +81,7 @@ class Branches(Abstract):
         self.goals: dict[Way, None] = {}
         self.decided: set[int] = set()
         self.promises: list[Site] = []
+        self.wholes: list[Site] = []
         self._makers: dict[Hashable, tuple[int, str]] = {}
         self._first: dict[Hashable, int] = {}
         self._path: list[Way] = [()]
@@ -92,6 +95,8 @@ class Branches(Abstract):
         is_promise = "PROMISE_IN_BOUNDS" in str(eqn.params.get("mode")) and self._part == 0
         if is_promise and not any(x.primitive.name == "pallas_call" for x in nesting):
             self.promises.append(Site(0, nesting, source.entry(nesting)[0], None))
+        if name in WHOLE_PARTS and self._part == 0 and structure.is_inexact(eqn.outvars[0].aval):
+            self.wholes.append(Site(0, nesting, source.entry(nesting)[0], None))
         if name in COMPARISONS or name == "is_finite":
             return NOTHING if site is None else self._compared(site)
         if name in LAYOUTS or name in ("reduce_and", "reduce_or", "clamp"):

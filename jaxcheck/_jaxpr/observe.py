@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcheck._jaxpr import pallas, structure, widen
-from jaxcheck._jaxpr.branches import COMPARISONS, Site
+from jaxcheck._jaxpr.branches import COMPARISONS, WHOLE_PARTS, Site
 from jaxcheck._jaxpr.replay import DeepReplay, placed
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
@@ -17,6 +17,8 @@ from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 # the first operand less the second.
 TRUE, FALSE, LARGEST, LEAST, SAMPLED = range(5)
 SAMPLES = 8
+# Beyond this many whole parts, one of them is too short for a few float64 steps to fit within it.
+FINEST_TEETH = 2.0**40
 
 
 def sampled(size: int) -> np.typing.NDArray[np.intp]:
@@ -130,6 +132,9 @@ def _test(site: Site, inputs: list[Value]) -> tuple[Value, Value]:
         truth = structure.bind(eqn, inputs)[0]
     elif name in ("max", "min"):
         truth = first > rest[0]
+    elif name in WHOLE_PARTS:
+        divisor = abs(rest[0]).astype(np.float32) if rest else 1
+        truth = abs(first).astype(np.float32) / FINEST_TEETH > divisor
     elif name == "cond":
         truth = first == site.branch
     elif name == "select_n":

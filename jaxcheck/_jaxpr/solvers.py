@@ -68,7 +68,8 @@ def find(function: Jaxpr, pullback: Jaxpr, masks: Sequence[int]) -> list[Solver]
             test, is_adjoint = dependence.of_test(eqn), bool(inputs & cotangent)
             estimates, written = list(_error_estimates(eqn)), _test_of(eqn)
             is_repeat = is_adjoint and bool(written.file) and written in own
-            if not inputs % floats:
+            # A special function's series has a term of its own in the budget.
+            if not inputs % floats or source.is_in_special(written):
                 continue
             if structure.is_closed(eqn):
                 kind = Kind.HIDDEN

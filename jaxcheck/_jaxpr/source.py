@@ -181,6 +181,10 @@ def is_in_scipy(place: Place) -> bool:
     return place.package == "jax" and "scipy" in (place.file or "")[len(_JAX) :]
 
 
+def is_in_special(place: Place) -> bool:
+    return is_in_scipy(place) and os.path.basename(place.file or "") == "special.py"
+
+
 def kernel(eqn: Equation) -> str:
     """The name and the place of the function that a `pallas_call` runs."""
     place = origin(eqn.params["jaxpr"])

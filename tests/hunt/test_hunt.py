@@ -169,3 +169,10 @@ def test_a_point_too_large_to_write_out_is_found_again_by_the_printed_code():
     found = jaxcheck.hunt(spread, x := randn(200), points=150)
     assert "worst_args  # Too large" in str(found)
     assert pasted(found, spread=spread, x=x).verdict == "wrong"
+
+
+@pytest.mark.parametrize("f", [jnp.fmod, lambda x, period: x - period * jnp.round(x / period)])
+def test_a_period_too_short_for_any_step_is_left_out_and_no_other(f):
+    assert (found := jaxcheck.hunt(f, 0.7, 1.6)).verdict != "wrong", found
+    faulty = distorted(f, lambda g, x: jnp.where(x > 50, 2 * g, g))
+    assert jaxcheck.hunt(faulty, 0.7, 1.6, wrt=0, points=60).verdict == "wrong"

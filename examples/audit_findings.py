@@ -115,6 +115,18 @@ def jax_lstsq(t):
     return jnp.linalg.lstsq(jnp.ones((1, 1)), vector(t))[1].sum()
 
 
+def symmetric(t):
+    return [[t, 1, 1], [1, 1, 1], [1, 1, -1e7]]
+
+
+def tall(t):
+    return [[1, -1, 1], [-1, t, 1], [1, 1, 1], [-1, -1, -1e7]]
+
+
+def stiff(t):
+    return [[0.1, -1, 1], [-1, 1, 1], [t, 1, -1e10]]
+
+
 def zero(t):
     return mp.mpf(0)
 
@@ -173,6 +185,36 @@ FINDINGS = [
         1e6,
         lambda t: stats.vonmises.logpdf(0.0, t),
         lambda t: t - mp.log(mp.besseli(0, t)),
+    ),
+    (
+        "expon.logpdf(0.5, 0, t)",
+        1e-19,
+        lambda t: stats.expon.logpdf(0.5, 0, t),
+        lambda t: -0.5 / t - mp.log(t),
+    ),
+    (
+        "interp(0.3, [t, 1e19], [1.3, 0.4])",
+        -1e18,
+        lambda t: jnp.interp(0.3, vector(t, 1e19), vector(1.3, 0.4)),
+        lambda t: 1.3 - 0.9 * (0.3 - t) / (1e19 - t),
+    ),
+    (
+        "eigvalsh, with an entry of -1e7 and one of t",
+        1,
+        lambda t: jnp.linalg.eigvalsh(jnp.array(symmetric(t)))[2],
+        lambda t: mp.eigsy(mp.matrix(symmetric(t)))[0][2],
+    ),
+    (
+        "svdvals, with an entry of -1e7 and one of t",
+        1,
+        lambda t: jnp.linalg.svdvals(jnp.array(tall(t)))[2],
+        lambda t: mp.svd_r(mp.matrix(tall(t)), compute_uv=False)[2],
+    ),
+    (
+        "solve, with an entry of -1e10 and one of t",
+        1,
+        lambda t: jnp.linalg.solve(jnp.array(stiff(t)), vector(0, 0, -1e5))[0],
+        lambda t: mp.lu_solve(stiff(t), [0, 0, -1e5])[0],
     ),
     ("multiclass_sparsemax_loss([-1.3, t, -1e5], 2)", -0.4, jax_sparsemax, sparsemax),
     ("i0(t)", 0, sp.i0, lambda t: mp.besseli(0, t)),
@@ -293,22 +335,6 @@ def true_slope(function, t):
         return float(nearer) * (np.inf if abs(nearer) > 1.5 * abs(near) else 1)
 
 
-def kernels():
-    """Each kernel in Pallas's interpreter, beside what plain code gives."""
-    from jax.experimental.pallas.ops.gpu.attention import mha
-    from jax.experimental.pallas.ops.tpu.megablox import gmm
-
-    rows, sizes = jnp.ones((256, 128)), jnp.array([100, 20, 136])
-    y, pull_back = jax.vjp(lambda w: gmm(rows, w, sizes, interpret=True), jnp.ones((3, 128, 128)))
-    (batched,) = jax.vmap(pull_back)(jnp.ones((3, *y.shape)))
-    print(f"gmm: vmap of the pullback gives {batched[0, :, 0, 0]}, where {sizes} is right.")
-    for length in (32, 48):
-        q = jnp.sin(jnp.arange(16.0 * length)).reshape(1, length, 1, 16)
-        kernel = jax.grad(lambda v, q=q: mha(q, q, v, None, interpret=True).sum())(q)
-        plain = jax.grad(lambda v, q=q: nn.dot_product_attention(q, q, v, scale=1.0).sum())(q)
-        print(f"mha at length {length}: {kernel[0, 0, 0, 0]:.6g}, plainly {plain[0, 0, 0, 0]:.6g}.")
-
-
 def main(findings=FINDINGS):
     print("| Call | t | Slope from JAX | True slope |\n|---|---|---|---|")
     pairs = []
@@ -324,4 +350,3 @@ def main(findings=FINDINGS):
 
 if __name__ == "__main__":
     main()
-    kernels()

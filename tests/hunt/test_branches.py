@@ -41,8 +41,8 @@ def within_conds(x, y):
         lambda x, y: jnp.linalg.norm(x - array(3, -4, 5.5)) < 0.01,
         lambda x, y: 4 * x + 1 == 14,
         lambda x, y: (jnp.log(x) > -20.01) & (jnp.log(x) < -20),
-        nested,
-        within_conds,
+        pytest.param(nested, marks=pytest.mark.slow),
+        pytest.param(within_conds, marks=pytest.mark.slow),
     ],
     ids=["behind a nonlinearity", "two leaves", "a ball", "an equality", "tiny", "nested", "conds"],
 )

@@ -94,7 +94,8 @@ def classifier(w, x, labels, keep):
     return jnp.sum(jnp.where(keep, losses[:, 0], 0))
 
 
-@pytest.mark.parametrize("points", [9, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("points", [9, None])
+@pytest.mark.slow
 def test_everything_at_once_leaves_sound_code_alone(points):
     args = randn(3, 5), randn(4, 3), jnp.array([0, 2, 4, 1]), jnp.ones(4, bool)
     found = jaxcheck.hunt(classifier, *args, vary="all", **({"points": points} if points else {}))

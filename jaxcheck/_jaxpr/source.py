@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -52,6 +52,18 @@ ANCHOR = Place("anchored")
 def anchored(value: Value) -> Value:
     """The value as it is at the point itself, however the point is moved."""
     return jax.lax.stop_gradient(value)
+
+
+def as_library_call(
+    name: str, body: Callable[[Sequence[Value]], Sequence[Value]], inputs: Sequence[Value]
+) -> list[Value]:
+    """Call `body` under a `jit` that `entry` takes for the library function of that name."""
+
+    def call(*args: Value) -> Sequence[Value]:
+        return body(args)
+
+    call.__name__ = name
+    return list(jax.jit(call)(*inputs))
 
 
 def _short_name(file: str) -> str:
@@ -143,7 +155,8 @@ def _library_call(nesting: Sequence[Equation]) -> tuple[str, Equation]:
             break  # The jit around it may be that of pmap, which runs the user's own function.
         if eqn.primitive.name != "jit" or eqn.params["name"].startswith("jaxcheck"):
             continue
-        if origin(structure.opened(eqn.params["jaxpr"])).package in ("", "jaxcheck"):
+        written = origin(structure.opened(eqn.params["jaxpr"]))
+        if written.package in ("", "jaxcheck") and written.file != __file__:
             break
         name, last = eqn.params["name"].lstrip("_"), eqn
     return name, last

@@ -61,11 +61,8 @@ class _OffMesh(DeepReplay):
             return super().equation(eqn, inputs)
 
         # A library's function stays a call, since only that knows the user's line.
-        def call(*args: Value) -> list[Value]:
-            return self.run(eqn.params["jaxpr"], args)
-
-        call.__name__ = eqn.params["name"]
-        return list(jax.jit(call)(*inputs))
+        body = functools.partial(self.run, eqn.params["jaxpr"])
+        return source.as_library_call(eqn.params["name"], body, inputs)
 
 
 def _labels(axes: Mapping[Any, int], rank: int, spec: Any) -> list[list[Any]]:

@@ -90,8 +90,8 @@ def read(sequence: StepSequence, extrapolations: int = 2) -> Reading:
     )
 
 
-def of_own_piece(sequence: StepSequence) -> Floats:
-    """The slope on which the shortest steps to one side agree, clear of rounding; else NaN.
+def of_own_piece(sequence: StepSequence, slope: Floats) -> Floats:
+    """Another slope than this one, on which the shortest steps to one side agree; else NaN.
 
     Over a fine sawtooth, longer steps agree just as well on the slope of its outline.
     """
@@ -101,6 +101,8 @@ def of_own_piece(sequence: StepSequence) -> Floats:
         quotients = sign * last / steps
         is_steady = np.ptp(quotients, axis=1) < STEADY_PIECE * np.abs(quotients[:, 0])
         is_real = np.abs(last[:, 0]) > FAR_ABOVE_ROUNDING * rounding[:, 0]
+        # Changes of a few ulps also agree, on a round number such as 1/2 that is near the slope.
+        is_real &= np.abs(quotients[:, 0] - slope) > rounding[:, 0] / steps[:, 0]
         slopes = np.where(is_steady & is_real, quotients[:, 0], slopes)
     return slopes
 

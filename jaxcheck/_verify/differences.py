@@ -227,7 +227,7 @@ def _read(
         unresolved=unresolved,
         rival=np.where(has_rival, reading.rival, np.nan),
         rival_error=reading.rival_error,
-        own_piece=richardson.of_own_piece(sequence) if full else np.nan,
+        own_piece=richardson.of_own_piece(sequence, reading.slope) if full else np.nan,
         variation=np.max(changes, axis=1, where=lengths <= scales[:, None], initial=0.0),
         step=lengths[best],
         step_error=reading.plain_errors[best],

@@ -90,6 +90,13 @@ def test_the_outline_of_a_sawtooth_is_not_taken_for_its_slope(f, x):
     assert jaxcheck.check(scaled(f, 30), x).verdict == "wrong"
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "wrong")])
+def test_short_steps_that_round_to_a_slope_of_one_half_are_no_sawtooth(factor, verdict):
+    # The slope here is 0.4993.
+    report = jaxcheck.check(scaled(jnp.sin, factor), array(1.0480305))
+    assert report.verdict == verdict and report.leaves[0].resolution < 1e-6
+
+
 def test_a_slope_that_is_lost_where_floor_meets_ceil_is_blamed_on_them():
     def interpolated(q):
         low, high, values = jnp.floor(q), jnp.ceil(q), array(1, 2, 5)

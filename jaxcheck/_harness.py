@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -18,6 +18,21 @@ class Harness:
 
 
 current = Harness()
+
+
+class Recheck(NamedTuple):
+    """What became of one call of `jax.test_util.check_grads` that was sent to jaxcheck.
+
+    Attributes:
+        outcome: It passed; it failed, and the original passes or fails too; or only the original
+            could check it.
+        tolerances: Those that the call gave, in words.
+        reason: Why it failed or was skipped.
+    """
+
+    outcome: Literal["confirmed", "hidden", "known", "skipped"]
+    tolerances: str
+    reason: str
 
 
 def entry_point(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

@@ -1,6 +1,6 @@
 """The pytest plugin: a seed for the run, failed reports in full, and a closing summary.
 
-It is loaded in every run, so it imports neither JAX nor NumPy.
+It is loaded in every run, so unless a flag needs them it imports neither JAX nor NumPy.
 """
 
 import argparse
@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 from jaxcheck import _harness
+from jaxcheck._pytest_replace import Replacer
 
 MOST_REPORTS_SHOWN = 3
 # Reports keep attributes that they do not know, and xdist carries those back from its workers.
@@ -26,6 +27,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="SEED",
         help="the seed of gradient checks that name none: an integer, or 'random' (default: 0)",
     )
+    parser.getgroup("jaxcheck").addoption(
+        "--jaxcheck-replace",
+        action="store_true",
+        help="send calls of jax.test_util.check_grads to jaxcheck, without their tolerances",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -34,6 +40,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(recorder, "jaxcheck-recorder")
     previous, _harness.current = _harness.current, _harness.Harness(recorder.seed, recorder.record)
     config.add_cleanup(lambda: setattr(_harness, "current", previous))
+    if config.getoption("jaxcheck_replace"):
+        config.pluginmanager.register(Replacer(), "jaxcheck-replacer")
 
 
 class Recorder:

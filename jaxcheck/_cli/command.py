@@ -101,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
         choices=("auto", "coordinates", "directions"),
         help="every element, or a few random directions in each leaf (default: auto)",
     )
-    add("--modes", type=_names, metavar="MODES", help="rev, fwd or rev,fwd (default: rev)")
+    add("--modes", type=_names, metavar="MODES", help="any of rev,fwd,lin (default: rev)")
     add("--order", type=int, metavar="N", help="the highest derivative to check (default: 1)")
     add("--points", type=int, metavar="N", help="points to check, or with --hunt, the most to try")
     add(

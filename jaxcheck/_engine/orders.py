@@ -16,7 +16,7 @@ from jaxcheck._engine import undeclared
 from jaxcheck._errors import UsageError, one_line
 from jaxcheck._evaluate import tracing
 from jaxcheck._evaluate.compiled import Family
-from jaxcheck._evaluate.derivative import Forward, Function, Given, Reverse
+from jaxcheck._evaluate.derivative import FORWARD_MODES, Function, Given, Reverse
 from jaxcheck._evaluate.program import Program
 from jaxcheck._evaluate.session import Session
 from jaxcheck._evaluate.traced import TracedProgram
@@ -79,10 +79,11 @@ class Compositions:
 
     def problem(self, arguments: Arguments) -> Problem:
         """The function itself at a point, with its gradient computed."""
-        composition = ("rev",) if "rev" in self._options.modes else ("fwd",)
+        composition = ("rev",) if "rev" in self._options.modes else (self._options.modes[0],)
         session, derived, sampled = self._derive(composition, arguments)
         if sampled:  # Its leaves are no longer the function's own.
-            session, derived = Session(self._f, self._options, Forward()), arguments
+            session = Session(self._f, self._options, FORWARD_MODES[composition[0]])
+            derived = arguments
 
         def computed(program: Program) -> Problem:
             problem = cotangents.problem_for(program, derived.point(), self._options)
@@ -160,7 +161,7 @@ class Compositions:
         leaves, (given, fixed) = arguments.leaves, arguments.arrays
         checked = [jnp.asarray(x) if type(x) in (float, complex) else x for x in given]
         rng = np.random.default_rng([self._options.seed, Purpose.DIRECTION])
-        large = [n for n, x in enumerate(leaves) if composition[-1] == "fwd" and self._is_large(x)]
+        large = [n for n, x in enumerate(leaves) if composition[-1] != "rev" and self._is_large(x)]
         values = arguments.point().values if large else Coordinates([])
         directions = {
             n: leaves[n].cast(
@@ -206,7 +207,7 @@ class Compositions:
             function = functools.partial(
                 _derived, call, prepared, composition[:-1], self._options.seed
             )
-            derivative = Forward() if composition[-1] == "fwd" else Reverse()
+            derivative = FORWARD_MODES.get(composition[-1]) or Reverse()
             family = self.session.family
             if family and (len(composition) > 1 or "rev" in self._options.modes):
                 family = family._replace(is_foremost=False)
@@ -271,8 +272,8 @@ def _differentiate(function: Function, mode: str, seed: list[int], *checked: Val
         # With few bits, they are exact in every dtype.
         return jnp.asarray(leaf.cast(np.round(64 * random_weights(rng, leaf.coordinates)) / 64))
 
-    if mode == "fwd":
-        return list(jax.jvp(function, checked, tuple(map(weights_like, checked)))[1])
+    if forward := FORWARD_MODES.get(mode):
+        return list(forward.push_forward(function, checked, tuple(map(weights_like, checked)))[1])
     outputs, pull_back = jax.vjp(function, *checked)
     return list(pull_back(list(map(weights_like, outputs))))
 

@@ -40,10 +40,10 @@ class WideKey(NamedTuple):
 
 
 class Family(NamedTuple):
-    """One of several derivatives in a check, such as the two modes.
+    """One of several derivatives in a check, such as the modes.
 
     Attributes:
-        batches: The kernels of all of them, by function. The two modes differ only in pullback.
+        batches: The kernels of all of them, by function. The modes differ only in pullback.
         is_foremost: Whether this one is compiled as the user would, to show the compiler's faults.
     """
 

@@ -1,4 +1,4 @@
-"""The derivatives that can be put to the test: JAX's two modes, the user's own, or none."""
+"""The derivatives that can be put to the test: JAX's modes, the user's own, or none."""
 
 import abc
 import functools
@@ -68,9 +68,15 @@ class Reverse(Derivative):
 class Forward(Derivative):
     """One JVP for each coordinate, so that nothing is transposed."""
 
+    def push_forward(
+        self, function: Function, primals: Sequence[Value], tangents: Sequence[Value]
+    ) -> tuple[list[Value], list[Value]]:
+        outputs, changes = jax.jvp(function, primals, tangents)
+        return outputs, changes
+
     def pull_back(self, at: Evaluation, cotangent: list[Value]) -> list[Value]:
         function, checked = at.function, list(map(jnp.asarray, at.checked))
-        outputs = jax.jvp(function, checked, list(map(jnp.zeros_like, checked)))[0]
+        outputs = self.push_forward(function, checked, list(map(jnp.zeros_like, checked)))[0]
         slopes, gradients = functools.partial(self._slopes, function, checked, cotangent), []
         for n, x in enumerate(checked):
             gradient = slopes(n, TANGENT)
@@ -87,9 +93,19 @@ class Forward(Derivative):
         def alone(x: Value) -> list[Value]:
             return function(*checked[:n], x, *checked[n + 1 :])
 
+        def pushed(tangent: Value) -> list[Value]:
+            try:
+                return self.push_forward(alone, [x], [tangent])[1]
+            except TypeError:
+                # Some of JAX's rules, like that of `lax.reduce`, need a tangent for every operand.
+                # Zeros are the second choice, since zero times another leaf's inf is NaN.
+                zeros = list(map(jnp.zeros_like, checked))
+                tangents = [*zeros[:n], tangent, *zeros[n + 1 :]]
+                return self.push_forward(function, checked, tangents)[1]
+
         def slope(position: Value) -> Value:
             tangent = jnp.where(jnp.arange(x.size) == position, unit, 0).astype(x.dtype)
-            pairs = zip(cotangent, jax.jvp(alone, [x], [tangent.reshape(x.shape)])[1], strict=True)
+            pairs = zip(cotangent, pushed(tangent.reshape(x.shape)), strict=True)
             return sum(jnp.sum(jnp.real(weights * y)) for weights, y in pairs)
 
         if not isinstance(x, jax.core.Tracer):
@@ -97,6 +113,19 @@ class Forward(Derivative):
         if x.size <= TANGENTS_PER_BATCH:
             return jax.vmap(slope)(jnp.arange(x.size))
         return jax.lax.map(slope, jnp.arange(x.size), batch_size=TANGENTS_PER_BATCH)
+
+
+class Linearized(Forward):
+    """The same through `jax.linearize`, for which an operation may have a rule of its own."""
+
+    def push_forward(
+        self, function: Function, primals: Sequence[Value], tangents: Sequence[Value]
+    ) -> tuple[list[Value], list[Value]]:
+        outputs, linear = jax.linearize(function, *primals)
+        return outputs, linear(*tangents)
+
+
+FORWARD_MODES = {"fwd": Forward(), "lin": Linearized()}
 
 
 class Absent(Derivative):

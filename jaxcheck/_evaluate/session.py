@@ -30,6 +30,7 @@ Result = TypeVar("Result")
 def environment(options: Options, args: Sequence[Any] = ()) -> Iterator[None]:
     """Settings for one check. All are local to the thread, and end with the check."""
     with (
+        jax.core.eval_context(),  # Inside the user's jit, a check runs while that is traced.
         np.errstate(all="ignore"),  # Long steps leave the function's domain as a matter of course.
         jax.debug_nans(False),
         jax.debug_infs(False),

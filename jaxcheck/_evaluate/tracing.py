@@ -95,6 +95,10 @@ def trace(
 
     # A new wrapper each time, since JAX would otherwise reuse a trace with stale closures.
     closed = jax.make_jaxpr(function)(*([] if hold_fixed else fixed), *checked)
+    if any(isinstance(x, jax.core.Tracer) for x in structure.constants(closed)):
+        raise UsageError(
+            "f closes over a tracer. Call jaxcheck outside jit, vmap and grad, on real arrays."
+        )
     replaced = surrogates.replaced(closed, declared)
     if not derivative.is_autodiff:
         _require_linear(replaced, "a derivative of your own")

@@ -18,6 +18,9 @@ Method = Literal["auto", "coordinates", "directions"]
 StopGradient = Literal["report", "freeze"]
 # The options that have no meaning where one derivative of f's own is taken at one point.
 ONE_DERIVATIVE = "grad", "modes", "order", "points"
+MODES = "rev", "fwd", "lin"
+# The size of a derivative's program grows exponentially with its order.
+MOST = {"order": 12, "points": 10**7}
 
 
 class OptionKeywords(TypedDict, total=False):
@@ -59,10 +62,10 @@ class Options:
         grad: Your own gradient, `grad(*args)`, checked in place of autodiff.
         method: `"coordinates"` checks every element, `"directions"` a few random directions
             through the leaves, and `"auto"` chooses for each leaf by estimated cost.
-        modes: `"rev"`, `"fwd"` or both.
-        order: The highest derivative to check.
+        modes: Any of `"rev"`, `"fwd"` and `"lin"`, which is forward mode by `jax.linearize`.
+        order: The highest derivative to check, up to 12.
         points: How many points to check in all: the given one, and others drawn near it. For
-            `hunt`, the most that it tries.
+            `hunt`, the most that it tries. Up to ten million.
         stop_gradient: `"freeze"` holds stopped values constant in the differences too.
         surrogates: Names or globs of custom rules that are meant to differ from the derivative,
             such as straight-through estimators. Everything before and after them is checked.
@@ -140,14 +143,18 @@ class Options:
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
                 _refuse(name, value, f"an integer, {least} or more")
+            if value > MOST.get(name, value):
+                _refuse(name, value, f"at most {MOST[name]:,}")
             object.__setattr__(self, name, int(value))
 
     def _validate_modes(self) -> None:
         modes = (self.modes,) if isinstance(self.modes, str) else self.modes
+        if isinstance(modes, set | frozenset):  # Whose own order would change from run to run.
+            modes = sorted(modes, key=str, reverse=True)
         if not isinstance(modes, Sequence) or not modes:
             _refuse("modes", self.modes, "('rev',), ('fwd',) or ('rev', 'fwd')")
         for mode in modes:
-            _require_choice("each of modes", mode, ("rev", "fwd"))
+            _require_choice("each of modes", mode, MODES)
         object.__setattr__(self, "modes", tuple(dict.fromkeys(modes)))
 
     def _validate_surrogates(self) -> None:

@@ -25,7 +25,7 @@ def with_nearby(report: Report, sweeper: Sweeper, example: Arguments, options: O
     if options.points == 1 or not report.ok:
         return report
     rng, checked = np.random.default_rng([options.seed, Purpose.POINTS]), 1
-    given, most = first(example.point().values), most_at_once(example)
+    given, most = first(example.point().values), most_at_once(example, options.max_memory)
     for distance in DISTANCES:
         wanted = options.points - checked
         for start in range(0, wanted, most):

@@ -16,7 +16,7 @@ from jaxcheck._evaluate.vmapped import VmappedProgram
 from jaxcheck._inputs.arguments import Arguments, Points
 from jaxcheck._inputs.batch import Calls
 from jaxcheck._inputs.options import Options
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr import hardware, structure
 from jaxcheck._numerics.arrays import Indices, peak
 from jaxcheck._numerics.decide import Rank, is_ok
 from jaxcheck._report import VERDICTS, Report
@@ -70,7 +70,7 @@ class Sweeper:
         ranks, errors = outcomes.ranks.min(1), np.fmax.reduce(outcomes.errors, axis=1)
         if worst is None:
             worst = int(np.lexsort((-np.nan_to_num(errors), ranks))[0])
-        x64, device = structure.is_x64(), devices.current().native or structure.chosen_device()
+        x64, device = structure.is_x64(), devices.current().native or hardware.chosen_device()
 
         def explain(row: int) -> Report:
             with jax.enable_x64(x64), jax.default_device(device), environment(self._options):
@@ -85,7 +85,7 @@ class Sweeper:
 
     @property
     def notes(self) -> list[str]:
-        notes = [*devices.current().notes, *self._notes]
+        notes = list(self._notes)
         notes += [note for program in self._programs.values() for note in program.notes]
         return list(dict.fromkeys(notes))
 
@@ -126,6 +126,7 @@ class Sweeper:
         """A program for each derivative under test, or None if points must go one at a time."""
         programs, options = {}, self._options
         for composition, single in self._compositions.programs(calls.example):
+            self._notes += [] if isinstance(single, str) else devices.current().notes
             if isinstance(single, str):
                 reason = single
             elif single.trace.holds_fixed and any(calls.points.mapped):

@@ -22,7 +22,7 @@ from jaxcheck._evaluate.program import Moves, as_wide, first
 from jaxcheck._evaluate.single import Single
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import Leaf, to_host
-from jaxcheck._jaxpr import analysis, incremental, structure
+from jaxcheck._jaxpr import analysis, hardware, incremental
 from jaxcheck._jaxpr.structure import Jaxpr, Value
 from jaxcheck._numerics.arrays import Arrays, Floats
 
@@ -93,7 +93,7 @@ class Batches:
         cost, coordinates = cost_of(-1), sum(leaf.coordinates for leaf in leaves)
         self.seconds = cost.seconds + coordinates * SECONDS_PER_BATCHED_COORDINATE
         self.bytes = cost.bytes + 16 * coordinates
-        self.speedup = 1 if structure.current_device().platform == "cpu" else ACCELERATOR_SPEEDUP
+        self.speedup = 1 if hardware.current_device().platform == "cpu" else ACCELERATOR_SPEEDUP
         self.is_large = self.seconds > LARGE_SECONDS * self.speedup and self.bytes > LARGE_BYTES
 
     @functools.cached_property

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxcheck._errors import UsageError
 from jaxcheck._inputs.trees import to_host
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr import hardware
 from jaxcheck._jaxpr.structure import Value
 
-PLATFORMS_WITH_FLOAT64 = ("cpu", "gpu", "cuda", "rocm")
 SHARE_OF_FREE_MEMORY = 0.25
 ASSUMED_FREE_MEMORY = 4 * 2**30
 _AXIS = "jaxcheck"
@@ -116,15 +116,20 @@ _placement: contextvars.ContextVar[Placement] = contextvars.ContextVar("jaxcheck
 def placing(devices: Sequence[Any]) -> Iterator[None]:
     """Run a check on these devices, or on the default one. It becomes that of the reference."""
     local = [device for device in devices if device.process_index == jax.process_index()]
-    first = local[0] if local else current().native or structure.current_device()
-    if has_float64(first):
+    first = local[0] if local else hardware.users_device()
+    if hardware.has_float64(first):
         placement = Placement(Spread(tuple(devices) if devices[1:] else ()))
         reference = first if local else None
+    elif reference := hardware.host():
+        placement = Placement(native=first)
     else:
-        placement, reference = Placement(native=first), jax.local_devices(backend="cpu")[0]
+        raise UsageError(
+            f"{first} has no usable float64, and JAX has no CPU on which to take the differences. "
+            "Add cpu to JAX_PLATFORMS."
+        )
     token = _placement.set(placement)
     try:
-        with _default(reference):
+        with _default(reference), hardware.standing_in_for(placement.native):
             yield
     finally:
         _placement.reset(token)
@@ -157,24 +162,17 @@ def put(tree: Any) -> Any:
     return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), tree)
 
 
-def has_float64(device: Any) -> bool:
-    return device.platform in PLATFORMS_WITH_FLOAT64
-
-
-def default_matmul_dtype() -> np.dtype[Any]:
-    """A dtype as precise as a float32 matmul is by default on the user's device."""
-    platform = (current().native or structure.current_device()).platform
-    # TF32, on a GPU, has the ten bits of float16.
-    return np.dtype({"cpu": "float32", "tpu": "bfloat16"}.get(platform, "float16"))
-
-
 def _default(device: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if device is None else jax.default_device(device)
 
 
 def _free_memory() -> int:
-    if stats := structure.current_device().memory_stats():
-        return int(stats["bytes_limit"] - stats["bytes_in_use"])
+    device = hardware.current_device()
+    stats = device.memory_stats() or {}
+    if stats.get("bytes_limit", 0) > 0:
+        return int(stats["bytes_limit"] - stats.get("bytes_in_use", 0))
+    if device.platform != "cpu":  # The host's memory says nothing of an accelerator's.
+        return ASSUMED_FREE_MEMORY
     try:
         # Half of all memory, since what is "free" leaves out the page cache and varies by run.
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2

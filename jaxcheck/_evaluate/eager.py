@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,9 +18,9 @@ from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr import hardware, hosting, structure
 from jaxcheck._jaxpr.paths import LeafPath
-from jaxcheck._jaxpr.structure import FLOAT64, coarsest
+from jaxcheck._jaxpr.structure import FLOAT64, Equation, coarsest
 from jaxcheck._numerics.arrays import Arrays, Floats
 
 SECONDS_PER_CALL = 1e-3
@@ -46,12 +47,15 @@ class EagerProgram(Program):
         derivative.rehearse(lambda *arrays: call.describe(arrays, fixed), checked)
         self.outputs = call.outputs
         # Nothing is known of the way from a leaf to the outputs, nor of what it shares with others.
-        dtype = self._dtype = coarsest(leaf.dtype for leaf in (*self.leaves, *self.outputs))
+        self._point = point
+        matmuls = self._matmul_dtype()
+        dtype = coarsest([matmuls, *(leaf.dtype for leaf in (*self.leaves, *self.outputs))])
+        self._dtype = dtype
         self.paths = []
         for leaf in self.leaves:
             own = coarsest(x.dtype for x in (leaf, *self.outputs))
             outputs = frozenset(range(len(self.outputs)))
-            self.paths.append(LeafPath(own, dtype, outputs, reference=dtype, formula=dtype))
+            self.paths.append(LeafPath(own, dtype, outputs, matmuls, dtype, formula=dtype))
         self.narrow: EagerProgram | None = None
 
     @property
@@ -61,7 +65,7 @@ class EagerProgram(Program):
 
     def widened(self, point: Points) -> "EagerProgram":
         """The program rerun in float64, if that is the same function; else this one."""
-        if self._dtype == FLOAT64:
+        if self._dtype == FLOAT64 or (hardware.is_standing_in() and not self._can_move_to_host()):
             return self
         wide = copy.copy(self)
         wide._is_wide, wide.narrow = True, self
@@ -100,6 +104,35 @@ class EagerProgram(Program):
         with self._setting():
             items = self._call.items(*self._inputs(point))
             return [y[None] for y in as_wide([item.value for item in items])]
+
+    @functools.cached_property
+    def _backward(self) -> list[Equation] | None:
+        """The operations of the backward pass, which can often be traced though `f` cannot."""
+        checked, fixed = self._inputs(self._point)
+        try:
+            outputs, pull_back = jax.vjp(lambda *arrays: self._call(arrays, fixed), *checked)
+            return list(structure.walk(jax.make_jaxpr(pull_back)(outputs)))
+        except Exception:
+            return None
+
+    def _matmul_dtype(self) -> np.dtype[Any]:
+        """How coarsely the user's device runs the function's float32 matmuls, if it may have any."""
+        default = hardware.default_matmul_dtype()
+        is_single = any(coarsest([leaf.dtype]) == np.float32 for leaf in self.leaves)
+        if default == np.float32 or not (is_single and self._call.arguments.canonical):
+            return FLOAT64
+        with devices.natively():
+            eqns = self._backward
+        if eqns is None:
+            return default
+        return coarsest(x for eqn in eqns if (x := structure.matmul_dtype(eqn, default)))
+
+    def _can_move_to_host(self) -> bool:
+        """Whether a run on the host stays there, and computes what the user's device would."""
+        if self._backward is None or any(map(hosting.is_platform_dependent, self._backward)):
+            return False
+        outputs = self._call(*self._inputs(self._point))
+        return all(y.devices() == {hardware.host()} for y in outputs)
 
     def _pull_back(
         self, checked: list[Any], fixed: list[Any], cotangent: Arrays

@@ -8,10 +8,9 @@ from typing import Any
 
 import jax
 
-from jaxcheck._evaluate import devices
 from jaxcheck._evaluate.program import Branches, Variant
 from jaxcheck._evaluate.tracing import Trace
-from jaxcheck._jaxpr import literals, paths, solvers, source, structure
+from jaxcheck._jaxpr import hardware, literals, paths, solvers, source, structure
 from jaxcheck._jaxpr.converge import Converge
 from jaxcheck._jaxpr.disturb import Controls, Disturb
 from jaxcheck._jaxpr.hold import Hold
@@ -47,7 +46,7 @@ class Replays:
             trace.pullback,
             trace.masks,
             narrow,
-            devices.default_matmul_dtype(),
+            hardware.default_matmul_dtype(),
             trace.hidden,
         )
         self.notes = _notes(trace, set(paths.lossy(in_function, trace.dependence))) if widen else []

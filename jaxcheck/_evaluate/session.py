@@ -20,6 +20,7 @@ from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._inputs.arguments import Arguments, copied
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.options import Options, find_devices
+from jaxcheck._jaxpr import hardware, hosting
 from jaxcheck._jaxpr.source import Place
 
 PROGRAMS_KEPT = 8
@@ -158,6 +159,8 @@ class Session:
             except Exception as error:
                 reason = f"f cannot be traced ({type(error).__name__})"
                 continue
+            if hardware.is_standing_in() and hosting.needs_its_mesh(trace.pullback):
+                return "f cannot leave its mesh, which has no usable float64"
             try:
                 return self._program(hidden_rounding.measured(trace, arguments))
             except Exception as error:

@@ -17,7 +17,7 @@ from jaxcheck._evaluate.replays import Replayed
 from jaxcheck._inputs.arguments import Arguments, Points
 from jaxcheck._inputs.coordinates import Coordinates, is_sharded
 from jaxcheck._inputs.trees import Leaf, to_host
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr import hardware
 from jaxcheck._jaxpr.disturb import Controls
 from jaxcheck._jaxpr.replay import DeepReplay
 from jaxcheck._jaxpr.source import ANCHOR, Place
@@ -233,7 +233,7 @@ def _on_chosen_device(array: Any, aval: Any) -> Value:
     if not (array.is_fully_addressable or is_sharded(array)):
         return to_host(array)
     # An array that is committed to a device would pull the whole computation there.
-    device = structure.chosen_device()
+    device = hardware.chosen_device()
     one, *others = array.devices()
     if device is None or (others and one.platform == device.platform):
         return array

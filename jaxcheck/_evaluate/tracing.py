@@ -13,7 +13,18 @@ from jaxcheck._evaluate.derivative import Derivative, Evaluation, Function
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.constraints import Kind
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._jaxpr import compat, pallas, rewrite, rules, samplers, source, structure, surrogates
+from jaxcheck._jaxpr import (
+    compat,
+    hardware,
+    hosting,
+    pallas,
+    rewrite,
+    rules,
+    samplers,
+    source,
+    structure,
+    surrogates,
+)
 from jaxcheck._jaxpr.analysis import Dependence
 from jaxcheck._jaxpr.fingerprint import contents, fingerprint
 from jaxcheck._jaxpr.replay import Replay
@@ -137,6 +148,7 @@ def trace(
         is_replayed = False
         _require_linear(replaced, "a rule that closes over an array computed in f")
     primal = jax.make_jaxpr(replay)(*avals) if any(are_refs) else closed
+    primal, pullback = map(hosting.with_own_branches, (primal, pullback))
     (primal, forward), (pullback, backward) = map(pallas.interpreted, (primal, pullback))
     primal, drawn = samplers.at_fixed_quantiles(primal, _masks(len(avals), len(checked)))
     jaxprs = primal, pullback, closure, avals
@@ -209,7 +221,7 @@ def _on_surrogates(replaced: surrogates.Replaced) -> list[str]:
 
 def _on_kernels(interpreted: list[Nesting]) -> list[str]:
     places = list(dict.fromkeys(source.kernel(nesting[-1]) for nesting in interpreted))
-    platform = structure.current_device().platform.upper()
+    platform = hardware.current_device().platform.upper()
     note = (
         f"Pallas kernels that cannot be compiled for this {platform} were interpreted: "
         f"{text.listed(places, 3)}. That checks their logic, but not what their own compiler and "

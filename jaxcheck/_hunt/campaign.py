@@ -58,7 +58,8 @@ def run(
             share = None if most is None else (most - 1 - ledger.count) // (len(vary) - n)
             AT_THE_EXAMPLE[name](hunt, share)
     if own is None or ("values" in vary and not ledger.is_decided):
-        own = values.search(hunt, most - ledger.count if most else hunt.affordable_points)
+        budget = hunt.points_within_memory(most - ledger.count) if most else hunt.affordable_points
+        own = values.search(hunt, budget)
     subject.cover(hunt.coverage, own)
     notes = account.notes(subject.example, vary) + hunt.coverage.notes + subject.notes
     sweep = ledger.result(own, notes, hunt.coverage.unreached)

@@ -36,7 +36,17 @@ class Hunt:
         program, options = self.subject.problem.program, self.subject.options
         seconds = max(sum(plan.evaluations(program, options)) * program.seconds, 1e-9)
         by_time = int(min(max(HUNT_SECONDS / seconds, FEWEST_POINTS), MOST_POINTS))
-        return min(by_time, max(2, most_at_once(self.subject.example)))
+        return min(by_time, max(2, most_at_once(self.subject.example, None)))
+
+    def points_within_memory(self, wanted: int) -> int:
+        """A hunt keeps every point, so that the report of any one can be asked for."""
+        fitting = most_at_once(self.subject.example, self.subject.options.max_memory)
+        if wanted > (most := max(fitting, self.affordable_points)):
+            self.account.remarks.append(
+                f"A hunt keeps every point, so it tried no more than the {most:,} values that fit "
+                "in memory. Raise max_memory for more."
+            )
+        return min(wanted, most)
 
     def _loses_fractions(self, points: Points) -> Flags | None:
         return self.subject.observing(lambda observer: observer.loses_fractions(points))

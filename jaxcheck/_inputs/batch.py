@@ -16,6 +16,8 @@ from jaxcheck._inputs.trees import Item, Leaf, to_host
 from jaxcheck._numerics.arrays import Floats
 
 MOST_COORDINATES = 2**26
+# A point that is made up is held in a few float64 copies, beside its verdicts and Python's objects.
+BYTES_PER_COORDINATE, BYTES_PER_LEAF = 48, 512
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,9 +48,10 @@ class Calls:
         return example.build(*jax.tree.map(_like, example.arrays, arrays))
 
 
-def most_at_once(example: Arguments) -> int:
+def most_at_once(example: Arguments, max_memory: int | None) -> int:
     """How many points like this one may be made up and held together."""
-    return max(1, MOST_COORDINATES // sum(leaf.coordinates for leaf in example.leaves))
+    size = sum(BYTES_PER_COORDINATE * leaf.coordinates + BYTES_PER_LEAF for leaf in example.leaves)
+    return max(1, (max_memory or BYTES_PER_COORDINATE * MOST_COORDINATES) // size)
 
 
 class Batch:

@@ -81,7 +81,7 @@ class Options:
         widen: Whether to take the differences in float64, whatever the function's dtypes.
         device: A device or a platform name such as `"cpu"`; or a list or a mesh of devices, over
             which to spread the work.
-        max_memory: Bytes that one batch of perturbations may take.
+        max_memory: Bytes that one batch of perturbations, or of points, may take.
         seed: Seeds the cotangent, the directions and the nearby points.
         progress: Whether to show a bar. By default, on a terminal or notebook after 2 seconds.
     """

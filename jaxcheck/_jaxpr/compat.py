@@ -6,7 +6,8 @@ from typing import Any
 import jax
 from jax.extend import linear_util, source_info_util
 
-from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, current_device, is_literal, walk
+from jaxcheck._jaxpr.hardware import current_device
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, is_literal, walk
 
 _NO_SUMS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 

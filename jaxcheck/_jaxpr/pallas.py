@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxcheck._jaxpr import rewrite, structure
+from jaxcheck._jaxpr import hardware, rewrite, structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
 GRID_QUERIES = frozenset({"program_id", "num_programs"})
@@ -145,7 +145,7 @@ def interpreted(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Nesting]]:
         eqn = nesting[-1]
         if eqn.primitive.name != "pallas_call" or eqn.params["interpret"]:
             return None
-        if can_compile(eqn, structure.current_device().platform):
+        if can_compile(eqn, hardware.current_device().platform):
             return None
         found.append(nesting)
         return eqn.replace(params=eqn.params | {"interpret": True})

@@ -97,6 +97,7 @@ def leaf_paths(
 
     def in_function(eqn: Equation) -> Iterator[Hashable]:
         facts = [("forward", dtype) for dtype in dtypes(eqn)] + matmuls(eqn)
+        facts += [("matmuls", x) for x in [structure.algorithm_dtype(eqn)] if x]
         return ((*fact, dependence.of(eqn)) for fact in facts)
 
     def in_pullback(eqn: Equation) -> Iterator[Hashable]:

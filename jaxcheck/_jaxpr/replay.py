@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 
-from jaxcheck._jaxpr import meshes, structure
+from jaxcheck._jaxpr import hardware, meshes, structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 
 # At a perturbed point a loop may never meet its condition, and compiled code cannot be
@@ -95,6 +95,8 @@ class DeepReplay(Replay):
             return list(lax.switch(inputs[0], branches, *inputs[1:]))
         if name == "shard_map":
             return self._shard_map(eqn, inputs)
+        if name in ("sharding_constraint", "device_put") and hardware.is_standing_in():
+            return inputs  # They would carry float64 back to devices that lack it.
         if self._is_untyped and name in ("pvary", "psum_invariant"):
             return inputs if name == "pvary" else list(lax.psum(inputs, eqn.params["axes"]))
         if name in structure.PRINTS or (name in structure.CALLBACKS and not eqn.outvars):

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxcheck._jaxpr import hardware
+
 # JAX's own classes for these change between versions: from 0.11 a ClosedJaxpr is a Jaxpr.
 Jaxpr: TypeAlias = Any
 Equation: TypeAlias = Any
@@ -20,11 +22,15 @@ Nesting: TypeAlias = tuple[Equation, ...]
 FLOAT64 = np.dtype(np.float64)
 RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 CALLBACKS = frozenset({"pure_callback", "io_callback"})
-MATMULS = frozenset({"dot_general", "conv_general_dilated"})
+MATMULS = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"})
 ORDERINGS = frozenset({"lt", "le", "gt", "ge"})
 PRINTS = frozenset({"debug_callback", "debug_print"})
 
 _SINGLE = np.dtype(np.float32), np.dtype(np.complex64)
+_COARSE_ALGORITHMS = {
+    **dict.fromkeys(("BF16_BF16_F32", "BF16_BF16_BF16"), "bfloat16"),
+    **dict.fromkeys(("TF32_TF32_F32", "F16_F16_F32", "F16_F16_F16"), "float16"),
+}
 # Primitives that only call a jaxpr, and the parameter that holds it.
 _CALLS = {
     "jit": "jaxpr",
@@ -232,7 +238,7 @@ def as_call(eqn: Equation) -> Call | None:
         positions = [*everything[start : start + lengths.solve], *everything[sum(lengths) :]]
         return Call(eqn.params["jaxprs"].solve, positions)
     if name == "cond" and eqn.params.get("branches_platforms"):
-        platform = current_device().platform.replace("gpu", "cuda")
+        platform = hardware.platform(hardware.users_device())
         pairs = zip(eqn.params["branches"], eqn.params["branches_platforms"], strict=True)
         for branch, platforms in pairs:
             if platforms is None or platform in platforms:
@@ -366,6 +372,12 @@ def matmul_dtype(eqn: Equation, default: np.dtype[Any]) -> np.dtype[Any] | None:
     return None if default in _SINGLE or "HIGHEST" in asked or asked == "F32_F32_F32" else default
 
 
+def algorithm_dtype(eqn: Equation) -> np.dtype[Any] | None:
+    """The same for a matmul that names a coarse algorithm, and so runs it on any device."""
+    name = _COARSE_ALGORITHMS.get(str(eqn.params.get("precision")))
+    return np.dtype(name) if name and eqn.primitive.name in MATMULS else None
+
+
 def is_plain_call(eqn: Equation) -> bool:
     """Whether the equation is a call whose derivative is simply that of its body."""
     names = "jit", "remat2", "checkpoint", "closed_call", "call", "cond"
@@ -380,13 +392,3 @@ def is_elementwise(eqn: Equation) -> bool:
 
 def is_x64() -> bool:
     return bool(jax.dtypes.canonicalize_dtype(float) == np.float64)
-
-
-def chosen_device() -> Any:
-    """The device of an enclosing `jax.default_device`, if there is one."""
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return jax.local_devices(backend=device)[0] if isinstance(device, str) else device
-
-
-def current_device() -> Any:
-    return chosen_device() or jax.local_devices()[0]

@@ -29,7 +29,7 @@ ALL_SEQUENCES_SECONDS, ALL_SUSPECTS_SECONDS, LEAST_SECONDS = 0.03, 0.5, 1e-6
 SEARCH_EVALUATIONS, SEARCH_SECONDS = 150, 20.0
 # The host holds some dozens of numbers for each coordinate of a batch of points, and progress
 # shows between batches.
-BATCH_COORDINATES, BATCH_SECONDS = 2**18, 5.0
+BATCH_COORDINATES, BYTES_PER_COORDINATE, BATCH_SECONDS = 2**18, 512, 5.0
 # Disturbed gradients up to this size are kept for the next leaf.
 MOST_COORDINATES_KEPT = 2**22
 # A sharded model stays so if at most this share of it is checked by coordinates.
@@ -74,7 +74,8 @@ def seconds_per_point(program: TracedProgram, options: Options) -> float:
 
 def batch_size(program: TracedProgram, options: Options, points: int) -> int:
     """How many of these points to take at a time, so that the batches are about equal."""
-    by_memory = BATCH_COORDINATES / sum(leaf.coordinates for leaf in program.leaves)
+    coordinates = min(BATCH_COORDINATES, (options.max_memory or math.inf) / BYTES_PER_COORDINATE)
+    by_memory = coordinates / sum(leaf.coordinates for leaf in program.leaves)
     most = max(1, min(by_memory, BATCH_SECONDS / seconds_per_point(program, options)))
     return math.ceil(points / math.ceil(points / most))
 

@@ -204,7 +204,7 @@ def test_chunks_are_halved_until_they_fit(scarce_memory):
 
 def test_without_float64_the_reference_runs_on_the_host(monkeypatch, used):
     accelerator, native = CPUS[2], set()
-    monkeypatch.setattr(devices, "has_float64", lambda device: device != accelerator)
+    monkeypatch.setattr(hardware, "has_float64", lambda device: device != accelerator)
 
     def spy(array, dtype=None):
         if isinstance(array, jax.Array) and array.dtype == np.float32:

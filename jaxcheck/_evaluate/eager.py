@@ -116,7 +116,7 @@ class EagerProgram(Program):
             return None
 
     def _matmul_dtype(self) -> np.dtype[Any]:
-        """How coarsely the user's device runs the function's float32 matmuls, if it may have any."""
+        """How coarsely the user's device runs the function's float32 matmuls, if any."""
         default = hardware.default_matmul_dtype()
         is_single = any(coarsest([leaf.dtype]) == np.float32 for leaf in self.leaves)
         if default == np.float32 or not (is_single and self._call.arguments.canonical):

@@ -17,7 +17,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
-from jaxcheck._jaxpr import compat, structure
+from jaxcheck._jaxpr import compat, hardware, structure
 from jaxcheck._jaxpr.replay import DeepReplay
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import Widen, widened
@@ -25,14 +25,20 @@ from jaxcheck._jaxpr.widen import Widen, widened
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class X64Call:
-    """Maps `(due, kept, operands)` to new values of `kept` if `due`, and else to the old ones."""
+    """Maps `(due, kept, operands)` to new values of `kept` if `due`, and else to the old ones.
+
+    Attributes:
+        instead: Maps `(due, kept)` to the results on a platform that has no float64.
+    """
 
     jaxpr: Jaxpr
+    instead: Callable[[Value, list[Value]], list[Value]]
 
     @classmethod
     def trace(
         cls,
         function: Callable[[list[Value], list[Value]], list[Value]],
+        instead: Callable[[Value, list[Value]], list[Value]],
         due: Value,
         kept: list[Value],
         operands: list[Value],
@@ -42,7 +48,7 @@ class X64Call:
 
         avals = jax.tree.map(jax.typeof, (due, kept, operands))
         with _settings():
-            return cls(jax.make_jaxpr(guarded)(*avals))
+            return cls(jax.make_jaxpr(guarded)(*avals), instead)
 
     def __call__(self, due: Value, kept: list[Value], operands: list[Value]) -> list[Value]:
         return list(_primitive.bind(due, *lax.stop_gradient([*kept, *operands]), call=self))
@@ -69,6 +75,10 @@ def _lower(context: Any, *inputs: Any, call: X64Call) -> Any:
         return mlir.lower_fun(_run, multiple_results=True)(context, *inputs, call=call)
 
 
+def _run_instead(due: Value, *inputs: Value, call: X64Call) -> list[Value]:
+    return call.instead(due, list(inputs[: len(call.jaxpr.out_avals)]))
+
+
 def _batch(inputs: Sequence[Value], axes: Sequence[int | None], *, call: X64Call) -> Any:
     """Take the lanes in turn: a vmapped `cond` would run every branch on every step."""
     pairs = enumerate(zip(inputs, axes, strict=True))
@@ -86,21 +96,10 @@ _primitive = core.Primitive("jaxcheck_x64_call")
 _primitive.multiple_results = True
 _primitive.def_impl(_run)
 _primitive.def_abstract_eval(lambda *_, call: call.jaxpr.out_avals)
-mlir.register_lowering(_primitive, _lower)
+mlir.register_lowering(_primitive, mlir.lower_fun(_run_instead, multiple_results=True))
+for _platform in hardware.PLATFORMS_WITH_FLOAT64:
+    mlir.register_lowering(_primitive, _lower, platform=_platform)
 batching.primitive_batchers[_primitive] = _batch
-
-
-def on_host(function: Callable[..., Any], shape: tuple[int, ...], *arrays: Value) -> Value:
-    """Call NumPy code on float64 arrays. They travel as bits, since x64 is off in a callback."""
-
-    def call(*bits: Any) -> Any:
-        floats = (np.array(x, order="C").view(np.float64)[..., 0] for x in bits)
-        with np.errstate(all="ignore"):
-            return np.array(function(*floats), np.float64, order="C")[..., None].view(np.uint32)
-
-    bits = (lax.bitcast_convert_type(jnp.asarray(x, np.float64), np.uint32) for x in arrays)
-    result = jax.pure_callback(call, jax.ShapeDtypeStruct((*shape, 2), np.uint32), *bits)
-    return lax.bitcast_convert_type(result, np.float64)
 
 
 def _shielded(eqn: Equation, outputs: list[Value]) -> list[Value]:
@@ -117,8 +116,18 @@ def _shielded(eqn: Equation, outputs: list[Value]) -> list[Value]:
     return [lax.reduce_precision(outputs[0], info.nexp, info.nmant)]
 
 
+def _recomputing(eqn: Equation, inputs: list[Value]) -> list[Value]:
+    """Keep `jax.checkpoint` from being merged with the forward pass, as its own lowering does."""
+    if eqn.params.get("differentiated") and eqn.params.get("prevent_cse"):
+        return list(lax.optimization_barrier(inputs))
+    return inputs
+
+
 class Wide(Widen):
     """Replays a jaxpr in float64, inside a program whose compiler options are the user's."""
+
+    def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        return super().equation(eqn, _recomputing(eqn, inputs))
 
     def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         return _shielded(eqn, super().primitive(eqn, inputs))
@@ -130,6 +139,9 @@ class Quiet(DeepReplay):
     def constant(self, value: Value, aval: Any) -> Value:
         is_plain = hasattr(aval, "dtype") and not isinstance(value, jax.Array)
         return np.asarray(value, aval.dtype) if is_plain else value
+
+    def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        return super().equation(eqn, _recomputing(eqn, inputs))
 
     def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         if eqn.primitive.name not in structure.CALLBACKS:

@@ -39,6 +39,11 @@ class Table:
             getattr(self, field.name)[rows] = getattr(other, field.name)
 
 
+def namespace(array: Any) -> Any:
+    """NumPy, or `jax.numpy` for a traced array."""
+    return array.__array_namespace__()
+
+
 def finite(values: Any) -> Floats:
     """The values, with zero for NaN and inf."""
     return np.asarray(np.nan_to_num(values, posinf=0, neginf=0))
@@ -46,7 +51,9 @@ def finite(values: Any) -> Floats:
 
 def unbounded(errors: Floats) -> Floats:
     """Errors with inf for NaN: what could not be measured may be of any size."""
-    return np.where(np.isnan(errors), np.inf, errors)
+    xp = namespace(errors)
+    bounds: Floats = xp.where(xp.isnan(errors), np.inf, errors)
+    return bounds
 
 
 def largest(values: Any) -> float:

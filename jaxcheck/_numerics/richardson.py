@@ -1,15 +1,18 @@
 """From differences at a sequence of steps to a slope with an error bar.
 
 Every array has one row for each direction, and one column for each step, longest first. NaN marks
-a step that was not taken or that left the function's domain.
+a step that was not taken or that left the function's domain. `read` also takes traced arrays, so
+that it can run inside a training step.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from jaxcheck._numerics.arrays import Flags, Floats, unbounded
+from jaxcheck._numerics.arrays import Flags, Floats, namespace, unbounded
 
 # An error is estimated from a few samples, any of which may be small by luck.
 SAFETY = 5.0
@@ -59,6 +62,7 @@ class Reading:
 
 def read(sequence: StepSequence, extrapolations: int = 2) -> Reading:
     steps, up, down = sequence.steps, _finite(sequence.up), _finite(sequence.down)
+    xp = namespace(steps)
     rounding = sequence.rounding / steps
     central = (up - down) / (2 * steps)
 
@@ -67,25 +71,26 @@ def read(sequence: StepSequence, extrapolations: int = 2) -> Reading:
     gap, gap_error, gap_rival, _ = _choose(gaps, gap_errors)
 
     slopes, errors = _extrapolate(central, steps, range(2, 2 * extrapolations + 1, 2), rounding)
-    one_sided = np.asarray(np.isnan(central).all(axis=1))
-    if one_sided.any():  # At the edge of the domain.
-        forward = np.where(np.isnan(up).all(axis=1, keepdims=True), -down, up) / steps
-        edge = _extrapolate(forward[one_sided], steps[one_sided], (1, 2), 2 * rounding[one_sided])
-        slopes[one_sided], errors[one_sided] = edge
+    one_sided = xp.asarray(xp.isnan(central).all(axis=1))
+    if xp is not np or one_sided.any():  # At the edge of the domain.
+        forward = xp.where(xp.isnan(up).all(axis=1, keepdims=True), -down, up) / steps
+        edge = _extrapolate(forward, steps, (1, 2), 2 * rounding)
+        slopes, errors = _either(one_sided[:, None], edge, (slopes, errors))
     slope, error, rival, rival_error = _choose(slopes, errors + _spanned(gaps, gap_errors))
-    is_corner = np.abs(gap) > KINK_ERROR_BARS * gap_error + SMALLEST_KINK * np.abs(slope)
-    if is_corner.any():  # Its size is reported apart, so only other kinks join the error bar.
+    is_corner = xp.abs(gap) > KINK_ERROR_BARS * gap_error + SMALLEST_KINK * xp.abs(slope)
+    if xp is not np or is_corner.any():
+        # Its size is reported apart, so only other kinks join the error bar.
         others = _spanned(gaps - gap[:, None], gap_errors + gap_error[:, None])
-        slope, error = np.where(is_corner, _choose(slopes, errors + others)[:2], (slope, error))
+        slope, error = _either(is_corner, _choose(slopes, errors + others)[:2], (slope, error))
     diverges = _diverges(up, sequence) | _diverges(down, sequence)
     return Reading(
         slope=slope,
         error=error,
-        kink=np.where(diverges, np.inf, np.where(is_corner, np.abs(gap) + gap_error, 0.0)),
+        kink=xp.where(diverges, np.inf, xp.where(is_corner, xp.abs(gap) + gap_error, 0.0)),
         one_sided=one_sided,
         rival=rival,
         rival_error=rival_error,
-        contested=~np.isnan(rival) | ~np.isnan(gap_rival) | diverges,
+        contested=~xp.isnan(rival) | ~xp.isnan(gap_rival) | diverges,
         plain_errors=_plain_errors(central, slope, error, steps, rounding),
     )
 
@@ -109,20 +114,37 @@ def of_own_piece(sequence: StepSequence, slope: Floats) -> Floats:
 
 def _shortest(changes: Floats, sequence: StepSequence, count: int) -> list[Floats]:
     """The changes, the lengths and the rounding of the last few steps that were taken."""
-    taken = np.sum(~np.isnan(sequence.steps), axis=1, keepdims=True)
-    columns = np.maximum(taken - count + np.arange(count), 0)
-    return [np.take_along_axis(x, columns, 1) for x in (changes, sequence.steps, sequence.rounding)]
+    xp = namespace(changes)
+    taken = xp.sum(~xp.isnan(sequence.steps), axis=1, keepdims=True)
+    columns = xp.maximum(taken - count + xp.arange(count), 0)
+    return [xp.take_along_axis(x, columns, 1) for x in (changes, sequence.steps, sequence.rounding)]
 
 
 def _spanned(gaps: Floats, errors: Floats) -> Floats:
     """A step that spans a kink gives a steady but wrong slope, off by up to half the gap."""
-    spanned = np.nan_to_num(np.maximum(np.abs(gaps) - errors, 0))
+    xp = namespace(gaps)
+    spanned = xp.nan_to_num(xp.maximum(xp.abs(gaps) - errors, 0))
     # Every longer step spans it too, though curvature may hide the gap there.
-    return np.maximum.accumulate(spanned[:, ::-1], axis=1)[:, ::-1]
+    return _over_shorter_steps(xp.fmax, spanned)
 
 
 def _finite(values: Floats) -> Floats:
-    return np.where(np.isfinite(values), values, np.nan)
+    xp = namespace(values)
+    finite: Floats = xp.where(xp.isfinite(values), values, np.nan)
+    return finite
+
+
+def _either(flags: Flags, chosen: Sequence[Floats], others: Sequence[Floats]) -> list[Floats]:
+    return [namespace(flags).where(flags, *pair) for pair in zip(chosen, others, strict=True)]
+
+
+def _over_shorter_steps(extreme: Any, values: Floats) -> Floats:
+    """For each step, the `fmax` or `fmin` of its own value and those of all shorter steps."""
+    if (xp := namespace(values)) is np:
+        running: Floats = extreme.accumulate(values[:, ::-1], axis=1)
+    else:
+        running = xp.stack(list(itertools.accumulate(values.T[::-1], extreme)), axis=1)
+    return running[:, ::-1]
 
 
 def _extrapolate(
@@ -132,14 +154,14 @@ def _extrapolate(
 
     If `q(h) = q(0) + c h**p`, two steps give `q(0) = q(h2) + (q(h2) - q(h1)) / ((h1/h2)**p - 1)`.
     """
-    best, least = quotients.copy(), _errors(quotients, steps) + rounding
+    xp = namespace(quotients)
+    best, least = quotients, _errors(quotients, steps) + rounding
     ratios = steps[:, :-1] / steps[:, 1:]
     for power in powers:
-        refined = np.full_like(quotients, np.nan)
-        refined[:, 1:] = quotients[:, 1:] + np.diff(quotients) / (ratios**power - 1)
-        quotients, errors = refined, _errors(refined, steps) + rounding
-        is_better = errors < least
-        best[is_better], least[is_better] = quotients[is_better], errors[is_better]
+        refined = quotients[:, 1:] + xp.diff(quotients) / (ratios**power - 1)
+        quotients = xp.concatenate([xp.full((len(steps), 1), np.nan), refined], axis=1)
+        errors = _errors(quotients, steps) + rounding
+        best, least = _either(errors < least, (quotients, errors), (best, least))
     return best, unbounded(least)
 
 
@@ -149,39 +171,41 @@ def _errors(values: Floats, steps: Floats) -> Floats:
     Noise of size `s` in the function moves a quotient by `s / h`, so distance times step measures
     `s`. Taking the largest over all shorter steps keeps a chance agreement from looking converged.
     """
-    distances = np.full_like(values, np.nan)
-    distances[:, :-1] = np.abs(np.diff(values))
-    noise = np.fmax.accumulate((distances * np.roll(steps, -1, axis=1))[:, ::-1], axis=1)[:, ::-1]
-    known = np.sum(~np.isnan(noise), axis=1, keepdims=True)
-    columns = np.minimum(np.arange(values.shape[1]), np.maximum(known - POOLED_STEPS, 0))
-    errors: Floats = SAFETY * np.maximum(distances, np.take_along_axis(noise, columns, 1) / steps)
+    xp = namespace(values)
+    distances = xp.concatenate([xp.abs(xp.diff(values)), xp.full((len(steps), 1), np.nan)], axis=1)
+    noise = _over_shorter_steps(xp.fmax, distances * xp.roll(steps, -1, axis=1))
+    known = xp.sum(~xp.isnan(noise), axis=1, keepdims=True)
+    columns = xp.minimum(xp.arange(values.shape[1]), xp.maximum(known - POOLED_STEPS, 0))
+    errors: Floats = SAFETY * xp.maximum(distances, xp.take_along_axis(noise, columns, 1) / steps)
     return errors
 
 
 def _choose(values: Floats, errors: Floats) -> tuple[Floats, Floats, Floats, Floats]:
     """The most precise value that no shorter step contradicts, and the same of the others."""
-    errors = np.where(np.isnan(values), np.inf, errors)
-    low, high = (values - errors)[:, ::-1], (values + errors)[:, ::-1]
-    floor, ceiling = np.fmax.accumulate(low, axis=1), np.fmin.accumulate(high, axis=1)
-    is_contradicted = ((high < floor) | (low > ceiling))[:, ::-1]
+    xp = namespace(values)
+    errors = xp.where(xp.isnan(values), np.inf, errors)
+    low, high = values - errors, values + errors
+    floor, ceiling = _over_shorter_steps(xp.fmax, low), _over_shorter_steps(xp.fmin, high)
+    is_contradicted = (high < floor) | (low > ceiling)
 
     def most_precise(excluded: Flags) -> tuple[Floats, Floats]:
-        eligible = np.where(excluded, np.inf, errors)
-        rows, columns = np.arange(len(values)), np.argmin(eligible, axis=1)
+        eligible = xp.where(excluded, np.inf, errors)
+        rows, columns = xp.arange(len(values)), xp.argmin(eligible, axis=1)
         error = eligible[rows, columns]
-        return np.where(np.isfinite(error), values[rows, columns], np.nan), error
+        return xp.where(xp.isfinite(error), values[rows, columns], np.nan), error
 
     return *most_precise(is_contradicted), *most_precise(~is_contradicted)
 
 
 def _diverges(changes: Floats, sequence: StepSequence) -> Flags:
     """Whether the quotient grows steadily as the step shrinks. Noise makes it grow erratically."""
+    xp = namespace(changes)
     last, steps, rounding = _shortest(changes, sequence, DIVERGING_STEPS)
     quotients = last / steps
     growth = quotients[:, 1:] / quotients[:, :-1]
     is_steady = growth.max(axis=1) < STEADY_GROWTH * growth.min(axis=1)
-    is_real = (np.abs(last) > FAR_ABOVE_ROUNDING * rounding).all(axis=1)
-    is_real &= np.abs(last[:, 0]) > SMALLEST_JUMP * np.fmax.reduce(np.abs(changes), axis=1)
+    is_real = (xp.abs(last) > FAR_ABOVE_ROUNDING * rounding).all(axis=1)
+    is_real &= xp.abs(last[:, 0]) > SMALLEST_JUMP * xp.nan_to_num(xp.abs(changes)).max(axis=1)
     diverges: Flags = (growth.min(axis=1) > LEAST_GROWTH) & is_steady & is_real
     return diverges
 
@@ -189,6 +213,7 @@ def _diverges(changes: Floats, sequence: StepSequence) -> Flags:
 def _plain_errors(
     central: Floats, slope: Floats, error: Floats, steps: Floats, rounding: Floats
 ) -> Floats:
-    misses = np.abs(central - slope[:, None])
-    noise = np.fmax.accumulate((np.fmax(misses - error[:, None], 0) * steps)[:, ::-1], axis=1)
-    return unbounded(np.maximum(misses, noise[:, ::-1] / steps) + rounding + error[:, None])
+    xp = namespace(central)
+    misses = xp.abs(central - slope[:, None])
+    noise = _over_shorter_steps(xp.fmax, xp.fmax(misses - error[:, None], 0) * steps)
+    return unbounded(xp.maximum(misses, noise / steps) + rounding + error[:, None])

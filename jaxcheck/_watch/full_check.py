@@ -7,9 +7,8 @@ import numpy as np
 from jax import lax
 
 from jaxcheck._jaxpr.structure import Value
-from jaxcheck._jaxpr.x64_call import on_host
+from jaxcheck._jaxpr.widen import widened
 from jaxcheck._numerics import richardson
-from jaxcheck._numerics.arrays import Floats
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._watch import directions
 from jaxcheck._watch.loss import Arrays, Loss, distances, dots, norms
@@ -75,7 +74,7 @@ def _measure(loss: Loss, received: Arrays, quick: QuickCheck, suspects: Value, k
         follows = (number == 0) & (length[leaf] > 0)
         random = directions.draw(directions.fold(key, number), received)
         direction = [
-            jnp.where(leaf == n, jnp.where(follows, own / length[n], drawn), 0)
+            jnp.where(leaf == n, jnp.where(follows, widened(own) / length[n], drawn), 0)
             for n, (own, drawn) in enumerate(zip(received, random, strict=True))
         ]
         offsets = jnp.concatenate([jnp.zeros(1), steps[leaf], -steps[leaf]])
@@ -88,47 +87,49 @@ def _measure(loss: Loss, received: Arrays, quick: QuickCheck, suspects: Value, k
         ),
         jnp.arange(count * DIRECTIONS),
     )
-    shape = (len(Evidence._fields), count)
-    return on_host(_read, shape, steps, rows, loss.wide_unit * scale, norms(quick.gradient))
+    return jnp.stack(_read(steps, rows, loss.wide_unit * scale, norms(quick.gradient)))
 
 
-def _read(steps: Floats, rows: Floats, rounding: Floats, expected: Floats) -> Evidence:
+def _read(steps: Value, rows: Value, rounding: Value, expected: Value) -> Evidence:
     """Each row holds the slope that the received gradient claims, and the changes of the loss."""
-    steps = np.repeat(steps, DIRECTIONS, axis=0)
+    steps = jnp.repeat(steps, DIRECTIONS, axis=0)
     claimed, up, down = rows[:, 0], rows[:, 1 : 1 + STEPS], rows[:, 1 + STEPS :]
     # A loss that is a small difference of large terms, like a cross entropy near zero, moves in
     # quanta far above its own rounding. Steps that it does not feel give them away.
-    changes = np.abs(rows[:, 1:])
+    changes = jnp.abs(rows[:, 1:])
     is_unfelt = changes == 0
-    quantum = np.fmin.reduce(np.where(is_unfelt, np.nan, changes), axis=1, keepdims=True)
-    rounding = np.fmax(rounding, quantum * is_unfelt.any(axis=1, keepdims=True))
-    is_lost = is_unfelt.all(axis=1) & np.repeat(expected > 0, DIRECTIONS)
+    quantum = jnp.nanmin(jnp.where(is_unfelt, jnp.nan, changes), axis=1, keepdims=True)
+    rounding = jnp.fmax(rounding, quantum * is_unfelt.any(axis=1, keepdims=True))
+    is_lost = is_unfelt.all(axis=1) & jnp.repeat(expected > 0, DIRECTIONS)
     reading = richardson.read(
-        richardson.StepSequence(steps, up, down, rounding * np.ones_like(steps))
+        richardson.StepSequence(steps, up, down, rounding * jnp.ones_like(steps))
     )
-    slope, bar = np.nan_to_num(reading.slope), reading.error + np.nan_to_num(reading.kink, posinf=0)
-    miss = np.abs(claimed - slope)
+    slope, bar = (
+        jnp.nan_to_num(reading.slope),
+        reading.error + jnp.nan_to_num(reading.kink, posinf=0),
+    )
+    miss = jnp.abs(claimed - slope)
     # Where long steps side with the gradient, the short ones may only be seeing a staircase.
-    has_rival = np.abs(claimed - reading.rival) < miss
-    error = np.where(has_rival, np.maximum(miss, bar), bar)
-    error = np.where(np.isnan(reading.slope) | is_lost, np.inf, error).reshape(-1, DIRECTIONS)
+    has_rival = jnp.abs(claimed - reading.rival) < miss
+    error = jnp.where(has_rival, jnp.maximum(miss, bar), bar)
+    error = jnp.where(jnp.isnan(reading.slope) | is_lost, jnp.inf, error).reshape(-1, DIRECTIONS)
     is_kinked = reading.kink.reshape(-1, DIRECTIONS).any(axis=1, keepdims=True)
-    error = np.where(is_kinked, KINK_ERROR_BARS * error.max(axis=1, keepdims=True), error).ravel()
+    error = jnp.where(is_kinked, KINK_ERROR_BARS * error.max(axis=1, keepdims=True), error).ravel()
     # Among many kinks the error bar can be too short. A gap counts only if every step shows it.
-    nearest = np.fmin.reduce(np.abs(claimed[:, None] - (up - down) / (2 * steps)), axis=1)
-    bends = np.fmin.reduce((np.abs(up + down) + rounding) / steps**2, axis=1)
+    nearest = jnp.nanmin(jnp.abs(claimed[:, None] - (up - down) / (2 * steps)), axis=1)
+    bends = jnp.nanmin((jnp.abs(up + down) + rounding) / steps**2, axis=1)
     return Evidence(
         gap=_norm(miss),
-        low=_norm(np.fmin(np.maximum(miss - error, 0), nearest)),
+        low=_norm(jnp.fmin(jnp.maximum(miss - error, 0), nearest)),
         high=_norm(miss + error, LUCK),
         size=_norm(slope),
         factor=(claimed / slope)[::DIRECTIONS],
-        curvature=np.nan_to_num(_norm(bends)),
+        curvature=jnp.nan_to_num(_norm(bends)),
     )
 
 
-def _norm(slopes: Floats, margin: float = 1.0) -> Floats:
+def _norm(slopes: Value, margin: float = 1.0) -> Value:
     """The norm of each leaf's vector, estimated from its slopes along the directions."""
     rows = slopes.reshape(-1, DIRECTIONS)
-    random = np.sqrt(np.mean(rows[:, 1:] ** 2, axis=1))
-    return np.asarray(np.maximum(np.abs(rows[:, 0]), margin * random))
+    random = jnp.sqrt(jnp.mean(rows[:, 1:] ** 2, axis=1))
+    return jnp.maximum(jnp.abs(rows[:, 0]), margin * random)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import traceback
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -19,6 +20,11 @@ from jaxcheck._watch.loss import Arrays, Trace
 
 # What optax's line searches are given beside `value_fn`, and do not pass on to it.
 _FOR_LINE_SEARCHES = ("value", "grad")
+_RECIPES = "docs/training.md#flax"
+_NNX = (
+    "value_fn gets the parameters as an nnx.State, not the model. Rebuild the model from them with "
+    f"nnx.merge, as {_RECIPES} shows."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +52,31 @@ def watched_names(params: Any, wrt: Any) -> list[str]:
     return [
         names[n] for n in Arguments(lambda params: 0, [tree.rebuild(stand_ins)], wrt=wrt).checked
     ]
+
+
+def require(params: Any, value_fn: Any) -> None:
+    if params is not None and callable(value_fn):
+        return
+    message = (
+        f"watch needs {'params' if params is None else 'the loss as a function, value_fn'}."
+        " Call update(gradient, state, params, value_fn=loss)."
+    )
+    if _is_nnx(params):
+        message += f" With nnx.Optimizer, call update(model, gradient, value_fn=loss). {_NNX}"
+    elif _is_called_by("flax.training.train_state"):
+        message += (
+            " TrainState.apply_gradients cannot pass value_fn on, so call state.tx.update"
+            f" yourself, as {_RECIPES} shows."
+        )
+    raise UsageError(message)
+
+
+def _is_nnx(params: Any) -> bool:
+    return type(params).__module__.startswith("flax.nnx")
+
+
+def _is_called_by(module: str) -> bool:
+    return any(frame.f_globals.get("__name__") == module for frame, _ in traceback.walk_stack(None))
 
 
 def read_step(
@@ -95,6 +126,8 @@ def read_step(
                 "optax.masked and optax.partition hide leaves from watch, and so from value_fn. "
                 "Put watch before them, and choose its leaves with wrt."
             )
+        elif _is_nnx(params) and "State" in str(error):
+            error.add_note(_NNX)
         raise
     if not runs_in_step(trace.function, [*leaves, *received]):
         raise UsageError(

@@ -1,19 +1,19 @@
-"""From the evidence to an outcome for each leaf, measuring the user's rounding if it matters."""
+"""From the evidence to an outcome for each leaf."""
 
 import enum
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxcheck._inputs.options import Options
 from jaxcheck._jaxpr.structure import Value, epsilon
-from jaxcheck._numerics.budget import FULL_PRECISION, limits
+from jaxcheck._numerics.budget import FULL_PRECISION, RANDOM_WALK, limits
 from jaxcheck._watch import directions
 from jaxcheck._watch.full_check import Evidence, gather
-from jaxcheck._watch.loss import Arrays, Loss, as_slopes, distances, norms
+from jaxcheck._watch.loss import Arrays, Loss, distances, norms, split
 from jaxcheck._watch.quick_check import QuickCheck, quick_check
+from jaxcheck._watch.rounding import Rounding, jitter, measure_rounding
 
 # Of a leaf's norm: above the 1e-3 that TF32 matmuls lose, and well below a fault of 1%.
 RTOL = 3e-3
@@ -23,9 +23,6 @@ LIMIT_FULL = 0.005
 # The received gradient may be summed in another order than ours, and so have other errors. It
 # passes within ALIKE times our rounding error, and is not accused within SAFETY times the worst.
 ALIKE, SAFETY = 2.0, 3.0
-# One sample of rounding can be small by luck, and misses a relu that falls on the other side.
-# So up to this many more are taken, in opposite pairs, this many epsilons away from the point.
-JITTERS, JITTER_FULL, JITTER_HALF = 8, 16, 1
 # A slope below this share of the steepest leaf's, which rounding swamps, is a true zero.
 NEGLIGIBLE = 1e-9
 
@@ -49,19 +46,12 @@ class Judgement(NamedTuple):
     errors: Value
     factors: Value
     is_autodiff: Value
+    is_conjugate: Value
     is_loss_finite: Value
 
 
-class _Rounding(NamedTuple):
-    """Distances of native gradients: from the wide one, here and at worst, and among themselves."""
-
-    here: Value
-    worst: Value
-    spread: Value
-
-
 def judge(loss: Loss, updates: Arrays, key: Value, options: Options) -> Judgement:
-    received = as_slopes(updates)
+    received = list(map(split, updates))  # optax is given the conjugate of JAX's gradient.
     units = np.array([epsilon(x.dtype) for x in updates])
     rtol = np.maximum(RTOL, units) if options.rtol is None else np.full(len(units), options.rtol)
     keys = directions.fold(key, np.arange(3))
@@ -73,32 +63,15 @@ def judge(loss: Loss, updates: Arrays, key: Value, options: Options) -> Judgemen
     allowed = (options.atol or 0.0) + rtol * evidence.size
     limit = _limit(loss.native_unit) if options.rtol is None else options.rtol
 
-    def outcomes(rounding: _Rounding) -> Value:
+    def outcomes(rounding: Rounding) -> Value:
         found = _outcomes(loss, evidence, rounding, quick, magnitude, allowed, limit)
         return jnp.where(is_finite, found, int(Outcome.NONFINITE))
 
-    guess = _guess_rounding(loss, evidence, quick.value, magnitude)
-    rounding = _Rounding(jnp.zeros_like(guess), guess, guess)
-    if loss.is_differentiable:
+    def is_open(rounding: Rounding) -> Value:
+        found = outcomes(rounding)
+        return ((found > int(Outcome.FLAT)) & (found < int(Outcome.NONFINITE))).any()
 
-        def is_open(state: tuple[Value, _Rounding, Arrays]) -> Value:
-            found = outcomes(state[1])
-            is_doubted = (found > int(Outcome.FLAT)) & (found < int(Outcome.NONFINITE))
-            return is_doubted.any() & (state[0] <= JITTERS)
-
-        def sample(state: tuple[Value, _Rounding, Arrays]) -> tuple[Value, _Rounding, Arrays]:
-            number, so_far, _ = state
-            native = loss.native(_jittered(loss, number, keys[2]))
-            error = distances(native, quick.gradient)
-            error = jnp.where(jnp.isfinite(error), error, guess)
-            here = jnp.where(number == 0, error, so_far.here)
-            spread = jnp.where(number == 0, 0, distances(native, state[2]))
-            rounding = _Rounding(here, *jnp.fmax(jnp.stack(so_far[1:]), jnp.stack([error, spread])))
-            return number + 1, rounding, native
-
-        nothing = _Rounding(*[jnp.zeros_like(guess)] * 3)
-        _, rounding, _ = lax.while_loop(is_open, sample, (np.int32(0), nothing, received))
-
+    rounding = measure_rounding(loss, received, quick, evidence, keys[2], is_open)
     found = outcomes(rounding)
     # A true zero has no size of its own, so it borrows that of the steepest leaf.
     larger = jnp.maximum(evidence.size, length)
@@ -106,13 +79,16 @@ def judge(loss: Loss, updates: Arrays, key: Value, options: Options) -> Judgemen
     larger = jnp.where(is_zero, jnp.maximum(larger, _steepest(evidence, magnitude)), larger)
     gap = jnp.where(found == int(Outcome.UNCERTAIN), jnp.fmin(evidence.high, larger), evidence.gap)
     errors = jnp.where(is_finite, jnp.where(larger > 0, gap / larger, 0), jnp.inf)
-    is_autodiff = distances(received, quick.gradient) <= rtol * length + ALIKE * rounding.here
+    is_autodiff = rounding.across <= rtol * length + ALIKE * rounding.here
+    is_autodiff &= rounding.along <= rtol * length + ALIKE * rounding.worst_along
+    is_conjugate = _is_conjugate(updates, quick.gradient, allowed + SAFETY * rounding.worst)
     is_proportional = jnp.isclose(jnp.abs(evidence.factor) * evidence.size, length, rtol, 0)
     return Judgement(
         outcomes=found,
         errors=errors,
         factors=jnp.where(is_proportional, evidence.factor, jnp.where(length == 0, 0, jnp.nan)),
         is_autodiff=is_autodiff & loss.is_differentiable,
+        is_conjugate=is_conjugate & quick.vouched,
         is_loss_finite=is_loss_finite,
     )
 
@@ -120,7 +96,7 @@ def judge(loss: Loss, updates: Arrays, key: Value, options: Options) -> Judgemen
 def _outcomes(
     loss: Loss,
     evidence: Evidence,
-    rounding: _Rounding,
+    rounding: Rounding,
     quick: QuickCheck,
     magnitude: Value,
     allowed: Value,
@@ -130,13 +106,20 @@ def _outcomes(
     steepest = _steepest(evidence, magnitude)
     is_explained = low <= allowed + SAFETY * rounding.worst
     agrees = (high <= allowed) & (quick.vouched | (allowed > 0))
-    agrees |= (high <= allowed + ALIKE * rounding.here) & (high < limit * size)
+    is_rounded = (high <= allowed + ALIKE * rounding.here) & (high < limit * size)
+    # Rounding points every way, so a wrong factor shows along the gradient long before the norm.
+    others = np.array([x.size - 1 for x in loss.point])
+    by_chance = jnp.where(others > 0, RANDOM_WALK * rounding.across / jnp.sqrt(others), jnp.inf)
+    room = allowed + loss.native_unit * size / 2
+    agrees |= is_rounded & ~(quick.vouched & (rounding.along > room + by_chance))
+    is_scaled = rounding.along > room + SAFETY * (rounding.across + rounding.worst_along)
+    is_explained &= ~(is_scaled & quick.vouched & (others > 0))
 
     # A tiny gradient that the native dtype still resolves is no zero, and is judged like any other.
     claimed = norms(quick.gradient) if loss.is_differentiable else 0
     is_zero = jnp.fmax(size, claimed) <= jnp.minimum(NEGLIGIBLE * steepest, rounding.worst)
     agrees |= is_zero & is_explained & (high < limit * steepest)
-    is_dust = is_zero & (high < _jitter(loss.native_unit) * steepest)
+    is_dust = is_zero & (high < jitter(loss.native_unit) * steepest)
     is_stationary = (steepest == 0) & (claimed == 0) & (evidence.gap == 0)
 
     cases = {
@@ -152,27 +135,18 @@ def _outcomes(
     return found
 
 
+def _is_conjugate(updates: Arrays, gradient: Arrays, allowed: Value) -> Value:
+    """The complex leaves whose received gradient would be right if it were conjugated."""
+    is_complex = np.array(list(map(jnp.iscomplexobj, updates)))
+    if not is_complex.any():
+        return is_complex
+    return is_complex & (distances([split(jnp.conj(x)) for x in updates], gradient) <= allowed)
+
+
 def _steepest(evidence: Evidence, magnitude: Value) -> Value:
     """The gradient with which each leaf would matter as much as the steepest does."""
     reach = directions.reach(magnitude)
     return directions.largest(evidence.size * reach) / reach
-
-
-def _guess_rounding(loss: Loss, evidence: Evidence, value: Value, magnitude: Value) -> Value:
-    """Without autodiff: a rounding `d` moves the slope along `v` by `v H d <= sqrt(vHv dHd)`."""
-    energy = jnp.sum(evidence.curvature * magnitude**2) + jnp.abs(value)
-    return _jitter(loss.native_unit) * jnp.sqrt(evidence.curvature * energy)
-
-
-def _jittered(loss: Loss, number: Value, key: Value) -> Arrays:
-    """The point itself for number 0, and then pairs of points on opposite sides of it."""
-    share = _jitter(loss.native_unit) * jnp.where(number % 2, 1.0, -1.0) * (number > 0)
-    direction = directions.draw(directions.fold(key, (number + 1) // 2), loss.point)
-    return [x * (1 + share * v) for x, v in zip(loss.point, direction, strict=True)]
-
-
-def _jitter(unit: float) -> float:
-    return unit * (JITTER_FULL if limits(unit) is FULL_PRECISION else JITTER_HALF)
 
 
 def _limit(unit: float) -> float:

@@ -1,7 +1,8 @@
 """The loss of one training step: traced where `update` is called, and replayed in the check.
 
-In the check a point or a gradient is a list with one real float64 array for each watched leaf.
-A complex leaf has its real and imaginary parts along a new first axis.
+In the check a point or a gradient is a list with one real array for each watched leaf. A complex
+leaf has its real and imaginary parts along a new first axis. Arrays are widened only where they
+are used, since a float64 copy of each would claim its memory in every step.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxcheck._errors import UsageError
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr import hardware, structure
 from jaxcheck._jaxpr.analysis import Dependence
 from jaxcheck._jaxpr.stop_gradient import stop_places
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
@@ -66,17 +67,17 @@ class Loss:
     Attributes:
         magnitude: The root mean square of each leaf.
         stops: The lines that call `stop_gradient` on something that the leaves reach.
-        native_unit: The epsilon of the coarsest dtype that the leaves reach.
+        native_unit: The epsilon of the coarsest arithmetic that the leaves reach.
         wide_unit: The same after widening, which leaves callbacks and some kernels narrow.
     """
 
     def __init__(self, trace: Trace, constants: Arrays, leaves: Arrays, *, freeze: bool) -> None:
         self._trace = trace
         self._dtypes = [leaf.dtype for leaf in leaves]
-        split = len(structure.constants(trace.function))
-        self._for_function, self._for_derivative = constants[:split], constants[split:]
+        count = len(structure.constants(trace.function))
+        self._for_function, self._for_derivative = constants[:count], constants[count:]
         self.is_differentiable = trace.derivative is not None
-        self.point = [_split(leaf) for leaf in leaves]
+        self.point = list(map(split, leaves))
         finite = (jnp.where(jnp.isfinite(x), x, 0) for x in self.point)  # A mask may hold -inf.
         self.magnitude = norms(finite) / np.sqrt([x.size for x in self.point])
 
@@ -87,28 +88,29 @@ class Loss:
         self._frozen = self.stops if freeze else set()
         trial = Wide()
         jax.eval_shape(functools.partial(self._value, trial), self.point)
-        self.native_unit = _coarsest(reached, dependence)
+        self.native_unit = max([_coarsest(reached, dependence), *_matmul_units(reached)])
         self.wide_unit = _coarsest(trial.narrow.values(), dependence)
 
     def value(self, point: Arrays, move: Arrays) -> Value:
         """The widened loss at `point + move`, with frozen values as they are at `point`."""
-        moved = [x + dx for x, dx in zip(point, move, strict=True)]
+        moved = shifted(point, move)
         evaluate = functools.partial(self._value, Wide(self._frozen))
         if not self._frozen:
             return evaluate(moved)
-        return jax.vmap(evaluate)([jnp.stack(pair) for pair in zip(point, moved, strict=True)])[1]
+        pairs = zip(map(widened, point), moved, strict=True)
+        return jax.vmap(evaluate)([jnp.stack(pair) for pair in pairs])[1]
 
     def wide(self, point: Arrays) -> tuple[Value, Arrays]:
         """The value and autodiff's gradient, without their rounding."""
         inputs = [*map(widened, self._for_derivative), *self._joined(point)]
         value, *gradient = Wide().run(self._trace.derivative, inputs)
-        return jnp.asarray(value), as_slopes(gradient)
+        return jnp.asarray(value), list(map(widened, _as_slopes(gradient)))
 
     def native(self, point: Arrays) -> Arrays:
         """Autodiff's gradient in the user's dtypes."""
         leaves = [x.astype(t) for x, t in zip(self._joined(point), self._dtypes, strict=True)]
         _, *gradient = Quiet().run(self._trace.derivative, [*self._for_derivative, *leaves])
-        return as_slopes(gradient)
+        return _as_slopes(gradient)
 
     def _value(self, replay: Wide, point: Arrays) -> Value:
         inputs = [*map(widened, self._for_function), *self._joined(point)]
@@ -117,25 +119,33 @@ class Loss:
     def _joined(self, point: Arrays) -> Arrays:
         return [
             lax.complex(x[0], x[1]) if dtype.kind == "c" else x
-            for x, dtype in zip(point, self._dtypes, strict=True)
+            for x, dtype in zip(map(widened, point), self._dtypes, strict=True)
         ]
 
 
-def as_slopes(gradient: Sequence[Value]) -> Arrays:
+def split(array: Value) -> Value:
+    return jnp.stack([array.real, array.imag]) if jnp.iscomplexobj(array) else jnp.asarray(array)
+
+
+def shifted(point: Arrays, move: Arrays) -> Arrays:
+    return [widened(x) + widened(dx) for x, dx in zip(point, move, strict=True)]
+
+
+def _as_slopes(gradient: Sequence[Value]) -> Arrays:
     """JAX's gradient is d/dx - i d/dy, so the slopes along x and y are its conjugate."""
-    return [_split(jnp.conj(x) if jnp.iscomplexobj(x) else x) for x in gradient]
+    return [split(jnp.conj(x) if jnp.iscomplexobj(x) else x) for x in gradient]
 
 
 def norms(arrays: Iterable[Value]) -> Value:
-    return jnp.sqrt(_sums([x * x for x in arrays]))
+    return jnp.sqrt(_sums([x * x for x in map(widened, arrays)]))
 
 
 def distances(first: Arrays, second: Arrays) -> Value:
-    return norms(a - b for a, b in zip(first, second, strict=True))
+    return norms(widened(a) - widened(b) for a, b in zip(first, second, strict=True))
 
 
 def dots(first: Arrays, second: Arrays) -> Value:
-    return _sums([a * b for a, b in zip(first, second, strict=True)])
+    return _sums([widened(a) * widened(b) for a, b in zip(first, second, strict=True)])
 
 
 def _sums(arrays: Arrays) -> Value:
@@ -155,9 +165,10 @@ def _sums(arrays: Arrays) -> Value:
     return jnp.concatenate(sums)[np.argsort(large + small)]
 
 
-def _split(array: Value) -> Value:
-    wide = widened(jnp.asarray(array))
-    return jnp.stack([wide.real, wide.imag]) if jnp.iscomplexobj(wide) else wide
+def _matmul_units(eqns: Iterable[Equation]) -> list[float]:
+    default = hardware.default_matmul_dtype()
+    dtypes = (structure.algorithm_dtype(x) or structure.matmul_dtype(x, default) for x in eqns)
+    return [structure.epsilon(dtype) for dtype in dtypes if dtype]
 
 
 def _coarsest(eqns: Iterable[Equation], dependence: Dependence) -> float:

@@ -13,9 +13,10 @@ import numpy as np
 from jax import lax
 
 from jaxcheck._jaxpr.structure import Value
+from jaxcheck._jaxpr.widen import widened
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._watch import directions
-from jaxcheck._watch.loss import Arrays, Loss, dots, norms
+from jaxcheck._watch.loss import Arrays, Loss, dots, norms, shifted
 
 # Each leaf changes the loss by this share: too little to cross many kinks, and 5e6 roundings.
 CHANGE = 1e-9
@@ -65,7 +66,7 @@ def quick_check(loss: Loss, received: Arrays, key: Value, rtol: float) -> QuickC
     def evaluate(point: Arrays) -> tuple[Value, Arrays]:
         if loss.is_differentiable:
             return loss.wide(point)
-        return loss.value(point, [jnp.zeros_like(x) for x in point]), received
+        return loss.value(point, [jnp.zeros_like(x) for x in point]), list(map(widened, received))
 
     nobody = jnp.zeros(len(received), bool)
     if loss.wide_unit > DOUBLE_EPSILON:  # A narrow operation would swallow steps this short.
@@ -76,7 +77,7 @@ def quick_check(loss: Loss, received: Arrays, key: Value, rtol: float) -> QuickC
         number = last.number + 1
         move = directions.draw(directions.fold(key, 2 * number), loss.point)
         move = directions.scaled(jnp.where(last.is_kinked, distance, 0), move)
-        point = [x + dx for x, dx in zip(loss.point, move, strict=True)]
+        point = shifted(loss.point, move)
         value, gradient = evaluate(point)
         stretch = jnp.where(number == 1, jnp.fmin(CLEARANCE * last.excess, MOST_STRETCH), 1)
         fresh, tolerance = directions.fold(key, 2 * number + 1), min(TOLERANCE, rtol)
@@ -90,7 +91,7 @@ def quick_check(loss: Loss, received: Arrays, key: Value, rtol: float) -> QuickC
         )
         return _Attempt(number, excess, is_kinked, QuickCheck(value, gradient, vouched))
 
-    nothing = QuickCheck(np.float64(0), received, nobody)
+    nothing = QuickCheck(np.float64(0), [widened(jnp.zeros_like(x)) for x in loss.point], nobody)
     return lax.while_loop(
         lambda last: ~(last.excess < 1) & (last.number < TRIES - 1),
         attempt,

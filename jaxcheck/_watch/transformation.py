@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import jax
@@ -14,7 +14,9 @@ from jax import lax
 
 from jaxcheck._errors import UsageError
 from jaxcheck._inputs.options import ONE_DERIVATIVE, OptionKeywords, Options, parse_options
+from jaxcheck._jaxpr import hardware
 from jaxcheck._jaxpr.fingerprint import fingerprint
+from jaxcheck._jaxpr.structure import Value, is_inexact
 from jaxcheck._jaxpr.x64_call import X64Call
 from jaxcheck._watch import directions, inputs, warning
 from jaxcheck._watch.judge import Outcome, judge
@@ -51,7 +53,7 @@ class WatchState(NamedTuple):
 
 
 def watch(
-    every: int = 100, **options: Unpack[OptionKeywords]
+    every: int = 100, *, warn: bool = True, **options: Unpack[OptionKeywords]
 ) -> optax.GradientTransformationExtraArgs:
     """Check the gradient that an optimiser receives against differences of the loss.
 
@@ -61,6 +63,8 @@ def watch(
 
     Args:
         every: Check on steps 0, `every`, `2 * every` and so on.
+        warn: If false, results are only counted. The step then has no host callback, so it can
+            enter the persistent compilation cache and be exported.
         **options: `wrt`, `kwargs`, `has_aux`, `stop_gradient`, `rtol`, `atol` and `seed`, as in
             `Options`. The tolerances apply to the norm of each leaf.
 
@@ -88,27 +92,30 @@ def watch(
             f"every must be an integer from 1 to {MOST_STEPS:,}, not {every!r}."
             + (advice if isinstance(every, jax.Array) else "")
         )
+    if not isinstance(warn, bool):
+        raise UsageError(f"warn must be True or False, not {warn!r}.")
     parsed, period = parse_options(options, "watch", without=_UNUSED_OPTIONS), int(every)
 
     def init(params: Any) -> WatchState:
         # Each is an array of its own, so that the state can be donated.
         steps, passed, failed, unsure = (jnp.zeros((), np.int32) for _ in range(4))
         names = inputs.watched_names(params, parsed.wrt)
-        errors = {name: jnp.zeros((), np.float32) for name in names}
-        return WatchState(steps, passed, failed, unsure, errors)
+        errors: Any = {name: jnp.zeros((), np.float32) for name in names}
+        # `optax.tree_map_params` matches a real state with that of a placeholder with no leaves.
+        # There a single leaf stands for the errors, whatever their names.
+        return WatchState(steps, passed, failed, unsure, errors or jnp.zeros((), np.float32))
 
     def update(
         updates: Any, state: WatchState, params: Any = None, *, value_fn: Any = None, **extra: Any
     ) -> tuple[Any, WatchState]:
-        if params is None or not callable(value_fn):
-            raise UsageError(
-                f"watch needs {'params' if params is None else 'the loss as a function, value_fn'}."
-                " Call update(gradient, state, params, value_fn=loss)."
-            )
+        inputs.require(params, value_fn)
         steps = state.watched_steps
         if isinstance(steps, jax.core.Tracer) or int(steps) % period == 0:
-            step = inputs.read_step(state.errors, updates, params, value_fn, extra, parsed)
-            state = _checked(state, step, jnp.asarray(steps % period == 0), parsed)
+            names = state.errors if isinstance(state.errors, Mapping) else ()
+            step = inputs.read_step(names, updates, params, value_fn, extra, parsed)
+            due = jnp.asarray(steps % period == 0)
+            state = _checked(state, step, due, parsed, warn and warning.is_possible())
+            updates = _after(state.errors[step.names[0]], updates)
         # It wraps round where it would overflow, so that the checks go on.
         following = jnp.where(steps < MOST_STEPS, steps + 1, 0).astype(np.int32)
         return updates, state._replace(watched_steps=following)
@@ -116,7 +123,23 @@ def watch(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _checked(state: WatchState, step: inputs.Step, due: jax.Array, options: Options) -> WatchState:
+def _after(error: Value, updates: Any) -> Any:
+    """The same updates, but not before the check has ended.
+
+    XLA would otherwise copy donated parameters on every step, in case the check still reads them.
+    It sees through a barrier, but cannot know that an error is never negative.
+    """
+
+    def wait(leaf: Any) -> Any:
+        is_traced = isinstance(leaf, jax.core.Tracer) and is_inexact(leaf)
+        return jnp.where(error < 0, 0, leaf) if is_traced else leaf
+
+    return jax.tree.map(wait, updates)
+
+
+def _checked(
+    state: WatchState, step: inputs.Step, due: jax.Array, options: Options, warns: bool
+) -> WatchState:
     counts = [state.passed_checks, state.failed_checks, state.inconclusive_checks]
     kept = [jnp.asarray(count, np.int32) for count in counts]
     kept += [jnp.asarray(state.errors[name], np.float32) for name in step.names]
@@ -124,7 +147,8 @@ def _checked(state: WatchState, step: inputs.Step, due: jax.Array, options: Opti
     operands += [*step.leaves, *step.updates, *step.trace.constants]
 
     def build() -> X64Call:
-        return X64Call.trace(functools.partial(_check, step, options), due, kept, operands)
+        check = functools.partial(_check, step, options, warns)
+        return X64Call.trace(check, _unchecked, due, kept, operands)
 
     run: Callable[..., Arrays]
     if any(isinstance(x, jax.core.Tracer) for x in (due, *kept, *operands)):
@@ -135,6 +159,7 @@ def _checked(state: WatchState, step: inputs.Step, due: jax.Array, options: Opti
             *map(fingerprint, step.trace.jaxprs),
             *map(jax.typeof, operands),
             (step.names, options.stop_gradient, options.rtol, options.atol, options.seed),
+            (warns, hardware.default_matmul_dtype()),
         )
         run = _compiled[key] = _compiled.pop(key) if key in _compiled else jax.jit(build())
         for stale in list(_compiled)[:-MOST_COMPILED]:
@@ -144,7 +169,16 @@ def _checked(state: WatchState, step: inputs.Step, due: jax.Array, options: Opti
     return WatchState(state.watched_steps, passed, failed, unsure, latest)
 
 
-def _check(step: inputs.Step, options: Options, kept: Arrays, operands: Arrays) -> Arrays:
+def _unchecked(due: Value, kept: Arrays) -> Arrays:
+    """The counts and errors on a device that has no float64, where every check is inconclusive."""
+    warning.lacks_float64()
+    passed, failed, unsure, *errors = kept
+    return [passed, failed, unsure + due, *(jnp.where(due, 1, error) for error in errors)]
+
+
+def _check(
+    step: inputs.Step, options: Options, warns: bool, kept: Arrays, operands: Arrays
+) -> Arrays:
     """New counts and errors. This runs in the x64 call, with x64 on."""
     count, freeze = len(step.names), options.stop_gradient == "freeze"
     number, *arrays = operands
@@ -155,15 +189,15 @@ def _check(step: inputs.Step, options: Options, kept: Arrays, operands: Arrays) 
 
     gravest = judgement.outcomes.max()
     passes, fails = gravest == int(Outcome.PASS), gravest >= int(Outcome.WRONG)
-    # Doubt is normal as training converges, but from the start it means that nothing is watched.
-    is_news = fails | ((gravest > int(Outcome.DUST)) & (number == 0))
-    warn = functools.partial(warning.warn, step.names, bool(loss.stops) and not freeze)
-    # A callback with effects would take every step off jit's fast dispatch. This one is pure, and
-    # is kept alive by adding its result, zero, to a count.
-    zero = lax.cond(
-        is_news,
-        lambda: jax.pure_callback(warn, jax.ShapeDtypeStruct((), np.int32), number, judgement),
-        lambda: np.int32(0),
-    )
-    counts = [kept[0] + passes, kept[1] + fails + zero, kept[2] + (~passes & ~fails)]
+    counts = [kept[0] + passes, kept[1] + fails, kept[2] + (~passes & ~fails)]
+    if warns:
+        # Doubt is normal as training converges, but at the start it means that nothing is watched.
+        is_news = fails | ((gravest > int(Outcome.DUST)) & (number == 0))
+        warn = functools.partial(warning.warn, step.names, bool(loss.stops) and not freeze)
+        # A callback with effects would take every step off jit's fast dispatch. This one is pure,
+        # and is kept alive by adding its result, zero, to a count.
+        zero = jax.ShapeDtypeStruct((), np.int32)
+        counts[1] += lax.cond(
+            is_news, lambda: jax.pure_callback(warn, zero, number, judgement), lambda: np.int32(0)
+        )
     return [*counts, *judgement.errors.astype(np.float32)]

@@ -1,4 +1,4 @@
-"""The warning. It is raised in a callback, where running JAX could deadlock: NumPy only."""
+"""The warnings. `warn` runs in a callback, where running JAX could deadlock: NumPy only."""
 
 import warnings
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcheck._jaxpr import hardware
 from jaxcheck._render.text import MOST_ROWS, count, printable
 from jaxcheck._watch.judge import Judgement, Outcome
 
@@ -15,6 +16,29 @@ _DOUBTS = {
     Outcome.IMPRECISE: "is lost to rounding in its dtype",
     Outcome.UNCERTAIN: "has differences whose error bars are too large",
 }
+
+
+def is_possible() -> bool:
+    """Whether compiled code can call back to warn. If it cannot, this says so now."""
+    if hardware.host() is not None:
+        return True
+    warnings.warn(
+        "jaxcheck.watch: JAX_PLATFORMS leaves out cpu, which a warning from compiled code needs. "
+        "Failures are only counted, in failed_checks. Add cpu to it, or pass warn=False.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return False
+
+
+def lacks_float64() -> None:
+    warnings.warn(
+        "jaxcheck.watch: this step is compiled for a device that has no float64, so its gradient "
+        "is not checked, and every check is counted in inconclusive_checks. jaxcheck.check can "
+        "take its differences on the host.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def warn(names: Sequence[str], may_be_stopped: bool, step: Any, judgement: Judgement) -> Any:
@@ -59,6 +83,11 @@ def _advice(found: Judgement, may_be_stopped: bool) -> str:
         later = " Later checks like this one are only counted, in inconclusive_checks."
         is_failure = found.outcomes.max() == Outcome.NONFINITE
         return "Run jaxcheck.check on the loss to find the cause." + ("" if is_failure else later)
+    if found.is_conjugate[is_wrong].all():
+        return (
+            "It is the conjugate of the gradient that optax descends along. "
+            "Pass optax.tree.conj(gradient) to update."
+        )
     if not found.is_autodiff[is_wrong].all():
         return (
             "Look at what scales, clips or accumulates the gradient before it reaches watch, "

@@ -1,12 +1,10 @@
 """`watch`: faults are caught and named, healthy training is left alone, and doubt is counted."""
 
-import contextlib
 import doctest
 import functools
 import pickle
 import subprocess
 import sys
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -18,62 +16,22 @@ from optax.tree_utils import tree_get
 import jaxcheck
 from benchmarks.watch import problem
 from examples import watch_training
-from jaxcheck._jaxpr.compat import quick_compiler_options
 from tests.helpers import library
-
-PASSED, FAILED, UNSURE = (1, 0, 0), (0, 1, 0), (0, 0, 1)
-RNG = np.random.default_rng(0)
-X = RNG.standard_normal((32, 4), dtype=np.float32)
-Y = np.sin(X[:, :1])
-W = np.array([0.3, -1.2, 0.7], np.float32)
-NET = {
-    "w": RNG.standard_normal((4, 32), dtype=np.float32) / 2,
-    "b": np.zeros(32, np.float32),
-    "out": RNG.standard_normal((32, 1), dtype=np.float32) / 6,
-}
-
-
-def jit(function):
-    return jax.jit(function, compiler_options=quick_compiler_options())
-
-
-def net_loss(params, x, y):
-    return jnp.mean((jax.nn.relu(x @ params["w"] + params["b"]) @ params["out"] - y) ** 2)
-
-
-def waves(w):
-    return jnp.sum(jnp.sin(w))
-
-
-def counts(state):
-    return tuple(
-        np.asarray(tree_get(state, f"{name}_checks")).tolist()
-        for name in ("passed", "failed", "inconclusive")
-    )
-
-
-@contextlib.contextmanager
-def recorded():
-    messages = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield messages
-    messages += [str(warning.message) for warning in caught]
-
-
-def checker(loss, **options):
-    """A function that makes one jitted check, and returns the counts, errors and warnings."""
-    watcher = jaxcheck.watch(**options)
-    update = jit(functools.partial(watcher.update, value_fn=loss))
-
-    def check(gradient, params, **extra):
-        with recorded() as messages:
-            _, state = jax.block_until_ready(
-                update(gradient, watcher.init(params), params, **extra)
-            )
-        return counts(state), state.errors, "\n".join(messages)
-
-    return check
+from tests.watch.common import (
+    FAILED,
+    NET,
+    PASSED,
+    UNSURE,
+    W,
+    X,
+    Y,
+    checker,
+    counts,
+    jit,
+    net_loss,
+    recorded,
+    waves,
+)
 
 
 @pytest.fixture(scope="module")
@@ -243,7 +201,8 @@ def test_true_zeros_and_leaves_of_every_kind():
 
     floats = {"w": W, "shift": np.float32(0.4), "unused": W, "z\x1b": W * np.complex64(1 + 2j)}
     rest = {"n": np.int32(2), "none": None, "masked": optax.MaskedNode(), "frozen": W[0]}
-    right = jit(jax.grad(lambda p: loss(p | rest)))(floats) | rest | {"frozen": None}
+    right = optax.tree.conj(jit(jax.grad(lambda p: loss(p | rest)))(floats))
+    right = right | rest | {"frozen": None}
     check, params = checker(loss), floats | rest
     found, errors, _ = check(right, params)
     assert found == PASSED
@@ -252,7 +211,8 @@ def test_true_zeros_and_leaves_of_every_kind():
     assert check(right | {"unused": W / 100}, params)[0] == FAILED
     found, _, text = check(right | {"z\x1b": np.conj(right["z\x1b"])}, params)
     assert found == FAILED
-    assert "params/z\\x1b" in text
+    assert "params/z\\x1b" in text and "optax.tree.conj" in text
+    assert "conj" not in check(right | {"z\x1b": 2 * right["z\x1b"]}, params)[2]
 
 
 @pytest.mark.parametrize(("dtype", "fault"), [("bfloat16", 1.25), ("float64", 1.01)])
@@ -381,7 +341,15 @@ def test_a_training_step_can_be_differentiated():
 
 @pytest.mark.parametrize(
     "options",
-    [{"every": 0}, {"every": 1.5}, {"every": True}, {"points": 2}, {"order": 2}, {"rtol": -1}],
+    [
+        {"every": 0},
+        {"every": 1.5},
+        {"every": True},
+        {"points": 2},
+        {"order": 2},
+        {"rtol": -1},
+        {"warn": 0},
+    ],
     ids=str,
 )
 def test_bad_options(options):

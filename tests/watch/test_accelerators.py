@@ -1,0 +1,98 @@
+"""`watch` with an accelerator's arithmetic and limits, simulated on the CPU."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxcheck
+from jaxcheck._jaxpr import hardware
+from tests.helpers import randn
+from tests.watch.common import FAILED, PASSED, UNSURE, W, checker, counts, jit, recorded, waves
+
+LAYERS = [randn(64, 64, seed=n) / 6 for n in range(4)]
+
+
+def tf32_matmul(a, b):
+    return lax.reduce_precision(a, 8, 10) @ lax.reduce_precision(b, 8, 10)
+
+
+def bfloat16_matmul(a, b):
+    return a.astype("bfloat16") @ b.astype("bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("matmul", "default", "never_passed", "caught"),
+    [(tf32_matmul, "float16", 1.01, 1.03), (bfloat16_matmul, "float32", 1.03, 1.2)],
+    ids=["tf32", "bfloat16"],
+)
+def test_coarse_matmuls_get_verdicts(monkeypatch, matmul, default, never_passed, caught):
+    monkeypatch.setattr(hardware, "default_matmul_dtype", lambda: np.dtype(default))
+
+    def loss(layers, x):
+        for w in layers:
+            x = jax.nn.relu(matmul(x, w))
+        return jnp.mean((x.astype("float32") - 0.3) ** 2)
+
+    @jit
+    def rounded_otherwise(layers, x):
+        return jax.grad(lambda first, *rest: loss([first * 1.37, *rest], x / 1.37), range(4))(
+            *layers
+        )
+
+    check, gradient = checker(loss), jit(jax.grad(loss))
+    batches = [randn(64, 64, seed=10 + n) for n in range(10)]
+
+    def tally(gradient, factor=1):
+        found = (check([factor * g for g in gradient(LAYERS, x)], LAYERS, x=x) for x in batches)
+        return np.sum([result[0] for result in found], axis=0)
+
+    for passed, failed, _ in tally(gradient), tally(rounded_otherwise):
+        assert passed >= 8 and failed == 0
+    assert tally(gradient, never_passed)[0] == 0
+    assert tally(gradient, caught)[1] >= 8
+    wrong = [caught * g for g in gradient(LAYERS, batches[0])]
+    assert "Look at what scales" in check(wrong, LAYERS, x=batches[0])[2]
+
+
+def test_without_a_cpu_backend_failures_are_counted_and_training_goes_on(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise RuntimeError("Unknown backend cpu")
+
+    monkeypatch.setattr(hardware, "host", lambda: None)
+    monkeypatch.setattr(jax, "pure_callback", refuse)
+    check = checker(waves)
+    found, _, text = check(2 * np.cos(W), W)
+    assert found == FAILED and "JAX_PLATFORMS" in text
+    assert check(np.cos(W), W)[::2] == (PASSED, "")
+
+
+def lowered_for(platform):
+    watcher = jaxcheck.watch(warn=False)
+    step = jax.jit(lambda w: watcher.update(jnp.cos(w), watcher.init(w), w, value_fn=waves))
+    with recorded() as messages:
+        text = step.trace(W).lower(lowering_platforms=(platform,)).as_text()
+    return text, "".join(messages)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "rocm"])
+def test_the_check_lowers_for_a_gpu(platform):
+    text, warning = lowered_for(platform)
+    assert "f64" in text and not warning
+
+
+def test_a_tpu_gets_no_float64_and_is_told_so():
+    text, warning = lowered_for("tpu")
+    assert "f64" not in text and "no float64" in warning
+
+
+def test_without_float64_each_check_is_inconclusive(monkeypatch):
+    from jaxcheck._jaxpr import x64_call
+
+    monkeypatch.setattr(x64_call, "_run", x64_call._run_instead)
+    watcher = jaxcheck.watch(every=2)
+    step = jit(lambda state: watcher.update(np.cos(W), state, W, value_fn=waves)[1])
+    with pytest.warns(RuntimeWarning, match="no float64"):
+        state = step(step(watcher.init(W)))
+    assert counts(state) == UNSURE and state.errors["params"] == 1

@@ -94,3 +94,49 @@ def test_every_public_name_is_listed_and_loads():
     assert all(getattr(jaxcheck, name).__name__ == name for name in jaxcheck.__all__)
     with pytest.raises(AttributeError, match="chekc"):
         _ = jaxcheck.chekc
+
+
+OLD_SUITE = """
+import jax, jax.numpy as jnp, jax.test_util, pytest
+from jax.test_util import check_grads as imported_early
+
+def sine(factor):
+    f = jax.custom_jvp(lambda x: jnp.sin(x))
+    f.defjvps(lambda t, _, x: factor * t * jnp.cos(x))
+    return f
+
+x = (jnp.array([0.3, 1.1]),)
+
+def test_sound():
+    imported_early(sine(1), x, 1)
+
+def test_hidden():
+    imported_early(sine(1.01), x, 1, ["rev"], 0.1, rtol=0.2)
+
+def test_expected():
+    with pytest.raises(AssertionError):
+        jax.test_util.check_grads(sine(2), x, order=1)
+
+def test_jaxs_own_error():
+    with pytest.raises(ValueError, match="Reverse-mode"):
+        imported_early(lambda x: jax.lax.while_loop(lambda x: x < 9, jnp.exp, x), (1.0,), 1, ["rev"])
+
+def test_nothing_for_jaxcheck():
+    imported_early(jnp.sin, x, 1, modes=[])
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["-p", "xdist", "-n", "2"]], ids=["alone", "xdist"])
+def test_one_flag_rechecks_an_old_suite(tmp_path, flags):
+    result = run(tmp_path, OLD_SUITE, "--jaxcheck-replace", *flags)
+    summary = result.stdout.partition("jaxcheck in place of check_grads")[2]
+    assert result.returncode == 1 and "1 failed, 4 passed" in result.stdout
+    assert re.search(r"test_hidden, with atol=0.1, rtol=0.2: x is wrong.*1\.01", summary)
+    assert re.search(r"could not check.*\n.*test_nothing_for_jaxcheck.*modes", summary)
+    tally = "1 passed, 1 failed only with jaxcheck, 1 failed with both, 1 not rechecked"
+    assert tally in summary and "test_expected" not in summary
+
+
+def test_without_the_flag_an_old_suite_is_left_alone(tmp_path):
+    result = run(tmp_path, OLD_SUITE)
+    assert result.returncode == 0 and "in place of check_grads" not in result.stdout

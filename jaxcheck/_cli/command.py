@@ -9,6 +9,7 @@ import importlib.metadata
 import json
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -17,13 +18,14 @@ import jaxcheck
 from jaxcheck._cli import loading, writing
 from jaxcheck._cli.writing import STDOUT, Destination
 from jaxcheck._errors import UsageError
+from jaxcheck._interrupt import INTERRUPTED, leaving_if_stuck
 from jaxcheck._render import html, text
 
 if TYPE_CHECKING:
     from jaxcheck._report import Report
     from jaxcheck._sweep_report import Sweep
 
-OK, FAILED, BAD_CALL, INTERRUPTED = 0, 1, 2, 130
+OK, FAILED, BAD_CALL = 0, 1, 2
 
 _EPILOG = """\
 example, for `jaxcheck model.py:case`:
@@ -42,7 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             _parse(argv, flags)
         except SystemExit:  # After --help or --version.
             return OK
-        return _run(flags, owns_process=argv is None)
+        if argv is not None or threading.current_thread() is not threading.main_thread():
+            return _run(flags, owns_process=argv is None)
+        with leaving_if_stuck(lambda: _complain("interrupted", False)):
+            return _run(flags, owns_process=True)
     except KeyboardInterrupt:
         _complain("interrupted", flags.traceback)
         return INTERRUPTED

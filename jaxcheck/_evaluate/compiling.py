@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxcheck._errors import one_line
+from jaxcheck._interrupt import leave_at_exit
 from jaxcheck._jaxpr import compat
 
 WORTH_OPTIMISING_SECONDS = 0.01
@@ -27,8 +28,14 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make a failure to trace, compile or run a replay recognisable as such."""
 
     def run(*args: Any) -> Any:
+        results = None
         try:
-            return jax.block_until_ready(function(*args))
+            results = function(*args)
+            return jax.block_until_ready(results)
+        except KeyboardInterrupt:
+            pending = [x for x in jax.tree.leaves(results) if isinstance(x, jax.Array)]
+            leave_at_exit(lambda: not all(x.is_ready() for x in pending))
+            raise
         except Exception as error:
             kind = OutOfMemory if compat.is_out_of_memory(error) else ReplayError
             raise kind(one_line(error)) from error

@@ -232,7 +232,7 @@ def test_check_grads_is_a_drop_in():
     with pytest.raises(AssertionError):
         jaxcheck.check_grads(op, (randn(3),), 1, rtol={np.float32: 1e-3, np.float16: 0.1})
     with pytest.raises(UsageError, match="tuple"):
-        jaxcheck.check_grads(wave, randn(3), 1)
+        jaxcheck.check_grads(wave, 0.5, 1)
 
 
 @pytest.mark.parametrize("size", [100, 100_000])

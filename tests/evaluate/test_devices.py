@@ -1,4 +1,4 @@
-"""Several devices and processes, too little memory, and the arithmetic of accelerators."""
+"""Several devices and processes, too little memory, and sums in no fixed order."""
 
 import json
 import os
@@ -14,9 +14,10 @@ import pytest
 
 import jaxcheck
 from jaxcheck import UsageError
-from jaxcheck._evaluate import batching, devices, kernels, traced, vmapped
+from jaxcheck._evaluate import batching, kernels, traced, vmapped
 from jaxcheck._evaluate.compiling import OutOfMemory
 from jaxcheck._inputs.trees import to_host
+from jaxcheck._jaxpr import hardware
 from tests.helpers import array, distorted, flat, randn, verdicts, wave, with_rule
 
 CPUS = jax.devices("cpu")
@@ -122,6 +123,7 @@ jax.distributed.initialize(
 )
 import numpy as np
 import jaxcheck
+from jaxcheck._jaxpr import hardware
 from tests.helpers import randn, tap, verdicts
 from tests.evaluate.test_sharded import gathered, layers_on, loss
 from tests.evaluate.test_devices import ARGS, model, wrong_above_one
@@ -220,24 +222,6 @@ def test_without_float64_the_reference_runs_on_the_host(monkeypatch, used):
     assert (native, used) == ({accelerator}, {frozenset(CPUS[:1])})
     assert "differences ran on the host" in report.notes[0]
     assert result.notes == report.notes
-
-
-def in_tf32(x, w):
-    """A matmul as a GPU runs it. Widening removes the rounding, as it does there."""
-    x, w = (jax.lax.reduce_precision(array, 8, 10) for array in (x, w))
-    return x @ w
-
-
-def test_tf32_is_allowed_for_on_a_device_that_uses_it(monkeypatch):
-    def f(w, fault=1.0):
-        residual = in_tf32(X, distorted(lambda w: w, lambda g, w: fault * g)(w))
-        return jnp.sum((residual - X @ W) ** 2)
-
-    w = W * 1.015
-    assert jaxcheck.check(f, w).verdict == "imprecise"
-    monkeypatch.setattr(devices, "default_matmul_dtype", lambda: np.dtype("float16"))
-    assert jaxcheck.check(f, w).verdict == "pass"
-    assert jaxcheck.check(f, w, kwargs={"fault": 1.0001}).verdict == "wrong"
 
 
 def test_sums_taken_in_another_order_each_time(x64):

@@ -80,7 +80,6 @@ def quiet_step(warn=False):
 def test_without_warnings_a_step_has_no_callback_and_can_be_exported():
     assert "callback" in quiet_step(warn=True).lower(W, W).as_text()
     assert "callback" not in quiet_step().lower(W, W).as_text()
-    library("flatbuffers")
     step = jit(jax.export.deserialize(jax.export.export(quiet_step())(W, W).serialize()).call)
     with recorded() as messages:
         assert tuple(step(np.cos(W), W)) == PASSED

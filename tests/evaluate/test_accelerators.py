@@ -1,0 +1,176 @@
+"""The arithmetic and the limits of accelerators, simulated on CPU devices."""
+
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxcheck
+from jaxcheck._evaluate import devices
+from jaxcheck._jaxpr import hardware
+from tests.helpers import distorted, randn, scaled, wave
+
+CPUS = jax.devices("cpu")
+X, W = randn(6, 8), randn(8, 40) / 3
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setattr(hardware, "default_matmul_dtype", lambda: np.dtype("float16"))
+
+
+@pytest.fixture
+def tpus(monkeypatch):
+    """Two devices that jaxcheck takes for TPUs."""
+    chosen = CPUS[2:4]
+    monkeypatch.setattr(hardware, "platform", lambda device: "tpu" if device in chosen else "cpu")
+    return chosen
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """Each jitted function that a check calls, with its arguments and its results."""
+    calls, jit = [], jax.jit
+
+    def spy(function, **options):
+        jitted = jit(function, **options)
+
+        def call(*args):
+            results = jitted(*args)
+            if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)):
+                calls.append((jitted.trace(*args), results))
+            return results
+
+        return call
+
+    monkeypatch.setattr(jax, "jit", spy)
+    return calls
+
+
+def tf32(array):
+    """What a GPU does to the float32 operands of a matmul. It leaves float64 ones alone."""
+    return lax.reduce_precision(array, 8, 10) if array.dtype == np.float32 else array
+
+
+def test_tf32_is_allowed_for_on_a_device_that_uses_it(monkeypatch):
+    def f(w, fault=1.0):
+        residual = tf32(X) @ tf32(distorted(lambda w: w, lambda g, w: fault * g)(w))
+        return jnp.sum((residual - X @ W) ** 2)
+
+    w = W * 1.015
+    assert jaxcheck.check(f, w).verdict == "imprecise"
+    monkeypatch.setattr(hardware, "default_matmul_dtype", lambda: np.dtype("float16"))
+    assert jaxcheck.check(f, w).verdict == "pass"
+    assert jaxcheck.check(f, w, kwargs={"fault": 1.0001}).verdict == "wrong"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "wrong")])
+def test_tf32_in_a_function_that_runs_eagerly(gpu, factor, verdict):
+    def f(w, x):
+        if w[0, 0] > 100:
+            return 0.0
+        return jnp.sum(scaled(jnp.tanh, factor)(tf32(x) @ tf32(w)) ** 2)
+
+    assert jaxcheck.check(f, W[:, :2], X).verdict == verdict
+
+
+def test_an_eager_function_with_no_matmul_gets_no_room_for_tf32(gpu):
+    def f(x):
+        return x if x[0] > 100 else jnp.sum((tf32(x) - X[0]) ** 2)
+
+    assert not jaxcheck.check(f, X[0] * 1.002).ok
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.0001, "wrong")])
+def test_tf32_in_ragged_dot(gpu, factor, verdict):
+    def f(w):
+        product = lax.ragged_dot(tf32(X), tf32(scaled(lambda w: w, factor)(w)), jnp.array([6]))
+        return jnp.sum((product - X @ W) ** 2)
+
+    assert jaxcheck.check(f, W[None] * 1.015).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.2, "wrong")])
+def test_the_branch_of_the_users_platform_is_the_one_checked(tpus, factor, verdict):
+    def f(x):
+        return lax.platform_dependent(x, tpu=scaled(wave, factor), default=scaled(jnp.cos, 3))
+
+    report = jaxcheck.check(f, X[0], device=tpus[0])
+    assert report.verdict == verdict
+    assert [culprit.name for culprit in report.culprits] == ["wave"] * (verdict == "wrong")
+
+
+@pytest.mark.parametrize(
+    ("version", "name"), [("PJRT C API\ncuda 12090", "cuda"), ("rocm 70", "rocm")]
+)
+def test_rocm_is_not_cuda(version, name):
+    client = types.SimpleNamespace(platform_version=version)
+    device = types.SimpleNamespace(platform="gpu", client=client)
+    assert hardware.platform(device) == name and hardware.has_float64(device)
+
+
+def wide_devices(programs):
+    arrays = jax.tree.leaves([results for _, results in programs])
+    return {device for x in arrays if x.dtype == np.float64 for device in x.devices()}
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "wrong")])
+def test_a_sharding_constraint_takes_no_float64_to_a_mesh(tpus, programs, factor, verdict):
+    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(tpus), ("i",)), jax.P("i"))
+
+    def f(x):
+        return scaled(wave, factor)(lax.with_sharding_constraint(x, sharding))
+
+    report = jaxcheck.check(f, X[0], device=tpus[0])
+    assert report.verdict == verdict and "ran on the host" in report.notes[0]
+    assert wide_devices(programs) == {CPUS[0]}
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.2, "wrong")])
+def test_shard_map_on_such_a_mesh_is_checked_in_its_own_dtype(tpus, programs, factor, verdict):
+    mesh = jax.sharding.Mesh(np.array(tpus), ("i",))
+    f = jax.shard_map(scaled(wave, factor), mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    report = jaxcheck.check(f, X[0], device=tpus[0])
+    assert report.verdict == verdict and "cannot leave its mesh" in " ".join(report.notes)
+    assert not wide_devices(programs) & set(tpus)
+
+
+def test_no_float64_and_no_cpu_backend(tpus, monkeypatch):
+    monkeypatch.setattr(hardware, "host", lambda: None)
+    with pytest.raises(jaxcheck.UsageError, match="JAX_PLATFORMS"):
+        jaxcheck.check(wave, X, device=tpus[0])
+
+
+@pytest.mark.parametrize(
+    ("stats", "free"),
+    [
+        ({"bytes_limit": 9000, "bytes_in_use": 1000}, 8000),
+        ({"num_allocs": 1, "bytes_in_use": 1000}, devices.ASSUMED_FREE_MEMORY),
+        (None, devices.ASSUMED_FREE_MEMORY),
+    ],
+)
+def test_memory_statistics_may_lack_a_limit(monkeypatch, stats, free):
+    device = types.SimpleNamespace(platform="tpu", memory_stats=lambda: stats)
+    monkeypatch.setattr(hardware, "current_device", lambda: device)
+    assert devices._free_memory() == free
+
+
+def test_our_programs_lower_for_cuda_and_the_native_ones_for_tpu(programs):
+    def model(w, x):
+        hidden = jax.nn.relu(x @ w)
+        rows = lax.scan(lambda total, row: (total + row, jnp.tanh(total)), hidden[0], hidden)[1]
+        return jax.nn.logsumexp(scaled(wave, 1.01)(rows))
+
+    assert not jaxcheck.check(model, W, X).ok
+    assert not jaxcheck.sweep(model, W, jnp.stack([X, -X]), in_axes=(None, 0)).ok
+    kinds = set()
+    for traced, _ in programs:
+        is_wide = "f64" in str(traced.jaxpr)
+        with jax.enable_x64(is_wide):
+            for platform in ("cuda", "rocm") if is_wide else ("cuda", "rocm", "tpu"):
+                assert "stablehlo" in traced.lower(lowering_platforms=(platform,)).as_text()
+        kinds.add(is_wide)
+    assert kinds == {True, False}

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import statistics
 
 import jax
 import jax.numpy as jnp
@@ -64,27 +63,36 @@ def trainer(optimiser, params, x, y, *, scanned):
     return run
 
 
-def main(models=MODELS, repeats=5):
+def main(models=MODELS, repeats=9):
     print(machine())
-    print("parameters  batch  loop    step (ms)  every=100  no check due  first run  passed")
+    print(
+        "parameters  batch  loop    step (ms)  warn=False  no check due  warn=True  first run  "
+        "passed"
+    )
     ratios = []
     for (widths, batch), scanned in itertools.product(models, (False, True)):
         params, x, y = problem(widths, batch)
         start = functools.partial(trainer, params=params, x=x, y=y, scanned=scanned)
-        watchers = [optax.identity(), jaxcheck.watch(), jaxcheck.watch(every=10**9)]
+        watchers = [
+            optax.identity(),
+            jaxcheck.watch(warn=False),
+            jaxcheck.watch(every=10**9, warn=False),
+            jaxcheck.watch(),
+        ]
         runs = [start(optax.chain(watcher, optax.adam(1e-4))) for watcher in watchers]
         first = [seconds(run) for run in runs]
-        # Interleaved, so that a change in the machine's load falls on all three alike.
-        rounds = [[seconds(run) for run in runs] for _ in range(repeats)]
-        watched, idle = (statistics.median(times[n] / times[0] for times in rounds) for n in (1, 2))
-        plain = statistics.median(times[0] for times in rounds) / STEPS
+        # Interleaved, so that a change in the machine's load falls on all alike.
+        rounds = np.array([[seconds(run) for run in runs] for _ in range(repeats)])
+        quiet, idle, warning = np.median(rounds[:, 1:] / rounds[:, :1], axis=0)
+        plain = np.median(rounds[:, 0]) / STEPS
         passed = optax.tree_utils.tree_get(runs[1](), "passed_checks")
         print(
             f"{optax.tree_utils.tree_size(params):10,}  {batch:5}  "
-            f"{'scan' if scanned else 'Python':6}  {1e3 * plain:9.3f}  {watched:9.3f}  "
-            f"{idle:12.3f}  {first[1] - first[0]:+7.1f} s  {passed} of {repeats + 2}"
+            f"{'scan' if scanned else 'Python':6}  {1e3 * plain:9.3f}  {quiet:10.3f}  "
+            f"{idle:12.3f}  {warning:9.3f}  {first[1] - first[0]:+7.1f} s  "
+            f"{passed} of {repeats + 2}"
         )
-        ratios.append(watched)
+        ratios.append(quiet)
     return ratios
 
 

@@ -118,8 +118,9 @@ def test_expected():
         jax.test_util.check_grads(sine(2), x, order=1)
 
 def test_jaxs_own_error():
+    loop = lambda x: jax.lax.while_loop(lambda x: x < 9, jnp.exp, x)
     with pytest.raises(ValueError, match="Reverse-mode"):
-        imported_early(lambda x: jax.lax.while_loop(lambda x: x < 9, jnp.exp, x), (1.0,), 1, ["rev"])
+        imported_early(loop, (1.0,), 1, ["rev"])
 
 def test_nothing_for_jaxcheck():
     imported_early(jnp.sin, x, 1, modes=[])

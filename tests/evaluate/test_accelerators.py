@@ -133,7 +133,7 @@ def test_a_sharding_constraint_takes_no_float64_to_a_mesh(tpus, programs, factor
 def test_shard_map_on_such_a_mesh_is_checked_in_its_own_dtype(tpus, programs, factor, verdict):
     mesh = jax.sharding.Mesh(np.array(tpus), ("i",))
     f = jax.shard_map(scaled(wave, factor), mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
-    report = jaxcheck.check(f, X[0], device=tpus[0])
+    report = jaxcheck.check(jax.jit(f), X[0], device=tpus[0])
     assert report.verdict == verdict and "cannot leave its mesh" in " ".join(report.notes)
     assert not wide_devices(programs) & set(tpus)
 
@@ -168,6 +168,8 @@ def test_our_programs_lower_for_cuda_and_the_native_ones_for_tpu(programs):
     assert not jaxcheck.sweep(model, W, jnp.stack([X, -X]), in_axes=(None, 0)).ok
     kinds = set()
     for traced, _ in programs:
+        if traced.jaxpr.effects:  # JAX lowers a host callback only for a backend that it has.
+            continue
         is_wide = "f64" in str(traced.jaxpr)
         with jax.enable_x64(is_wide):
             for platform in ("cuda", "rocm") if is_wide else ("cuda", "rocm", "tpu"):

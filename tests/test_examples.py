@@ -18,6 +18,7 @@ from examples import (
     tensor_parallel,
     transformer,
 )
+from tests.helpers import library
 
 ROOT = pathlib.Path(__file__).parents[1]
 PYTHON_BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
@@ -71,7 +72,10 @@ def test_docstrings(name):
 )
 def test_the_code_in_the_manual_runs(page):
     scope = {}
-    exec("\n".join(PYTHON_BLOCK.findall(page.read_text("utf-8"))), scope)
+    for block in PYTHON_BLOCK.findall(page.read_text("utf-8")):
+        if "import nnx" in block:
+            library("flax.nnx")
+        exec(block, scope)
     assert set(scope) > {"__builtins__"}
 
 

@@ -33,7 +33,7 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
             results = function(*args)
             return jax.block_until_ready(results)
         except KeyboardInterrupt:
-            pending = [x for x in jax.tree.leaves(results) if isinstance(x, jax.Array)]
+            pending = [x for x in jax.tree.leaves(results) if hasattr(x, "is_ready")]
             leave_at_exit(lambda: not all(x.is_ready() for x in pending))
             raise
         except Exception as error:

@@ -100,10 +100,11 @@ def watch(
         # Each is an array of its own, so that the state can be donated.
         steps, passed, failed, unsure = (jnp.zeros((), np.int32) for _ in range(4))
         names = inputs.watched_names(params, parsed.wrt)
-        errors: Any = {name: jnp.zeros((), np.float32) for name in names}
+        errors = {name: jnp.zeros((), np.float32) for name in names}
         # `optax.tree_map_params` matches a real state with that of a placeholder with no leaves.
         # There a single leaf stands for the errors, whatever their names.
-        return WatchState(steps, passed, failed, unsure, errors or jnp.zeros((), np.float32))
+        placeholder: Any = np.float32(0)
+        return WatchState(steps, passed, failed, unsure, errors if names else placeholder)
 
     def update(
         updates: Any, state: WatchState, params: Any = None, *, value_fn: Any = None, **extra: Any

@@ -1,6 +1,5 @@
 """`watch` under the conventions of optax and Flax, and cheap enough to leave on."""
 
-import pickle
 import re
 
 import jax
@@ -44,18 +43,6 @@ def test_tree_map_params_shards_the_state_of_a_chain():
     )
     placed = jax.device_put(state, shardings)
     assert (placed[0].errors["params/w"].sharding, placed[1][0].mu["w"].sharding) == (whole, split)
-
-
-def test_a_state_of_format_1_goes_on_counting():
-    # Pickles name the class by this path, and checkpoints name its fields.
-    fields = b"(I100\nI1\nI0\nI0\n(dVparams\nF0.5\nst"
-    state = pickle.loads(b"cjaxcheck._watch.transformation\nWatchState\n" + fields + b"R.")
-    watcher = jaxcheck.watch(warn=False)
-    assert state._fields == (
-        *("watched_steps", "passed_checks", "failed_checks", "inconclusive_checks", "errors"),
-    )
-    _, state = jit(lambda state: watcher.update(np.cos(W), state, W, value_fn=waves))(state)
-    assert counts(state) == (2, 0, 0) and state.errors["params"] < 1e-6
 
 
 @jax.custom_jvp

@@ -10,7 +10,7 @@ import pytest
 
 import jaxcheck
 from tests.helpers import library
-from tests.watch.common import FAILED, NET, PASSED, W, X, Y, counts, jit, net_loss, recorded, waves
+from tests.watch.common import FAILED, NET, PASSED, W, X, Y, counts, jit, net_loss, recorded
 
 
 def test_the_complex_gradient_that_descends_passes_and_the_one_that_climbs_fails():

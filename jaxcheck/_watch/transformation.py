@@ -16,7 +16,7 @@ from jaxcheck._errors import UsageError
 from jaxcheck._inputs.options import ONE_DERIVATIVE, OptionKeywords, Options, parse_options
 from jaxcheck._jaxpr import hardware
 from jaxcheck._jaxpr.fingerprint import fingerprint
-from jaxcheck._jaxpr.structure import Value, is_inexact
+from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.x64_call import X64Call
 from jaxcheck._watch import directions, inputs, warning
 from jaxcheck._watch.judge import Outcome, judge
@@ -116,26 +116,11 @@ def watch(
             step = inputs.read_step(names, updates, params, value_fn, extra, parsed)
             due = jnp.asarray(steps % period == 0)
             state = _checked(state, step, due, parsed, warn and warning.is_possible())
-            updates = _after(state.errors[step.names[0]], updates)
         # It wraps round where it would overflow, so that the checks go on.
         following = jnp.where(steps < MOST_STEPS, steps + 1, 0).astype(np.int32)
         return updates, state._replace(watched_steps=following)
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _after(error: Value, updates: Any) -> Any:
-    """The same updates, but not before the check has ended.
-
-    XLA would otherwise copy donated parameters on every step, in case the check still reads them.
-    It sees through a barrier, but cannot know that an error is never negative.
-    """
-
-    def wait(leaf: Any) -> Any:
-        is_traced = isinstance(leaf, jax.core.Tracer) and is_inexact(leaf)
-        return jnp.where(error < 0, 0, leaf) if is_traced else leaf
-
-    return jax.tree.map(wait, updates)
 
 
 def _checked(

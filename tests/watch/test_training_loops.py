@@ -1,7 +1,5 @@
 """`watch` under the conventions of optax and Flax, and cheap enough to leave on."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +8,7 @@ import pytest
 
 import jaxcheck
 from tests.helpers import library
-from tests.watch.common import FAILED, NET, PASSED, W, X, Y, counts, jit, net_loss, recorded
+from tests.watch.common import FAILED, NET, PASSED, W, X, counts, jit, recorded
 
 
 def test_the_complex_gradient_that_descends_passes_and_the_one_that_climbs_fails():
@@ -93,20 +91,6 @@ def test_without_warnings_a_step_enters_the_persistent_cache(tmp_path):
             jax.config.update(name, value)
         compilation_cache.reset_cache()
     assert len(list(tmp_path.glob("jit_step-*-cache"))) == 1
-
-
-def test_a_step_copies_no_donated_parameter():
-    optimiser = optax.chain(jaxcheck.watch(warn=False), optax.sgd(0.1))
-
-    def step(params, state):
-        gradient = jax.grad(net_loss)(params, X, Y)
-        updates, state = optimiser.update(gradient, state, params, value_fn=net_loss, x=X, y=Y)
-        return optax.apply_updates(params, updates), state, gradient, updates
-
-    compiled = jax.jit(step, donate_argnums=0).lower(NET, optimiser.init(NET)).compile()
-    assert not re.search(r"copy\(%?params", compiled.as_text().partition("\nENTRY")[2])
-    *_, gradient, updates = compiled(jax.tree.map(jnp.array, NET), optimiser.init(NET))
-    np.testing.assert_array_equal(updates["w"], np.float32(-0.1) * gradient["w"])
 
 
 def test_the_check_recomputes_what_checkpoint_recomputes():

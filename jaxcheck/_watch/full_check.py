@@ -104,10 +104,8 @@ def _read(steps: Value, rows: Value, rounding: Value, expected: Value) -> Eviden
     reading = richardson.read(
         richardson.StepSequence(steps, up, down, rounding * jnp.ones_like(steps))
     )
-    slope, bar = (
-        jnp.nan_to_num(reading.slope),
-        reading.error + jnp.nan_to_num(reading.kink, posinf=0),
-    )
+    slope = jnp.nan_to_num(reading.slope)
+    bar = reading.error + jnp.nan_to_num(reading.kink, posinf=0)
     miss = jnp.abs(claimed - slope)
     # Where long steps side with the gradient, the short ones may only be seeing a staircase.
     has_rival = jnp.abs(claimed - reading.rival) < miss

@@ -11,7 +11,7 @@ from jaxcheck._jaxpr.structure import Value, epsilon
 from jaxcheck._numerics.budget import FULL_PRECISION, RANDOM_WALK, limits
 from jaxcheck._watch import directions
 from jaxcheck._watch.full_check import Evidence, gather
-from jaxcheck._watch.loss import Arrays, Loss, distances, norms, split
+from jaxcheck._watch.loss import Arrays, Loss, as_slopes, distances, norms, split
 from jaxcheck._watch.quick_check import QuickCheck, quick_check
 from jaxcheck._watch.rounding import Rounding, jitter, measure_rounding
 
@@ -140,7 +140,7 @@ def _is_conjugate(updates: Arrays, gradient: Arrays, allowed: Value) -> Value:
     is_complex = np.array(list(map(jnp.iscomplexobj, updates)))
     if not is_complex.any():
         return is_complex
-    return is_complex & (distances([split(jnp.conj(x)) for x in updates], gradient) <= allowed)
+    return is_complex & (distances(as_slopes(updates), gradient) <= allowed)
 
 
 def _steepest(evidence: Evidence, magnitude: Value) -> Value:

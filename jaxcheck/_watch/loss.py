@@ -104,13 +104,13 @@ class Loss:
         """The value and autodiff's gradient, without their rounding."""
         inputs = [*map(widened, self._for_derivative), *self._joined(point)]
         value, *gradient = Wide().run(self._trace.derivative, inputs)
-        return jnp.asarray(value), list(map(widened, _as_slopes(gradient)))
+        return jnp.asarray(value), list(map(widened, as_slopes(gradient)))
 
     def native(self, point: Arrays) -> Arrays:
         """Autodiff's gradient in the user's dtypes."""
         leaves = [x.astype(t) for x, t in zip(self._joined(point), self._dtypes, strict=True)]
         _, *gradient = Quiet().run(self._trace.derivative, [*self._for_derivative, *leaves])
-        return _as_slopes(gradient)
+        return as_slopes(gradient)
 
     def _value(self, replay: Wide, point: Arrays) -> Value:
         inputs = [*map(widened, self._for_function), *self._joined(point)]
@@ -131,7 +131,7 @@ def shifted(point: Arrays, move: Arrays) -> Arrays:
     return [widened(x) + widened(dx) for x, dx in zip(point, move, strict=True)]
 
 
-def _as_slopes(gradient: Sequence[Value]) -> Arrays:
+def as_slopes(gradient: Sequence[Value]) -> Arrays:
     """JAX's gradient is d/dx - i d/dy, so the slopes along x and y are its conjugate."""
     return [split(jnp.conj(x) if jnp.iscomplexobj(x) else x) for x in gradient]
 

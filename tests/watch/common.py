@@ -36,6 +36,14 @@ def waves(w):
     return jnp.sum(jnp.sin(w))
 
 
+@jax.custom_jvp
+def hasty_sin(x):
+    return jnp.sin(x)
+
+
+hasty_sin.defjvps(lambda tangent, _, x: 1.01 * tangent * jnp.cos(x))
+
+
 def counts(state):
     return tuple(
         np.asarray(tree_get(state, f"{name}_checks")).tolist()

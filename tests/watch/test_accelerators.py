@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.numpy.linalg import norm
 
 import jaxcheck
 from jaxcheck._jaxpr import hardware
@@ -23,11 +24,11 @@ def bfloat16_matmul(a, b):
 
 
 @pytest.mark.parametrize(
-    ("matmul", "default", "never_passed", "caught"),
-    [(tf32_matmul, "float16", 1.01, 1.03), (bfloat16_matmul, "float32", 1.03, 1.2)],
+    ("matmul", "default", "never_passed", "caught", "across"),
+    [(tf32_matmul, "float16", 1.01, 1.03, 0.05), (bfloat16_matmul, "float32", 1.03, 1.2, 0.2)],
     ids=["tf32", "bfloat16"],
 )
-def test_coarse_matmuls_get_verdicts(monkeypatch, matmul, default, never_passed, caught):
+def test_coarse_matmuls_get_verdicts(monkeypatch, matmul, default, never_passed, caught, across):
     monkeypatch.setattr(hardware, "default_matmul_dtype", lambda: np.dtype(default))
 
     def loss(layers, x):
@@ -52,6 +53,18 @@ def test_coarse_matmuls_get_verdicts(monkeypatch, matmul, default, never_passed,
         assert passed >= 8 and failed == 0
     assert tally(gradient, never_passed)[0] == 0
     assert tally(gradient, caught)[1] >= 8
+
+    def sideways(share):
+        def faulty(layers, x):
+            first, second, *rest = gradient(layers, x)
+            noise = randn(64, 64, seed=99)
+            return [first, second + share * norm(second) / norm(noise) * noise, *rest]
+
+        return faulty
+
+    # A fault across the gradient looks like rounding, so it must be larger to show.
+    assert tally(sideways(across))[0] == 0
+    assert tally(sideways(0.5))[1] >= 8
     wrong = [caught * g for g in gradient(LAYERS, batches[0])]
     assert "Look at what scales" in check(wrong, LAYERS, x=batches[0])[2]
 

@@ -8,7 +8,7 @@ import pytest
 
 import jaxcheck
 from tests.helpers import library
-from tests.watch.common import FAILED, NET, PASSED, W, X, counts, jit, recorded
+from tests.watch.common import FAILED, NET, PASSED, W, X, counts, hasty_sin, jit, recorded
 
 
 def test_the_complex_gradient_that_descends_passes_and_the_one_that_climbs_fails():
@@ -41,14 +41,6 @@ def test_tree_map_params_shards_the_state_of_a_chain():
     )
     placed = jax.device_put(state, shardings)
     assert (placed[0].errors["params/w"].sharding, placed[1][0].mu["w"].sharding) == (whole, split)
-
-
-@jax.custom_jvp
-def hasty_sin(x):
-    return jnp.sin(x)
-
-
-hasty_sin.defjvps(lambda tangent, _, x: 1.01 * tangent * jnp.cos(x))
 
 
 def quiet_step(warn=False):

@@ -27,6 +27,7 @@ from tests.watch.common import (
     Y,
     checker,
     counts,
+    hasty_sin,
     jit,
     net_loss,
     recorded,
@@ -142,14 +143,6 @@ def test_a_saturated_cross_entropy_raises_no_alarm():
         logits = np.stack([W + margin, W / 2], axis=1)
         found = check(gradient(logits), logits)[0]
         assert found == PASSED if margin < 10 else found != FAILED, margin
-
-
-@jax.custom_jvp
-def hasty_sin(x):
-    return jnp.sin(x)
-
-
-hasty_sin.defjvps(lambda tangent, _, x: 1.01 * tangent * jnp.cos(x))
 
 
 def test_differences_have_float64_accuracy_and_overrule_autodiff():

@@ -17,6 +17,7 @@ MODELS = [
     ((64, 256, 256, 10), 128),
     ((784, 256, 256, 10), 256),
     ((784, 512, 512, 10), 512),
+    ((784, 1024, 1024, 10), 512),
 ]
 
 
@@ -38,7 +39,10 @@ def problem(widths, batch):
 
 
 def trainer(optimiser, params, x, y, *, scanned):
-    """A function that takes the next `STEPS` steps, and returns the optimiser's state."""
+    """A function that takes the next `STEPS` steps, and returns the optimiser's state.
+
+    Its attribute `scratch` gives the bytes that each call reserves.
+    """
 
     def step(carry, batch):
         params, state = carry
@@ -60,6 +64,10 @@ def trainer(optimiser, params, x, y, *, scanned):
             carry = advance(carry, batch)
         return carry[1]
 
+    def scratch():
+        return advance.lower(carry, batches[0]).compile().memory_analysis().temp_size_in_bytes
+
+    run.scratch = scratch
     return run
 
 
@@ -67,7 +75,7 @@ def main(models=MODELS, repeats=9):
     print(machine())
     print(
         "parameters  batch  loop    step (ms)  warn=False  no check due  warn=True  first run  "
-        "passed"
+        "scratch (MB)  passed"
     )
     ratios = []
     for (widths, batch), scanned in itertools.product(models, (False, True)):
@@ -90,6 +98,7 @@ def main(models=MODELS, repeats=9):
             f"{optax.tree_utils.tree_size(params):10,}  {batch:5}  "
             f"{'scan' if scanned else 'Python':6}  {1e3 * plain:9.3f}  {quiet:10.3f}  "
             f"{idle:12.3f}  {warning:9.3f}  {first[1] - first[0]:+7.1f} s  "
+            f"{runs[0].scratch() / 1e6:5.1f} {runs[1].scratch() / 1e6:6.1f}  "
             f"{passed} of {repeats + 2}"
         )
         ratios.append(quiet)

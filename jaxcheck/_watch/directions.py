@@ -2,10 +2,11 @@
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics.draws import hashed, hashed_weights
-from jaxcheck._watch.loss import Arrays
+from jaxcheck._watch.sums import Arrays
 
 
 def fold(key: Value, number: Value) -> Value:
@@ -16,8 +17,15 @@ def fold(key: Value, number: Value) -> Value:
 def draw(key: Value, like: Arrays) -> Arrays:
     """Entries of either sign and of size 0.5 to 1.5, so that no element is left out by luck."""
     keys = fold(key, np.arange(len(like)))
-    positions = (jnp.arange(leaf.size, dtype=np.uint32).reshape(leaf.shape) for leaf in like)
-    return [hashed_weights(keys[n], places) for n, places in enumerate(positions)]
+    return [hashed_weights(keys[n], _positions(keys[n], x.shape)) for n, x in enumerate(like)]
+
+
+def _positions(key: Value, shape: tuple[int, ...]) -> Value:
+    """Consecutive numbers. They depend on the key, or XLA would compute them once and keep them."""
+    positions = key
+    for axis, length in enumerate(shape):
+        positions = positions * np.uint32(length) + lax.broadcasted_iota(np.uint32, shape, axis)
+    return positions
 
 
 def scaled(factors: Value, direction: Arrays) -> Arrays:

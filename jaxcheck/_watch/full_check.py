@@ -11,8 +11,10 @@ from jaxcheck._jaxpr.widen import widened
 from jaxcheck._numerics import richardson
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._watch import directions
-from jaxcheck._watch.loss import Arrays, Loss, distances, dots, norms
+from jaxcheck._watch.idle import afresh, unrolled
+from jaxcheck._watch.loss import Loss
 from jaxcheck._watch.quick_check import QuickCheck
+from jaxcheck._watch.sums import Arrays, products, sums
 
 # The first direction is the received gradient, and measures a wrong factor exactly. The others are
 # random, and the root mean square of what they miss estimates the norm of any other fault.
@@ -32,7 +34,7 @@ class Evidence(NamedTuple):
     """For each leaf, how the received gradient compares with the true one, in norms.
 
     Attributes:
-        gap: The distance between the two, which lies between `low` and `high`.
+        gap: The distance between the two. `low` and `high` allow for the error bars.
         size: The norm of the true gradient.
         factor: The received gradient over the true one, along the former.
         curvature: A bound on the second derivative along a random direction; 0 if not measured.
@@ -48,10 +50,9 @@ class Evidence(NamedTuple):
 
 def gather(loss: Loss, received: Arrays, quick: QuickCheck, key: Value) -> Evidence:
     """Compare with autodiff's gradient where it is vouched for, and else with step sequences."""
-    gap, length = distances(received, quick.gradient), norms(received)
-    factor = length**2 / dots(received, quick.gradient)
-    direct = jnp.stack([gap, gap, gap, norms(quick.gradient), factor, jnp.zeros_like(gap)])
-    suspects = ~quick.vouched & jnp.isfinite(length) & jnp.isfinite(quick.value)
+    gap, factor = quick.gap, quick.length**2 / quick.overlap
+    direct = jnp.stack([gap, gap, gap, quick.size, factor, jnp.zeros_like(gap)])
+    suspects = ~quick.vouched & jnp.isfinite(quick.length) & jnp.isfinite(quick.value)
 
     def measure() -> Value:
         return jnp.where(suspects, _measure(loss, received, quick, suspects, key), direct)
@@ -60,10 +61,9 @@ def gather(loss: Loss, received: Arrays, quick: QuickCheck, key: Value) -> Evide
 
 
 def _measure(loss: Loss, received: Arrays, quick: QuickCheck, suspects: Value, key: Value) -> Value:
-    count, length = len(received), norms(received)
+    count, length = len(received), quick.length
     magnitude = loss.magnitude
-    sizes = norms(quick.gradient)
-    sizes = jnp.where(sizes > 0, sizes, length)
+    sizes = jnp.where(quick.size > 0, quick.size, length)
     scale = directions.loss_scale(quick.value, sizes, magnitude)
     change, ratio = WIDE_SEQUENCE if loss.wide_unit <= DOUBLE_EPSILON else NARROW_SEQUENCE
     longest = jnp.fmin(change * scale / sizes, LONGEST_STEP * directions.reach(magnitude))
@@ -72,14 +72,20 @@ def _measure(loss: Loss, received: Arrays, quick: QuickCheck, suspects: Value, k
     def along(index: Value) -> Value:
         leaf, number = jnp.divmod(index, DIRECTIONS)
         follows = (number == 0) & (length[leaf] > 0)
-        random = directions.draw(directions.fold(key, number), received)
-        direction = [
-            jnp.where(leaf == n, jnp.where(follows, widened(own) / length[n], drawn), 0)
-            for n, (own, drawn) in enumerate(zip(received, random, strict=True))
-        ]
+
+        def direction() -> Arrays:  # Drawn again wherever it is used, so that it is not stored.
+            random = directions.draw(directions.fold(key, number), received)
+            return [
+                jnp.where(leaf == n, jnp.where(follows, widened(own) / length[n], drawn), 0)
+                for n, (own, drawn) in enumerate(zip(received, random, strict=True))
+            ]
+
         offsets = jnp.concatenate([jnp.zeros(1), steps[leaf], -steps[leaf]])
-        values = lax.map(lambda t: loss.value(loss.point, [t * v for v in direction]), offsets)
-        return jnp.append(dots(received, direction)[leaf], values[1:] - values[0])
+        values = lax.map(
+            afresh(lambda t: loss.value(loss.point, [t * v for v in direction()])), offsets
+        )
+        claimed = sums(lambda: products(received, direction()))[0, leaf]
+        return jnp.append(claimed, values[1:] - values[0])
 
     rows = lax.map(
         lambda index: lax.cond(
@@ -87,7 +93,7 @@ def _measure(loss: Loss, received: Arrays, quick: QuickCheck, suspects: Value, k
         ),
         jnp.arange(count * DIRECTIONS),
     )
-    return jnp.stack(_read(steps, rows, loss.wide_unit * scale, norms(quick.gradient)))
+    return jnp.stack(unrolled(_read, steps, rows, loss.wide_unit * scale, quick.size))
 
 
 def _read(steps: Value, rows: Value, rounding: Value, expected: Value) -> Evidence:
@@ -117,10 +123,10 @@ def _read(steps: Value, rows: Value, rounding: Value, expected: Value) -> Eviden
     nearest = jnp.nanmin(jnp.abs(claimed[:, None] - (up - down) / (2 * steps)), axis=1)
     bends = jnp.nanmin((jnp.abs(up + down) + rounding) / steps**2, axis=1)
     return Evidence(
-        gap=_norm(miss),
+        gap=_split_norm(claimed - slope, claimed),
         low=_norm(jnp.fmin(jnp.maximum(miss - error, 0), nearest)),
         high=_norm(miss + error, LUCK),
-        size=_norm(slope),
+        size=_split_norm(slope, claimed),
         factor=(claimed / slope)[::DIRECTIONS],
         curvature=jnp.nan_to_num(_norm(bends)),
     )
@@ -131,3 +137,10 @@ def _norm(slopes: Value, margin: float = 1.0) -> Value:
     rows = slopes.reshape(-1, DIRECTIONS)
     random = jnp.sqrt(jnp.mean(rows[:, 1:] ** 2, axis=1))
     return jnp.maximum(jnp.abs(rows[:, 0]), margin * random)
+
+
+def _split_norm(slopes: Value, claimed: Value) -> Value:
+    """The same, but exact in the part that is parallel to a received gradient other than zero."""
+    rows, claims = slopes.reshape(-1, DIRECTIONS), claimed.reshape(-1, DIRECTIONS)
+    across = rows - claims * rows[:, :1] / claims[:, :1]
+    return jnp.where(claims[:, 0] > 0, jnp.hypot(rows[:, 0], _norm(across)), _norm(slopes))

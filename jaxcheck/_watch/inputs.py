@@ -16,7 +16,8 @@ from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.options import Options
 from jaxcheck._jaxpr.structure import Value, is_inexact
 from jaxcheck._jaxpr.x64_call import runs_in_step
-from jaxcheck._watch.loss import Arrays, Trace
+from jaxcheck._watch.loss import Trace
+from jaxcheck._watch.sums import Arrays
 
 # What optax's line searches are given beside `value_fn`, and do not pass on to it.
 _FOR_LINE_SEARCHES = ("value", "grad")

@@ -11,9 +11,10 @@ from jaxcheck._jaxpr.structure import Value, epsilon
 from jaxcheck._numerics.budget import FULL_PRECISION, RANDOM_WALK, limits
 from jaxcheck._watch import directions
 from jaxcheck._watch.full_check import Evidence, gather
-from jaxcheck._watch.loss import Arrays, Loss, as_slopes, distances, norms, split
+from jaxcheck._watch.loss import Loss, as_slopes, split
 from jaxcheck._watch.quick_check import QuickCheck, quick_check
 from jaxcheck._watch.rounding import Rounding, jitter, measure_rounding
+from jaxcheck._watch.sums import Arrays, squared_gaps, sums
 
 # Of a leaf's norm: above the 1e-3 that TF32 matmuls lose, and well below a fault of 1%.
 RTOL = 3e-3
@@ -57,7 +58,7 @@ def judge(loss: Loss, updates: Arrays, key: Value, options: Options) -> Judgemen
     keys = directions.fold(key, np.arange(3))
     quick = quick_check(loss, received, keys[0], float(rtol.min()) or RTOL)
     evidence = gather(loss, received, quick, keys[1])
-    length, is_loss_finite = norms(received), jnp.isfinite(quick.value)
+    length, is_loss_finite = quick.length, jnp.isfinite(quick.value)
     is_finite = jnp.isfinite(length) & is_loss_finite
     magnitude = loss.magnitude
     allowed = (options.atol or 0.0) + rtol * evidence.size
@@ -116,7 +117,7 @@ def _outcomes(
     is_explained &= ~(is_scaled & quick.vouched & (others > 0))
 
     # A tiny gradient that the native dtype still resolves is no zero, and is judged like any other.
-    claimed = norms(quick.gradient) if loss.is_differentiable else 0
+    claimed = quick.size if loss.is_differentiable else 0
     is_zero = jnp.fmax(size, claimed) <= jnp.minimum(NEGLIGIBLE * steepest, rounding.worst)
     agrees |= is_zero & is_explained & (high < limit * steepest)
     is_dust = is_zero & (high < jitter(loss.native_unit) * steepest)
@@ -140,7 +141,8 @@ def _is_conjugate(updates: Arrays, gradient: Arrays, allowed: Value) -> Value:
     is_complex = np.array(list(map(jnp.iscomplexobj, updates)))
     if not is_complex.any():
         return is_complex
-    return is_complex & (distances(as_slopes(updates), gradient) <= allowed)
+    gaps = jnp.sqrt(sums(lambda: squared_gaps(as_slopes(updates), gradient))[0])
+    return is_complex & (gaps <= allowed)
 
 
 def _steepest(evidence: Evidence, magnitude: Value) -> Value:

@@ -8,7 +8,6 @@ are used, since a float64 copy of each would claim its memory in every step.
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +22,8 @@ from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import widened
 from jaxcheck._jaxpr.x64_call import Quiet, Wide
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
+from jaxcheck._watch.sums import Arrays, squares, sums
 
-Arrays: TypeAlias = list[Value]
-
-# Padding a leaf to this many elements takes microseconds, and only on steps that are checked.
-SMALL_LEAF = 2048
 # These stop a value and restore its derivative by a rule, so freezing it would break the loss.
 _RESTORING_PACKAGES = ("lineax", "optimistix")
 
@@ -78,8 +74,10 @@ class Loss:
         self._for_function, self._for_derivative = constants[:count], constants[count:]
         self.is_differentiable = trace.derivative is not None
         self.point = list(map(split, leaves))
-        finite = (jnp.where(jnp.isfinite(x), x, 0) for x in self.point)  # A mask may hold -inf.
-        self.magnitude = norms(finite) / np.sqrt([x.size for x in self.point])
+        finite = [jnp.where(jnp.isfinite(x), x, 0) for x in self.point]  # A mask may hold -inf.
+        self.magnitude = jnp.sqrt(
+            sums(lambda: squares(finite))[0] / np.array([x.size for x in finite])
+        )
 
         dependence = Dependence(trace.function, [1] * len(leaves))
         reached = [eqn for eqn in structure.walk(trace.function) if dependence.of(eqn)]
@@ -134,35 +132,6 @@ def shifted(point: Arrays, move: Arrays) -> Arrays:
 def as_slopes(gradient: Sequence[Value]) -> Arrays:
     """JAX's gradient is d/dx - i d/dy, so the slopes along x and y are its conjugate."""
     return [split(jnp.conj(x) if jnp.iscomplexobj(x) else x) for x in gradient]
-
-
-def norms(arrays: Iterable[Value]) -> Value:
-    return jnp.sqrt(_sums([x * x for x in map(widened, arrays)]))
-
-
-def distances(first: Arrays, second: Arrays) -> Value:
-    return norms(widened(a) - widened(b) for a, b in zip(first, second, strict=True))
-
-
-def dots(first: Arrays, second: Arrays) -> Value:
-    return _sums([widened(a) * widened(b) for a, b in zip(first, second, strict=True)])
-
-
-def _sums(arrays: Arrays) -> Value:
-    """The sum of each array. Small ones are padded and summed together.
-
-    On CPU each reduction in a program costs allocations on every call, even in a branch that is
-    not taken, and that shows in the step of a small model.
-    """
-    is_sharded = any(jax.typeof(x).sharding.mesh.explicit_axes for x in arrays)
-    small = [n for n, x in enumerate(arrays) if x.size <= SMALL_LEAF and not is_sharded]
-    large = sorted(set(range(len(arrays))) - set(small))
-    sums = [jnp.sum(arrays[n])[None] for n in large]
-    if small:
-        width = max(arrays[n].size for n in small)
-        rows = [lax.pad(arrays[n].ravel(), 0.0, [(0, width - arrays[n].size, 0)]) for n in small]
-        sums.append(jnp.stack(rows).sum(axis=1))
-    return jnp.concatenate(sums)[np.argsort(large + small)]
 
 
 def _matmul_units(eqns: Iterable[Equation]) -> list[float]:

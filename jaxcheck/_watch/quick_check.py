@@ -5,9 +5,9 @@ tight enough for a small fault in one leaf to show among all the others. Once vo
 stands in for the truth in every element. A mismatch accuses nobody: it calls for the full check.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -16,7 +16,9 @@ from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.widen import widened
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._watch import directions
-from jaxcheck._watch.loss import Arrays, Loss, dots, norms, shifted
+from jaxcheck._watch.idle import afresh
+from jaxcheck._watch.loss import Loss, shifted
+from jaxcheck._watch.sums import Arrays, products, squared_gaps, squares, sums
 
 # Each leaf changes the loss by this share: too little to cross many kinks, and 5e6 roundings.
 CHANGE = 1e-9
@@ -41,11 +43,23 @@ TRIES, CLEARANCE, MOST_STRETCH = 3, 30, 1e4
 
 
 class QuickCheck(NamedTuple):
-    """The loss, the gradient on trial, and for each leaf whether the differences bear it out."""
+    """The loss and the gradient on trial. The other fields have an entry for each leaf.
+
+    Attributes:
+        vouched: Whether the differences bear the gradient out.
+        size: The norm of the gradient.
+        length: The norm of the received gradient.
+        gap: The distance between the two.
+        overlap: Their inner product.
+    """
 
     value: Value
     gradient: Arrays
     vouched: Value
+    size: Value
+    length: Value
+    gap: Value
+    overlap: Value
 
 
 class _Attempt(NamedTuple):
@@ -54,54 +68,86 @@ class _Attempt(NamedTuple):
     number: Value
     excess: Value
     is_kinked: Value
-    quick: QuickCheck
+    vouched: Value
+
+
+class _Round(NamedTuple):
+    """The latest attempt, and the latest value and gradient, which may be away from the point."""
+
+    attempt: _Attempt
+    is_away: Value
+    value: Value
+    gradient: Arrays
 
 
 def quick_check(loss: Loss, received: Arrays, key: Value, rtol: float) -> QuickCheck:
-    """Try the point, and after a mismatch try again: nearby, if it is on a kink.
-
-    The tries are loops, even the first, so that the loss is compiled as few times as may be.
-    """
-
     def evaluate(point: Arrays) -> tuple[Value, Arrays]:
         if loss.is_differentiable:
             return loss.wide(point)
         return loss.value(point, [jnp.zeros_like(x) for x in point]), list(map(widened, received))
 
-    nobody = jnp.zeros(len(received), bool)
     if loss.wide_unit > DOUBLE_EPSILON:  # A narrow operation would swallow steps this short.
-        return QuickCheck(*evaluate(loss.point), nobody)
+        (value, gradient), vouched = evaluate(loss.point), jnp.zeros(len(received), bool)
+    else:
+        value, gradient, vouched = _try(loss, evaluate, key, min(TOLERANCE, rtol))
+    totals = sums(
+        lambda: squares(gradient),
+        lambda: squares(received),
+        lambda: squared_gaps(received, gradient),
+        lambda: products(received, gradient),
+    )
+    size, length, gap = jnp.sqrt(totals[:3])
+    return QuickCheck(value, gradient, vouched, size, length, gap, overlap=totals[3])
+
+
+def _try(
+    loss: Loss, evaluate: Callable[[Arrays], tuple[Value, Arrays]], key: Value, tolerance: float
+) -> tuple[Value, Arrays, Value]:
+    """Try the point, and after a mismatch try again: nearby, if it is on a kink.
+
+    The tries are loops, even the first, so that the loss is compiled as few times as may be. After
+    tries nearby, one more round takes the gradient at the point again. To keep the first would
+    claim the memory of one more copy.
+    """
     distance = NEARBY * jnp.where(loss.magnitude > 0, loss.magnitude, 1)
 
-    def attempt(last: _Attempt) -> _Attempt:
-        number = last.number + 1
-        move = directions.draw(directions.fold(key, 2 * number), loss.point)
-        move = directions.scaled(jnp.where(last.is_kinked, distance, 0), move)
-        point = shifted(loss.point, move)
-        value, gradient = evaluate(point)
-        stretch = jnp.where(number == 1, jnp.fmin(CLEARANCE * last.excess, MOST_STRETCH), 1)
-        fresh, tolerance = directions.fold(key, 2 * number + 1), min(TOLERANCE, rtol)
-        vouched, excess, is_kinked = _vouch(
-            loss, point, value, gradient, fresh, tolerance, stretch, is_last=number == TRIES - 1
-        )
-        value, gradient, is_kinked = jax.tree.map(
-            lambda new, old: jnp.where(number == 0, new, old),
-            (value, gradient, is_kinked & loss.is_differentiable),
-            (last.quick.value, last.quick.gradient, last.is_kinked),
-        )
-        return _Attempt(number, excess, is_kinked, QuickCheck(value, gradient, vouched))
+    def is_open(last: _Attempt) -> Value:
+        return ~(last.excess < 1) & (last.number < TRIES - 1)
 
-    nothing = QuickCheck(np.float64(0), [widened(jnp.zeros_like(x)) for x in loss.point], nobody)
-    return lax.while_loop(
-        lambda last: ~(last.excess < 1) & (last.number < TRIES - 1),
-        attempt,
-        _Attempt(np.int32(-1), np.float64(np.inf), np.False_, nothing),
-    ).quick
+    def one_round(state: _Round) -> _Round:
+        last, number = state.attempt, state.attempt.number + 1
+        is_away = is_open(last) & last.is_kinked
+
+        def point() -> Arrays:
+            move = directions.draw(directions.fold(key, 2 * number), loss.point)
+            return shifted(loss.point, directions.scaled(jnp.where(is_away, distance, 0), move))
+
+        value, gradient = evaluate(point())
+
+        def attempt() -> _Attempt:
+            stretch = jnp.where(number == 1, jnp.fmin(CLEARANCE * last.excess, MOST_STRETCH), 1)
+            fresh = directions.fold(key, 2 * number + 1)
+            vouched, excess, is_kinked = _vouch(
+                loss, point, value, gradient, fresh, tolerance, stretch, is_last=number == TRIES - 1
+            )
+            is_kinked = jnp.where(number == 0, is_kinked & loss.is_differentiable, last.is_kinked)
+            return _Attempt(number, excess, is_kinked, vouched)
+
+        return _Round(lax.cond(is_open(last), attempt, lambda: last), is_away, value, gradient)
+
+    untried = _Attempt(np.int32(-1), np.float64(np.inf), np.False_, jnp.zeros(len(distance), bool))
+    zeros = [widened(jnp.zeros_like(x)) for x in loss.point]
+    final = lax.while_loop(
+        lambda state: is_open(state.attempt) | state.is_away,
+        afresh(one_round),
+        _Round(untried, np.False_, np.float64(0), zeros),
+    )
+    return final.value, final.gradient, final.attempt.vouched
 
 
 def _vouch(
     loss: Loss,
-    point: Arrays,
+    point: Callable[[], Arrays],
     value: Value,
     gradient: Arrays,
     key: Value,
@@ -110,8 +156,16 @@ def _vouch(
     *,
     is_last: Value,
 ) -> tuple[Value, Value, Value]:
-    """Try all leaves together, and if the last such try fails, each alone."""
-    count, sizes, reach = len(point), norms(gradient), directions.reach(loss.magnitude)
+    """Try all leaves together, and if the last such try fails, each alone.
+
+    The point and the direction are drawn again wherever they are used, so that neither is stored.
+    """
+
+    def direction() -> Arrays:
+        return directions.draw(key, gradient)
+
+    squared, slopes = sums(lambda: squares(gradient), lambda: products(gradient, direction()))
+    count, sizes, reach = len(gradient), jnp.sqrt(squared), directions.reach(loss.magnitude)
     scale = directions.loss_scale(value, sizes, loss.magnitude)
     change = CHANGE * stretch * scale
     allowed = tolerance * change
@@ -120,15 +174,14 @@ def _vouch(
     steepest = directions.largest(sizes * reach)
     is_zero = (sizes * reach <= ZERO * scale) & (allowed < BLIND_SHARE * steepest * LONGEST_STEP)
     is_seen = (steps * sizes > LEAST_SHARE * change) | is_zero
-    direction = directions.draw(key, point)
-    predicted = steps * dots(gradient, direction)
+    predicted = steps * slopes
 
     def probe(state: tuple[Value, ...]) -> tuple[Value, ...]:
         leaf, vouched, _, _ = state
         chosen = (leaf < 0) | (jnp.arange(count) == leaf)
         own = jnp.where(chosen, steps, 0)
         up, down = lax.map(
-            lambda sign: loss.value(point, directions.scaled(sign * own, direction)),
+            afresh(lambda sign: loss.value(point(), directions.scaled(sign * own, direction()))),
             np.array([1.0, -1.0]),
         )
         mismatch = jnp.abs((up - down) / 2 - jnp.sum(jnp.where(chosen, predicted, 0)))

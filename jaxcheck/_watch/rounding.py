@@ -12,8 +12,10 @@ from jaxcheck._jaxpr.widen import widened
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._watch import directions
 from jaxcheck._watch.full_check import Evidence
-from jaxcheck._watch.loss import Arrays, Loss, distances, dots, norms
+from jaxcheck._watch.idle import afresh
+from jaxcheck._watch.loss import Loss
 from jaxcheck._watch.quick_check import QuickCheck
+from jaxcheck._watch.sums import Arrays, products, squared_gaps, sums
 
 # One sample of rounding can be small by luck, and misses a relu that falls on the other side.
 # So up to this many more are taken, in opposite pairs, this many epsilons away from the point.
@@ -53,28 +55,36 @@ def measure_rounding(
     nothing = Rounding(*[jnp.zeros_like(guess)] * len(Rounding._fields))
     if not loss.is_differentiable:
         return nothing._replace(worst=guess, spread=guess)
-    size = norms(quick.gradient)
+    size = quick.size
 
     def sample(state: tuple[Value, Rounding, Arrays]) -> tuple[Value, Rounding, Arrays]:
         number, so_far, previous = state
         native = loss.native(_jittered(loss, number, key))
-        error, apart = distances(native, quick.gradient), distances(native, previous)
+        totals = sums(
+            lambda: squared_gaps(native, quick.gradient),
+            lambda: squared_gaps(native, previous),
+            lambda: products(native, quick.gradient),
+        )
+        (error, apart), shadow = jnp.sqrt(totals[:2]), totals[2] / size
         error = jnp.where(jnp.isfinite(error), error, guess)
-        shadow = dots(native, quick.gradient) / size
-        along = jnp.abs(dots(received, quick.gradient) / size - shadow)
-        along = jnp.where(size > 0, along, 0)
+        along = jnp.where(size > 0, jnp.abs(quick.overlap / size - shadow), 0)
         across = jnp.sqrt(jnp.maximum(apart**2 - along**2, 0))
         first = jnp.where(number == 0, jnp.stack([error, along, across]), jnp.stack(so_far[:3]))
         latest = jnp.stack([error, jnp.abs(shadow - size), jnp.where(number == 0, 0, apart)])
         return number + 1, Rounding(*first, *jnp.fmax(jnp.stack(so_far[3:]), latest)), native
 
-    # The received gradient comes before the first sample, which is thus compared with it.
-    start = [x.astype(like.dtype) for x, like in zip(received, loss.point, strict=True)]
-    return lax.while_loop(
-        lambda state: is_open(state[1]) & (state[0] <= JITTERS),
-        sample,
-        (np.int32(0), nothing, start),
-    )[1]
+    def samples() -> Rounding:
+        # The received gradient comes before the first sample, which is thus compared with it.
+        start = [x.astype(like.dtype) for x, like in zip(received, loss.point, strict=True)]
+        return lax.while_loop(
+            lambda state: is_open(state[1]) & (state[0] <= JITTERS),
+            afresh(sample),
+            (np.int32(0), nothing, start),
+        )[1]
+
+    # Outside a branch, the loop's copies of the gradients would be made early, and at every check.
+    rounding: Rounding = lax.cond(is_open(nothing), samples, lambda: nothing)
+    return rounding
 
 
 def jitter(unit: float) -> float:

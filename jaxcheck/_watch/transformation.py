@@ -20,7 +20,8 @@ from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.x64_call import X64Call
 from jaxcheck._watch import directions, inputs, warning
 from jaxcheck._watch.judge import Outcome, judge
-from jaxcheck._watch.loss import Arrays, Loss
+from jaxcheck._watch.loss import Loss
+from jaxcheck._watch.sums import Arrays
 
 if TYPE_CHECKING:
     import optax  # type: ignore[import-untyped]

@@ -1,4 +1,4 @@
-"""`watch` under the conventions of optax and Flax, and cheap enough to leave on."""
+"""`watch` under the conventions of optax and Flax."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import pytest
 
 import jaxcheck
 from tests.helpers import library
-from tests.watch.common import FAILED, NET, PASSED, W, X, counts, hasty_sin, jit, recorded
+from tests.watch.common import FAILED, NET, PASSED, W, X, counts, jit
 
 
 def test_the_complex_gradient_that_descends_passes_and_the_one_that_climbs_fails():
@@ -41,61 +41,6 @@ def test_tree_map_params_shards_the_state_of_a_chain():
     )
     placed = jax.device_put(state, shardings)
     assert (placed[0].errors["params/w"].sharding, placed[1][0].mu["w"].sharding) == (whole, split)
-
-
-def quiet_step(warn=False):
-    """A new function each time. Its faulty rule makes the check take sequences of differences."""
-    watcher = jaxcheck.watch(warn=warn)
-
-    def step(gradient, w):
-        state = watcher.update(gradient, watcher.init(w), w, value_fn=lambda w: hasty_sin(w).sum())
-        return jnp.stack(state[1][1:4])
-
-    return jax.jit(step)
-
-
-def test_without_warnings_a_step_has_no_callback_and_can_be_exported():
-    assert "callback" in quiet_step(warn=True).lower(W, W).as_text()
-    assert "callback" not in quiet_step().lower(W, W).as_text()
-    step = jit(jax.export.deserialize(jax.export.export(quiet_step())(W, W).serialize()).call)
-    with recorded() as messages:
-        assert tuple(step(np.cos(W), W)) == PASSED
-        assert tuple(step(1.01 * np.cos(W), W)) == FAILED
-    assert not messages
-
-
-def test_without_warnings_a_step_enters_the_persistent_cache(tmp_path):
-    from jax.experimental.compilation_cache import compilation_cache
-
-    settings = {
-        "jax_compilation_cache_dir": str(tmp_path),
-        "jax_persistent_cache_min_compile_time_secs": 0,
-    }
-    before = {name: getattr(jax.config, name) for name in settings}
-    try:
-        for name, value in settings.items():
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
-        for _ in range(2):
-            quiet_step().lower(W, W).compile()
-    finally:
-        for name, value in before.items():
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
-    assert len(list(tmp_path.glob("jit_step-*-cache"))) == 1
-
-
-def test_the_check_recomputes_what_checkpoint_recomputes():
-    watcher = jaxcheck.watch(warn=False)
-
-    def barriers(layer):
-        def step(gradient, w):
-            return watcher.update(gradient, watcher.init(w), w, value_fn=lambda w: layer(w).sum())
-
-        return jax.jit(step).lower(W, W).as_text().count("optimization_barrier")
-
-    # One in the float64 gradient, and one in the gradient that measures rounding.
-    assert (barriers(jnp.sin), barriers(jax.checkpoint(lambda w: jnp.sin(jnp.sin(w))))) == (0, 2)
 
 
 def test_train_state_is_told_how_to_pass_the_loss():

@@ -1,7 +1,7 @@
 """Rewrites that keep a check cheap on the steps that skip it.
 
-A step pays in two ways for a branch that it does not take. It reserves the branch's memory, and on
-CPU it makes allocations for each reduction in the branch.
+A step pays for a branch that it does not take. It reserves the branch's memory, it copies what the
+branch might read too late, and on CPU it makes allocations for each reduction in the branch.
 """
 
 import functools
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxcheck._jaxpr import structure
@@ -56,3 +57,17 @@ def afresh(body: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return tied
+
+
+def after(error: Value, updates: Any) -> Any:
+    """The same updates, which XLA must now apply after the check that gave this error.
+
+    Otherwise it copies donated parameters on every step, in case the check has yet to read them.
+    It drops a barrier too early for that, but it cannot know that an error is never negative.
+    """
+
+    def delayed(update: Any) -> Any:
+        is_traced = isinstance(update, jax.core.Tracer) and structure.is_inexact(update)
+        return jnp.where(error < 0, 0, update) if is_traced else update
+
+    return jax.tree.map(delayed, updates)

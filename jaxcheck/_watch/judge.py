@@ -47,6 +47,7 @@ class Judgement(NamedTuple):
     errors: Value
     factors: Value
     is_autodiff: Value
+    has_autodiff: Value
     is_conjugate: Value
     is_loss_finite: Value
 
@@ -88,7 +89,8 @@ def judge(loss: Loss, updates: Arrays, key: Value, options: Options) -> Judgemen
         outcomes=found,
         errors=errors,
         factors=jnp.where(is_proportional, evidence.factor, jnp.where(length == 0, 0, jnp.nan)),
-        is_autodiff=is_autodiff & loss.is_differentiable,
+        is_autodiff=is_autodiff,
+        has_autodiff=np.bool_(loss.is_differentiable),
         is_conjugate=is_conjugate & quick.vouched,
         is_loss_finite=is_loss_finite,
     )

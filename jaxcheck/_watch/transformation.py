@@ -18,7 +18,7 @@ from jaxcheck._jaxpr import hardware
 from jaxcheck._jaxpr.fingerprint import fingerprint
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.x64_call import X64Call
-from jaxcheck._watch import directions, inputs, warning
+from jaxcheck._watch import directions, idle, inputs, warning
 from jaxcheck._watch.judge import Outcome, judge
 from jaxcheck._watch.loss import Loss
 from jaxcheck._watch.sums import Arrays
@@ -117,6 +117,7 @@ def watch(
             step = inputs.read_step(names, updates, params, value_fn, extra, parsed)
             due = jnp.asarray(steps % period == 0)
             state = _checked(state, step, due, parsed, warn and warning.is_possible())
+            updates = idle.after(state.errors[step.names[0]], updates)
         # It wraps round where it would overflow, so that the checks go on.
         following = jnp.where(steps < MOST_STEPS, steps + 1, 0).astype(np.int32)
         return updates, state._replace(watched_steps=following)

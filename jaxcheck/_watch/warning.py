@@ -88,10 +88,12 @@ def _advice(found: Judgement, may_be_stopped: bool) -> str:
             "It is the conjugate of the gradient that optax descends along. "
             "Pass optax.tree.conj(gradient) to update."
         )
+    if not found.has_autodiff:
+        return "jax.grad cannot differentiate value_fn, so only differences were compared with it."
     if not found.is_autodiff[is_wrong].all():
         return (
-            "Look at what scales, clips or accumulates the gradient before it reaches watch, "
-            "and at whether value_fn has the same batch and key."
+            "jax.grad of value_fn gives another gradient. So this one was changed before it "
+            "reached watch, or was not taken by jax.grad from the same loss, batch and key."
         )
     if may_be_stopped:
         return "The loss calls stop_gradient. If that is meant, pass stop_gradient='freeze'."

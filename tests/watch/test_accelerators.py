@@ -66,7 +66,7 @@ def test_coarse_matmuls_get_verdicts(monkeypatch, matmul, default, never_passed,
     assert tally(sideways(across))[0] == 0
     assert tally(sideways(0.5))[1] >= 8
     wrong = [caught * g for g in gradient(LAYERS, batches[0])]
-    assert "Look at what scales" in check(wrong, LAYERS, x=batches[0])[2]
+    assert "gives another gradient" in check(wrong, LAYERS, x=batches[0])[2]
 
 
 def test_without_a_cpu_backend_failures_are_counted_and_training_goes_on(monkeypatch):

@@ -2,20 +2,15 @@
 
 import functools
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import jaxcheck
-from tests.watch.common import (
-    FAILED,
-    PASSED,
-    W,
-    hasty_sin,
-    jit,
-    recorded,
-)
+from tests.watch.common import FAILED, NET, PASSED, W, X, Y, hasty_sin, jit, net_loss, recorded
 
 
 def quiet_step(warn=False):
@@ -97,3 +92,16 @@ def test_a_check_reserves_few_copies_of_the_parameters():
 def test_a_check_holds_few_reductions():
     # On CPU each one costs allocations on every step, with a check or without.
     assert 0 < compiled_check((300, 300, 300)).as_text().count("to_apply=") < 50
+
+
+def test_a_step_does_not_copy_its_donated_parameters():
+    optimiser = optax.chain(jaxcheck.watch(warn=False), optax.sgd(0.1))
+
+    def step(params, state):
+        gradient = jax.grad(net_loss)(params, X, Y)
+        updates, state = optimiser.update(gradient, state, params, value_fn=net_loss, x=X, y=Y)
+        return optax.apply_updates(params, updates), state
+
+    on_host = jax.device_put((NET, optimiser.init(NET)), jax.devices("cpu")[0])
+    text = jax.jit(step, donate_argnums=0).lower(*on_host).compile().as_text()
+    assert not re.search(r"= f32\[4,32\]\S* copy\(", text[text.index("ENTRY") :])

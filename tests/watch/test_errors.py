@@ -7,15 +7,7 @@ import numpy as np
 import pytest
 
 import jaxcheck
-from tests.watch.common import (
-    FAILED,
-    W,
-    checker,
-    hasty_sin,
-    jit,
-    recorded,
-    waves,
-)
+from tests.watch.common import FAILED, PASSED, W, checker, hasty_sin, jit, recorded, waves
 
 
 def test_the_factor_of_a_faulty_rule_is_measured_whatever_the_directions():
@@ -42,3 +34,13 @@ def test_a_large_leaf_of_any_rank_is_summed_whole():
     ]
     assert found == FAILED
     np.testing.assert_allclose(list(errors.values()), 1 / np.array(sizes), rtol=1e-4)
+
+
+def test_a_loss_without_reverse_mode_is_not_said_to_have_another_gradient():
+    def loss(w):
+        return jax.lax.while_loop(lambda total: total < 10, lambda total: total + w @ w, 0.0)
+
+    check, gradient = checker(loss), jax.jacfwd(loss)(W)
+    assert check(gradient, W)[0] == PASSED
+    found, _, text = check(2 * gradient, W)
+    assert found == FAILED and "cannot differentiate" in text and "another" not in text

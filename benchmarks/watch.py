@@ -12,6 +12,8 @@ import jaxcheck
 from benchmarks.measure import machine, seconds
 
 STEPS = 100  # One period of the default, so each timed run holds exactly one check.
+# One round is good to several percent, so they go on for this long.
+SECONDS, FEWEST_ROUNDS, MOST_ROUNDS = 45, 5, 100
 MODELS = [
     ((16, 32, 32, 1), 32),
     ((64, 256, 256, 10), 128),
@@ -71,7 +73,7 @@ def trainer(optimiser, params, x, y, *, scanned):
     return run
 
 
-def main(models=MODELS, repeats=9):
+def main(models=MODELS):
     print(machine())
     print(
         "parameters  batch  loop    step (ms)  warn=False  no check due  warn=True  first run  "
@@ -90,7 +92,9 @@ def main(models=MODELS, repeats=9):
         runs = [start(optax.chain(watcher, optax.adam(1e-4))) for watcher in watchers]
         first = [seconds(run) for run in runs]
         # Interleaved, so that a change in the machine's load falls on all alike.
-        rounds = np.array([[seconds(run) for run in runs] for _ in range(repeats)])
+        rounds = np.empty((0, len(runs)))
+        while len(rounds) < FEWEST_ROUNDS or (rounds.sum() < SECONDS and len(rounds) < MOST_ROUNDS):
+            rounds = np.vstack([rounds, [seconds(run) for run in runs]])
         quiet, idle, warning = np.median(rounds[:, 1:] / rounds[:, :1], axis=0)
         plain = np.median(rounds[:, 0]) / STEPS
         passed = optax.tree_utils.tree_get(runs[1](), "passed_checks")
@@ -99,7 +103,7 @@ def main(models=MODELS, repeats=9):
             f"{'scan' if scanned else 'Python':6}  {1e3 * plain:9.3f}  {quiet:10.3f}  "
             f"{idle:12.3f}  {warning:9.3f}  {first[1] - first[0]:+7.1f} s  "
             f"{runs[0].scratch() / 1e6:5.1f} {runs[1].scratch() / 1e6:6.1f}  "
-            f"{passed} of {repeats + 2}"
+            f"{passed} of {len(rounds) + 2}"
         )
         ratios.append(quiet)
     return ratios

@@ -101,7 +101,9 @@ def _suspects(problem: Problem) -> list[Flags]:
     for up, down, here in zip(ups, downs, problem.wide.gradients, strict=True):
         taken = np.abs(here - (mean := (up + down) / 2))
         least = np.maximum(LEAST_OF_ELEMENT * np.abs(mean), LEAST_OF_LEAF * peak(mean)[:, None])
-        is_suspect = (taken > least) & (np.abs(up - down) < taken)
+        # Near a stationary point, curvature parts the two sides by more than their slope.
+        is_flat = (here == 0) & (up != 0) & (down != 0)
+        is_suspect = (taken > least) & ((np.abs(up - down) < taken) | is_flat)
         found.append(foremost(is_suspect, taken, MOST_SUSPECTS))
     return found
 
@@ -120,6 +122,8 @@ def _confirmed(
     reading = richardson.read(sequence)
     taken = np.abs(inside - reading.slope)
     least = (options.atol or 0) + max(options.rtol or 0, LEAST_OF_ELEMENT) * abs(reading.slope)
+    curvature = _curvature(lengths, up + down)
+    up, down = (x - curvature[:, None] * lengths**2 / 2 for x in (up, down))
     # The slopes to the right, to the left, and across, which a jump in the window would change.
     right, left = (np.diff(x)[:, -1] / np.diff(lengths)[:, -1] for x in (up, -down))
     around = np.array([right, left, (up - down)[:, -1] / (2 * shortest)])
@@ -130,10 +134,13 @@ def _confirmed(
     # Nor is a bump, on which the point stands apart from both sides.
     chords = np.array([up[:, -1], -down[:, -1]]) / shortest
     is_window &= (np.abs(chords - reading.slope) <= taken + steady).all(0)
+    # A guard such as sinc's has the right slope for a point in its own window. So the window must
+    # end before half way to where the curvature would bring f to that slope.
+    half_way = np.clip(np.nan_to_num((inside - reading.slope) / curvature / 2), -shortest, shortest)
     for n in np.flatnonzero(is_window):
         # On a staircase or in a table, the slopes outside are as erratic as the one here.
-        one, distances = directions[[n]], np.outer(lengths[n, -2:], [1, -1]).flat
-        outside = (local_slope(_moved(problem, one, distance), one) for distance in distances)
+        one, distances = directions[[n]], [*np.outer(lengths[n, -2:], [1, -1]).flat, half_way[n]]
+        outside = (local_slope(_moved(problem, one, x), one) - curvature[n] * x for x in distances)
         is_window[n] = all(abs(x - reading.slope[n]) <= STEADY * taken[n] for x in outside)
     if is_window.any():
         is_window &= _is_guard(problem, directions, inside, taken)
@@ -146,6 +153,13 @@ def _confirmed(
     budget = ErrorBudget.of(PROOF * slopes.error, tolerance=allowed, is_measured=True)
     claimed = directions.along(problem.wide.gradients[leaf])
     return Comparison(directions[rows], claimed[rows], slopes, budget)
+
+
+def _curvature(lengths: Floats, sums: Floats) -> Floats:
+    """From `up + down` at three steps, so that neither a jump nor a kink in the window counts."""
+    lengths, sums = lengths[:, -3:], sums[:, -3:]
+    slopes = np.diff(sums) / np.diff(lengths)
+    return finite((slopes[:, 1] - slopes[:, 0]) / (lengths[:, 2] - lengths[:, 0]))
 
 
 def _clearing(directions: Directions) -> Floats:

@@ -32,6 +32,18 @@ def test_a_guard_that_has_the_right_slope_passes():
     assert jaxcheck.check(lambda x: guarded(x, np.e / 2), array(0.5, 1, 2)).verdict == "pass"
 
 
+@pytest.mark.parametrize("slope", [1e-2, -1e-3])
+def test_curvature_does_not_hide_a_window_near_a_stationary_point(slope):
+    def f(x, inside):
+        outside = slope * (x - 1) + jnp.exp(x - 1) - x
+        return jnp.where(jnp.isclose(x, 1), inside * (x - 1), outside)
+
+    report = jaxcheck.check(f, 1.0, kwargs={"inside": 0})
+    assert report.verdict == "wrong", report
+    assert report.leaves[0].worst[0].numeric == pytest.approx(slope, 1e-3)
+    assert jaxcheck.check(f, 1.0, kwargs={"inside": slope}).verdict == "pass"
+
+
 def test_a_guard_that_takes_only_one_term():
     assert jaxcheck.check(lambda x: guarded(x) + x**2, 1.0).verdict == "wrong"
 
@@ -64,9 +76,18 @@ def test_a_guard_in_python():
         (lambda x: jnp.clip(x, -1, 1), 1.0001),
         (lambda x: jnp.maximum(jnp.abs(x - 1) - 0.05, 0) * jnp.sign(x - 1), 1.0),
         (lambda x: jnp.where(jnp.abs(x - 1) < 1e-5, 1, 1 + (x - 1) ** 2), 1.0),
+        (lambda x: jnp.where(jnp.isclose(x, 1), 0, jnp.exp(x - 1) - x), 1.000008),
+        (lambda x: jnp.where(x * x < 1e-12, 1, jnp.cos(x)), 1e-9),
         (lambda x: jnp.maximum(x, -5) - 0.9e-4 * jnp.tanh(1e4 * (x - 1)), 1.0),
     ],
-    ids=["clip", "dead zone", "flat on both sides", "smooth and narrow"],
+    ids=[
+        "clip",
+        "dead zone",
+        "flat on both sides",
+        "round a minimum",
+        "round a maximum",
+        "smooth and narrow",
+    ],
 )
 def test_a_flat_spot_that_is_real_passes(f, x):
     report = jaxcheck.check(f, x)

@@ -63,7 +63,7 @@ class Alone:
     def __call__(self, *inputs: Value) -> list[Value]:
         if not self.axes:
             shardings = (atom.aval.sharding for atom in self.eqn.invars)
-            return self._apply(list(map(_placed, inputs, shardings)))
+            return self._apply(list(map(meshes.resharded, inputs, shardings)))
         mesh, specs = (
             meshes.shard_maps(self.nesting)[0].params["mesh"],
             [PartitionSpec(*x) for x in self.varying],
@@ -76,7 +76,9 @@ class Alone:
             axis_names=frozenset(self.axes),
             check_vma=self.is_typed,
         )
-        return list(mapped(*map(_placed, inputs, (_explicit(mesh, spec) for spec in specs))))
+        return list(
+            mapped(*map(meshes.resharded, inputs, (_explicit(mesh, spec) for spec in specs)))
+        )
 
     def sums_backward(self) -> bool:
         """Whether the equation's own backward pass sums over devices."""
@@ -132,10 +134,6 @@ def _explicit(mesh: Any, spec: PartitionSpec) -> NamedSharding:
     return NamedSharding(
         mesh, PartitionSpec(*(x if x in mesh.explicit_axes else None for x in spec))
     )
-
-
-def _placed(value: Value, sharding: NamedSharding) -> Value:
-    return jax.sharding.reshard(value, sharding) if sharding.mesh.explicit_axes else value
 
 
 def _transformations(nesting: Nesting) -> str:

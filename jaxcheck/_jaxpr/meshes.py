@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
 
 def shard_maps(nesting: Nesting) -> list[Equation]:
@@ -22,6 +22,11 @@ def manual_axes(nesting: Nesting) -> dict[Any, int]:
 def varying_axes(aval: Any) -> frozenset[Any]:
     """The axes of a mesh along which, by its type, a value may differ between devices."""
     return frozenset(aval.mat.varying)
+
+
+def resharded(value: Value, sharding: jax.NamedSharding) -> Value:
+    """Where axes are explicit, a sharding is part of a value's type and must be matched."""
+    return jax.sharding.reshard(value, sharding) if sharding.mesh.explicit_axes else value
 
 
 def traced_in_place(nesting: Nesting, function: Callable[..., Any]) -> Jaxpr:

@@ -230,8 +230,6 @@ def placed(jaxpr: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
     body = structure.opened(jaxpr)
     variables = [*body.constvars, *body.invars][-len(inputs) :]
     return [
-        jax.sharding.reshard(value, var.aval.sharding)
-        if var.aval.sharding.mesh.explicit_axes
-        else value
+        meshes.resharded(value, var.aval.sharding)
         for value, var in zip(inputs, variables, strict=True)
     ]

@@ -6,6 +6,7 @@ from jax import lax
 
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics.draws import hashed, hashed_weights
+from jaxcheck._watch.loss import sharded_like
 from jaxcheck._watch.sums import Arrays
 
 
@@ -17,7 +18,8 @@ def fold(key: Value, number: Value) -> Value:
 def draw(key: Value, like: Arrays) -> Arrays:
     """Entries of either sign and of size 0.5 to 1.5, so that no element is left out by luck."""
     keys = fold(key, np.arange(len(like)))
-    return [hashed_weights(keys[n], _positions(keys[n], x.shape)) for n, x in enumerate(like)]
+    drawn = [hashed_weights(keys[n], _positions(keys[n], x.shape)) for n, x in enumerate(like)]
+    return sharded_like(drawn, like)
 
 
 def _positions(key: Value, shape: tuple[int, ...]) -> Value:

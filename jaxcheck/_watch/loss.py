@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxcheck._errors import UsageError
-from jaxcheck._jaxpr import hardware, structure
+from jaxcheck._jaxpr import hardware, meshes, structure
 from jaxcheck._jaxpr.analysis import Dependence
 from jaxcheck._jaxpr.stop_gradient import stop_places
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
@@ -127,6 +127,10 @@ def split(array: Value) -> Value:
 
 def shifted(point: Arrays, move: Arrays) -> Arrays:
     return [widened(x) + widened(dx) for x, dx in zip(point, move, strict=True)]
+
+
+def sharded_like(arrays: Arrays, like: Arrays) -> Arrays:
+    return [meshes.resharded(x, jax.typeof(y).sharding) for x, y in zip(arrays, like, strict=True)]
 
 
 def as_slopes(gradient: Sequence[Value]) -> Arrays:

@@ -20,7 +20,7 @@ from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.x64_call import X64Call
 from jaxcheck._watch import directions, idle, inputs, warning
 from jaxcheck._watch.judge import Outcome, judge
-from jaxcheck._watch.loss import Loss
+from jaxcheck._watch.loss import Loss, sharded_like
 from jaxcheck._watch.sums import Arrays
 
 if TYPE_CHECKING:
@@ -173,7 +173,7 @@ def _check(
     leaves, updates, constants = arrays[:count], arrays[count : 2 * count], arrays[2 * count :]
     loss = Loss(step.trace, constants, leaves, freeze=freeze)
     seed = np.random.SeedSequence(options.seed).generate_state(1)[0]
-    judgement = judge(loss, updates, directions.fold(seed, number), options)
+    judgement = judge(loss, sharded_like(updates, leaves), directions.fold(seed, number), options)
 
     gravest = judgement.outcomes.max()
     passes, fails = gravest == int(Outcome.PASS), gravest >= int(Outcome.WRONG)

@@ -8,7 +8,7 @@ import pytest
 
 import jaxcheck
 from tests.helpers import library
-from tests.watch.common import FAILED, NET, PASSED, W, X, counts, jit
+from tests.watch.common import FAILED, NET, PASSED, W, X, checker, counts, hasty_sin, jit
 
 
 def test_the_complex_gradient_that_descends_passes_and_the_one_that_climbs_fails():
@@ -41,6 +41,21 @@ def test_tree_map_params_shards_the_state_of_a_chain():
     )
     placed = jax.device_put(state, shardings)
     assert (placed[0].errors["params/w"].sharding, placed[1][0].mu["w"].sharding) == (whole, split)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_sharded_parameters_with_a_gradient_that_is_sharded_otherwise(kind):
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(getattr(jax.sharding.AxisType, kind),))
+
+    def loss(params):
+        return jnp.sum(hasty_sin(params["faulty"])) + jnp.sum(jnp.sin(params["sound"]))
+
+    with jax.set_mesh(mesh):
+        params = jax.device_put({"faulty": X, "sound": X}, {"faulty": jax.P("d"), "sound": jax.P()})
+        check, right = checker(loss), jax.device_put(np.cos(X), jax.P(None, "d"))
+        assert check({"faulty": right, "sound": right}, params)[0] == PASSED
+        found, _, text = check({"faulty": 1.01 * right, "sound": right}, params)
+    assert found == FAILED and "(1 of 2 leaves)" in text and "1.01 times" in text
 
 
 def test_train_state_is_told_how_to_pass_the_loss():

@@ -248,3 +248,15 @@ def test_the_bare_primitive_inside_a_rule_is_not_a_rule_itself(has_jvp):
     reports = jaxcheck.check_rules(with_rule(ripple, lambda g, x: g * jnp.cos(x)), X)
     assert list(reports) == ["ripple"] and reports.ok
     assert named(jaxcheck.check(with_rule(ripple, lambda g, x: g), X)) == ["ripple"]
+
+
+def test_a_product_is_not_blamed_for_what_the_operation_before_it_does():
+    # Equal singular values leave the basis free, so float32 and float64 choose different ones.
+    def solve(x):
+        columns = jnp.stack([x, jnp.ones(4)], 1)
+        u, s, vt = jnp.linalg.svd(columns / jnp.linalg.norm(columns, axis=0), full_matrices=False)
+        return vt.T @ (1 / s * (u.T @ array(-2, 0, -1, -1)))
+
+    report = jaxcheck.check(solve, array(-4, 3, 2, -1))
+    assert not report.ok  # It is `wrong` or `nonfinite`, by the version of JAX.
+    assert [culprit.name for culprit in report.culprits] == ["svd"], report

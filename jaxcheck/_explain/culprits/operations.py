@@ -33,6 +33,9 @@ SIGNIFICANT = 0.1
 MOST_CULPRITS = 3
 _KINKED = frozenset({"abs", "max", "min", "clamp", "sign", "sort", "reduce_max", "reduce_min"})
 _DECISIONS = frozenset({"select_n", "cond", "while"})
+# Their derivatives are exact. A residual there is the distance between the user's run, which gives
+# the weights, and the float64 one, which gives the changes.
+_PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
 _CUTS = "It cuts off a part of this derivative."
 _CUTS_RULE = "It cuts a value that a rule needs, so the rule is right once and wrong twice."
 _FLIPS = (
@@ -92,7 +95,7 @@ def blame(finding: Finding) -> list[Culprit]:
             is_in_rule = source.place(step.eqn) in trace.stops.keys() - program.stops.keys()
             culprit = operation.culprit(f"{operation}. {_CUTS_RULE if is_in_rule else _CUTS}")
             culprits.append(dataclasses.replace(culprit, kind="stop_gradient"))
-        else:
+        elif step.name not in _PRODUCTS or not structure.is_builtin(step.eqn):
             why = _FLIPS if step in flipped else _ON_KINK if step in kinked else _DISAGREES
             culprits.append(operation.culprit(f"{operation}{_in_library(step)}. {why}"))
     return list(dict.fromkeys(culprits))[:MOST_CULPRITS]

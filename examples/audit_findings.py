@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 from jax import nn
+from jax.scipy import linalg, stats
 from jax.scipy import special as sp
-from jax.scipy import stats
 from optax import losses
 
 Y, SHARES = [-0.4, 0.7, 1.9], [0.2, 0.7, 0.1]
@@ -25,6 +25,14 @@ def cosine(a, b):
 
 def distance(a, b):
     return mp.sqrt(mp.fsum((x - y) ** 2 for x, y in zip(a, b, strict=True)) + 1e-6)
+
+
+def jax_intercept(t):
+    return jnp.polyfit(vector(t, 3, 2, -1), vector(-2, 0, -1, -1), 1)[1]
+
+
+def intercept(t):
+    return mp.lu_solve([[x, 1] for x in (t, 3, 2, -1)], [-2, 0, -1, -1])[1]
 
 
 def standardized(x):
@@ -227,6 +235,16 @@ FINDINGS = [
         1.6e-8,
         lambda t: sp.hyp1f1(0.7, t, 0.4),
         lambda t: mp.hyp1f1(0.7, t, 0.4),
+    ),
+    ("hyp1f1(t, 1.3, 0.4)", 0, lambda t: sp.hyp1f1(t, 1.3, 0.4), lambda t: mp.hyp1f1(t, 1.3, 0.4)),
+    ("vander([t, 1])[0].sum()", 0, lambda t: jnp.vander(vector(t, 1))[0].sum(), lambda t: t + 1),
+    ("polyfit([t, 3, 2, -1], [-2, 0, -1, -1], 1)[1]", -4, jax_intercept, intercept),
+    ("polyfit([t, 3, 2, -1], [-2, 0, -1, -1], 1)[1]", 0, jax_intercept, intercept),
+    (
+        "expm([[0, 0, 0], [0, 0, t], [0, 1e4, 0]])[2, 1]",
+        0,
+        lambda t: linalg.expm(jnp.array([[0, 0, 0], [0, 0, t], [0, 1e4, 0]]))[2, 1],
+        lambda t: mp.expm(mp.matrix([[0, 0, 0], [0, 0, t], [0, 1e4, 0]]))[2, 1],
     ),
     ("spence(t)", 2, sp.spence, lambda t: mp.polylog(2, 1 - t).real),
     ("beta(0.7, t)", -1.6, lambda t: sp.beta(0.7, t), lambda t: mp.beta(0.7, t)),

@@ -13,7 +13,7 @@ from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.options import ONE_DERIVATIVE, OptionKeywords, Options, parse_options
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._report import Report, Verdict
-from jaxcheck._verify import cotangents
+from jaxcheck._verify.measure import cotangents
 from jaxcheck._verify.problem import Problem
 
 

@@ -25,9 +25,9 @@ from jaxcheck._inputs.trees import Leaf
 from jaxcheck._numerics.arrays import Floats
 from jaxcheck._render import text
 from jaxcheck._report import Culprit, LeafReport, Report, Verdict
-from jaxcheck._verify.finding import Finding
+from jaxcheck._verify.driver import Examination, examine, examine_call
+from jaxcheck._verify.measure.finding import Finding
 from jaxcheck._verify.problem import Problem
-from jaxcheck._verify.run import Examination, examine, examine_call
 
 # Each entry costs two evaluations, and each row a small check of its own.
 MOST_ENTRIES, MOST_ROWS = 1_000_000, 10_000

@@ -17,8 +17,9 @@ from jaxcheck._inputs.options import ONE_DERIVATIVE, OptionKeywords, Options, pa
 from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._numerics.arrays import Floats, unbounded
 from jaxcheck._report import Estimate
-from jaxcheck._verify import cotangents, differences, plan
-from jaxcheck._verify.directions import coordinates
+from jaxcheck._verify import plan
+from jaxcheck._verify.measure import cotangents, differences
+from jaxcheck._verify.measure.directions import coordinates
 from jaxcheck._verify.problem import Problem
 
 # A coordinate is measured again over more steps if its relative error bar is above this.

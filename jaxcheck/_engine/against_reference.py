@@ -10,20 +10,30 @@ import numpy as np
 from jaxcheck._evaluate.program import all_finite, first
 from jaxcheck._explain import messages, patterns, summary
 from jaxcheck._explain.culprits.diagnose import diagnose
+from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.paths import LeafPath
 from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._numerics.arrays import Floats, PerPoint, largest, norm
-from jaxcheck._numerics.budget import FORMULA_RTOL, FULL_PRECISION, ErrorBudget, limits
+from jaxcheck._numerics.budget import (
+    FORMULA_RTOL,
+    FULL_PRECISION,
+    SINGLE_EPSILON,
+    ErrorBudget,
+    limits,
+)
 from jaxcheck._numerics.decide import Rank, Standard, decide, is_ok
+from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.slopes import Slopes
 from jaxcheck._report import LeafReport, Report, Verdict
-from jaxcheck._verify import cotangents, differences, kinks, native, noise, refine
-from jaxcheck._verify.directions import coordinates
-from jaxcheck._verify.finding import Finding
-from jaxcheck._verify.formula import takes_other_branches
-from jaxcheck._verify.model_error import SOLVER_RTOL
-from jaxcheck._verify.problem import Problem, variation
-from jaxcheck._verify.run import Examination, examine
+from jaxcheck._verify import exceptions, gate
+from jaxcheck._verify.driver import Examination, examine
+from jaxcheck._verify.exceptions import Distance
+from jaxcheck._verify.hypotheses.branch import takes_other_branches
+from jaxcheck._verify.measure import cotangents, differences, formula, gaps, kinks, noise, refine
+from jaxcheck._verify.measure.directions import coordinates
+from jaxcheck._verify.measure.finding import Finding, Reason
+from jaxcheck._verify.measure.model_error import SOLVER_RTOL
+from jaxcheck._verify.problem import Problem, users_runs, variation
 
 # A kernel may lose this many times what rounding costs its reference.
 REFERENCE_MULTIPLE = 4
@@ -46,7 +56,9 @@ def compared(ours: Problem, theirs: Problem) -> Report:
     if not all(leaf.ok for leaf in inputs + outputs):
         own, other = checks()
         findings = (
-            finding.ruled(leaf.verdict == Verdict.IMPRECISE and finding.verdict.ok, Rank.IMPRECISE)
+            finding.concluding(Rank.IMPRECISE, finding.reason)
+            if leaf.verdict == Verdict.IMPRECISE and finding.verdict.ok
+            else finding
             for leaf, finding in zip(inputs, own.findings, strict=True)
         )
         culprits = diagnose(dataclasses.replace(own, findings=list(findings))) + [
@@ -123,7 +135,7 @@ def _are_equal(ours: Problem, theirs: Problem, n: int, *, roughly: bool = False)
         is_measured=nothing == 0,
     )
     is_finite = all_finite([ours.native.gradients[n], theirs.native.gradients[n], slopes.value])
-    standard = Standard(limit=native.limit(ours, n), negligible=np.inf)
+    standard = Standard(limit=formula.limit(ours, n), negligible=np.inf)
     return bool(is_finite[0] and is_ok(decide(analytic, slopes, budget, standard).ranks[0]))
 
 
@@ -216,30 +228,61 @@ def _agree_nearby(ours: Problem, theirs: Problem, leaf: int) -> bool:
 def _with_rounding(
     report: LeafReport, ours: Problem, theirs: Problem, n: int, checks: Checks
 ) -> LeafReport:
-    """Hold the native gradient to the limit of `check`, and to the rounding of the reference."""
-    if not largest(theirs.wide.gradients[n]) > CANCELLED * largest(_terms(theirs, n)):
-        return report  # A vanishing gradient has no size to take a share of.
-    always, unit = np.ones(1, bool), theirs.program.paths[n].unit
+    """Hold the user's gradients to the gate of `check`, and to the rounding of the reference."""
+    agreed = Finding.unmeasured(ours, n, Rank.PASS, Reason.NONE)
+    is_finite = all(gaps.native(run).gaps[n].is_finite[0] for run in users_runs(ours))
+    # A vanishing gradient has no size to take a share of.
+    vanishes = not largest(theirs.wide.gradients[n]) > CANCELLED * largest(_terms(theirs, n))
+    if vanishes and is_finite and not gaps.native(ours).gaps[n].peak[0]:
+        return report
+    if not (is_finite and gate.enforce(ours, agreed).verdict.ok):
+        agreed = checks()[0].findings[n]  # Only the differences can tell a zero, or a kink.
+        if agreed.verdict.ok:
+            return dataclasses.replace(report, native_error=np.nan)
+        if agreed.reason != Reason.NATIVE_ERROR:
+            return _ruled(report, agreed.verdict, _words(agreed))
+    unit = theirs.program.paths[n].unit
     free = unit * (FREE_ROUNDINGS_FULL if limits(unit) is FULL_PRECISION else FREE_ROUNDINGS_HALF)
-    for weighted in native.weightings(ours, n):
-        errors, sizes = native.rounding_errors(ours, weighted, n, frozenset(), always)
-        alike = theirs if weighted is ours else cotangents.positive(theirs) or theirs
-        plain = native.share_of(*native.rounding_errors(theirs, alike, n, frozenset(), always))[0]
-        share = float(native.share_of(errors, sizes)[0])
-        worst = float(np.fmax(report.native_error, share))
-        report = dataclasses.replace(report, native_error=worst)
-        limit = max(REFERENCE_MULTIPLE * plain, free, ours.options.rtol or 0)
-        is_worse = ours.options.native_rtol is None and share > limit
-        is_worse &= bool(np.abs(errors).max() > (ours.options.atol or 0))
-        if is_worse:
-            is_worse = norm(errors)[0] > REFERENCE_MULTIPLE * native.errors_nearby(alike, n)[0]
-        if is_worse or native.excessive(weighted, n, errors, sizes, always)[0]:
-            own = checks()[0].findings[n]
-            if own.outcome.is_zero[0] and own.verdict.ok:  # At a minimum no slope shows the terms.
+    sides = zip(
+        gate.weightings(ours, n), [theirs, cotangents.positive(theirs) or theirs], strict=False
+    )
+    pairs = [(_rounded(ours, run, n), _rounded(theirs, alike, n)) for run, alike in sides]
+    report = dataclasses.replace(report, native_error=max(float(own.share[0]) for own, _ in pairs))
+    for own, other in sorted(pairs, key=lambda pair: -pair[0].share[0]):
+        share, plain = own.share[0], other.share[0]
+        is_worse = share > max(REFERENCE_MULTIPLE * plain, free, ours.options.rtol or 0)
+        is_worse &= ours.options.native_rtol is None and largest(own.errors) > (
+            ours.options.atol or 0
+        )
+        if is_worse and norm(own.errors)[0] > REFERENCE_MULTIPLE * _errors_nearby(other.run, n):
+            if checks()[0].findings[n].outcome.is_zero[0]:  # At a minimum no slope shows the terms.
                 return dataclasses.replace(report, native_error=np.nan)
-            words = (
-                f"has the right formula, but rounding puts it off by {messages.amount(share)} "
-                f"in f, against {messages.amount(plain)} in the reference."
-            )
-            return _ruled(report, Verdict.IMPRECISE, words)
+        elif agreed.verdict.ok:
+            continue
+        words = (
+            f"has the right formula, but rounding puts it off by {messages.amount(share)} "
+            f"in f, against {messages.amount(plain)} in the reference."
+        )
+        return _ruled(report, Verdict.IMPRECISE, words)
     return report
+
+
+def _rounded(problem: Problem, run: Problem, leaf: int) -> Distance:
+    """What rounding costs on the piece that it chose."""
+    agreed = Finding.unmeasured(problem, leaf, Rank.PASS, Reason.NONE)
+    distance = Distance.of(problem, run, agreed, np.ones(1, bool))
+    return exceptions.across_tie(distance) if distance.share[0] > SINGLE_EPSILON**0.5 else distance
+
+
+def _errors_nearby(problem: Problem, leaf: int) -> float:
+    """The largest norm of the native error a few roundings away. One point's may be lucky."""
+    leaves, unit = problem.program.leaves, problem.program.paths[leaf].unit
+    nudges = [noise.VALUE_ROUNDINGS * max(unit, epsilon(each.dtype)) for each in leaves]
+    rng, worst = problem.rng(Purpose.NUDGE), 0.0
+    for _ in noise.PHASES:
+        pairs = zip(problem.points.values, nudges, strict=True)
+        values = (x * (1 + nudge * random_weights(rng, x.shape[-1])) for x, nudge in pairs)
+        near = problem.moved(map(Leaf.rounded, leaves, values))
+        if kinks.defined(near)[0].all():
+            worst = max(worst, largest(norm(_rounded(near, near, leaf).errors)))
+    return worst

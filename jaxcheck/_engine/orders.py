@@ -31,10 +31,10 @@ from jaxcheck._jaxpr.structure import Value, float_info
 from jaxcheck._numerics.arrays import typical
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._report import VERDICTS, LeafReport, Report, Verdict, rank
-from jaxcheck._verify import cotangents
+from jaxcheck._verify.driver import Examination, examine_call
+from jaxcheck._verify.measure import cotangents
 from jaxcheck._verify.plan import DIRECTIONS
 from jaxcheck._verify.problem import Problem
-from jaxcheck._verify.run import Examination, examine_call
 
 # Forward mode costs a pass for each coordinate, so larger leaves get a few random directions.
 MOST_FORWARD_COORDINATES = 512

@@ -4,10 +4,14 @@ import dataclasses
 
 import numpy as np
 
-from jaxcheck._numerics.arrays import Flags, Floats, Indices, Table
+from jaxcheck._jaxpr.structure import float_info
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, Table, peak
 from jaxcheck._numerics.decide import Rank
-from jaxcheck._verify import native
-from jaxcheck._verify.run import Examination
+from jaxcheck._numerics.steps import first_share
+from jaxcheck._verify.driver import Examination
+from jaxcheck._verify.measure import differences
+from jaxcheck._verify.measure.directions import planned
+from jaxcheck._verify.problem import Problem
 
 
 @dataclasses.dataclass
@@ -51,7 +55,7 @@ class Outcomes(Table):
             is_bad = (finding.ranks == Rank.NONFINITE) & examination.is_defined
             if (rows := np.flatnonzero(is_bad)).size:
                 part = examination.problem.take(rows)
-                overflows[rows, finding.leaf] |= native.overflows(part, finding.leaf)
+                overflows[rows, finding.leaf] |= _overflows(part, finding.leaf)
         is_unusual = (examination.ranks == Rank.IMPRECISE).any(1) | examination.is_erratic
         return Outcomes(
             np.minimum(self.ranks, examination.ranks),
@@ -62,3 +66,14 @@ class Outcomes(Table):
             self.is_unusual | is_unusual | examination.is_changed.any(0),
             np.ones_like(self.is_settled),
         )
+
+
+def _overflows(problem: Problem, leaf: int) -> Flags:
+    """Whether the true gradient is too large for the leaf's dtype."""
+    most = float(float_info(problem.program.leaves[leaf].dtype).max)
+    # In float64 nothing is wider, and only the differences can show that a slope is that large.
+    directions = planned(problem, leaf)
+    everything = directions[directions.starts >= 0]
+    lengths = first_share(differences.unit_of(problem, leaf)) * everything.scales
+    slopes = differences.by_one_step(problem, everything, lengths).value.reshape(len(problem), -1)
+    return np.asarray((peak(problem.wide.gradients[leaf]) > most) | (np.abs(slopes) > most).any(-1))

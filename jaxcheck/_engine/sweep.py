@@ -21,8 +21,9 @@ from jaxcheck._numerics.arrays import Indices, peak
 from jaxcheck._numerics.decide import Rank, is_ok
 from jaxcheck._report import VERDICTS, Report
 from jaxcheck._sweep_report import Sweep
-from jaxcheck._verify import cotangents, plan
-from jaxcheck._verify.run import examine
+from jaxcheck._verify import plan
+from jaxcheck._verify.driver import examine
+from jaxcheck._verify.measure import cotangents
 
 # A point that takes this long fills the device alone, with kernels that a batch cannot use.
 LONG_POINT_SECONDS = 0.25

@@ -24,6 +24,7 @@ from jaxcheck._jaxpr.widen import widened
 Layout = tuple[Any, ...]
 
 MOST_COMPILED_GRADIENTS, STEPWISE_SECONDS = 64, 0.01
+MOST_PLAIN_EQUATIONS = 150
 # The cost of optimising is counted in stretches of the first length. Beyond the second, a held
 # replay can take minutes to optimise, so that is done only if it will run for a while.
 SHORT_EQUATIONS, MOST_OPTIMISED_EQUATIONS = 20, 200
@@ -101,16 +102,28 @@ class Compiled:
                 self._batches[key] = self._family.batches.setdefault(shared, self._batches[key])
         return self._batches[key]
 
+    @property
+    def has_plain(self) -> bool:
+        """Whether the function is small enough to be run without `jit`, by the user or by us."""
+        is_short = self._cost_of(-1).equations <= MOST_PLAIN_EQUATIONS
+        return is_short and not self.batches(Variant()).is_large
+
     def native(self, layout: Layout) -> Replayed:
         if (key := ("native", layout)) not in self._functions:
-            native = _laid_out(self.replays.native, layout)
-            if not self._is_stepwise(layout):
-                native = jax.jit(native, compiler_options=options_for(self._native_seconds))
-            self._functions[key] = guarded(native)
+            native, options = (
+                _laid_out(self.replays.native, layout),
+                options_for(self._native_seconds),
+            )
+            self._functions[key] = guarded(jax.jit(native, compiler_options=options))
         return self._functions[key]
+
+    def plain(self, layout: Layout) -> Replayed:
+        return self.wide("plain", self.replays.plain, layout)
 
     def own_wide(self, layout: Layout) -> Replayed:
         """The native gradient where it is the wide one too, safe from the compiler's faults."""
+        if self.has_plain:
+            return self.plain(layout)
         if self._has_matmuls and compat.safe_compiler_options():
             return self.wide("own", self.replays.native, layout)
         return self.native(layout)

@@ -7,7 +7,7 @@ import abc
 import dataclasses
 import enum
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,6 +21,7 @@ from jaxcheck._jaxpr.disturb import Controls
 from jaxcheck._jaxpr.paths import LeafPath
 from jaxcheck._jaxpr.solvers import Solver
 from jaxcheck._jaxpr.source import Place
+from jaxcheck._jaxpr.structure import Equation
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, Indices
 
 
@@ -132,6 +133,7 @@ class Program(abc.ABC):
         paths: What lies on the way of each leaf.
         seconds: A rough, repeatable estimate of the time of one evaluation.
         is_large: Whether one evaluation is enough to keep the device busy.
+        has_plain: Whether plain `jax.grad` is another run than `native`, and is affordable.
         constants: The rounded constants that the function and its gradient may not share.
         solvers: The loops and callbacks that may stop at a tolerance.
         stops: The calls of `stop_gradient` that may count as deliberate, each with a bit mask of
@@ -146,6 +148,7 @@ class Program(abc.ABC):
     is_traced: bool = False
     is_large: bool = False
     has_loops: bool = False
+    has_plain: bool = False
     constants: Sequence[literals.Key] = ()
     solvers: Sequence[Solver] = ()
     stops: Mapping[Place, int] = types.MappingProxyType({})
@@ -156,7 +159,7 @@ class Program(abc.ABC):
 
     @abc.abstractmethod
     def native(self, points: Points, cotangent: Arrays) -> Pullback:
-        """The gradient that the user would train with."""
+        """The gradient that the user would train with: under their own `jit`, if it takes `f`."""
 
     @abc.abstractmethod
     def wide(self, points: Points, cotangent: Arrays, variant: Variant) -> Pullback:
@@ -178,7 +181,11 @@ class Program(abc.ABC):
         """What JAX's own rules make of the widened function, if they can, in some leaves."""
         return None
 
-    def plain(self, points: Points, cotangent: Arrays) -> Pullback | None:
+    def plain(self, points: Points, cotangent: Arrays) -> Pullback:
+        """The gradient as `jax.grad` gives it outside `jit`."""
+        return self.native(points, cotangent)
+
+    def uncompiled(self, points: Points, cotangent: Arrays) -> Pullback | None:
         """The native gradient without the compiler, if that is another run and can be had."""
         return None
 
@@ -188,6 +195,16 @@ class Program(abc.ABC):
 
     def randomly_rounded(self, points: Points, cotangent: Arrays, phase: float) -> Pullback:
         """The wide run of a traced function, rounded otherwise. With no cotangent, only outputs."""
+        raise NotImplementedError
+
+    def locally_rounded(self, points: Points, moved: Points, phase: float) -> Arrays:
+        """The same outputs at moved points, with only what the move reaches rounded otherwise."""
+        raise NotImplementedError
+
+    def marked(
+        self, points: Points, moved: Points, is_chosen: Callable[[Equation], bool]
+    ) -> Arrays:
+        """The outputs at moved points, with NaN where the move comes through a chosen equation."""
         raise NotImplementedError
 
 

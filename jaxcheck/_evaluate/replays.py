@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxcheck._evaluate.program import Branches, Variant
 from jaxcheck._evaluate.tracing import Trace
@@ -15,10 +16,11 @@ from jaxcheck._jaxpr.converge import Converge
 from jaxcheck._jaxpr.disturb import Controls, Disturb
 from jaxcheck._jaxpr.hold import Hold
 from jaxcheck._jaxpr.random_rounding import RandomRounding
-from jaxcheck._jaxpr.replay import AsWritten, placed
+from jaxcheck._jaxpr.reach import LocalRounding, Marking
+from jaxcheck._jaxpr.replay import Bounded, Fenced, placed
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, Value, wide_aval
-from jaxcheck._jaxpr.widen import run_widened, widened
+from jaxcheck._jaxpr.widen import Widen, coarse_comparisons, run_widened, widened
 
 Replayed = Callable[..., list[Value]]
 
@@ -33,6 +35,7 @@ class Replays:
         self._pullbacks: dict[bool, Jaxpr] = {}
         self._functions: dict[Variant, Jaxpr] = {}
         self._narrow: dict[int, Equation] = {}
+        self._coarse = coarse_comparisons(trace.function) | coarse_comparisons(trace.pullback)
         self.function(Variant())
         in_function, self._narrow = list(self._narrow.values()), {}
         avals = (aval for eqn in structure.walk(trace.pullback) for aval in structure.avals(eqn))
@@ -78,7 +81,10 @@ class Replays:
         return variant.frozen | {source.ANCHOR}.intersection(self.trace.stops)
 
     def native(self, *inputs: Value) -> list[Value]:
-        return AsWritten().run(self.trace.pullback, placed(self.trace.pullback, inputs))
+        return Bounded().run(self.trace.pullback, placed(self.trace.pullback, inputs))
+
+    def plain(self, *inputs: Value) -> list[Value]:
+        return Fenced().run(self.trace.pullback, placed(self.trace.pullback, inputs))
 
     def wide(self, variant: Variant) -> Replayed:
         """The outputs and the gradients."""
@@ -120,12 +126,27 @@ class Replays:
 
         return run
 
+    def beside(self, is_chosen: Callable[[Equation], bool] | None) -> Replayed:
+        """The outputs at a moved point, whose leaves come last: marked, or else locally rounded."""
+        function, count = self.trace.function, len(self.trace.leaves)
+
+        def run(vector: Value, *inputs: Value) -> list[Value]:
+            phase = Controls.unpacked(vector, len(self.constants)).phase
+            replay: Widen = LocalRounding(phase, function, self.trace.hidden, enabled=self._widens)
+            replay = Marking(is_chosen, enabled=self._widens) if is_chosen else replay
+            wide = list(map(widened, inputs))
+            held, pairs = wide[: -2 * count], zip(wide[-2 * count :], wide[-count:], strict=False)
+            lanes = jax.vmap(lambda *x: replay.run(function, placed(function, [*held, *x])))
+            return [y[1] for y in lanes(*map(jnp.stack, pairs))]
+
+        return run
+
     def _disturb(
         self, vector: Value, frozen: Collection[Place] = (), converges: bool = False
     ) -> Disturb:
         solvers = self.solvers if converges else ()
         replay = Converge(vector, self.constants, solvers, frozen, enabled=self._widens)
-        replay.narrow = self._narrow
+        replay.narrow, replay.coarse = self._narrow, self._coarse
         return replay
 
     def _hold(self, vector: Value, variant: Variant) -> Hold:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxcheck._errors import UsageError, one_line
-from jaxcheck._evaluate import devices, hidden_rounding, progress, tracing
+from jaxcheck._evaluate import devices, faithful, hidden_rounding, progress, tracing
 from jaxcheck._evaluate.compiled import Compiled, Family
 from jaxcheck._evaluate.compiling import ReplayError
 from jaxcheck._evaluate.derivative import Derivative, Reverse
@@ -161,6 +161,10 @@ class Session:
                 continue
             if hardware.is_standing_in() and hosting.needs_its_mesh(trace.pullback):
                 return "f cannot leave its mesh, which has no usable float64"
+            if not faithful.is_faithful(trace, self._call(arguments)):
+                return (
+                    "f or its gradient gives other results when it is called than when it is traced"
+                )
             try:
                 return self._program(hidden_rounding.measured(trace, arguments))
             except Exception as error:

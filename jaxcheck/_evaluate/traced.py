@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Hashable, Sequence
+import functools
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from jaxcheck._evaluate import devices
 from jaxcheck._evaluate.batching import BatchedProbe
 from jaxcheck._evaluate.compiled import Compiled, Layout, WideKey
-from jaxcheck._evaluate.compiling import ReplayError, guarded
+from jaxcheck._evaluate.compiling import ReplayError, compile_guarded, guarded
 from jaxcheck._evaluate.program import Branches, Probe, Program, Pullback, Variant, as_wide, first
 from jaxcheck._evaluate.replays import Replayed
 from jaxcheck._inputs.arguments import Arguments, Points
@@ -19,10 +20,12 @@ from jaxcheck._inputs.coordinates import Coordinates, is_sharded
 from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr import hardware
 from jaxcheck._jaxpr.disturb import Controls
-from jaxcheck._jaxpr.replay import DeepReplay
+from jaxcheck._jaxpr.replay import placed, run_deeply
 from jaxcheck._jaxpr.source import ANCHOR, Place
-from jaxcheck._jaxpr.structure import Jaxpr, Value
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, is_inexact
+from jaxcheck._jaxpr.widen import Widen, widened
 from jaxcheck._numerics.arrays import Arrays
+from jaxcheck._numerics.draws import random_weights
 
 # A smaller leaf is not worth the functions that must be compiled for each resident shape.
 FEWEST_RESIDENT = 2**15
@@ -49,6 +52,7 @@ class TracedProgram(Program):
         if not trace.derivative.is_autodiff:
             self.paths = [dataclasses.replace(path, has_rule=True) for path in self.paths]
         self.is_large = compiled.batches(Variant()).is_large
+        self.has_plain = compiled.has_plain
         self.has_loops = any(path.solver for path in self.paths)
         places = {place: mask for place, mask in trace.stops.items() if place != ANCHOR}
         self.stops = {p: mask for p, mask in places.items() if freezable is None or p in freezable}
@@ -103,18 +107,38 @@ class TracedProgram(Program):
         controls, leaves = Controls(phase=phase), None if cotangent else ()
         return self._widely(bool(cotangent), replay, points, cotangent, controls, leaves)
 
-    def plain(self, points: Points, cotangent: Arrays) -> Pullback | None:
-        return self.plain_with(self.trace.pullback, points, cotangent)
+    def locally_rounded(self, points: Points, moved: Points, phase: float) -> Arrays:
+        return self._beside(points, moved, None, Controls(phase=phase))
 
-    def plain_with(self, pullback: Jaxpr, points: Points, cotangent: Arrays) -> Pullback | None:
-        """A plain run of the pullback, or of a changed copy of it."""
-        replay = guarded(lambda *inputs: DeepReplay().run(pullback, inputs))
-        # Some operations run only under jit.
+    def marked(
+        self, points: Points, moved: Points, is_chosen: Callable[[Equation], bool]
+    ) -> Arrays:
+        return self._beside(points, moved, is_chosen, Controls())
+
+    def plain(self, points: Points, cotangent: Arrays) -> Pullback:
+        with devices.natively():
+            function = self.compiled.plain(_layout(points))
+            return self._run(function, self.jit_inputs(points, cotangent), points)
+
+    def uncompiled(self, points: Points, cotangent: Arrays) -> Pullback | None:
+        return self.tried(functools.partial(run_deeply, self.trace.pullback), points, cotangent)
+
+    def tried(self, pullback: Replayed, points: Points, cotangent: Arrays) -> Pullback | None:
+        """An experiment: the run of something else that takes the pullback's inputs, if it runs."""
         with devices.natively(), contextlib.suppress(ReplayError):
-            return self._run(
-                replay, self.native_inputs(points, cotangent), points.at(points.values)
-            )
+            inputs = self.native_inputs(points, cotangent)
+            return self._run(guarded(pullback), inputs, points.at(points.values))
         return None
+
+    def widely(self, pullback: Jaxpr, points: Points, cotangent: Arrays) -> Pullback:
+        """Another experiment: the wide run of a changed copy of the pullback."""
+
+        def replay(_: Value, *inputs: Value) -> list[Value]:
+            return Widen().run(pullback, placed(pullback, list(map(widened, inputs))))
+
+        inputs = None, *self.wide_inputs(points), *first(cotangent)
+        with jax.enable_x64(True):
+            return self._run(compile_guarded(replay, self.seconds), inputs, points)
 
     def compiled_alone(self, points: Points) -> Arrays | None:
         with devices.natively():
@@ -134,6 +158,9 @@ class TracedProgram(Program):
         """The inputs of the jaxprs that come before the checked ones."""
         closure = [x[...] if isinstance(x, jax.Ref) else x for x in self.closure]
         arrays = closure if self.trace.holds_fixed else [*closure, *points.fixed]
+        if points.jitter:
+            share, rng = points.jitter[0], np.random.default_rng(points.jitter[1])
+            arrays = [_jittered(x, share, rng) if is_inexact(x) else x for x in arrays]
         return list(map(_on_chosen_device, arrays, self.trace.avals))
 
     def native_inputs(self, points: Points, cotangent: Sequence[Any] = ()) -> list[Value]:
@@ -186,6 +213,11 @@ class TracedProgram(Program):
     def _narrowed_cotangent(self, cotangent: Sequence[Any]) -> Arrays:
         return [c.astype(y.dtype) for y, c in zip(self.outputs, cotangent, strict=False)]
 
+    def _beside(self, points: Points, moved: Points, is_chosen: Any, controls: Controls) -> Arrays:
+        leaves = list(map(Leaf.unflatten, self.leaves, moved.values))
+        replay = self.compiled.replays.beside(is_chosen)
+        return self._widely(("beside", is_chosen), replay, points, leaves, controls, ()).outputs
+
     def _natively_wide(self, points: Points, cotangent: Arrays) -> Pullback:
         function = self.compiled.own_wide(_layout(points))
         return self._run(function, self.jit_inputs(points, cotangent), points)
@@ -221,6 +253,12 @@ def _layout(points: Points, leaves: Sequence[int] | None = None) -> Layout:
     stored = points.values.stored
     chosen = stored if leaves is None else (stored[n] for n in leaves)
     return tuple(getattr(x, "sharding", None) for x in chosen)
+
+
+def _jittered(array: Any, share: float, rng: np.random.Generator) -> Value:
+    values = to_host(array)
+    factors = 1 + share * random_weights(rng, values.size).reshape(values.shape)
+    return (values * factors).astype(values.dtype)
 
 
 def _is_local(array: Any) -> bool:

@@ -167,6 +167,21 @@ def trace(
     )
 
 
+def changed_pullback(trace: Trace, change: rewrite.Change) -> Jaxpr:
+    """For an experiment, the pullback of the function with some of its equations changed."""
+    function, count = rewrite.rewritten(trace.function, change), len(trace.avals)
+    split = count - len(trace.leaves)
+
+    def pullback(*inputs: Value) -> list[Value]:
+        outputs, pull_back = jax.vjp(
+            lambda *checked: Replay().run(function, [*inputs[:split], *checked]),
+            *inputs[split:count],
+        )
+        return [*outputs, *pull_back(list(inputs[count:]))]
+
+    return jax.make_jaxpr(pullback)(*trace.pullback.in_avals)
+
+
 def prepared(first: Trace, declared: Sequence[str], function: Function) -> Function:
     """The function of a `first` trace, as it must be for higher derivatives to be taken of it.
 

@@ -53,12 +53,12 @@ class VmappedProgram(TracedProgram):
         return self.trace.notes + self._notes
 
     def native(self, points: Points, cotangent: Arrays) -> Pullback:
-        inputs = self.narrowed(points, cotangent)
-        with devices.natively():
-            results = self._map("native", self._replays.native, points, inputs)
-        return self.as_pullback(results)
+        return self._natively("native", self._replays.native, points, cotangent)
 
-    def plain(self, points: Points, cotangent: Arrays) -> None:
+    def plain(self, points: Points, cotangent: Arrays) -> Pullback:
+        return self._natively("plain", self._replays.plain, points, cotangent)
+
+    def uncompiled(self, points: Points, cotangent: Arrays) -> None:
         return None
 
     def compiled_alone(self, points: Points) -> None:
@@ -99,9 +99,15 @@ class VmappedProgram(TracedProgram):
         with jax.enable_x64(True):
             return self._map(variant, row, probe.points, inputs, *common, rows=rows, moves=[moves])
 
+    def _natively(self, key: str, replay: Replayed, points: Points, cotangent: Arrays) -> Pullback:
+        inputs = self.narrowed(points, cotangent)
+        with devices.natively():
+            results = self._map(key, replay, points, inputs)
+        return self.as_pullback(results)
+
     def _natively_wide(self, points: Points, cotangent: Arrays) -> Pullback:
         if devices.current().native is None:
-            return self.native(points, cotangent)
+            return (self.plain if self.has_plain else self.native)(points, cotangent)
         return self._widely("own", self._replays.wide(Variant()), points, cotangent, Controls())
 
     def _widely(

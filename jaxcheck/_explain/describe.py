@@ -11,10 +11,10 @@ from jaxcheck._explain import patterns
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, largest
 from jaxcheck._numerics.budget import FORMULA_RTOL
 from jaxcheck._render import text
-from jaxcheck._verify.comparison import Comparison
-from jaxcheck._verify.directions import along_vectors
-from jaxcheck._verify.finding import Finding
-from jaxcheck._verify.refine import refined
+from jaxcheck._verify.measure.comparison import Comparison
+from jaxcheck._verify.measure.directions import along_vectors
+from jaxcheck._verify.measure.finding import Finding
+from jaxcheck._verify.measure.refine import refined
 
 # Says which of some flat positions in a leaf it holds.
 Region = Callable[[Indices], Flags]

@@ -10,9 +10,9 @@ from jaxcheck._jaxpr.solvers import Kind
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import largest
 from jaxcheck._report import Verdict
-from jaxcheck._verify import convergence
-from jaxcheck._verify.cotangents import SECOND_WEIGHT
-from jaxcheck._verify.finding import Finding, Reason
+from jaxcheck._verify.measure import convergence
+from jaxcheck._verify.measure.cotangents import SECOND_WEIGHT
+from jaxcheck._verify.measure.finding import Finding, Reason
 from jaxcheck._verify.problem import size
 
 _SENTENCES = {
@@ -21,12 +21,20 @@ _SENTENCES = {
     "Fix its randomness or its state.",
     Reason.KINK_UNJUDGED: "cannot be judged: the point is on a kink, "
     "and the points beside it could not be judged.",
+    Reason.FINE_TEETH: "cannot be judged: it is right for the piece of f that the point lies on, but "
+    "f leaves that piece within the shortest step.",
+    Reason.BROKEN_BY_WIDENING: "cannot be judged: in your dtypes it fits the differences, but its "
+    "formula does not in float64, so it rests on how values round.",
+    Reason.ANOTHER_FUNCTION: "cannot be judged: it is right for f without rounding, but in your "
+    "dtypes f has quite another value.",
 }
 # These follow the description of a fault.
 _CIRCUMSTANCES = {
     Reason.BESIDE_KINK: "The point is on a kink, so this was found beside it.",
     Reason.NOT_LINEAR: f"It is not linear in the cotangent: this is for {SECOND_WEIGHT} times f.",
     Reason.MISCOMPILED: "The formula and a plain run are right; this is the gradient under jit.",
+    Reason.CHECKPOINT: "The formula is right; this is the gradient with its checkpoints.",
+    Reason.DROWNED: "Larger outputs hide that, so this is with each output on its own scale.",
     Reason.OTHER_BRANCH: "It would be right in float64, but in your dtypes the backward "
     "pass takes another branch than the forward pass took.",
 }
@@ -55,6 +63,13 @@ def explanation(finding: Finding, faulty: list[Finding], *, along_directions: bo
             "is that of a branch which f takes only within a hair of the point. On both sides of "
             "that window f has one steady slope, which the differences show."
         )
+    if reason == Reason.TIE:
+        return f"is taken on a kink, and {along_tie(finding)}"
+    if reason == Reason.ILL_CONDITIONED:
+        return (
+            f"has the right formula, but is off by {amount(finding.outcome.excess[0])}. A few "
+            "roundings of the inputs move the true gradient as far, so it cannot be judged."
+        )
     if reason == Reason.UNMEASURED_SOLVER:
         return _unmeasured(finding)
     if verdict in (Verdict.WRONG, Verdict.STOPPED):
@@ -65,12 +80,28 @@ def explanation(finding: Finding, faulty: list[Finding], *, along_directions: bo
     if verdict == Verdict.IMPRECISE:
         dtype = finding.problem.program.paths[finding.leaf].native
         share = amount(finding.outcome.excess[0])
-        return f"has the right formula, but rounding in {dtype} puts it off by {share}."
+        return f"has the right formula, but rounding in {dtype} puts it off by {share}{_in_run(finding)}."
     if verdict == Verdict.INCONCLUSIVE:
         return _SENTENCES.get(reason) or _inconclusive(finding)
     if verdict == Verdict.NONSMOOTH:
         return "is taken on a kink. It lies among the gradients around it, which are right."
     return ""
+
+
+def along_tie(finding: Finding) -> str:
+    assert finding.along_tie is not None
+    claimed, slope = (x / finding.problem.weight for x in finding.along_tie)
+    return (
+        f"along a move that keeps the tie, the slope is {slope:.3g} where the gradient "
+        f"gives {claimed:.3g}."
+    )
+
+
+def _in_run(finding: Finding) -> str:
+    """Which of the user's runs it is, if only one is known to be affected."""
+    if finding.problem.is_plain:
+        return " without jit"
+    return " under jit" if finding.reason == Reason.MISCOMPILED else ""
 
 
 def amount(share: float) -> str:
@@ -90,10 +121,10 @@ def _nonfinite(finding: Finding) -> str:
     if finding.reason == Reason.GRADIENT_NOT_FINITE:
         gradient = run.gradients[finding.leaf]
         count = f"{np.sum(~np.isfinite(gradient)):,} of {gradient.size:,}"
-        return f"holds {_kind(gradient)} in {count} coordinates; the value of f is finite."
+        return f"holds {_kind(gradient)} in {count} coordinates{_in_run(finding)}; the value of f is finite."
     outputs = zip(finding.problem.program.outputs, run.outputs, strict=True)
     bad = [f": {leaf.name} holds {_kind(y)}" for leaf, y in outputs if not np.isfinite(y).all()]
-    return f"cannot be checked, since the value of f is not finite{''.join(bad[:1])}."
+    return f"cannot be checked, since the value of f is not finite{_in_run(finding)}{''.join(bad[:1])}."
 
 
 def _kind(array: NDArray[Any]) -> str:

@@ -14,14 +14,22 @@ from jaxcheck._numerics.arrays import Floats, largest, relative_errors
 from jaxcheck._numerics.slopes import Depth
 from jaxcheck._render import text
 from jaxcheck._report import Culprit, LeafReport, Mismatch, Report, Samples, StepCurve, Verdict
-from jaxcheck._verify import differences, model_error, plan
-from jaxcheck._verify.comparison import Comparison
-from jaxcheck._verify.finding import Finding
-from jaxcheck._verify.formula import noise_of
+from jaxcheck._verify import plan
+from jaxcheck._verify.driver import Examination
+from jaxcheck._verify.measure import differences, model_error
+from jaxcheck._verify.measure.comparison import Comparison
+from jaxcheck._verify.measure.finding import Excuse, Finding
+from jaxcheck._verify.measure.formula import noise_of
 from jaxcheck._verify.problem import gradient_size
-from jaxcheck._verify.run import Examination
 
 MOST_MISMATCHES, MOST_LISTED_VALUES = 5, 1000
+_EXCUSES = {
+    Excuse.TIE: "Rounding puts your run on the other side of a near tie. The gradient of {} was "
+    "judged as that of the piece which your run took.",
+    Excuse.CANCELLING: "The gradient of {} is nearly zero because its terms cancel, so it was "
+    "allowed a few roundings of those terms.",
+    Excuse.KINK: "In your dtypes the gradient of {} is that of another piece at the kink.",
+}
 
 
 def report(
@@ -47,6 +55,10 @@ def report(
     pairs = zip(program.leaves, program.paths, strict=True)
     if unused := [leaf.name for leaf, path in pairs if not path.outputs]:
         notes.append(f"The output does not depend on {text.listed(unused, 3)}.")
+    for excuse, words in _EXCUSES.items():
+        found = (x for x in examination.findings if excuse in x.excuses and x.verdict.ok)
+        if names := [program.leaves[x.leaf].name for x in found]:
+            notes.append(words.format(text.listed(names, 3)))
     as_is = (finding for finding in wrong if not finding.problem.variant.converges)
     if any(program.paths[finding.leaf].solver == Loop.OPAQUE for finding in as_is):
         notes.append(

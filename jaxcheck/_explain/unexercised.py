@@ -20,8 +20,8 @@ from jaxcheck._jaxpr.replay import Replay, placed
 from jaxcheck._jaxpr.rules import Rule
 from jaxcheck._jaxpr.structure import Equation, Value
 from jaxcheck._render import text
+from jaxcheck._verify.driver import Examination
 from jaxcheck._verify.problem import Problem, gradient_size
-from jaxcheck._verify.run import Examination
 
 MOST_NAMED = 8
 

@@ -23,11 +23,13 @@ class Points:
     Attributes:
         values: The coordinates of each checked leaf, with a first axis over the points.
         fixed: The arrays that are held fixed. Those that are `mapped` have that axis too.
+        jitter: A share by which to move the fixed floats, and those closed over, and a seed.
     """
 
     values: Coordinates
     fixed: tuple[Any, ...]
     mapped: tuple[bool, ...]
+    jitter: tuple[float, int] | None = None
 
     def __len__(self) -> int:
         return self.values.points

@@ -7,6 +7,7 @@ import jax
 from jax.extend import linear_util, source_info_util
 
 from jaxcheck._jaxpr.hardware import current_device
+from jaxcheck._jaxpr.rewrite import rewritten
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, is_literal, walk
 
 _NO_SUMS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
@@ -74,6 +75,27 @@ def _with_frames(eqn: Equation, key: str) -> Equation:
 
     wrapped = linear_util.wrap_init(rule, debug_info=eqn.params[key].debug_info)
     return eqn.replace(params=eqn.params | {key: wrapped})
+
+
+def is_checkpoint(eqn: Equation) -> bool:
+    return eqn.primitive.name in ("remat2", "checkpoint")
+
+
+def saving_everything(nesting: Nesting) -> Equation | None:
+    """A checkpoint that recomputes nothing, and the same of those inside it."""
+    if not is_checkpoint(eqn := nesting[-1]):
+        return None
+    body = rewritten(eqn.params["jaxpr"], saving_everything, nesting)
+    policy = jax.checkpoint_policies.everything_saveable
+    return eqn.replace(params=eqn.params | {"jaxpr": body, "policy": policy})
+
+
+def remedies() -> list[dict[str, Any]]:
+    """Compiler options that may keep XLA from spoiling a gradient. Offer one only if it works."""
+    passes = [{"xla_disable_hlo_passes": name} for name in ("algsimp", "fusion")]
+    return list(
+        filter(None, [safe_compiler_options(), {"xla_allow_excess_precision": False}, *passes])
+    )
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -17,6 +17,8 @@ from jaxcheck._jaxpr.structure import Equation, Value
 
 # For each unit of effort, a loop takes as many rounds again, and these few more.
 FURTHER_ROUNDS = 4
+# A clock advances by the same amount in each round, to this share.
+STEADY_CLOCK = 1e-6
 
 
 class _State(NamedTuple):
@@ -58,7 +60,8 @@ class Converge(Disturb):
 
     def _run_on(self, eqn: Equation, inputs: list[Value], effort: Value) -> list[Value]:
         for_condition, for_body, start = structure.split_while(eqn, inputs)
-        limit, flags, tolerances = self.most_rounds(), _flags(eqn), _tolerances(eqn)
+        limit, tolerances = self.most_rounds(), _tolerances(eqn)
+        flags = [n for n in _tested(eqn) if eqn.outvars[n].aval.dtype == bool]
 
         def is_active(carry: list[Value]) -> Value:
             return self.run(eqn.params["cond_jaxpr"], [*for_condition, *carry])[0]
@@ -92,18 +95,28 @@ class Converge(Disturb):
             return _State(count + 1, needed + is_needed, is_still_needed, stopped, new)
 
         first = _State(np.int32(0), np.int32(0), any_lane(is_active(start)), start, start)
-        _, _, is_unfinished, stopped, carry = lax.while_loop(goes_on, advance, first)
+        count, needed, is_unfinished, stopped, carry = lax.while_loop(goes_on, advance, first)
+        speeds = [
+            ((stopped[n] - start[n]) / needed, (carry[n] - stopped[n]) / (count - needed))
+            for n in _tested(eqn)
+            if structure.is_inexact(start[n])
+        ]
+        # A loop whose test reads only a clock stops where it is meant to.
+        ticks = [
+            (abs(after - before) < STEADY_CLOCK * abs(before)).all() for before, after in speeds
+        ]
+        is_solver = ~jnp.all(jnp.array(ticks or [False])) & _was_near(start, stopped, carry)
         # Counters and flags stay as they were, since a library reads its success from them.
         carry = [a if structure.is_inexact(a) else b for a, b in zip(carry, stopped, strict=True)]
-        return spoiled(is_unfinished, _chosen(_was_near(start, stopped, carry), carry, stopped))
+        return spoiled(is_unfinished, _chosen(is_solver, carry, stopped))
 
 
-def _flags(loop: Equation) -> list[int]:
-    """The positions in the carry of the booleans that the loop's test reads."""
-    avals = [var.aval for var in loop.outvars]
-    masks = [0] * loop.params["cond_nconsts"] + [1 << n for n in range(len(avals))]
+def _tested(loop: Equation) -> list[int]:
+    """The positions in the carry that the loop's test reads."""
+    positions = range(len(loop.outvars))
+    masks = [0] * loop.params["cond_nconsts"] + [1 << n for n in positions]
     (read,) = Dependence(loop.params["cond_jaxpr"], masks).outputs
-    return [n for n, aval in enumerate(avals) if read >> n & 1 and aval.dtype == bool]
+    return [n for n in positions if read >> n & 1]
 
 
 def _tolerances(loop: Equation) -> list[int]:

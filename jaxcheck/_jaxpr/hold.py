@@ -11,19 +11,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxcheck._jaxpr import literals, source, structure
+from jaxcheck._jaxpr import source, structure
 from jaxcheck._jaxpr.disturb import Disturb, angles
-from jaxcheck._jaxpr.replay import DeepReplay
+from jaxcheck._jaxpr.replay import DeepReplay, is_half, rounded
 from jaxcheck._jaxpr.snap import is_snap
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import Widen
 
-# Each result is one of the inputs, perhaps negated, so the Jacobian is a table of which one.
+# Each is linear on every piece, so its Jacobian at the point gives the whole piece.
 _SELECTIONS = """
     abs clamp cummax cummin max min reduce_max reduce_min reduce_window_max reduce_window_min
-    scatter-max scatter-min sort top_k
+    rem scatter-max scatter-min sort top_k
 """
 SELECTIONS = frozenset(_SELECTIONS.split())
 STAIRCASES = frozenset({"ceil", "floor", "round", "sign"})
@@ -122,7 +121,10 @@ class Hold(DeepReplay):
             return structure.bind(eqn, self._untied(anchors, floats))
         anchored = self._anchor.primitive(eqn, anchors)
         if self._natively:
-            anchored = list(map(_rounded, anchored, eqn.outvars))
+            anchored = [
+                rounded(y, x) if is_half(x.aval) else y
+                for y, x in zip(anchored, eqn.outvars, strict=True)
+            ]
         writes = any(structure.is_ref(eqn.invars[n].aval) for n in floats)
         if not (writes or any(structure.is_inexact(var.aval) for var in eqn.outvars)):
             return anchored
@@ -147,6 +149,8 @@ class Hold(DeepReplay):
             given = dict(zip(floats, values, strict=True))
             return Widen().primitive(eqn, [given.get(n, x) for n, x in enumerate(anchors)])
 
+        if eqn.primitive.name == "clamp":  # JAX's rule does not broadcast the bounds' tangents.
+            anchors, moving = jnp.broadcast_arrays(*anchors), jnp.broadcast_arrays(*moving)
         untied = self._untied(anchors, floats)
         # A mask of -inf does not move.
         moves = [jnp.where(jnp.isfinite(anchors[n]), moving[n] - anchors[n], 0) for n in floats]
@@ -178,10 +182,3 @@ def _paired(anchors: Sequence[Value], moving: Sequence[Value]) -> list[Value]:
 def _halves(values: Sequence[Value]) -> tuple[list[Value], list[Value]]:
     pairs = [x if isinstance(x, Pair) else (x, x) for x in values]
     return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-
-
-def _rounded(value: Value, var: Any) -> Value:
-    """XLA may skip the rounding of a half-precision result, in one program and not another."""
-    if not literals.is_narrow(var.aval) or var.aval.dtype.itemsize >= 4:
-        return value
-    return lax.reduce_precision(value, 11, structure.float_info(var.aval.dtype).nmant)

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr import rules, structure
+from jaxcheck._jaxpr.replay import is_half
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 
 Key = tuple[Any, bytes]
@@ -33,7 +34,8 @@ def unshared(function: Jaxpr, pullback: Jaxpr) -> list[Key]:
 def in_rule(eqn: Equation) -> list[Key]:
     """The rounded constants of the equation's function, if that has a custom rule."""
     bodies = structure.bodies(eqn)[:1] if structure.is_custom(eqn) else []
-    return [key for body in bodies for key in _rounded(body, enter_rules=True)]
+    is_wary = bool(bodies) and rules.has_outside_rule(eqn)
+    return [key for body in bodies for key in _rounded(body, enter_rules=True, is_wary=is_wary)]
 
 
 def is_scalar(key: Key) -> bool:
@@ -47,7 +49,7 @@ def rounding_error(value: Value, dtype: Any) -> Value:
     return np.ldexp(is_rounded * structure.epsilon(dtype) / 4, np.frexp(sizes)[1])
 
 
-def _rounded(jaxpr: Jaxpr, *, enter_rules: bool) -> Iterator[Key]:
+def _rounded(jaxpr: Jaxpr, *, enter_rules: bool, is_wary: bool = False) -> Iterator[Key]:
     body = structure.opened(jaxpr)
     pairs = list(zip(structure.constants(jaxpr), (x.aval for x in body.constvars), strict=False))
     for eqn in body.eqns:
@@ -55,9 +57,14 @@ def _rounded(jaxpr: Jaxpr, *, enter_rules: bool) -> Iterator[Key]:
             pairs += [(atom.val, atom.aval) for atom in eqn.invars if structure.is_literal(atom)]
         if enter_rules or not structure.is_custom(eqn):
             for inner in structure.bodies(eqn):
-                yield from _rounded(inner, enter_rules=enter_rules)
+                yield from _rounded(inner, enter_rules=enter_rules, is_wary=is_wary)
     for value, aval in pairs:
-        if is_narrow(aval) and not _looks_exact(np.asarray(value, aval.dtype)):
+        if not is_narrow(aval):
+            continue
+        array = np.asarray(value, aval.dtype)
+        # With so few bits, 257 and 0.999 come out as round numbers.
+        is_doubtful = is_wary and is_half(aval) and rounding_error(array, aval.dtype).any()
+        if is_doubtful or not _looks_exact(array):
             yield key_of(value, aval)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxcheck._jaxpr import axes, literals, rules, structure
 from jaxcheck._jaxpr.analysis import Dependence, FloatDependence, union
+from jaxcheck._jaxpr.guards import Guards
 from jaxcheck._jaxpr.hold import is_branch
 from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, coarsest, epsilon, rounding_of
 
@@ -34,7 +35,8 @@ class LeafPath:
         formula: Of operations in the gradient that could not be widened.
         has_rule: Whether anyone but JAX's authors may have written a part of its derivative.
         has_branches: Whether it reaches a comparison, a maximum or the like.
-        has_guards: Whether it reaches a comparison with a threshold other than zero.
+        has_guards: Whether it reaches a choice that may open a narrow window.
+        has_teeth: Whether it reaches a remainder or a whole part, which jump again and again.
         is_opaque: Whether it reaches a kernel, a callback or other code that we cannot see into.
         has_series: Whether it reaches a series that is only as exact as its own dtype.
         is_elementwise: Whether each element is known to move one element of each output.
@@ -50,6 +52,7 @@ class LeafPath:
     has_rule: bool = True
     has_branches: bool = False
     has_guards: bool = True
+    has_teeth: bool = False
     is_opaque: bool = True
     has_series: bool = False
     is_elementwise: bool = False
@@ -155,6 +158,7 @@ def _path(
         has_rule=bool(facts["rule"]),
         has_branches=bool(facts["branch"]),
         has_guards=bool(facts["guard"]),
+        has_teeth=bool(facts["teeth"]),
         is_opaque=bool(facts["opaque"]),
         has_series=bool(facts["series"]),
         is_elementwise=not facts["mixing"],
@@ -171,6 +175,7 @@ def _on_the_way(
 ) -> list[tuple[str, Any, int]]:
     """Facts about the function's operations, each with a mask of the leaves that reach it."""
     found: dict[tuple[str, Any], int] = collections.defaultdict(int)
+    guards = Guards(function, dependence).found
     for eqn in lossy(narrow, dependence):
         found["reference", rounding_of(eqn, hidden)] |= dependence.of(eqn)
     for eqn in filter(dependence.of, structure.walk(function)):
@@ -178,7 +183,8 @@ def _on_the_way(
         kinds = {
             "rule": rules.has_outside_rule(eqn),
             "branch": is_branch(eqn),
-            "guard": _is_guard(eqn),
+            "guard": eqn in guards,
+            "teeth": name in ("ceil", "floor", "rem", "round") and is_branch(eqn),
             "opaque": structure.is_opaque(eqn),
             "series": rules.is_special_function(eqn),
             "mixing": name not in axes.ELEMENTWISE and not structure.as_call(eqn),
@@ -189,12 +195,6 @@ def _on_the_way(
         if name == "while":
             found["solver", _solver(eqn)] |= dependence.of_test(eqn)
     return [(*fact, leaves) for fact, leaves in found.items() if leaves]
-
-
-def _is_guard(eqn: Equation) -> bool:
-    """A test against zero, as in a relu, opens no window."""
-    is_zero = (structure.is_literal(atom) and not np.any(atom.val) for atom in eqn.invars)
-    return structure.is_float_ordering(eqn) and not any(is_zero)
 
 
 def _merged(facts: Iterable[tuple[str, Any, int]]) -> dict[tuple[str, Any], tuple[int, int]]:

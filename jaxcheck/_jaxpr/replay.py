@@ -172,6 +172,11 @@ class DeepReplay(Replay):
             self._is_untyped = before
 
 
+def run_deeply(jaxpr: Jaxpr, *inputs: Value) -> list[Value]:
+    """One operation at a time, in the parts that the user jitted too."""
+    return DeepReplay().run(jaxpr, inputs)
+
+
 def _defies_types(eqn: Equation) -> bool:
     """Neither a foreign primitive nor Pallas's interpreter tracks what varies between devices."""
     return (structure.has_rule(eqn) and not structure.is_custom(eqn)) or _is_varying_kernel(eqn)
@@ -199,25 +204,39 @@ def select_lanes(active: Value, updated: Value, carry: Value) -> Value:
     return lax.select(lax.broadcast_in_dim(active, carry.shape, range(active.ndim)), updated, carry)
 
 
-class AsWritten(Replay):
-    """Keeps XLA from simplifying away what plain `jax.grad` would compute.
-
-    Under `jit`, `log(exp(x))` becomes `x`, which would hide an overflow. Parts that the user
-    jitted are left to the compiler, as they are in the user's own runs.
-    """
-
-    _REWRITTEN = frozenset({"exp", "log", "sqrt", "rsqrt", "pow", "convert_element_type"})
+class Bounded(Replay):
+    """Leaves everything to the compiler as the user's `jit` does, but for loops that may not end."""
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
-        name = eqn.primitive.name
         inner = (x for body in structure.bodies(eqn) for x in structure.walk(body))
-        if name in _LOOPS or any(map(_needs_replay, inner)):
+        if eqn.primitive.name in _LOOPS or any(map(_needs_replay, inner)):
             return DeepReplay().equation(eqn, inputs)
-        outputs = structure.bind(eqn, inputs)
-        shifts = name in ("add", "sub") and any(map(structure.is_literal, eqn.invars))
-        if (shifts or name in self._REWRITTEN) and structure.is_inexact(eqn.outvars[0].aval):
-            return list(lax.optimization_barrier(outputs))
-        return outputs
+        return structure.bind(eqn, inputs)
+
+
+class Fenced(Bounded):
+    """Computes in one program what plain `jax.grad` computes one operation at a time.
+
+    Under `jit`, `log(exp(x))` becomes `x`, which hides an overflow, and a half-precision result
+    may go unrounded. Parts that the user jitted are left to the compiler, as in their own runs.
+    """
+
+    def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        return [
+            lax.optimization_barrier(rounded(y, var) if is_half(var.aval) else y)
+            if structure.is_inexact(var.aval) and not structure.is_ref(var.aval)
+            else y
+            for y, var in zip(super().equation(eqn, inputs), eqn.outvars, strict=True)
+        ]
+
+
+def is_half(aval: Any) -> bool:
+    return structure.is_inexact(aval) and not structure.is_ref(aval) and aval.dtype.itemsize < 4
+
+
+def rounded(value: Value, atom: Any) -> Value:
+    """To the digits of the atom's dtype, in a way that XLA does not skip as it may a cast."""
+    return lax.reduce_precision(value, 11, structure.float_info(atom.aval.dtype).nmant)
 
 
 def _needs_replay(eqn: Equation) -> bool:

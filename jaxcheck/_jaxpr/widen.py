@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 
 from jaxcheck._jaxpr import pallas, snap, source, structure
-from jaxcheck._jaxpr.replay import DeepReplay, placed
+from jaxcheck._jaxpr.analysis import FloatDependence
+from jaxcheck._jaxpr.replay import DeepReplay, placed, rounded
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, wide_aval
 
 # Their results depend on the bits or on the dtype of their inputs.
@@ -27,12 +28,14 @@ class Widen(DeepReplay):
 
     Attributes:
         narrow: The equations that ran in their own dtype, by `id`.
+        coarse: The comparisons whose operands are rounded first; see `coarse_comparisons`.
     """
 
     def __init__(self, frozen: Collection[source.Place] = (), *, enabled: bool = True) -> None:
         self._frozen = frozen
         self._enabled = enabled
         self.narrow: dict[int, Equation] = {}
+        self.coarse: Collection[Equation] = ()
 
     def constant(self, value: Value, aval: Any) -> Value:
         if not hasattr(aval, "dtype") or jnp.issubdtype(aval.dtype, jax.dtypes.extended):
@@ -55,7 +58,9 @@ class Widen(DeepReplay):
         name = eqn.primitive.name
         if name == "stop_gradient":
             is_frozen = bool(self._frozen) and source.place(eqn) in self._frozen
-            return [_first_lane(lax.stop_gradient(inputs[0]))] if is_frozen else inputs
+            return [first_lane(lax.stop_gradient(inputs[0]))] if is_frozen else inputs
+        if eqn in self.coarse:
+            return structure.bind(eqn, list(map(rounded, inputs, eqn.invars)))
         if name in pallas.GRID_QUERIES:
             return pallas.query_grid(eqn)
         if name == "run_scoped":
@@ -121,6 +126,22 @@ class Widen(DeepReplay):
         return list(map(widened, apply(_narrowed(eqn, inputs))))
 
 
+def coarse_comparisons(jaxpr: Jaxpr) -> set[Equation]:
+    """Those that may set the result of a closed operation against its own input.
+
+    That operation saw its input rounded, so the comparison must too, or a maximum from the host
+    would equal none of the values that it was taken over.
+    """
+    closed = dict.fromkeys(filter(structure.is_closed, structure.walk(jaxpr)), 1)
+    dependence = FloatDependence(jaxpr, [], closed) if closed else None
+    return {
+        eqn
+        for eqn in structure.walk(jaxpr)
+        if dependence and eqn.primitive.name in structure.ORDERINGS | {"eq", "ne"}
+        if dependence.of(eqn) and eqn.invars[0].aval.dtype.kind != "c"
+    }
+
+
 def widened(value: Value) -> Value:
     if not structure.is_inexact(value) or value.dtype == structure.wide_dtype(value.dtype):
         return value
@@ -159,10 +180,10 @@ def call_host(eqn: Equation, inputs: list[Value]) -> Sequence[Value]:
 
 
 @jax.custom_batching.custom_vmap
-def _first_lane(value: Value) -> Value:
+def first_lane(value: Value) -> Value:
     return value
 
 
-@_first_lane.def_vmap
+@first_lane.def_vmap
 def _select_first_lane(size: int, batched: list[bool], value: Value) -> tuple[Value, bool]:
     return (jnp.broadcast_to(value[0], value.shape), True) if batched[0] else (value, False)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.compiling import OutOfMemory, PointError
-from jaxcheck._evaluate.program import Program, Pullback, Variant, weighted_sizes
+from jaxcheck._evaluate.program import Program, Pullback, Variant, weighted_sizes, weighted_sums
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.options import Options
 from jaxcheck._numerics.arrays import Arrays, Floats, Indices, PerPoint, finite
@@ -29,7 +29,9 @@ class Problem:
         evaluations: How many each leaf is expected to need, if not those of a check.
         other_efforts: Where solvers are run on, efforts that show how far they still are off.
         solver_error: What was measured of hidden solvers, as a share of the largest slope.
-        known: The gradients so far, by variant; the native one is under None.
+        excuses_kinks: If not, a kink only widens the error bar.
+        is_plain: Whether `native` is the gradient outside `jit`.
+        known: The gradients so far, by variant; the native ones are under `is_plain`.
         memo: The results of the functions that are `remembered`.
     """
 
@@ -42,7 +44,9 @@ class Problem:
     evaluations: Sequence[int] = ()
     other_efforts: tuple[float, ...] = ()
     solver_error: float = 0.0
-    known: dict[Variant | None, Pullback] = dataclasses.field(default_factory=dict)
+    excuses_kinks: bool = True
+    is_plain: bool = False
+    known: dict[Variant | bool, Pullback] = dataclasses.field(default_factory=dict)
     memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
@@ -50,9 +54,10 @@ class Problem:
 
     @property
     def native(self) -> Pullback:
-        if None not in self.known:
-            self.known[None] = self.program.native(self.points, self.cotangent)
-        return self.known[None]
+        if self.is_plain not in self.known:
+            run = self.program.plain if self.is_plain else self.program.native
+            self.known[self.is_plain] = run(self.points, self.cotangent)
+        return self.known[self.is_plain]
 
     @property
     def wide(self) -> Pullback:
@@ -105,6 +110,20 @@ def remembered(
         return result
 
     return lookup
+
+
+def users_runs(problem: Problem) -> list[Problem]:
+    """The problem for each gradient that the user may get: under `jit`, and then without."""
+    return [problem, _plainly(problem)] if problem.program.has_plain else [problem]
+
+
+@remembered
+def _plainly(problem: Problem) -> Problem:
+    return dataclasses.replace(problem, is_plain=True)
+
+
+def weighted_value(problem: Problem, outputs: Arrays) -> PerPoint:
+    return weighted_sums(problem.cotangent, outputs).sum(0)
 
 
 @remembered

@@ -8,7 +8,7 @@ import pytest
 import jaxcheck
 from jaxcheck._evaluate import kernels, stepwise
 from jaxcheck._numerics.slopes import Slopes
-from jaxcheck._verify import first_pass
+from jaxcheck._verify.measure import first_pass
 from tests.helpers import randn, scaled
 
 

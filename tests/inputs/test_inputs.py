@@ -297,7 +297,7 @@ def test_an_error_of_ours_is_not_blamed_on_f(monkeypatch):
         patch.setattr("jaxcheck._jaxpr.paths.leaf_paths", lambda *args: 1 / 0)
         report = jaxcheck.check(wave, 1.0)
     assert report.ok and report.notes[0].startswith("jaxcheck could not replay")
-    monkeypatch.setattr("jaxcheck._verify.formula.decide", lambda *args: 1 / 0)
+    monkeypatch.setattr("jaxcheck._verify.measure.formula.decide", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         jaxcheck.hunt(lambda x: x if x > 0 else -x, 1.0, points=3)
 

@@ -7,7 +7,7 @@ import pytest
 
 import jaxcheck
 from jaxcheck._evaluate.traced import TracedProgram
-from jaxcheck._verify import formula
+from jaxcheck._verify.measure import formula
 from tests.helpers import randn, scaled, tap, verdicts
 
 X = randn(8, 12)
@@ -17,13 +17,13 @@ LAYERS = [randn(12, 12, seed=n) / 3 for n in range(12)]
 @pytest.fixture(autouse=True)
 def alone(monkeypatch):
     """The leaves that the first pass left to be checked alone. The pointer is switched off."""
-    leaves, judge = set(), formula._alone
+    leaves, judge = set(), formula.alone
 
     def spy(problem, leaf, excuses_kinks):
         leaves.add(problem.program.leaves[leaf].name)
         return judge(problem, leaf, excuses_kinks)
 
-    monkeypatch.setattr(formula, "_alone", spy)
+    monkeypatch.setattr(formula, "alone", spy)
     monkeypatch.setattr(TracedProgram, "rule_free", lambda *args: None)
     return leaves
 

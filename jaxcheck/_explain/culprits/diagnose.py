@@ -5,14 +5,21 @@ from collections.abc import Callable
 
 from jaxcheck._errors import one_line
 from jaxcheck._evaluate.traced import TracedProgram
-from jaxcheck._explain.culprits import loops, nonfinite, operations, precision, rules, stops
-from jaxcheck._jaxpr import compat
+from jaxcheck._explain.culprits import (
+    compiler,
+    loops,
+    nonfinite,
+    operations,
+    precision,
+    rules,
+    stops,
+)
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import largest
 from jaxcheck._report import Culprit, Verdict
-from jaxcheck._verify.finding import Reason
-from jaxcheck._verify.native import PLAIN_MARGIN, plain_run
-from jaxcheck._verify.run import Examination
+from jaxcheck._verify.driver import Examination
+from jaxcheck._verify.measure.finding import Reason
+from jaxcheck._verify.measure.values import PLAIN_MARGIN, uncompiled
 
 Diagnosis = Callable[[Examination], list[Culprit]]
 
@@ -20,17 +27,25 @@ Diagnosis = Callable[[Examination], list[Culprit]]
 def diagnose(examination: Examination) -> list[Culprit]:
     """The culprits, gravest failure first. What could not be done joins the notes."""
     wanted: list[Diagnosis] = []
-    everything, others = examination, [x for x in examination.findings if not x.blames_solver]
+    everything, compiled = (
+        examination,
+        [x for x in examination.findings if x.reason in compiler.REASONS],
+    )
+    others = [
+        x for x in examination.findings if not (x.blames_solver or x.reason in compiler.REASONS)
+    ]
     examination = dataclasses.replace(examination, findings=others)
     if examination.with_verdict(Verdict.NONFINITE):
         wanted.append(_nonfinite)
+    if compiled:
+        wanted.append(lambda _: compiler.blame(compiled))
     if examination.with_verdict(Verdict.WRONG) or examination.is_changed.any():
         wanted.append(_wrong)
     if examination.with_verdict(Verdict.STOPPED):
         wanted.append(stops.blame)
     if examination.with_verdict(Verdict.IMPRECISE):
         wanted.append(precision.blame)
-    if len(others) < len(everything.findings):
+    if any(finding.blames_solver for finding in everything.findings):
         wanted.append(lambda _: loops.blame(everything))
     if not isinstance(examination.problem.program, TracedProgram):
         if wanted and examination.problem.program.derivative.is_autodiff:
@@ -46,21 +61,19 @@ def diagnose(examination: Examination) -> list[Culprit]:
         except Exception as error:
             note = f"The search for the cause failed ({one_line(error)}). The verdict stands."
             examination.notes.append(note)
-    return culprits
+    return list(dict.fromkeys(culprits))
 
 
 def _wrong(examination: Examination) -> list[Culprit]:
-    if any(finding.reason == Reason.MISCOMPILED for finding in examination.findings):
-        return [_compiler()]
     if not examination.problem.program.derivative.is_autodiff:
         return []  # The user's own derivative is the culprit.
     if culprits := rules.blame(examination):
         return culprits
     findings = examination.with_verdict(Verdict.WRONG)
-    if not findings:
+    if not (findings := [x for x in findings if x.reason != Reason.TIE]):
         return []
     worst, problem, leaf = findings[0].worst(), findings[0].problem, findings[0].leaf
-    if (run := plain_run(problem)) is not None:
+    if (run := uncompiled(problem)) is not None:
         plain, path = run.gradients[leaf], problem.program.paths[leaf]
         gap, compiled = (
             abs(worst.directions.along(gradient) - worst.slopes.value)[0]
@@ -70,20 +83,14 @@ def _wrong(examination: Examination) -> list[Culprit]:
         # A narrow run can agree with the differences by underflow or luck.
         is_informative = path.native == FLOAT64 or plain.any()
         if is_informative and PLAIN_MARGIN * max(gap, noise) < min(worst.gaps[0], compiled):
-            return [_compiler()]
+            return compiler.blame(findings[:1])
     return operations.blame(findings[0])
 
 
 def _nonfinite(examination: Examination) -> list[Culprit]:
     culprits = nonfinite.blame(examination)
-    return [_compiler()] if culprits is None else culprits
-
-
-def _compiler() -> Culprit:
-    explanation = (
-        "the compiler. Run one operation at a time, the same program gives a good gradient; "
-        "under jit it does not, by far more than rounding."
+    return (
+        compiler.blame(examination.with_verdict(Verdict.NONFINITE))
+        if culprits is None
+        else culprits
     )
-    if options := compat.safe_compiler_options():
-        explanation += f" On CPU, jax.jit(..., compiler_options={options}) avoids a known fault."
-    return Culprit("compiler", "XLA compiler", None, None, explanation)

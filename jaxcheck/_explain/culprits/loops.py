@@ -5,10 +5,10 @@ from jaxcheck._explain import messages
 from jaxcheck._jaxpr import rules, source, structure
 from jaxcheck._jaxpr.solvers import Kind, Solver
 from jaxcheck._report import Culprit
-from jaxcheck._verify import convergence
-from jaxcheck._verify.finding import Finding, Reason
+from jaxcheck._verify.driver import Examination
+from jaxcheck._verify.measure import convergence
+from jaxcheck._verify.measure.finding import Finding, Reason
 from jaxcheck._verify.problem import gradient_size
-from jaxcheck._verify.run import Examination
 
 # A loop is named if it costs this share of what the costliest does.
 SIGNIFICANT = 0.25
@@ -30,11 +30,13 @@ def _costliest(finding: Finding) -> dict[int, Culprit]:
     as_is = problem.under(converges=False, efforts=())
     steepest = gradient_size(problem, finding.leaf)
     if finding.reason == Reason.UNCONVERGED_ADJOINT:
-        efforts = convergence.unfinished_adjoints(problem, efforts)
+        efforts = convergence.unfinished(problem, efforts, adjoints=True)
     costs = {}
     for n in (n for n, effort in enumerate(efforts) if effort):
         alone = tuple(effort * (m == n) for m, effort in enumerate(efforts))
         costs[n] = convergence.cost(as_is, alone).gaps[finding.leaf].peak[0] / steepest.peak[0]
+        if finding.outcome.excess[0] == finding.outcome.drift[0]:
+            costs[n] = convergence.drift(as_is, finding.leaf, alone)[0]
     worst = sorted(costs, key=lambda n: -costs[n])
     named = (n for n in worst if costs[n] >= SIGNIFICANT * costs[worst[0]])
     return {n: _culprit(finding, problem.program.solvers[n], costs[n]) for n in named}
@@ -50,7 +52,12 @@ def _culprit(finding: Finding, solver: Solver, cost: float) -> Culprit:
         why = "Its tolerance allows steps that are too long. Shorter ones"
     else:
         why = "It stops before it has converged. More rounds"
-    explanation = f"{what}{name} at {place}. {why} move the gradient by {messages.amount(cost)}."
+    moved = (
+        "f or its slope"
+        if finding.outcome.excess[0] == finding.outcome.drift[0]
+        else "the gradient"
+    )
+    explanation = f"{what}{name} at {place}. {why} move {moved} by {messages.amount(cost)}."
     return Culprit("operation", name, place.file, place.line, explanation)
 
 

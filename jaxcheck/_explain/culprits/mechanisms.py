@@ -1,6 +1,7 @@
 """How a rule that fails alone goes wrong, as far as experiments on it can show."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from jaxcheck._evaluate.traced import TracedProgram
-from jaxcheck._explain import describe, patterns
+from jaxcheck._explain import describe, messages, patterns
 from jaxcheck._explain.culprits.rule_calls import RuleCall, RuleChecker
 from jaxcheck._jaxpr import solvers
 from jaxcheck._jaxpr.alone import Alone
+from jaxcheck._jaxpr.replay import run_deeply
 from jaxcheck._numerics.arrays import Floats, largest
 from jaxcheck._report import Verdict
-from jaxcheck._verify import cotangents
-from jaxcheck._verify.cotangents import SECOND_WEIGHT
-from jaxcheck._verify.finding import Finding, Reason
-from jaxcheck._verify.formula import judge_formula
-from jaxcheck._verify.run import Examination
+from jaxcheck._verify.driver import Examination, judge
+from jaxcheck._verify.measure import cotangents
+from jaxcheck._verify.measure.cotangents import SECOND_WEIGHT
+from jaxcheck._verify.measure.finding import Finding, Reason
 
 # Above the noise of an iterative solve in the rule, which need not scale exactly.
 NONLINEAR = 1e-3
@@ -49,7 +50,9 @@ def _cut_short(finding: Finding) -> str:
     for (*_, loop), factor in itertools.product(itertools.islice(loops, MOST_LOOPS), MORE_ROUNDS):
         rounds = loop.params["length"]
         longer = solvers.lengthened(program.trace.pullback, loop, factor * rounds)
-        run = program.plain_with(longer, problem.points, problem.cotangent)
+        run = program.tried(
+            functools.partial(run_deeply, longer), problem.points, problem.cotangent
+        )
         if run is not None and _is_right(finding, run.gradients[finding.leaf]):
             return (
                 f"Its adjoint solve did not converge: the loop takes {rounds:,} "
@@ -132,6 +135,8 @@ def _misuse(finding: Finding, positions: Sequence[int]) -> str:
     """How the rule misuses its branches or its cotangent, if it does."""
     if finding.reason == Reason.OTHER_BRANCH:
         return "in your dtypes its backward pass takes another branch than its forward pass took."
+    if finding.reason == Reason.TIE:
+        return f"at a tie, {messages.along_tie(finding)}"
     problem, leaf = finding.problem, finding.leaf
     gradient = problem.wide.gradients[leaf]
 
@@ -149,7 +154,7 @@ def _misuse(finding: Finding, positions: Sequence[int]) -> str:
     if problem.program.leaves[leaf].is_complex and any(map(np.iscomplexobj, problem.cotangent)):
         # A complex cotangent mixes with a conjugated derivative, and hides the pattern.
         real = [weights.real.astype(weights.dtype) for weights in problem.cotangent]
-        again = judge_formula(problem.weighted(real), leaf)
+        again = judge(problem.weighted(real), leaf, [])
         if again.verdict == Verdict.WRONG:
             return _pattern(again, [])
         if again.verdict.ok:
@@ -157,6 +162,6 @@ def _misuse(finding: Finding, positions: Sequence[int]) -> str:
     outputs = range(len(problem.cotangent))
     for n in outputs if len(outputs) > 1 else ():
         has_no_effect = not keeping({n}).wide.gradients[leaf].any()
-        if has_no_effect and judge_formula(keeping(set(outputs) - {n}), leaf).verdict.ok:
+        if has_no_effect and judge(keeping(set(outputs) - {n}), leaf, []).verdict.ok:
             return f"it ignores the cotangent of its output {positions[n]}."
     return ""

@@ -15,7 +15,7 @@ from jaxcheck._jaxpr.tape import Cell, Tape
 from jaxcheck._jaxpr.widen import Widen, widened
 from jaxcheck._render.text import subscript
 from jaxcheck._report import Culprit
-from jaxcheck._verify.run import Examination
+from jaxcheck._verify.driver import Examination
 
 MOST_TARGETS = 8
 # A derivative's first steps directly follow the forward operation on the tape.

@@ -23,8 +23,8 @@ from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.tape import Cell, Step, Tape
 from jaxcheck._jaxpr.widen import Widen
 from jaxcheck._report import Culprit
-from jaxcheck._verify.differences import unit_of
-from jaxcheck._verify.finding import Finding, Reason
+from jaxcheck._verify.measure.differences import unit_of
+from jaxcheck._verify.measure.finding import Finding, Reason
 
 # A share of the direction's scale: short enough to be linear, and far above float64 rounding.
 STEP = 1e-6

@@ -19,8 +19,8 @@ from jaxcheck._jaxpr.tape import Cell, Tape
 from jaxcheck._jaxpr.widen import Widen
 from jaxcheck._numerics.budget import FULL_PRECISION
 from jaxcheck._report import Culprit, Verdict
-from jaxcheck._verify.noise import PHASES
-from jaxcheck._verify.run import Examination
+from jaxcheck._verify.driver import Examination
+from jaxcheck._verify.measure.noise import PHASES
 
 _SUMS = frozenset({"add", "add_any", "sub", "reduce_sum", "cumsum", "dot_general", "scatter-add"})
 _CASTS = frozenset({"convert_element_type", "reduce_precision"})

@@ -20,8 +20,9 @@ from jaxcheck._jaxpr import analysis, capture, rewrite, rules, source, structure
 from jaxcheck._jaxpr.alone import Alone
 from jaxcheck._jaxpr.structure import Equation, Nesting, Value
 from jaxcheck._numerics.decide import Rank
-from jaxcheck._verify import cotangents, plan
-from jaxcheck._verify.run import Examination, examine, examine_call
+from jaxcheck._verify import plan
+from jaxcheck._verify.driver import Examination, examine, examine_call
+from jaxcheck._verify.measure import cotangents
 
 # More calls of one rule than this are checked as a batch, if that takes no longer than this.
 # Otherwise this many are sampled, beside those with extreme inputs.

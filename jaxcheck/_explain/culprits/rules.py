@@ -2,15 +2,21 @@
 
 import functools
 
+from jaxcheck._evaluate import tracing
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain.culprits import mechanisms
 from jaxcheck._explain.culprits.rule_calls import RuleCall, RuleChecker, is_faulty
-from jaxcheck._jaxpr import analysis
-from jaxcheck._jaxpr.structure import Equation
+from jaxcheck._jaxpr import analysis, rewrite, rules, structure
+from jaxcheck._jaxpr.replay import Replay
+from jaxcheck._jaxpr.structure import Equation, Nesting
 from jaxcheck._report import Culprit, Verdict
-from jaxcheck._verify.run import Examination
+from jaxcheck._verify.driver import Examination
+from jaxcheck._verify.measure.finding import Reason
 
 _ALONE = "It fails alone on the inputs that it sees there: "
+_PLAIN_GAPS = Reason.NONE, Reason.NOT_LINEAR, Reason.BESIDE_KINK, Reason.DROWNED
+# A gap that moves by less than this share owes nothing to the rule.
+UNCHANGED, MOST_LEAVES = 1e-3, 8
 
 
 def blame(examination: Examination) -> list[Culprit]:
@@ -28,9 +34,50 @@ def blame(examination: Examination) -> list[Culprit]:
     # Libraries' rules are many and mostly sound, so they are tried only if the user's all are.
     for is_users in (True, False):
         if faulty := search.faulty([call for call in suspects if call.rule.is_users == is_users]):
+            faulty = [pair for pair in faulty if _matters(pair[0], examination, len(faulty))]
+        if faulty:
             faulty.sort(key=lambda pair: _unexplained(wrong, *pair))
             return [culprit(checker, call, result) for call, result in faulty]
     return []
+
+
+def _matters(call: RuleCall, examination: Examination, count: int) -> bool:
+    """Whether the gap shrinks with autodiff in the rule's place, where that can be tried.
+
+    Args:
+        count: How many rules fail alone.
+    """
+    reached = analysis.union(call.sources)
+    findings = [x for x in examination.with_verdict(Verdict.WRONG) if reached >> x.leaf & 1]
+    # Autodiff is no better in a window or at a tie. A lead shows that the rules make the gap.
+    is_moot = (x.reason not in _PLAIN_GAPS or (x.lead and count == 1) for x in findings)
+    if examination.is_changed.any() or any(is_moot) or not structure.as_call(call.eqn):
+        return True
+    program = examination.problem.program
+    assert isinstance(program, TracedProgram)
+
+    def autodiff(nesting: Nesting) -> Equation | None:
+        if nesting[-1] is not call.eqn and not (
+            structure.is_custom(nesting[-1]) and rules.rule(nesting[-1]) == call.rule
+        ):
+            return None
+        inner = structure.as_call(nesting[-1])
+        assert inner is not None
+        return rewrite.calling(
+            nesting, lambda *x: Replay().run(inner.jaxpr, inner.select(x)), "autodiff"
+        )
+
+    try:
+        swapped = tracing.changed_pullback(program.trace, autodiff)
+        for finding in findings[:MOST_LEAVES]:
+            problem, worst = finding.problem, finding.worst()
+            run = program.widely(swapped, problem.points, problem.cotangent)
+            gap = abs(worst.directions.along(run.gradients[finding.leaf]) - worst.slopes.value)
+            if not abs(gap[0] - worst.gaps[0]) < UNCHANGED * worst.gaps[0]:
+                return True
+    except Exception:  # JAX cannot reverse a while loop or a callback.
+        return True
+    return False
 
 
 class _Search:

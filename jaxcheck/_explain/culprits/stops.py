@@ -3,9 +3,9 @@
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._render import text
 from jaxcheck._report import Culprit, Verdict
-from jaxcheck._verify import differences
-from jaxcheck._verify.finding import Finding
-from jaxcheck._verify.run import Examination
+from jaxcheck._verify.driver import Examination
+from jaxcheck._verify.measure import differences
+from jaxcheck._verify.measure.finding import Finding
 
 # Each place costs a compilation, and each leaf a sequence of steps.
 MOST_PLACES, MOST_LEAVES = 16, 8

@@ -11,8 +11,11 @@ from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Pullback, weighted_sizes
 from jaxcheck._jaxpr.replay import MOST_ITERATIONS
 from jaxcheck._jaxpr.solvers import Kind, Solver
-from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, unbounded
-from jaxcheck._verify import differences, plan
+from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, unbounded
+from jaxcheck._numerics.decide import CLEAR
+from jaxcheck._verify import plan
+from jaxcheck._verify.measure import differences
+from jaxcheck._verify.measure.directions import at_random
 from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
 
 # One for each solver of the program; see `Converge`.
@@ -23,6 +26,8 @@ LEVELS = {Kind.ITERATIVE: (1, 4, 16, 64, 256), Kind.ADAPTIVE: (30, 1e3, 1e5, 1e7
 SETTLED, SHRUNK = 1e-8, 0.25
 # A stricter tolerance may take this many times the steps.
 MORE_STEPS = 64
+# Shares of a leaf's scale, over which the slopes with and without more effort are compared.
+DRIFT_STEPS = 1e-5, 0.02, 0.2
 
 
 class Limit(NamedTuple):
@@ -74,10 +79,35 @@ def cost(problem: Problem, efforts: Efforts) -> Change:
     return _change(problem, (0.0,) * len(efforts), efforts)
 
 
-def unfinished_adjoints(problem: Problem, efforts: Efforts) -> Efforts:
-    """The same efforts, but only for adjoint loops that ran out of rounds."""
+def unfinished(problem: Problem, efforts: Efforts, *, adjoints: bool) -> Efforts:
+    """The same efforts, but only for the adjoint loops, or the others, that ran out of rounds."""
     pairs = zip(problem.program.solvers, efforts, strict=True)
-    return tuple(-effort * (x.is_adjoint and x.kind == Kind.ITERATIVE) for x, effort in pairs)
+    return tuple(-n * (x.is_adjoint == adjoints and x.kind == Kind.ITERATIVE) for x, n in pairs)
+
+
+def drift(problem: Problem, leaf: int, efforts: Efforts) -> PerPoint:
+    """The larger of the shares by which these efforts move the function's value and its slope."""
+    if not any(efforts):
+        return np.zeros(len(problem))
+    outputs, given = problem.program.paths[leaf].outputs, _given(problem, efforts)
+    whole = size(given, outputs) + variation(given, outputs)
+    grid = at_random(problem, leaf)
+    directions = grid[grid.starts >= 0]
+    lengths = np.outer(directions.scales, DRIFT_STEPS)
+    ours, theirs = (
+        (
+            np.subtract(*differences.measure(x, directions, lengths)[:2])
+            / (2 * np.array(DRIFT_STEPS))
+        ).reshape(len(problem), -1, len(DRIFT_STEPS))
+        for x in (problem, given)
+    )
+    # Short steps see a staircase, and long ones blur it. A slope that vanishes has no size.
+    sizes = np.maximum(np.abs(theirs).max(1), whole[:, None] / CLEAR)
+    of_slope = unbounded(np.abs(ours - theirs).max(1) / sizes).min(-1)
+    return np.fmax(
+        finite(of_slope),
+        finite(cost(problem, efforts).values[sorted(outputs)].sum(0) / (2 * whole)),
+    )
 
 
 def _limit(problem: Problem, leaf: int, chosen: Collection[int]) -> Limit:

@@ -11,15 +11,16 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from jaxcheck._evaluate.program import Branches, Pullback, Variant
-from jaxcheck._jaxpr import literals
+from jaxcheck._jaxpr import literals, structure
 from jaxcheck._jaxpr.paths import Loop
-from jaxcheck._jaxpr.structure import epsilon
+from jaxcheck._jaxpr.structure import Equation, epsilon
 from jaxcheck._numerics.arrays import Floats, finite, peak
 from jaxcheck._numerics.budget import FULL_PRECISION, SINGLE_EPSILON, limits
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose
-from jaxcheck._verify import differences, noise, plan
-from jaxcheck._verify.directions import Directions
+from jaxcheck._verify import plan
+from jaxcheck._verify.measure import differences, noise
+from jaxcheck._verify.measure.directions import Directions
 from jaxcheck._verify.problem import Problem, remembered, size
 
 # More constants than this are moved together, with random signs, and not one at a time.
@@ -34,22 +35,39 @@ INPUT_ROUNDINGS = 2
 
 def assumed(problem: Problem, directions: Directions) -> Floats:
     """The part that cannot be measured, for a grid of directions."""
-    path, gradient = problem.program.paths[directions.leaf], problem.wide.gradients[directions.leaf]
-    unit, relative, share = epsilon(path.forward), 0.0, 0.0
-    if not problem.program.is_traced:  # Its constants cannot be seen.
-        relative = unit * limits(unit).opaque
-    elif path.has_series:
-        relative = unit * limits(unit).series
-    if path.solver == Loop.OPAQUE and not problem.variant.converges:
-        share = SOLVER_RTOL
-    elif problem.variant.branches == Branches.NATIVE:  # Each branch is held one rounding too far.
-        share = unit
-    share = max(share, problem.solver_error)
-    if not (relative or share):
+    path = problem.program.paths[directions.leaf]
+    unit, error = epsilon(path.forward), np.zeros(directions.starts.shape)
+    if path.has_series or not problem.program.is_traced:  # Then its constants cannot be seen.
+        roundings = limits(unit).series if problem.program.is_traced else limits(unit).opaque
+        error += directions.bound(
+            roundings * unit * np.abs(problem.wide.gradients[directions.leaf])
+        )
+    # Each branch is held one rounding too far.
+    return error + _of_largest(
+        problem, directions, unit * (problem.variant.branches == Branches.NATIVE)
+    )
+
+
+def of_solver(problem: Problem, directions: Directions) -> Floats:
+    """The same for a solver that has not been run on."""
+    is_opaque = problem.program.paths[directions.leaf].solver == Loop.OPAQUE
+    share = SOLVER_RTOL * (is_opaque and not problem.variant.converges)
+    return _of_largest(problem, directions, max(share, problem.solver_error))
+
+
+def _of_largest(problem: Problem, directions: Directions, share: float) -> Floats:
+    if not share:
         return np.zeros(directions.starts.shape)
+    gradient = problem.wide.gradients[directions.leaf]
     # Along a vector, exact zeros earn nothing, or those of a large embedding would excuse anything.
-    floor = share * peak(gradient)[:, None] * ((gradient != 0) | (not directions.vectors))
-    return directions.bound(relative * np.abs(gradient) + floor)
+    return directions.bound(
+        share * peak(gradient)[:, None] * ((gradient != 0) | (not directions.vectors))
+    )
+
+
+def is_solver(eqn: Equation) -> bool:
+    """Whether it is a loop or a callback, or has a rule that may run one."""
+    return eqn.primitive.name == "while" or structure.is_opaque(eqn) or structure.has_rule(eqn)
 
 
 def is_measurable(problem: Problem) -> bool:
@@ -125,9 +143,15 @@ def moving(problem: Problem, keys: Collection[literals.Key]) -> Iterator[Variant
     for number in np.flatnonzero(is_alone):
         yield problem.variant.having(constants=tuple(np.arange(len(constants)) == number))
     rng = problem.rng(Purpose.CONSTANTS)
+    # An array that only a rule has was computed beforehand, and so took more than one rounding.
+    in_rules = frozenset().union(*(path.constants for path in problem.program.paths))
+    roundings = [
+        1 if key in in_rules or literals.is_scalar(key) else limits(epsilon(key[0])).opaque
+        for key in constants
+    ]
     for phase in noise.PHASES if (together := is_chosen & ~is_alone).any() else ():
         signs = rng.choice([-RANDOM_AMPLITUDE, RANDOM_AMPLITUDE], len(constants))
-        yield problem.variant.having(constants=tuple(signs * together), phase=phase)
+        yield problem.variant.having(constants=tuple(signs * together * roundings), phase=phase)
 
 
 @remembered

@@ -5,6 +5,7 @@ strict a test: for a relu layer with zero weights, 0 is the gradient of a piece 
 leads into.
 """
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,8 +18,8 @@ from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, PROOF
 from jaxcheck._numerics.decide import UNCERTAINTY_WIDE
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.slopes import Slopes
-from jaxcheck._verify import differences, noise
-from jaxcheck._verify.directions import Directions, along_vectors, coordinates
+from jaxcheck._verify.measure import differences, noise
+from jaxcheck._verify.measure.directions import Directions, along_vectors, coordinates
 from jaxcheck._verify.problem import Problem, attempted, remembered, shifted, shifts
 
 # Shares of each coordinate. The first is so near that a smooth term hardly varies. The second is
@@ -32,6 +33,7 @@ PAIRS, UNSEEN_SPREAD = 16, 5
 # A gradient jumps if a nudge changes it by this many times the nudge, relative to its size.
 JUMP = 1e3
 MOST_TIES = 32
+SHORT_STEPS = 1e-8, 1e-11
 
 
 class Spread(NamedTuple):
@@ -45,23 +47,29 @@ def spread(problem: Problem, leaf: int, share: float = NEAR) -> Spread:
     return _spreads(problem, max(share, noise.least_nudge(problem, leaf)))[leaf]
 
 
-@remembered
-def _spreads(problem: Problem, share: float) -> list[Spread]:
-    rng, bases = problem.rng(Purpose.SPREAD), problem.wide.gradients
-    # The lowest, the highest, the number, the sum and the sum of squares, about the base.
-    tallies = [[np.full_like(g, x) for x in (np.nan, np.nan, 0, 0, 0)] for g in bases]
+def around(problem: Problem, share: float) -> Iterator[list[Floats]]:
+    """The gradients at points around, NaN outside the function's domain."""
+    rng = problem.rng(Purpose.SPREAD)
     for pair in range(PAIRS):
         # Leaves move by different amounts, so that each is sometimes the one that picks the piece.
         moves = [move * 10 ** rng.uniform(-2, 0) for move in shifts(problem, share, rng)]
         moves = moves if pair % 4 else _inward(problem, moves)
         for sign in (1, -1):
-            gradients = defined(shifted(problem, moves, sign))[1]
-            for (low, high, *sums), gradient, base in zip(tallies, gradients, bases, strict=True):
-                change = gradient - base
-                np.fmin(low, change, out=low)
-                np.fmax(high, change, out=high)
-                for power, total in enumerate(sums):
-                    total += np.where(np.isfinite(change), change**power, 0)
+            yield defined(shifted(problem, moves, sign))[1]
+
+
+@remembered
+def _spreads(problem: Problem, share: float) -> list[Spread]:
+    bases = problem.wide.gradients
+    # The lowest, the highest, the number, the sum and the sum of squares, about the base.
+    tallies = [[np.full_like(g, x) for x in (np.nan, np.nan, 0, 0, 0)] for g in bases]
+    for gradients in around(problem, share):
+        for (low, high, *sums), gradient, base in zip(tallies, gradients, bases, strict=True):
+            change = gradient - base
+            np.fmin(low, change, out=low)
+            np.fmax(high, change, out=high)
+            for power, total in enumerate(sums):
+                total += np.where(np.isfinite(change), change**power, 0)
     spreads = []
     for (low, high, count, total, squares), base in zip(tallies, bases, strict=True):
         deviation = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
@@ -87,10 +95,21 @@ def excuse(problem: Problem, directions: Directions, slopes: Slopes) -> Floats:
     allowed = radius + np.fmin(np.abs(centre - slopes.value), radius)
     gaps = np.abs(directions.along(problem.wide.gradients[directions.leaf]) - slopes.value)
     if (is_open := is_jump & (gaps > allowed)).any():
+        is_open[is_open] = ~_is_rounded_limit(problem, directions[is_open])
+    if is_open.any():
         # A guard gives the point a piece of its own, whose slope no neighbour has.
         own = _to_own_piece(problem, directions[is_open], centre[is_open])
         allowed[is_open] = np.fmax(allowed[is_open], own)
     return np.maximum(allowed, np.finfo(float).tiny)
+
+
+def _is_rounded_limit(problem: Problem, directions: Directions) -> Flags:
+    """Whether the jump is only the rounding of a constant that was patched in as the limit."""
+    up, down, sizes = differences.measure(
+        problem, directions, np.outer(directions.scales, SHORT_STEPS)
+    )
+    unit = problem.program.paths[directions.leaf].unit
+    return np.asarray((np.maximum(np.abs(up), np.abs(down)) <= unit * sizes).any(-1))
 
 
 def _to_own_piece(problem: Problem, directions: Directions, centre: Floats) -> Floats:
@@ -102,8 +121,8 @@ def _to_own_piece(problem: Problem, directions: Directions, centre: Floats) -> F
 
 def outliers(problem: Problem, leaf: int, count: int) -> Indices:
     """At one point, the elements furthest outside the spread of the gradients around it."""
-    gradient, around = problem.wide.gradients[leaf], spread(problem, leaf)
-    excess = np.abs(gradient - around.centre) - around.radius
+    gradient, near = problem.wide.gradients[leaf], spread(problem, leaf)
+    excess = np.abs(gradient - near.centre) - near.radius
     return np.flatnonzero(foremost(excess > FORMULA_RTOL * peak(gradient), excess, count))
 
 
@@ -159,6 +178,7 @@ def _beside(problem: Problem, unit: float, number: int) -> tuple[Flags, Problem]
     beside = shifted(problem, _inward(problem, moves) if number == 2 else moves, (-1) ** number)
     if unit > DOUBLE_EPSILON:
         beside = beside.moved(map(Leaf.rounded, problem.program.leaves, beside.points.values))
+    beside = dataclasses.replace(beside, excuses_kinks=False)
     return defined(beside)[0], beside
 
 

@@ -11,43 +11,64 @@ from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.richardson import SAFETY
 from jaxcheck._numerics.slopes import Slopes
 from jaxcheck._numerics.steps import first_share
-from jaxcheck._verify import differences, gaps, model_error, noise, plan, pointer
-from jaxcheck._verify.comparison import Comparison
-from jaxcheck._verify.directions import Directions, coordinates
-from jaxcheck._verify.finding import Finding
-from jaxcheck._verify.first_pass import Cleared
-from jaxcheck._verify.pointer import Lead
+from jaxcheck._verify import plan
+from jaxcheck._verify.measure import differences, gaps, model_error, noise, pointer
+from jaxcheck._verify.measure.comparison import Comparison
+from jaxcheck._verify.measure.directions import Directions, coordinates
+from jaxcheck._verify.measure.finding import Finding
+from jaxcheck._verify.measure.first_pass import Cleared
+from jaxcheck._verify.measure.pointer import Lead
+from jaxcheck._verify.measure.refine import refined, tolerance
 from jaxcheck._verify.problem import Problem, size
-from jaxcheck._verify.refine import refined, tolerance
 
 # A single step gives a gap to about this share, unless it would then be longer than this share of
 # the coordinate's scale. Should it meet a kink, a step this much shorter may not.
 PRECISION, LONGEST, SHORTER = 1e-3, 0.03, 14
 
 
-def judged(
-    problem: Problem, finding: Finding, lead: Lead, cleared: Cleared | None = None
-) -> Finding:
-    """The finding, with what differences show at the suspects.
+def judged(problem: Problem, finding: Finding, cleared: Cleared | None = None) -> Finding:
+    """The finding for a leaf that was checked along directions, with that of its suspects.
 
     Args:
         cleared: Given if the first pass bore out the rule-free gradient of this leaf.
     """
-    finding = dataclasses.replace(finding, lead=lead)
-    if not (rows := np.flatnonzero(lead.is_suspect.any(-1))).size:
-        return finding
-    if len(problem) > 1:
-        part = problem.take(rows)
-        found = refined(part, coordinates(part, finding.leaf, lead.indices[rows]))
+    leaf, lead = finding.leaf, pointer.leads(problem).get(finding.leaf)
+    if lead is None:
+        rows, indices = _unconfirmed(problem, finding)
     else:
+        rows, indices = np.flatnonzero(lead.is_suspect.any(-1)), lead.indices
+    if not rows.size:
+        return dataclasses.replace(finding, lead=lead)
+    if lead and len(problem) == 1:
         places = _distinct(problem, lead)
-        directions = coordinates(problem, finding.leaf, lead.indices[0, places])
+        directions = coordinates(problem, leaf, indices[0, places])
         quick = cleared and _by_one_step(problem, directions, lead, places, cleared.is_held)
         found = quick or refined(problem, directions)
-        finding = dataclasses.replace(finding, elements=found)
-    is_open = (found.mismatched & ~found.on_kink).any(-1) & is_ok(finding.ranks[rows])
-    finding = finding.ruled(rows[is_open], Rank.INCONCLUSIVE)
-    return finding.ruled(rows[found.wrong.any(-1)], Rank.WRONG)
+    else:
+        found = refined(part := problem.take(rows), coordinates(part, leaf, indices[rows]))
+    is_open, is_wrong = np.zeros((2, len(problem)), bool)
+    is_open[rows], is_wrong[rows] = (found.mismatched & ~found.on_kink).any(-1), found.wrong.any(-1)
+    is_unsure = is_open & is_ok(finding.ranks)
+    ranks = np.select(
+        [is_wrong, is_unsure], [int(Rank.WRONG), int(Rank.INCONCLUSIVE)], finding.ranks
+    )
+    elements = found if len(problem) == 1 and (lead or is_open.any()) else finding.elements
+    finding = finding.concluding(ranks, finding.reason, lead=lead, elements=elements)
+    return finding.having(is_blurred=finding.outcome.is_blurred & ~is_open)
+
+
+def _unconfirmed(problem: Problem, finding: Finding) -> tuple[Indices, Indices]:
+    """Where nothing can point: the ends of the leaf and of its zeros, which a kernel may skip."""
+    path, is_large = (
+        problem.program.paths[finding.leaf],
+        plan.methods_of(problem)[finding.leaf] == "directions",
+    )
+    rows = np.flatnonzero(is_ok(finding.ranks) & (is_large and path.has_rule and path.is_opaque))
+    if not rows.size:
+        return rows, rows
+    is_zero = problem.wide.gradients[finding.leaf] == 0
+    first, last = is_zero.argmax(-1), is_zero.shape[1] - 1 - is_zero[:, ::-1].argmax(-1)
+    return rows, np.unique([0 * first, first, last, 0 * last + is_zero.shape[1] - 1], axis=0).T
 
 
 def _distinct(problem: Problem, lead: Lead) -> Indices:

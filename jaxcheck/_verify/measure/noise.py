@@ -1,17 +1,29 @@
 """What rounding does to the function and to its gradient, measured by running them disturbed."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from jaxcheck._evaluate import reductions
-from jaxcheck._evaluate.program import weighted_sums
-from jaxcheck._jaxpr.structure import FLOAT64, epsilon
-from jaxcheck._numerics.arrays import Floats, PerPoint, finite, spread_of, unbounded
+from jaxcheck._evaluate.program import all_finite, weighted_sums
+from jaxcheck._inputs.arguments import Points
+from jaxcheck._jaxpr.structure import FLOAT64, Equation, epsilon
+from jaxcheck._numerics.arrays import Flags, Floats, PerPoint, finite, spread_of, unbounded
+from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import FEWEST_ULPS
-from jaxcheck._verify.problem import Problem, attempted, nudged, remembered, shifted, size
+from jaxcheck._verify.measure.directions import Directions
+from jaxcheck._verify.problem import (
+    Problem,
+    attempted,
+    nudged,
+    remembered,
+    shifted,
+    size,
+    weighted_value,
+)
 
 # Unrelated angles, each of which gives another pattern of disturbances.
 PHASES = tuple(np.sqrt([2.0, 3.0, 5.0, 7.0, 13.0, 17.0, 23.0, 29.0]))
@@ -23,11 +35,47 @@ VALUE_ROUNDINGS = 4
 # Shares of a coordinate: a move that leaves a special point but changes no smooth gradient, and
 # the finest detail that the shortest steps can resolve.
 BESIDE, UNRESOLVED = 1e-9, 1e-12
+# Noise of more roundings than this is measured again for up to this many elements, each moved by
+# this share.
+LOUD, MOST_ELEMENTS, FELT = 1e6, 16, 1e-4
 
 
-def of_function(problem: Problem, leaf: int, nudge: float = BESIDE) -> PerPoint:
-    """How far rounding inside a traced function can move the outputs that a leaf reaches."""
-    return _of_values(problem, nudge)[0][sorted(problem.program.paths[leaf].outputs)].sum(0)
+def of_function(problem: Problem, directions: Directions, nudge: float = BESIDE) -> Floats:
+    """For a list of directions, how far rounding in a traced function can move what they move."""
+    outputs, points = problem.program.paths[directions.leaf].outputs, directions.points
+    found = _of_values(problem, nudge)[0][sorted(outputs)].sum(0)[points]
+    # Loud noise may come from a term that the coordinate does not reach, such as a masked row.
+    is_loud = found > LOUD * DOUBLE_EPSILON * size(problem, outputs)[points]
+    starts = np.unique(directions.starts[is_loud & (not directions.vectors)])
+    for start in starts[:: len(starts) // MOST_ELEMENTS + 1]:
+        own = directions.starts == start
+        found[own] = np.minimum(found, _of_element(problem, directions.leaf, start)[points])[own]
+    return np.asarray(found)
+
+
+@remembered
+def _of_element(problem: Problem, leaf: int, index: int) -> PerPoint:
+    run = functools.partial(
+        problem.program.locally_rounded, problem.points, _moved(problem, leaf, index)
+    )
+    plain, *others = (weighted_value(problem, run(phase)) for phase in (0, *PHASES))
+    return unbounded(np.abs(np.array(others) - plain).max(0))
+
+
+@remembered
+def reaches(problem: Problem, leaf: int, index: int, is_cause: Callable[[Equation], bool]) -> Flags:
+    """Whether a move of one coordinate comes to the outputs through such an equation."""
+    return ~all_finite(
+        problem.program.marked(problem.points, _moved(problem, leaf, index), is_cause)
+    )
+
+
+def _moved(problem: Problem, leaf: int, index: int) -> Points:
+    values = [x.copy() for x in problem.points.values]
+    values[leaf][:, index] += FELT * np.maximum(
+        np.abs(values[leaf][:, index]), problem.scales[leaf]
+    )
+    return problem.points.at(values)
 
 
 def between_runs(problem: Problem, output: int) -> Floats:
@@ -108,19 +156,28 @@ def _roughness(problem: Problem, nudge: float) -> list[Floats]:
 
 
 @remembered
-def sensitivity(problem: Problem, nudges: tuple[float, ...]) -> list[Floats]:
-    """How far each wide gradient moves when each leaf moves by its relative nudge."""
+def sensitivity(problem: Problem, nudges: tuple[float, ...], of_data: float = 0) -> list[Floats]:
+    """How far each wide gradient moves when each leaf, and the data, move by relative nudges."""
     moves = [np.zeros_like(gradient) for gradient in problem.wide.gradients]
-    for run in _nudged_gradients(problem, nudges):
+    for run in _nudged_gradients(problem, nudges, of_data):
         for move, moved, base in zip(moves, run, problem.wide.gradients, strict=True):
             np.fmax(move, np.abs(moved - base), out=move)
     return moves
 
 
-def _nudged_gradients(problem: Problem, nudges: Sequence[float]) -> Iterator[Sequence[Floats]]:
+def _nudged_gradients(
+    problem: Problem, nudges: Sequence[float], of_data: float = 0
+) -> Iterator[Sequence[Floats]]:
     rng, values = problem.rng(Purpose.NUDGE), problem.points.values
-    for _ in PHASES[::2]:
+    for seed in range(len(PHASES) // 2):
         pairs = zip(values, nudges, strict=True)
         moves = [finite(x * nudge * random_weights(rng, x.shape[-1])) for x, nudge in pairs]
         for sign in (1, -1):
-            yield (attempted(shifted(problem, moves, sign)) or problem.wide).gradients
+            moved, jitter = (
+                shifted(problem, moves, sign),
+                (sign * of_data, seed) if of_data else None,
+            )
+            moved = dataclasses.replace(
+                moved, points=dataclasses.replace(moved.points, jitter=jitter)
+            )
+            yield (attempted(moved) or problem.wide).gradients

@@ -5,8 +5,9 @@ import dataclasses
 import numpy as np
 
 from jaxcheck._numerics.arrays import Indices
-from jaxcheck._verify import differences, plan
-from jaxcheck._verify.directions import Directions
+from jaxcheck._verify import plan
+from jaxcheck._verify.measure import differences
+from jaxcheck._verify.measure.directions import Directions
 from jaxcheck._verify.problem import Problem
 
 # Each round splits the few most suspect ranges into this many parts.

@@ -18,7 +18,8 @@ from jaxcheck._jaxpr.structure import FLOAT64, Value, epsilon
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite, unbounded
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, RANDOM_WALK
 from jaxcheck._numerics.draws import Purpose
-from jaxcheck._verify import differences, directions, model_error, noise, plan
+from jaxcheck._verify import plan
+from jaxcheck._verify.measure import differences, directions, kinks, model_error, noise
 from jaxcheck._verify.problem import Problem, nudged, remembered, size
 
 # What to keep of one leaf of a gradient, so that the rest can be let go.
@@ -115,6 +116,28 @@ def _worth_pointing_at(problem: Problem) -> list[int]:
 
 def _has_coarse_constants(problem: Problem) -> bool:
     return any(epsilon(dtype) > FORMULA_RTOL for dtype, _ in problem.program.constants)
+
+
+def rule_free(problem: Problem, leaves: list[int]) -> Coordinates | None:
+    """JAX's own gradient of the widened function in these leaves, if it has one."""
+    return _rule_free(problem, problem.variant, leaves)
+
+
+def rule_free_gradient(problem: Problem, leaf: int) -> Floats:
+    """A gradient that owes nothing to a hand-written rule, where there is one; else the wide one."""
+    if leaf in (leaves := _worth_pointing_at(problem)) and (found := _kept(problem, *leaves)):
+        return found[leaf]
+    return _defined(problem)[leaf]
+
+
+@remembered
+def _kept(problem: Problem, *leaves: int) -> Coordinates | None:
+    return rule_free(problem, list(leaves))
+
+
+@remembered
+def _defined(problem: Problem) -> list[Floats]:
+    return kinks.defined(problem)[1]
 
 
 def _rule_free(problem: Problem, variant: Variant, leaves: list[int]) -> Coordinates | None:

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 
 from jaxcheck._evaluate.program import Branches
+from jaxcheck._jaxpr import rules
 from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._numerics.arrays import Flags, Floats, foremost
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, PROOF, ErrorBudget
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.slopes import WORTH_REFINING, Depth
-from jaxcheck._verify import differences, kinks, model_error, noise, plan
-from jaxcheck._verify.comparison import Comparison
-from jaxcheck._verify.directions import Directions
+from jaxcheck._verify import plan
+from jaxcheck._verify.measure import differences, kinks, model_error, noise
+from jaxcheck._verify.measure.comparison import Comparison
+from jaxcheck._verify.measure.directions import Directions
 from jaxcheck._verify.problem import Problem, size
 
 # A closer look that does not shrink an error bar this much is not worth repeating on others.
@@ -52,9 +54,10 @@ class _Refinement:
         self._slopes = differences.cheaply(problem, directions)
         self._tolerance = tolerance(problem, directions, self._slopes.value)
         self._assumed = model_error.assumed(problem, directions)
+        self._assumed_of_solver = model_error.of_solver(problem, directions)
         self._model, self._series, self._kink = np.zeros((3, *shape))
         self._function_noise, self._gradient_noise, self._roughness = np.zeros((3, *shape))
-        self._is_modelled, self._is_measured = np.zeros((2, *shape), bool)
+        self._is_modelled, self._is_measured, self._is_stray = np.zeros((3, *shape), bool)
         self._is_tied = np.full(shape, is_tied)
         self._is_live = problem.variant.branches == Branches.LIVE
         if self._path.formula != FLOAT64:  # It is sure to matter, and `resolution` must show it.
@@ -72,7 +75,7 @@ class _Refinement:
             function_noise=self._function_noise.copy(),
             # On a kink, disturbed runs land on other pieces, and would count its size twice.
             gradient_noise=np.where(kink > 0, 0, self._gradient_noise),
-            model_error=self._assumed + self._model + self._series,
+            model_error=self._assumed + self._assumed_of_solver + self._model + self._series,
             kink=kink,
             tolerance=self._tolerance,
             unresolved=np.maximum(slopes.unresolved, np.where(kink > 0, 0, self._roughness)),
@@ -92,7 +95,9 @@ class _Refinement:
             is_uncertain &= np.take_along_axis(can_improve, slopes.depth, 1) & (slopes.kink == 0)
             is_uncertain &= is_unsettled & ~is_open.any(-1, keepdims=True)
             if not (is_open | is_uncertain).any():
-                return self._described(now)
+                if not self._withdraw(now):
+                    return self._described(now)
+                continue
             self._settle(foremost(is_open, np.where(now.mismatched, now.gaps, -1.0), count))
             chosen = foremost(is_uncertain, slopes.error, count)
             depths, before = slopes.depth.copy(), slopes.error.copy()
@@ -102,6 +107,23 @@ class _Refinement:
                 tried = chosen & (depths == depth)
                 can_improve[:, depth] &= (tried & has_gained).any(-1) | ~tried.any(-1)
             count *= GROWTH
+
+    def _withdraw(self, now: Comparison) -> bool:
+        """Take the allowance for a series or a solver from elements that need it and reach none."""
+        is_withdrawn, causes = False, (rules.is_special_function, model_error.is_solver)
+        for allowance, is_cause in zip(
+            (self._series, self._assumed_of_solver), causes, strict=True
+        ):
+            needs = ~now.mismatched & (now.gaps > now.budget.total - allowance) & now.by_coordinate
+            chosen = foremost(needs, now.gaps / np.abs(now.slopes.value), noise.MOST_ELEMENTS)
+            starts = self._directions.starts
+            for start in np.unique(starts[chosen]) if self._problem.program.is_traced else ():
+                reaches = noise.reaches(self._problem, self._leaf, start, is_cause)
+                is_stray = chosen & (starts == start) & ~reaches[self._directions.points]
+                allowance[is_stray], self._is_measured[is_stray] = 0, False
+                self._is_stray |= is_stray
+                is_withdrawn |= bool(is_stray.any())
+        return is_withdrawn
 
     def _suspect_jumps(self) -> None:
         """One step cannot tell a small kink from curvature, but the gradient jumps at one."""
@@ -195,7 +217,9 @@ class _Refinement:
             return among(~(now.gaps > allowed))
 
         if (rows := among()).any():
-            self._series[rows] = model_error.of_series(problem, directions[rows])
+            self._series[rows] = (
+                model_error.of_series(problem, directions[rows]) * ~self._is_stray[rows]
+            )
         bound = noise.bound_on_gradient(problem, leaf)
         # One element's narrow run may be exact by luck. Along a vector, that averages out.
         if (rows := within(bound if directions.vectors else bound.max(-1, keepdims=True))).any():
@@ -216,10 +240,12 @@ class _Refinement:
     def _measure_function_noise(self, rows: Flags, is_unclear: Flags) -> None:
         """A change that rounding swallows, in a large term or a large output, looks like none."""
         problem, scales = self._problem, self._directions.scales
-        swallowed = DOUBLE_EPSILON * size(problem, self._path.outputs)
+        swallowed = DOUBLE_EPSILON * size(problem, self._path.outputs)[self._directions.points]
         if problem.program.is_traced:
-            swallowed = np.maximum(swallowed, noise.of_function(problem, self._leaf))
-        swallowed = swallowed[:, None] / differences.REACH
+            swallowed[rows] = np.maximum(
+                swallowed[rows], noise.of_function(problem, self._directions[rows])
+            )
+        swallowed /= differences.REACH
         self._function_noise[rows] = (swallowed / np.maximum(scales, 1))[rows]
         unresolved = np.where(rows & is_unclear, swallowed / scales, 0)
         np.maximum(self._slopes.unresolved, unresolved, out=self._slopes.unresolved)

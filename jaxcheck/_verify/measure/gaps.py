@@ -11,7 +11,8 @@ from jaxcheck._evaluate.program import Branches, Pullback
 from jaxcheck._evaluate.reductions import Size
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._numerics.arrays import Arrays
-from jaxcheck._verify import cotangents, plan
+from jaxcheck._verify import plan
+from jaxcheck._verify.measure import cotangents
 from jaxcheck._verify.problem import Problem, remembered
 
 

@@ -9,7 +9,7 @@ from jaxcheck._numerics.arrays import Flags, Floats, Indices, Table
 from jaxcheck._numerics.budget import ErrorBudget
 from jaxcheck._numerics.decide import faults, mismatches
 from jaxcheck._numerics.slopes import Slopes
-from jaxcheck._verify.directions import Directions
+from jaxcheck._verify.measure.directions import Directions
 
 
 @dataclasses.dataclass(frozen=True)

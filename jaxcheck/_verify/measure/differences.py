@@ -14,8 +14,9 @@ from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.richardson import SAFETY, StepSequence
 from jaxcheck._numerics.slopes import WORTH_REFINING, Depth, Slopes
-from jaxcheck._verify import noise, plan
-from jaxcheck._verify.directions import Directions
+from jaxcheck._verify import plan
+from jaxcheck._verify.measure import noise
+from jaxcheck._verify.measure.directions import Directions
 from jaxcheck._verify.problem import Problem, remembered
 
 # Two extrapolations are enough for a verdict. More, over closer steps from further out, give the
@@ -203,7 +204,7 @@ def _read(
     is_contested = full and reading.contested.any()
     if is_contested and problem.program.is_traced:
         # Short steps can vanish in a sum such as x + 1000, and then look perfectly converged.
-        extra = finite(noise.of_function(problem, directions.leaf))[directions.points]
+        extra = finite(noise.of_function(problem, directions))
         sequence = _with_noise(sequence, (extra * reading.contested)[:, None], scales[:, None])
         reading = richardson.read(sequence, extrapolations)
 
@@ -243,8 +244,8 @@ def error_in_noise(problem: Problem, directions: Directions, slopes: Slopes) -> 
     Where a sum absorbs a part of each short step, the steps agree and show no noise themselves.
     """
     # Only the noise that is also found away from the point reaches every step.
-    near, far = (noise.of_function(problem, directions.leaf, x) for x in (noise.BESIDE, REACH))
-    extra = finite(np.minimum(near, far))[directions.points]
+    near, far = (noise.of_function(problem, directions, x) for x in (noise.BESIDE, REACH))
+    extra = finite(np.minimum(near, far))
     errors = np.zeros(len(directions))
     for sequence in {id(x): x for x in slopes.sequence if x is not None}.values():
         own = np.flatnonzero([x is sequence for x in slopes.sequence])

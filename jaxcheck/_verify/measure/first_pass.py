@@ -21,9 +21,10 @@ from jaxcheck._numerics.decide import CLEAR, UNCERTAINTY_WIDE
 from jaxcheck._numerics.draws import SLOWEST
 from jaxcheck._numerics.richardson import SAFETY
 from jaxcheck._numerics.slopes import WORTH_REFINING, Depth, Slopes
-from jaxcheck._verify import differences, directions, noise, plan, pointer
-from jaxcheck._verify.comparison import Comparison
-from jaxcheck._verify.directions import Directions
+from jaxcheck._verify import plan
+from jaxcheck._verify.measure import differences, directions, noise, pointer
+from jaxcheck._verify.measure.comparison import Comparison
+from jaxcheck._verify.measure.directions import Directions
 from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
 
 # A leaf is cleared only by an error bar that would also do along a direction of its own.

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxcheck._evaluate.program import Variant
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, Table
-from jaxcheck._numerics.decide import Rank
 from jaxcheck._report import VERDICTS, Verdict
-from jaxcheck._verify.comparison import Comparison
-from jaxcheck._verify.pointer import Lead
+from jaxcheck._verify.measure.comparison import Comparison
+from jaxcheck._verify.measure.pointer import Lead
 from jaxcheck._verify.problem import Problem
 
 
@@ -34,6 +34,19 @@ class Reason(enum.Enum):
     UNCONVERGED_ADJOINT = enum.auto()
     UNMEASURED_SOLVER = enum.auto()
     FLAT_WINDOW = enum.auto()
+    FINE_TEETH = enum.auto()
+    TIE = enum.auto()
+    DROWNED = enum.auto()
+    BROKEN_BY_WIDENING = enum.auto()
+    CHECKPOINT = enum.auto()
+    ILL_CONDITIONED = enum.auto()
+    ANOTHER_FUNCTION = enum.auto()
+
+
+class Excuse(enum.Enum):
+    """The exceptions that the gate may make."""
+
+    TIE, CANCELLING, KINK = range(3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,34 +56,38 @@ class Outcome(Table):
     Attributes:
         is_zero: Whether the gradient vanishes, so that relative errors mean nothing.
         agrees: Whether every gap is within its budget.
+        is_blurred: Whether it failed by no more than kinks that the steps crossed could cause.
         error_bar: The largest of the differences.
         variation: The largest change of the function that the steps saw.
         gap: The largest absolute error, times the `reach` of its element.
         error: The largest relative error.
         excess: The share of the gradient that rounding costs, where that is too much.
         native_error: The norm of the native gradient's error, over that of the wide gradient.
+        drift: Where solvers were run on, how far that moved f and its slope, as a share; else NaN.
     """
 
     ranks: Indices
     is_zero: Flags
     agrees: Flags
+    is_blurred: Flags
     error_bar: Floats
     variation: Floats
     gap: Floats
     error: Floats
     excess: Floats
     native_error: Floats
+    drift: Floats
 
     @classmethod
     def of(cls, ranks: Indices, **known: Any) -> "Outcome":
         defaults = {field.name: np.nan for field in dataclasses.fields(cls)[1:]}
-        fields = defaults | {"is_zero": False, "agrees": False} | known
+        fields = defaults | dict.fromkeys(["is_zero", "agrees", "is_blurred"], False) | known
         return cls(ranks, **{name: np.full(ranks.shape, x) for name, x in fields.items()})
 
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """With many points, only `outcome` and `stops` speak for them all.
+    """With many points, only `outcome`, `stops` and `converged` speak for them all.
 
     Attributes:
         problem: Where it was learned; for a fault beside a kink, a nearby point.
@@ -78,6 +95,9 @@ class Finding:
         stops: The calls of `stop_gradient` that were frozen to reach the verdict.
         lead: What the pointer found, if anything.
         resolution: That of the first pass, if the leaf was judged there.
+        converged: How the solvers were run on, at the points that have a `drift`.
+        along_tie: The slope that the gradient claims along a move that keeps a tie, and f's own.
+        excuses: The exceptions that the gate made.
     """
 
     leaf: int
@@ -89,9 +109,12 @@ class Finding:
     stops: frozenset[Place] = frozenset()
     lead: Lead | None = None
     resolution: float | None = None
+    converged: Variant | None = None
+    along_tie: tuple[float, float] | None = None
+    excuses: frozenset[Excuse] = frozenset()
 
     @classmethod
-    def unmeasured(cls, problem: Problem, leaf: int, rank: Rank, reason: Reason) -> "Finding":
+    def unmeasured(cls, problem: Problem, leaf: int, rank: Any, reason: Reason) -> "Finding":
         return cls(leaf, problem, Outcome.of(np.full(len(problem), rank)), reason=reason)
 
     @property
@@ -105,7 +128,8 @@ class Finding:
     @property
     def shows_native(self) -> bool:
         """Whether the verdict is about the native gradient, not the wide one."""
-        return self.reason in (Reason.MISCOMPILED, Reason.NATIVE_ERROR) or self.blames_solver
+        is_run = self.reason in (Reason.MISCOMPILED, Reason.CHECKPOINT, Reason.ILL_CONDITIONED)
+        return is_run or self.reason == Reason.NATIVE_ERROR or self.blames_solver
 
     @property
     def blames_solver(self) -> bool:
@@ -114,20 +138,10 @@ class Finding:
     def having(self, **changes: Any) -> "Finding":
         return dataclasses.replace(self, outcome=dataclasses.replace(self.outcome, **changes))
 
-    def ruled(self, among: Any, rank: Rank, reason: Reason | None = None) -> "Finding":
-        """Give this verdict to some points, as flags or as rows."""
-        ranks = self.ranks.copy()
-        ranks[among] = rank
-        reason = reason if reason and ranks[among].size else self.reason
-        return dataclasses.replace(self.having(ranks=ranks), reason=reason)
-
-    def adopting(self, rows: Indices, other: "Finding", among: Any = slice(None)) -> "Finding":
-        """Take the finding of `other`, which is for these rows, at some of them."""
-        if len(rows := rows[among]) in (0, len(self.ranks)):
-            return other if len(rows) else self
-        outcome = copy.deepcopy(self.outcome)
-        outcome[rows] = other.outcome[among]
-        return dataclasses.replace(self, outcome=outcome, stops=self.stops | other.stops)
+    def concluding(self, ranks: Any, reason: Reason, **changes: Any) -> "Finding":
+        """Another conclusion from the same measurements."""
+        outcome = dataclasses.replace(self.outcome, ranks=np.full(self.ranks.shape, ranks))
+        return dataclasses.replace(self, outcome=outcome, reason=reason, **changes)
 
     @property
     def evidence(self) -> Comparison:
@@ -141,3 +155,13 @@ class Finding:
         """At one point, the one direction that best shows a mismatch, as a list of one."""
         now = self.evidence[0]
         return now[now.worst_first()[:1]]
+
+
+def joined(whole: Finding, rows: Indices, part: Finding, among: Any = slice(None)) -> Finding:
+    """One finding for all the points: that of `part`, which is for these rows, at some of them."""
+    if len(rows := rows[among]) in (0, len(whole.ranks)):
+        return part if len(rows) else whole
+    outcome = copy.deepcopy(whole.outcome)
+    outcome[rows] = part.outcome[among]
+    stops, converged = whole.stops | part.stops, part.converged or whole.converged
+    return dataclasses.replace(whole, outcome=outcome, stops=stops, converged=converged)

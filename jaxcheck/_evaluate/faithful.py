@@ -1,0 +1,60 @@
+"""Whether a trace is the function: it holds a NumPy array by reference, and sees no later write."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcheck._evaluate import devices
+from jaxcheck._evaluate.tracing import Trace
+from jaxcheck._inputs.arguments import copied
+from jaxcheck._inputs.call import FlatCall
+from jaxcheck._jaxpr import rewrite, structure
+from jaxcheck._jaxpr.replay import Replay, may_not_end
+from jaxcheck._jaxpr.structure import Value
+
+# Outside jit each kind of operation is compiled by itself, so only a small function is run so.
+MOST_OPERATIONS = 40
+
+
+def is_faithful(trace: Trace, call: FlatCall) -> bool:
+    """Whether a real `jax.vjp` gives what the same operations give when they are replayed."""
+    if not _is_worth_running(trace):
+        return True
+    checked, fixed = call.arguments.arrays
+    held = [*trace.closure, *([] if trace.holds_fixed else fixed)]
+
+    def real(*arrays: Value) -> list[Value]:
+        return call(arrays, copied(fixed))
+
+    def replayed(*arrays: Value) -> list[Value]:
+        return Replay().run(trace.function, [*copied(held), *arrays])
+
+    results = []
+    # A function that runs only under jit has no other gradient than the traced one.
+    with devices.natively(), contextlib.suppress(Exception):
+        for function in (real, replayed):
+            outputs, pull_back = jax.vjp(function, *map(jnp.array, checked))
+            results.append([*outputs, *pull_back(list(map(jnp.ones_like, outputs)))])
+    pairs = zip(*results, strict=True) if len(results) == 2 else ()
+    return all(_are_alike(*pair) for pair in pairs)
+
+
+def _is_worth_running(trace: Trace) -> bool:
+    has_buffer = any(not isinstance(x, jax.Array | jax.Ref) and np.ndim(x) for x in trace.closure)
+    if not (has_buffer and trace.derivative.is_autodiff) or trace.is_interpreted:
+        return False
+    is_changed = any(map(rewrite.is_inserted, structure.nestings(trace.function)))
+    kinds = {(eqn.primitive, *structure.avals(eqn)) for eqn in structure.walk(trace.pullback)}
+    has_effects = trace.function.effects or any(isinstance(x, jax.Ref) for x in trace.closure)
+    is_safe = not (is_changed or has_effects or may_not_end(trace.pullback))
+    return is_safe and len(kinds) <= MOST_OPERATIONS
+
+
+def _are_alike(first: Value, second: Value) -> bool:
+    """NumPy may have done a part of the real call's arithmetic, and rounded it otherwise."""
+    share = structure.epsilon(first.dtype) ** 0.5
+    first, second = (np.asarray(x).astype(np.complex128) for x in (first, second))
+    largest = np.max(np.abs(second), where=np.isfinite(second), initial=0)
+    return np.allclose(first, second, 0, share * largest, equal_nan=True)

@@ -1,0 +1,47 @@
+"""The operations that may make a function take another branch within a narrow window."""
+
+import numpy as np
+
+from jaxcheck._jaxpr import axes, structure
+from jaxcheck._jaxpr.abstract import LAYOUTS, NOTHING, Abstract, Facts, joined
+from jaxcheck._jaxpr.analysis import Dependence
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
+
+# A constant that is no threshold, such as 0 or inf; and a value to which a level was added.
+_TRIVIAL, _SHIFTED = frozenset({"trivial"}), frozenset({"shifted"})
+
+
+class Guards(Abstract):
+    """A test against zero, as in a relu, opens no window unless its operand was shifted."""
+
+    def __init__(self, function: Jaxpr, dependence: Dependence) -> None:
+        self.found: set[Equation] = set()
+        self._dependence = dependence
+        self.run(function, [])
+
+    def constant(self, value: Value) -> Facts:
+        is_scalar = structure.is_inexact(value) or isinstance(value, int | float)
+        is_scalar = is_scalar and not np.shape(value)
+        return _TRIVIAL if is_scalar and abs(complex(value)) in (0, np.inf) else NOTHING
+
+    def primitive(self, nesting: Nesting, inputs: list[Facts]) -> Facts:
+        eqn, everything = nesting[-1], joined(inputs)
+        name, shifted = eqn.primitive.name, everything & _SHIFTED
+        triples = zip(eqn.invars, inputs, self._dependence.of_inputs(eqn), strict=True)
+        has_level = any(
+            facts != _TRIVIAL and not (leaves and atom.aval.shape)
+            for atom, facts, leaves in triples
+        )
+        if structure.is_float_ordering(eqn):
+            is_guard = not everything >= _TRIVIAL or bool(shifted)
+        elif name in ("max", "min", "clamp"):
+            is_guard = has_level or bool(shifted)
+        else:
+            is_guard = name == "sign" and bool(shifted)
+        if is_guard and structure.is_inexact(eqn.invars[0].aval):
+            self.found.add(eqn)
+        if name in LAYOUTS:
+            return inputs[0]
+        if name in ("add", "sub") and has_level:
+            return _SHIFTED
+        return shifted if name in axes.ELEMENTWISE else NOTHING

@@ -1,0 +1,94 @@
+"""Experiments that show why a gradient with the right formula is too far from the true one."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcheck._evaluate import tracing
+from jaxcheck._evaluate.program import Pullback
+from jaxcheck._evaluate.traced import TracedProgram
+from jaxcheck._jaxpr import compat, structure
+from jaxcheck._jaxpr.replay import Bounded
+from jaxcheck._jaxpr.structure import epsilon
+from jaxcheck._numerics.arrays import Indices, largest, norm
+from jaxcheck._numerics.budget import DOUBLE_EPSILON, FULL_PRECISION, limits
+from jaxcheck._numerics.decide import Rank
+from jaxcheck._verify import exceptions
+from jaxcheck._verify.exceptions import Distance
+from jaxcheck._verify.measure import convergence, formula, gaps, noise, values
+from jaxcheck._verify.measure.finding import Reason
+from jaxcheck._verify.measure.values import PLAIN_MARGIN
+from jaxcheck._verify.problem import Problem, gradient_size, remembered
+
+# A checkpoint is the cause if the error is this many times smaller without it. That is tried for
+# errors of this many roundings or more.
+CHECKPOINT_GAIN, CHECKPOINT_ROUNDINGS = 4, 4
+
+
+def of(distance: Distance) -> tuple[Indices | Rank, Reason]:
+    """The verdicts, and the reason for the gravest."""
+    run, leaf = distance.run, distance.finding.leaf
+    if run.variant.converges:
+        efforts, as_is = run.variant.controls.efforts, run.under(converges=False, efforts=())
+        cost, rounding = convergence.cost(as_is, efforts).gaps[leaf], gaps.native(as_is).gaps[leaf]
+        allowed = formula.limit(run, leaf) * gradient_size(run, leaf).peak
+        if ((cost.norm > rounding.norm) | (cost.peak > allowed)).any():
+            # One that met its tolerance did as it was asked. One that gave up solved nothing.
+            unfinished = convergence.cost(
+                as_is, convergence.unfinished(as_is, efforts, adjoints=True)
+            )
+            gave_up = unfinished.gaps[leaf].peak > allowed
+            reason = Reason.UNCONVERGED_ADJOINT if gave_up.any() else Reason.LOOSE_SOLVER
+            return np.where(gave_up, Rank.WRONG, Rank.IMPRECISE), reason
+    if len(run) == 1 and is_recomputed_otherwise(run, leaf):
+        return Rank.WRONG, Reason.CHECKPOINT
+    if (uncompiled := values.uncompiled(run)) is not None:
+        errors = np.abs(uncompiled.gradients[leaf] - run.wide.gradients[leaf])
+        if not distance.exceeds(PLAIN_MARGIN * errors).any():
+            return Rank.IMPRECISE if _is_rounding(distance) else Rank.WRONG, Reason.MISCOMPILED
+    if run.options.native_rtol is not None:
+        return Rank.IMPRECISE, Reason.NATIVE_ERROR
+    is_bad = distance.exceeds(np.abs(distance.errors) - exceptions.conditioning(run, leaf))
+    reason = Reason.NATIVE_ERROR if is_bad.any() else Reason.ILL_CONDITIONED
+    return np.where(is_bad, Rank.IMPRECISE, Rank.INCONCLUSIVE), reason
+
+
+def _is_rounding(distance: Distance) -> bool:
+    """The compiler may round otherwise than a plain run, which is then right only by luck."""
+    run, leaf = distance.run, distance.finding.leaf
+    unit = max(run.program.paths[leaf].unit, epsilon(run.program.paths[leaf].native))
+    terms = largest(noise.of_gradient(run, leaf)) / DOUBLE_EPSILON + largest(distance.sizes)
+    return largest(distance.errors) <= PLAIN_MARGIN * unit * terms
+
+
+def is_recomputed_otherwise(problem: Problem, leaf: int) -> bool:
+    """At one point: whether most of the error goes when checkpoints save their values.
+
+    A backward pass that takes other branches than its forward pass is not rounding, so this counts
+    below the limit too.
+    """
+    path, error = problem.program.paths[leaf], gaps.native(problem).gaps[leaf].norm[0]
+    least = max(CHECKPOINT_ROUNDINGS * path.unit, problem.options.native_rtol or 0)
+    is_possible = path.has_branches and limits(path.unit) is not FULL_PRECISION
+    if not (is_possible and error > least * gradient_size(problem, leaf).norm[0]):
+        return False
+    if (saved := _without_checkpoints(problem)) is None:
+        return False
+    return bool(
+        CHECKPOINT_GAIN * norm(saved.gradients[leaf] - problem.wide.gradients[leaf])[0] < error
+    )
+
+
+@remembered
+def _without_checkpoints(problem: Problem) -> Pullback | None:
+    program = problem.program
+    if not isinstance(program, TracedProgram) or not program.trace.is_replayed:
+        return None
+    if not any(map(compat.is_checkpoint, structure.walk(program.trace.function))):
+        return None
+    kept: dict[Any, Any] = program.compiled.kept
+    if "saving" not in kept:
+        pullback = tracing.changed_pullback(program.trace, compat.saving_everything)
+        kept["saving"] = jax.jit(lambda *inputs: Bounded().run(pullback, inputs))
+    return program.tried(kept["saving"], problem.points, problem.cotangent)

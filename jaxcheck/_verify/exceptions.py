@@ -1,0 +1,169 @@
+"""The distance from the user's gradient to the wide one, and what may excuse a part of it."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from jaxcheck._evaluate.program import Branches, weighted_sizes
+from jaxcheck._jaxpr.structure import FLOAT64, epsilon
+from jaxcheck._numerics.arrays import Flags, Floats, PerPoint, finite, norm, peak
+from jaxcheck._numerics.budget import FULL_PRECISION, limits
+from jaxcheck._numerics.decide import Rank
+from jaxcheck._verify.measure import formula, gaps, kinks, noise
+from jaxcheck._verify.measure.finding import Finding
+from jaxcheck._verify.problem import Problem, gradient_size, size, variation
+
+# A change of the function within this many error bars is no change.
+FLAT = 1e3
+
+
+@dataclasses.dataclass(frozen=True)
+class Distance:
+    """One of the user's gradients of one leaf, less the wide one.
+
+    Attributes:
+        problem: With the cotangent that was asked for; `run` may have its positive twin.
+        sizes: The gradient whose size the errors are a share of.
+        among: The points that are to be judged.
+        excused: How much of each element's error an exception has explained.
+    """
+
+    problem: Problem
+    run: Problem
+    finding: Finding
+    errors: Floats
+    sizes: Floats
+    among: Flags
+    excused: Floats | float = 0.0
+
+    @classmethod
+    def of(cls, problem: Problem, run: Problem, finding: Finding, among: Flags) -> "Distance":
+        sizes, first = (x.wide.gradients[finding.leaf] for x in (run, problem))
+        errors = run.native.gradients[finding.leaf] - sizes
+        if run.cotangent is not problem.cotangent:
+            # Weights of one sign can cancel, as through a softmax, or overflow. Neither is a finding.
+            errors, sizes = (
+                finite(errors),
+                np.where((norm(sizes) > norm(first))[:, None], sizes, first),
+            )
+        return cls(problem, run, finding, errors, sizes, among)
+
+    @property
+    def share(self) -> PerPoint:
+        return np.where(self.errors.any(-1), norm(self.errors) / norm(self.sizes), 0.0)
+
+    @property
+    def excess(self) -> PerPoint:
+        """The same share, by the measure that the limit is stated in."""
+        measure = peak if _by_element(self.run, self.finding.leaf) else norm
+        return measure(self.errors) / measure(self.sizes)
+
+    @functools.cached_property
+    def is_beyond(self) -> Flags:
+        return self.among & self.exceeds(np.abs(self.errors) - self.excused)
+
+    def exceeds(self, errors: Floats) -> Flags:
+        run, leaf = self.run, self.finding.leaf
+        errors = np.maximum(errors - (run.options.atol or 0), 0)
+        if run.program.leaves[leaf].dtype != np.float16:  # There, underflow is a real hazard.
+            errors[
+                errors < np.finfo(np.float32).tiny * (run.program.paths[leaf].native != FLOAT64)
+            ] = 0
+        measure = peak if _by_element(run, leaf) else norm
+        return np.asarray(~(measure(errors) <= formula.limit(run, leaf) * measure(self.sizes)))
+
+
+def by_sizes(problem: Problem, run: Problem, finding: Finding) -> tuple[PerPoint, Flags]:
+    """The native error, and where sizes alone clear it, so that no element need be fetched."""
+    leaf, first = finding.leaf, gradient_size(problem, finding.leaf)
+    error, whole = gaps.native(run).gaps[leaf], gradient_size(run, leaf)
+    whole, most = whole.or_else(first, first.norm >= whole.norm), formula.limit(problem, leaf)
+    share = np.where(error.peak > 0, error.norm / whole.norm, 0.0)
+    is_within = error.peak <= most * whole.peak if _by_element(problem, leaf) else share <= most
+    return share, (is_within | _is_as_good_as_zero(run, finding)) & error.is_finite
+
+
+def _by_element(problem: Problem, leaf: int) -> bool:
+    """In half precision single elements are often far off, so only the norm counts."""
+    is_full = limits(problem.program.paths[leaf].unit) is FULL_PRECISION
+    return is_full and problem.options.native_rtol is None
+
+
+def _is_as_good_as_zero(problem: Problem, finding: Finding) -> Flags:
+    """A zero has no scale of its own, so it borrows that of the function, unless that is flat."""
+    leaf, outcome = finding.leaf, finding.outcome
+    if not outcome.is_zero.any():
+        return outcome.is_zero
+    scale, outputs = problem.scales[leaf], problem.program.paths[leaf].outputs
+    sizes = variation(problem, outputs), outcome.variation, size(problem, outputs)
+    borrowed, share = np.max(sizes, axis=0), formula.standard_for(problem, leaf).limit
+    is_flat = borrowed < FLAT * outcome.error_bar * scale
+    steepest = gradient_size(problem, leaf).peak + gaps.native(problem).gaps[leaf].peak
+    return np.asarray(outcome.is_zero & (is_flat | (steepest * scale <= share * borrowed)))
+
+
+def across_tie(distance: Distance) -> Distance:
+    """Rounding put the user's run on another piece, whose gradient it gives.
+
+    Cap: the two pieces meet within a few roundings, of the value or of the inputs.
+    """
+    run, leaf = distance.run, distance.finding.leaf
+    if not (path := run.program.paths[leaf]).can_hold:
+        return distance
+    as_is = run.under(converges=False, efforts=())  # Holding stops a loop where the user's run did.
+    # Frozen step sizes come from an error estimate that rounding can dominate.
+    frozen = distance.finding.stops if path.solver else frozenset()
+    own, live = as_is.under(branches=Branches.NATIVE, frozen=frozen).wide, as_is.wide
+    flips, outputs = finite(own.gradients[leaf] - live.gradients[leaf]), sorted(path.outputs)
+    apart = [y - z for y, z in zip(own.outputs, live.outputs, strict=True)]
+    steepness = np.abs(own.gradients[leaf]) + np.abs(live.gradients[leaf])
+    # A large constant in the value must not make every piece look near.
+    most = np.minimum(
+        noise.VALUE_ROUNDINGS
+        * path.unit
+        * (size(run, path.outputs) + variation(run, path.outputs)),
+        limits(path.unit).native * steepness.sum(-1) * run.scales[leaf],
+    )
+    meets = weighted_sizes(run.cotangent, apart)[outputs].sum(0) <= most
+    if (distance.is_beyond & ~meets & distance.exceeds(np.abs(flips))).any():
+        meets |= ~distance.exceeds(np.abs(flips) - conditioning(run, leaf))
+    meets &= norm(distance.errors - flips) < norm(distance.errors)
+    return dataclasses.replace(distance, errors=distance.errors - meets[:, None] * flips)
+
+
+def by_cancelling(distance: Distance) -> Distance:
+    """The gradient is nearly zero because its terms cancel, as at a minimum.
+
+    Cap: a few roundings of those terms, whose size shows where the inputs have moved far further.
+    """
+    run, leaf = distance.run, distance.finding.leaf
+    if run.options.native_rtol is not None:
+        return distance
+    limit = limits(run.program.paths[leaf].unit).native
+    terms = conditioning(run, leaf, further=4 / limit)
+    excused = np.minimum(conditioning(run, leaf), terms * limit / 2)
+    return dataclasses.replace(distance, excused=np.maximum(distance.excused, excused))
+
+
+def among_pieces(distance: Distance) -> Distance:
+    """On a kink, rounding picks one of the pieces that meet there. Cap: their spread."""
+    run, leaf, on_kink = (
+        distance.run,
+        distance.finding.leaf,
+        distance.finding.ranks == Rank.NONSMOOTH,
+    )
+    if run.options.native_rtol is not None or not (distance.is_beyond & on_kink).any():
+        return distance
+    around = kinks.spread(run, leaf)
+    pieces = finite(np.abs(around.centre - run.wide.gradients[leaf]) + around.radius)
+    excused = np.maximum(distance.excused, pieces * on_kink[:, None])
+    return dataclasses.replace(distance, excused=excused)
+
+
+def conditioning(problem: Problem, leaf: int, further: float = 1) -> Floats:
+    """How far the wide gradient moves when all that f is given moves by a few roundings."""
+    pairs = zip(problem.program.leaves, problem.program.paths, strict=True)
+    units = [max(epsilon(other.dtype), epsilon(way.matmuls)) for other, way in pairs]
+    nudges = tuple(further * x * limits(x).inputs for x in units)
+    return noise.sensitivity(problem, nudges, nudges[leaf])[leaf]

@@ -1,0 +1,121 @@
+"""A pass is end to end: the gradient that the user gets is within the limit of the true slope.
+
+The hypotheses have tied the wide gradient to the differences. What is left is the distance from
+it to the user's own gradients, under `jit` and without, and from any stand-in to `f` as written.
+Only the `EXCEPTIONS` may excuse a part of that.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxcheck._evaluate.program import flattened
+from jaxcheck._jaxpr.structure import FLOAT64, epsilon
+from jaxcheck._numerics.arrays import Flags, PerPoint, peak, reach, relative_errors
+from jaxcheck._numerics.budget import COARSER, FULL_PRECISION
+from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
+from jaxcheck._verify import causes, exceptions
+from jaxcheck._verify.exceptions import Distance
+from jaxcheck._verify.measure import cotangents, formula, gaps, values
+from jaxcheck._verify.measure.finding import Excuse, Finding, Reason, joined
+from jaxcheck._verify.problem import Problem, users_runs
+
+# Each takes from a distance the part that it explains, up to the cap that it states.
+EXCEPTIONS: dict[Excuse, Callable[[Distance], Distance]] = {
+    Excuse.TIE: exceptions.across_tie,
+    Excuse.CANCELLING: exceptions.by_cancelling,
+    Excuse.KINK: exceptions.among_pieces,
+}
+
+
+def enforce(problem: Problem, finding: Finding) -> Finding:
+    """The finding with its native error, and with no pass where that is beyond the limit."""
+    is_run_on, result = ~np.isnan(finding.outcome.drift), finding
+    stand_ins = [(problem, ~is_run_on)]
+    if finding.converged:
+        efforts = finding.converged.controls.efforts
+        stand_ins.append((problem.under(converges=True, efforts=efforts), is_run_on))
+    for stand_in, among in stand_ins:
+        if (rows := np.flatnonzero(among)).size:
+            part = dataclasses.replace(finding, outcome=finding.outcome[rows])
+            result = joined(result, rows, _gated(stand_in.take(rows), part))
+    return result
+
+
+def weightings(problem: Problem, leaf: int) -> list[Problem]:
+    is_narrow = problem.program.paths[leaf].native != FLOAT64
+    positive = cotangents.positive(problem) if is_narrow else None
+    return [problem] if positive is None else [problem, positive]
+
+
+def _gated(problem: Problem, finding: Finding) -> Finding:
+    leaf, outcome, path = finding.leaf, finding.outcome, problem.program.paths[finding.leaf]
+    is_open = is_ok(outcome.ranks) | (outcome.agrees & (outcome.ranks == Rank.INCONCLUSIVE))
+    everywhere, worst, excuses = np.arange(len(problem)), np.nan_to_num(outcome.drift), set()
+    runs = [run for weighted in weightings(problem, leaf) for run in users_runs(weighted)]
+    result = finding
+    for run in runs if is_open.any() else runs[:1]:
+        share, is_within = exceptions.by_sizes(problem, run, finding)
+        if (is_open & ~is_within).any():
+            distance = Distance.of(problem, run, finding, is_open & ~is_within)
+            for excuse, exception in EXCEPTIONS.items():
+                if distance.is_beyond.any():
+                    before, distance = distance, exception(distance)
+                    excuses |= {excuse} if (before.is_beyond > distance.is_beyond).any() else set()
+            share, is_spoiled = distance.share, distance.is_beyond & _is_telling(distance)
+            if is_spoiled.any():
+                result = joined(result, everywhere, _spoiled(distance), is_spoiled)
+                is_open &= ~is_spoiled
+        worst = np.fmax(worst, share)
+    drifted = finding.concluding(Rank.IMPRECISE, Reason.LOOSE_SOLVER).having(excess=outcome.drift)
+    is_open &= is_ok(outcome.ranks)
+    result = joined(
+        result, everywhere, drifted, is_open & (outcome.drift > formula.limit(problem, leaf))
+    )
+    if (is_open := is_open & is_ok(result.ranks)).any():
+        unsure = finding.concluding(Rank.INCONCLUSIVE, Reason.ANOTHER_FUNCTION)
+        result = joined(result, everywhere, unsure, is_open & _is_another_function(problem, leaf))
+    if len(problem) == 1 and result.verdict.ok and causes.is_recomputed_otherwise(problem, leaf):
+        result = finding.concluding(Rank.WRONG, Reason.CHECKPOINT, problem=problem)
+    # A vanishing gradient has no size to take a share of.
+    is_known = (~outcome.is_zero | (worst == 0)) & problem.options.widen
+    is_known &= problem.program.is_traced or path.formula == FLOAT64
+    result = dataclasses.replace(result, excuses=frozenset(excuses))
+    return result.having(native_error=np.where(is_known, worst, np.nan))
+
+
+def _is_telling(distance: Distance) -> Flags:
+    """However uncertain the differences are, the user's gradient may lie far outside them."""
+    outcome = distance.finding.outcome
+    return np.asarray(is_ok(outcome.ranks) | (peak(distance.errors) > CLEAR * outcome.error_bar))
+
+
+def _spoiled(distance: Distance) -> Finding:
+    """The finding for a gradient that has the right formula, and is too far off."""
+    run, finding, errors = distance.run, distance.finding, distance.errors
+    if run.cotangent is not finding.problem.cotangent and len(run) == 1 and finding.comparison:
+        # The report shows the slopes for these weights.
+        weighted = dataclasses.replace(run, variant=finding.problem.variant, is_plain=False)
+        finding = formula.measured(weighted, finding.leaf)
+    gradient = run.native.gradients[finding.leaf]
+    return finding.concluding(*causes.of(distance), problem=run).having(
+        gap=peak(errors * reach(run.points.values[finding.leaf])),
+        error=peak(relative_errors(gradient, gradient - errors, 0)),
+        excess=distance.excess,
+    )
+
+
+def _is_another_function(problem: Problem, leaf: int) -> Flags:
+    """Whether the user's value has no digit of ours, as where rounding is the function's purpose."""
+    run, wide = users_runs(problem)[-1], flattened(problem.wide.outputs)
+    outputs = flattened(gaps.native(run).outputs)
+    own = sorted(problem.program.paths[leaf].outputs)
+    # A value that cancels to zero is left with a few roundings of its inputs.
+    unit = FULL_PRECISION.inputs * epsilon(problem.program.leaves[leaf].dtype)
+    floor: PerPoint = unit * np.maximum(problem.scales[leaf], 1)
+    is_far = np.array([peak(outputs[n] - wide[n]) > floor for n in own]).reshape(-1, len(problem))
+    if not is_far.any() or values.is_miscompiled(problem):
+        return np.zeros(len(problem), bool)
+    differs = values.differ(problem, gaps.native(run).outputs, COARSER.native, coarser=0)[own]
+    return np.asarray((is_far & differs).any(0))

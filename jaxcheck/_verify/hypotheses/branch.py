@@ -1,0 +1,89 @@
+"""That it matters who chooses the branches: the moved point, the float64 run or the user's run."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxcheck._evaluate.program import Branches, flattened
+from jaxcheck._jaxpr.structure import FLOAT64
+from jaxcheck._numerics.arrays import Flags, peak
+from jaxcheck._numerics.budget import DOUBLE_EPSILON
+from jaxcheck._numerics.decide import Rank, is_ok
+from jaxcheck._numerics.richardson import STEADY_PIECE
+from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
+from jaxcheck._verify.measure import differences, formula, gaps, kinks, noise
+from jaxcheck._verify.measure.directions import at_random
+from jaxcheck._verify.measure.finding import Reason
+from jaxcheck._verify.problem import Problem, gradient_size, variation
+
+
+def blur(inquiry: Inquiry) -> Iterator[Trial]:
+    """That the steps crossed kinks, or teeth too fine for any step, and the point's piece is right.
+
+    Kinks explain only a small gap. Teeth explain any, and so leave the leaf in doubt.
+    """
+    problem, leaf, outcome = inquiry.problem, inquiry.finding.leaf, inquiry.finding.outcome
+    path = problem.program.paths[leaf]
+    is_open = outcome.is_blurred | (path.has_teeth and not path.has_rule)
+    if not (path.can_hold and inquiry.rows(Rank.WRONG, Rank.INCONCLUSIVE, among=is_open).size):
+        return
+    # Holding would hide a branch that only the point itself takes.
+    is_open = is_open & ~kinks.jumps(problem, leaf).any(-1)
+    if (rows := inquiry.rows(Rank.WRONG, Rank.INCONCLUSIVE, among=is_open)).size:
+        held = formula.alone(problem.take(rows).under(branches=Branches.WIDE), leaf)
+        yield Trial(rows, held, outcome.is_blurred[rows] & (held.ranks == Rank.PASS))
+        is_fine = (held.ranks == Rank.PASS) & (inquiry.finding.ranks[rows] == Rank.WRONG)
+        if is_fine.any() and (is_fine := is_fine & _has_fine_teeth(problem.take(rows), leaf)).any():
+            yield Trial(rows, held.concluding(Rank.INCONCLUSIVE, Reason.FINE_TEETH), is_fine)
+
+
+def _has_fine_teeth(problem: Problem, leaf: int) -> Flags:
+    """Whether f leaves its piece on both sides within the finest detail that steps resolve."""
+    grid = at_random(problem, leaf)
+    first, held = grid[grid.numbers == 0], problem.under(branches=Branches.WIDE)
+    lengths = noise.UNRESOLVED * first.scales[:, None]
+    live, own = (np.array(differences.measure(x, first, lengths)[:2]) for x in (problem, held))
+    return np.asarray((np.abs(live - own) > STEADY_PIECE * np.abs(own)).all(0)[:, 0])
+
+
+def other_branch(inquiry: Inquiry) -> Iterator[Trial]:
+    """That rounding sends the user's run down other branches, on which a rule is wrong."""
+    problem, leaf = inquiry.problem, inquiry.finding.leaf
+    rows = inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=takes_other_branches(problem, leaf))
+    if not rows.size:
+        return
+    own = problem.under(branches=Branches.NATIVE).take(rows)
+    if formula.in_first_pass(own, leaf):
+        return
+    other, outputs = formula.alone(own, leaf), problem.program.paths[leaf].outputs
+    # Two programs may round differently, and the differences must follow the gradient's own run.
+    pairs = [(differences.plain_outputs(own)[n], own.wide.outputs[n]) for n in outputs]
+    is_wrong = (other.ranks == Rank.WRONG) & _are_equal(pairs)
+    if is_wrong.any():
+        # Holding also flattens a bisection or a table, but then on any branches.
+        control = problem.take(rows[is_wrong]).under(branches=Branches.WIDE)
+        is_wrong[is_wrong] = is_ok(formula.alone(control, leaf).ranks)
+    yield Trial(rows, other.concluding(Rank.WRONG, Reason.OTHER_BRANCH), is_wrong)
+
+
+def takes_other_branches(problem: Problem, leaf: int) -> Flags:
+    """Whether a hand-written rule on the leaf's way meets other branches than in float64."""
+    path = problem.program.paths[leaf]
+    is_narrow = path.native != FLOAT64 and problem.options.widen
+    # A solver's rounds differ between dtypes as a matter of course.
+    if not (path.can_hold and path.has_rule and is_narrow) or path.solver:
+        return np.zeros(len(problem), bool)
+    own = gaps.of_branches(problem, problem.variant.frozen)
+    # A gradient that vanishes is left with the rounding of the function's other slopes.
+    rounding = DOUBLE_EPSILON * variation(problem, path.outputs) / problem.scales[leaf]
+    is_alike = (
+        own.gaps[leaf].peak <= noise.UNRESOLVED * gradient_size(problem, leaf).peak + rounding
+    )
+    pairs = ((own.outputs[n], problem.wide.outputs[n]) for n in path.outputs)
+    return np.asarray(~(is_alike & _are_equal(pairs)))
+
+
+def _are_equal(pairs: Iterable[tuple[Any, Any]]) -> Flags:
+    arrays = (flattened([y - z, z]) for y, z in pairs)
+    return np.asarray(np.all([peak(gap) <= noise.UNRESOLVED * peak(z) for gap, z in arrays], 0))

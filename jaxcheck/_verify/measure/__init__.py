@@ -1,0 +1,1 @@
+"""Measuring a function as it is given, and deciding what the measurements show."""

@@ -1,0 +1,232 @@
+"""Is the wide gradient of one leaf the derivative of the function?"""
+
+import dataclasses
+
+import numpy as np
+
+from jaxcheck._evaluate import reductions
+from jaxcheck._jaxpr.structure import FLOAT64
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, PerPoint, peak, reach, relative_errors
+from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, limits
+from jaxcheck._numerics.decide import (
+    CLEAR,
+    UNCERTAINTY_NARROW,
+    UNCERTAINTY_WIDE,
+    Rank,
+    Standard,
+    decide,
+)
+from jaxcheck._numerics.slopes import Depth
+from jaxcheck._numerics.steps import FEWEST_ULPS
+from jaxcheck._report import Verdict
+from jaxcheck._verify import plan
+from jaxcheck._verify.measure import (
+    bisection,
+    differences,
+    first_pass,
+    gaps,
+    kinks,
+    noise,
+    pointer,
+    suspects,
+)
+from jaxcheck._verify.measure.comparison import Comparison
+from jaxcheck._verify.measure.directions import at_random, coordinates, planned
+from jaxcheck._verify.measure.finding import Finding, Outcome, Reason, joined
+from jaxcheck._verify.measure.refine import refined
+from jaxcheck._verify.problem import Problem, gradient_size, variation
+
+# A zero gradient has no scale of its own. Its error bar must be this small beside the function's
+# other variation, or failing that, in absolute terms.
+QUIET, FAINT = 1e-3, 1e-10
+# Kinks that the steps cross unseen can put a slope off by up to this many error bars.
+CROSSED_KINKS = 100
+# Multiples of a coordinate's scale, over which a slope that rounding hides must show.
+VERY_LONG_STEPS = 31.0, 970.0
+# A gradient that is off by the same factor in every direction, to this share, needs no bisection.
+UNIFORM = 1e-2
+# An element that one step found right, but knows to few digits, counts as off by this at most.
+FEW_DIGITS = 1e-6
+
+
+def standard_for(problem: Problem, leaf: int) -> Standard:
+    path, options = problem.program.paths[leaf], problem.options
+    usual = UNCERTAINTY_WIDE if path.reference == FLOAT64 else UNCERTAINTY_NARROW
+    most = max(limits(path.unit).native, options.rtol or 0, options.native_rtol or 0)
+    return Standard(
+        max(usual, options.rtol or 0),
+        most,
+        options.atol or 0.0,
+        excuses_kinks=problem.excuses_kinks,
+    )
+
+
+def limit(problem: Problem, leaf: int) -> float:
+    """The share of a leaf's gradient that rounding may cost."""
+    if problem.options.native_rtol is not None:
+        return problem.options.native_rtol
+    return standard_for(problem, leaf).limit
+
+
+def measured(problem: Problem, leaf: int) -> Finding:
+    """What the differences show of a finite gradient, with the function as it is given."""
+    if together := in_first_pass(problem, leaf):
+        return together
+    finding = alone(problem, leaf)
+    if finding.elements is not None and finding.elements.wrong.any(-1).all():
+        return finding
+    return suspects.judged(problem, finding)
+
+
+def in_first_pass(problem: Problem, leaf: int) -> Finding | None:
+    """A pass, or a fault at an element that the pointer led to; None for anything else."""
+    if (cleared := first_pass.cleared(problem, leaf)) is None:
+        return None
+    finding = dataclasses.replace(
+        decided(problem, cleared.comparison), resolution=cleared.resolution
+    )
+    finding = suspects.judged(problem, finding, cleared)
+    return finding if finding.verdict in (Verdict.PASS, Verdict.WRONG) else None
+
+
+def alone(problem: Problem, leaf: int) -> Finding:
+    now = refined(problem, planned(problem, leaf))
+    finding = decided(problem, now)
+    for row in () if now.by_coordinate else np.flatnonzero(_needs_search(problem, now, finding)):
+        rows, known = np.array([row]), finding if len(problem) == 1 else None
+        finding = joined(finding, rows, _searched(problem.take(rows), leaf, known))
+    is_gross = now.gaps > now.budget.total + CROSSED_KINKS * now.slopes.error
+    # Long steps that give a precise slope have crossed no stray kinks, but the treads of a staircase.
+    is_gross |= now.wrong & (now.slopes.error < UNCERTAINTY_WIDE * now.gaps)
+    # Holding would also carry f on to where it has no value.
+    return finding.having(is_blurred=~(is_gross | np.isnan(now.slopes.value)).any(-1))
+
+
+def _real_gaps(problem: Problem, now: Comparison) -> Flags:
+    """Directions with any real gap, even a tolerated one: it may all come from a few elements."""
+    if not (is_gap := (now.gaps > now.budget.differences) & ~now.on_kink).any():
+        return is_gap
+    strict = FORMULA_RTOL * now.directions.bound(problem.wide.gradients[now.directions.leaf])
+    return np.asarray(is_gap & ((now.gaps > strict + now.budget.differences) | now.mismatched))
+
+
+def _needs_search(problem: Problem, now: Comparison, finding: Finding) -> Flags:
+    is_open = (_real_gaps(problem, now) | now.on_kink).any(-1)
+    is_open |= finding.ranks == Rank.INCONCLUSIVE
+    # Among many points nobody reads which element is wrong, but a tie may yet excuse it.
+    is_settled = (finding.ranks == Rank.WRONG) & (len(problem) > 1)
+    if is_settled.any():
+        is_settled &= ~kinks.jumps(problem, finding.leaf).any(-1)
+    return np.asarray(is_open & ~is_settled)
+
+
+def _searched(problem: Problem, leaf: int, finding: Finding | None) -> Finding:
+    """At one point, follow random directions to the elements that are behind a gap or a kink."""
+    for relative in (False, True):
+        if relative or finding is None:
+            finding = decided(
+                problem, refined(problem, at_random(problem, leaf, relative=relative))
+            )
+        assert finding.comparison is not None
+        now = finding.comparison
+        if (indices := _suspect_elements(problem, now)).size:
+            elements = refined(problem, coordinates(problem, leaf, indices))
+            if now.wrong.any() and elements.on_kink.any() and not elements.wrong.any():
+                finding = decided(problem, refined(problem, now.directions, is_tied=True))
+            ranks = np.where(elements.wrong.any(-1), Rank.WRONG, finding.ranks)
+            finding = finding.concluding(ranks, Reason.NONE, elements=elements)
+        if finding.verdict != Verdict.INCONCLUSIVE:
+            break
+    assert finding is not None
+    return finding
+
+
+def _suspect_elements(problem: Problem, now: Comparison) -> Indices:
+    leaf, is_gap, found = now.directions.leaf, _real_gaps(problem, now)[0], np.zeros(0, np.int64)
+    if now.on_kink.any():  # Along a vector, one element's kink would excuse another's fault.
+        found = kinks.outliers(problem, leaf, bisection.COORDINATES_KEPT)
+    if not is_gap.any() or (now.wrong.any() and not plan.may_search(problem)):
+        return found
+    excess = now.analytic / now.slopes.value - 1
+    if plan.is_costly(problem.program) and np.ptp(excess) < UNIFORM * np.abs(excess).min():
+        return np.union1d(found, np.argmax(np.abs(problem.wide.gradients[leaf])))
+    worst = now[0][[np.argmax(np.where(is_gap, now.gaps[0], -1))]]
+    return np.union1d(found, bisection.suspects(problem, worst.directions, worst.slopes.step[0]))
+
+
+def decided(problem: Problem, now: Comparison) -> Finding:
+    leaf, slopes = now.directions.leaf, now.slopes
+    standard = standard_for(problem, leaf)
+    decision = decide(now.analytic, slopes, now.budget, standard)
+    if decision.is_uncertain.any():
+        negligible = _negligible(problem, now, decision.is_uncertain)
+        standard = dataclasses.replace(standard, negligible=negligible)
+        decision = decide(now.analytic, slopes, now.budget, standard)
+    errors = relative_errors(now.analytic, slopes.value, noise_of(now))
+    has_few_digits = ~now.mismatched & (slopes.depth == Depth.ONE_STEP)
+    capped = np.fmin(errors, FEW_DIGITS * now.gaps / noise_of(now))
+    errors = np.where(has_few_digits, capped, errors)
+    is_known = np.isfinite(now.gaps) & (now.wrong | ~now.on_kink)
+    values = problem.points.values
+    reached = now.gaps * reach(
+        values[leaf] if now.by_coordinate else reductions.size(values, leaf).peak[:, None]
+    )
+    gap, error = np.where(is_known.any(-1), peak(np.where(is_known, [reached, errors], 0)), np.nan)
+    outcome = Outcome.of(
+        decision.ranks,
+        is_zero=decision.is_zero,
+        agrees=~now.mismatched.any(-1),
+        error_bar=(slopes.error + now.budget.function_noise).max(-1),
+        variation=peak(slopes.variation),
+        gap=gap,
+        error=error,
+        excess=decision.excused,
+    )
+    elements = now if now.by_coordinate else None
+    return Finding(leaf, problem, outcome, now, elements, stops=problem.variant.frozen)
+
+
+def noise_of(now: Comparison) -> Floats:
+    """The size below which a slope cannot be told from zero."""
+    return np.maximum(now.slopes.error, now.budget.gradient_noise + now.budget.model_error)
+
+
+def _negligible(problem: Problem, now: Comparison, among: Flags) -> PerPoint:
+    """The error bar within which the leaf's gradient may be accepted as zero."""
+    leaf, budget, scale = now.directions.leaf, now.budget, problem.scales[now.directions.leaf]
+    path, steepest = problem.program.paths[leaf], gradient_size(problem, leaf).peak
+    if not path.outputs:
+        return np.inf
+    others = np.maximum(variation(problem, path.outputs), peak(now.slopes.variation))
+    usual = np.maximum(others / scale, 1 / np.maximum(scale, 1))
+    # It must be zero but for rounding, not real and too small to measure.
+    vanishes = (np.abs(now.analytic) <= budget.gradient_noise + budget.model_error).all(-1)
+    vanishes |= steepest <= gaps.native(problem).gaps[leaf].peak
+    if (among & ~vanishes).any():
+        nudges = (max(noise.BESIDE, noise.least_nudge(problem, leaf)),) * len(problem.scales)
+        vanishes |= steepest <= FEWEST_ULPS * peak(noise.sensitivity(problem, nudges)[leaf])
+    if path.has_rule and (among & vanishes & (peak(now.slopes.error) > FAINT / scale)).any():
+        vanishes &= (steepest > 0) | _is_flat(problem, now)
+    # A gradient that has vanished through many layers is zero as far as anyone can measure.
+    # That says nothing of a formula, so it is accepted only where nobody wrote one by hand.
+    return usual * np.where(vanishes, QUIET, -1 if path.has_rule else FAINT)
+
+
+def _is_flat(problem: Problem, now: Comparison) -> Flags:
+    """A rule's zeros may stand for a slope that the error bars hide, so they need a witness.
+
+    That is the rule-free gradient, or else a very long step that changes nothing on one side.
+    """
+    leaf, directions = now.directions.leaf, now.directions[now.directions.starts >= 0]
+    if not problem.program.paths[leaf].is_opaque and (
+        witness := pointer.rule_free(problem, [leaf])
+    ):
+        return np.asarray(
+            peak(witness[leaf])
+            <= noise.UNRESOLVED * np.minimum(peak(now.slopes.error) / DOUBLE_EPSILON, 1)
+        )
+    lengths = np.outer(np.maximum(directions.scales, 1), VERY_LONG_STEPS)
+    up, down, _ = differences.measure(problem, directions, lengths, plainly=True)
+    noise_of_f = (CLEAR * now.slopes.error.ravel() * directions.scales * differences.REACH)[:, None]
+    has_moved = (np.abs([up, down]) > noise_of_f).all(0).any(-1)
+    return np.asarray(~has_moved.reshape(now.analytic.shape).any(-1))

@@ -1,0 +1,193 @@
+"""Labels a program by how far the gradients that JAX gives lie from the truth."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import jax
+import numpy as np
+from scipy.optimize import nnls
+
+from benchmarks.generated.exact import Reading
+from benchmarks.generated.grammar import Loop, Program, coarsest_dtypes, epsilon, walk
+from benchmarks.generated.source import loaded
+from benchmarks.generated.truth import Truth
+
+# The limits of docs/verdicts.md: of the largest element in full precision, and else of the norm.
+LIMITS = {"float64": 0.01, "float32": 0.01, "float16": 0.1, "bfloat16": 0.25}
+HALF = ("float16", "bfloat16")
+# A sound gradient errs by at most this share of the limit, and a faulty one by this multiple.
+SOUND, FAULTY = 0.1, 2.0
+# Operands this many roundings apart are tied. A sound gradient may lose as many of its terms.
+FEW = 2
+# An error that this many roundings explain is never called a fault, in full and half precision.
+MANY, MANY_IN_HALF = 16, 2
+# jaxcheck rightly accuses a formula that is off by 2e-7, however far below the limit that is.
+FORMULA_RTOL = 1e-7
+# Smaller slopes underflow in float32, and count as zero.
+NEGLIGIBLE = 1e-36
+# For the wide gradient alone, which runs once. The user's own is compiled as theirs would be.
+QUICK_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = False
+
+
+@dataclass(frozen=True)
+class Label:
+    """`kind` is "sound", "faulty" or "borderline". The Jacobians are those that decided it."""
+
+    kind: str
+    reason: str
+    true: np.ndarray  # On a kink, the nearest mixture of the pieces.
+    given: np.ndarray
+    pieces: int
+
+
+def _flat(arrays: Any) -> np.ndarray:
+    return np.concatenate([np.asarray(x).astype(np.float64) for x in jax.tree.leaves(arrays)])
+
+
+def _compiled(f: Callable[..., Any], args: Sequence[jax.Array], **options: Any) -> np.ndarray:
+    """The Jacobian by `jax.jit(jax.jacrev(f))`."""
+    jacobian = jax.jit(jax.jacrev(f, tuple(range(len(args)))), compiler_options=options or None)
+    blocks = [np.asarray(block).astype(np.float64) for block in jax.tree.leaves(jacobian(*args))]
+    return np.block([blocks[n : n + len(args)] for n in range(0, len(blocks), len(args))])
+
+
+def _plain(f: Callable[..., Any], args: Sequence[jax.Array]) -> tuple[np.ndarray, np.ndarray]:
+    """The values and the Jacobian without `jit`.
+
+    This is `jax.jacrev` a row at a time. Its `vmap` would compile each operation again for every
+    number of rows, which would take longer than the check.
+    """
+    values, backward = jax.vjp(f, *args)
+    outputs, tree = jax.tree.flatten(values)
+    ends = np.cumsum([y.size for y in outputs])
+    units = np.eye(ends[-1], dtype=outputs[0].dtype)
+    cotangents = [tree.unflatten(map(jax.device_put, np.split(u, ends[:-1]))) for u in units]
+    return _flat(values), np.array([_flat(backward(cotangent)) for cotangent in cotangents])
+
+
+def _nearest(given: np.ndarray, pieces: np.ndarray, unit: np.ndarray) -> np.ndarray:
+    """For each row, the nearest point of the pieces' convex hull, with distances in `unit`.
+
+    All pieces agree along a move that keeps their tie, so a point of the hull matches there too.
+    """
+    if len(pieces) == 1:
+        return pieces[0]
+    rows = []
+    for n, row in enumerate(given):
+        gaps = ((pieces[:, n] - row) / unit[n]).T
+        # These weights are a multiple of those of the hull's point of least norm.
+        system = np.vstack([gaps / (np.abs(gaps).max() or 1), np.ones(len(pieces))])
+        weights, _ = nnls(system, np.eye(len(system))[-1], maxiter=10_000)
+        rows.append(weights / weights.sum() @ pieces[:, n])
+    return np.array(rows)
+
+
+class _Comparison:
+    """Measures each output's gradient for each leaf on the scale of that block alone."""
+
+    def __init__(self, program: Program, reading: Reading) -> None:
+        self.truth, dtypes = Truth(program, reading), coarsest_dtypes(program)
+        ends = np.cumsum([0, *map(len, program.leaves)])
+        self.leaves = list(zip((slice(*pair) for pair in pairwise(ends)), dtypes, strict=True))
+        self.coarsest = max(dtypes, key=epsilon)
+        self.rounding = np.repeat([epsilon(dtype) for dtype in dtypes], np.diff(ends))
+        self.pieces = self.truth.pieces(FEW * epsilon(self.coarsest))
+
+    def error(self, given: np.ndarray, share: float, slack: np.ndarray) -> tuple[float, np.ndarray]:
+        """The worst error over `share` of the limit plus `slack`, and the truth that it is from."""
+        allowed = slack + NEGLIGIBLE
+        for leaf, dtype in self.leaves:
+            size = self._size(self.pieces[..., leaf], dtype).max(axis=0)
+            allowed[:, leaf] += share * LIMITS[dtype] * size[:, None]
+        true = _nearest(given, self.pieces, allowed)
+        errors = (given - true) / allowed
+        return max(self._size(errors[:, leaf], dtype).max() for leaf, dtype in self.leaves), true
+
+    @staticmethod
+    def _size(rows: np.ndarray, dtype: str) -> np.ndarray:
+        return np.linalg.norm(rows, ord=2 if dtype in HALF else np.inf, axis=-1)
+
+    def is_within(self, given: np.ndarray, share: float) -> bool:
+        return self.error(given, share, FEW * self.rounding * self.truth.terms)[0] <= 1
+
+    def is_faulty(self, given: np.ndarray) -> bool:
+        """Whether it is far beyond the limit, even with every excuse that rounding has."""
+        if self.is_within(given, FAULTY):
+            return False
+        truth = self.truth
+        many = np.where(self.rounding > epsilon("float32"), MANY_IN_HALF, MANY) * self.rounding
+        slack = many * truth.terms + truth.drift(many.min())
+        for leaf, _ in self.leaves:
+            # The slope that would change an output by its own size over the size of the leaf.
+            size = float(max(map(abs, truth.point[leaf]))) or 1.0
+            natural = np.abs(truth.values)[:, None] / size
+            # A saturated slope is excused only while it is nearly zero beside that. A later
+            # logarithm can make it the whole gradient.
+            saturated = np.minimum(truth.saturated_terms[:, leaf], 10 * natural)
+            # A true gradient of zero has no scale of its own to tell rounding from a fault.
+            is_zero = np.abs(self.pieces[..., leaf]).max(axis=(0, 2))[:, None] < NEGLIGIBLE
+            slack[:, leaf] += many[leaf] * (saturated + is_zero * natural)
+        return self.error(given, FAULTY, slack)[0] > 1
+
+    def fits_formula(self, wide: np.ndarray) -> bool:
+        if not np.isfinite(wide).all():
+            return False
+        pieces = self.truth.pieces(FEW * epsilon("float64"))
+        noise = MANY * epsilon("float64") * self.truth.saturated_terms
+        allowed = FORMULA_RTOL * np.abs(pieces).max(axis=0) + noise + NEGLIGIBLE
+        return bool((np.abs(wide - _nearest(wide, pieces, allowed)) <= allowed).all())
+
+
+def _comparisons(program: Program) -> tuple[list[_Comparison], list[_Comparison]]:
+    """The readings that a sound gradient must fit, and those that need only be within the limit."""
+    meant = [_Comparison(program, Reading())]
+    if meant[0].truth.first.has_doubtful_window:
+        meant.append(_Comparison(program, Reading(is_hair=False)))
+    has_solver = any(
+        isinstance(node, Loop) and (node.stop, node.derivative) == ("tolerance", "implicit")
+        for out in program.outputs
+        for node in walk(out)
+    )
+    return meant, [_Comparison(program, Reading(is_converged=False))] if has_solver else []
+
+
+def label(program: Program) -> Label:
+    """Raises `Undefined` if the program has no finite truth to compare with."""
+    meant, written = _comparisons(program)
+    main = meant[0]
+
+    def result(kind: str, reason: str, given: np.ndarray) -> Label:
+        is_finite = np.isfinite(given).all()
+        true = main.error(given, 1, np.zeros_like(given))[1] if is_finite else main.pieces[0]
+        return Label(kind, reason, true, given, len(main.pieces))
+
+    def is_faulty(given: np.ndarray) -> bool:
+        return not np.isfinite(given).all() or all(c.is_faulty(given) for c in meant + written)
+
+    with loaded(program) as (f, args):
+        compiled = _compiled(f, args)
+        if is_faulty(compiled):
+            return result("faulty", "the gradient under jit is far beyond the limit", compiled)
+        values, plain = _plain(f, args)
+    if is_faulty(plain):
+        return result("faulty", "the gradient without jit is far beyond the limit", plain)
+    if not np.isfinite(values).all():
+        return result("borderline", "only the value is not finite", plain)
+    for given in (compiled, plain):
+        if not main.is_within(given, 1):
+            return result("borderline", "beyond the limit, but near it or with an excuse", given)
+        if not main.is_within(given, SOUND):
+            return result("borderline", "within the limit, but near it", given)
+        if not all(c.is_within(given, SOUND) for c in meant[1:]):
+            return result("borderline", "a window of doubtful width", given)
+        if not all(c.is_within(given, 1) for c in written):
+            return result("borderline", "a solver that is far from its solution", given)
+    with loaded(program, is_wide=True) as (f, args):
+        wide = _compiled(f, args, **QUICK_COMPILE)
+    if not all(comparison.fits_formula(wide) for comparison in meant):
+        return result("borderline", "well within the limit, but the formula is off", wide)
+    return result("sound", "well within the limit, and the formula is right", compiled)

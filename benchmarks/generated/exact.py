@@ -239,7 +239,9 @@ class Run:
         reaches = [r for r in (x.terms * np.stack([self.sizes] * 2))[0] if r > 1e-30]
         if all(width >= WIDE * reach for reach in reaches):
             return "wide"
-        if all(width <= HAIR * reach for reach in reaches):
+        # A coordinate below 1 counts as 1, which flatters a leaf in tiny units. So a hair must
+        # also be narrow in the operand's own units.
+        if all(width <= HAIR * reach for reach in [1, *reaches]):
             return "hair"
         self.has_doubtful_window = True
         return "hair" if self.reading.is_hair else "wide"

@@ -155,6 +155,14 @@ def _comparisons(program: Program) -> tuple[list[_Comparison], list[_Comparison]
     return meant, [_Comparison(program, Reading(is_converged=False))] if has_solver else []
 
 
+def _is_lost_in_float64(program: Program, truth: Truth) -> np.ndarray:
+    """For each row, whether even float64, the widest that jaxcheck has, gets its value wrong."""
+    with loaded(program, is_wide=True) as (f, args):
+        values = _flat(jax.jit(f, compiler_options=QUICK_COMPILE)(*args))
+    size = np.abs(truth.values)
+    return (np.abs(values - truth.values) > LIMITS["float64"] * size) & (size > NEGLIGIBLE)
+
+
 def label(program: Program) -> Label:
     """Raises `Undefined` if the program has no finite truth to compare with."""
     meant, written = _comparisons(program)
@@ -168,13 +176,21 @@ def label(program: Program) -> Label:
     def is_faulty(given: np.ndarray) -> bool:
         return not np.isfinite(given).all() or all(c.is_faulty(given) for c in meant + written)
 
+    def fault(how: str, given: np.ndarray) -> Label:
+        if not np.isfinite(given).all():
+            return result("faulty", f"the gradient {how} is not finite", given)
+        is_lost = _is_lost_in_float64(program, main.truth)[:, None]
+        if is_lost.any() and not is_faulty(np.where(is_lost, main.pieces[0], given)):
+            return result("borderline", "a fault where float64 loses the value too", given)
+        return result("faulty", f"the gradient {how} is far beyond the limit", given)
+
     with loaded(program) as (f, args):
         compiled = _compiled(f, args)
         if is_faulty(compiled):
-            return result("faulty", "the gradient under jit is far beyond the limit", compiled)
+            return fault("under jit", compiled)
         values, plain = _plain(f, args)
     if is_faulty(plain):
-        return result("faulty", "the gradient without jit is far beyond the limit", plain)
+        return fault("without jit", plain)
     if not np.isfinite(values).all():
         return result("borderline", "only the value is not finite", plain)
     for given in (compiled, plain):

@@ -1,5 +1,6 @@
 """Draws programs, and holds jaxcheck's verdict on each against the oracle's label."""
 
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -21,6 +22,8 @@ FAILURES = ("wrong pass", "false alarm", "crash")
 # Compiled code is dropped after this many programs, so that memory stays flat. Each time, plain
 # `jax.grad` has to compile its operations again, so a shorter life makes the search slower.
 CACHE_LIFE = 150
+# Each candidate costs a check, so shrinking settles for the best that it has by this time.
+SHRINK_SECONDS = 45
 _trials = count(1)
 
 
@@ -120,13 +123,15 @@ class _StillFails(Exception):
 def shrink(run_seed: int, index: int, failure: Trial) -> Trial:
     """The smallest program that Hypothesis finds with the same outcome as the one at `index`."""
     tried: dict[Program, Trial | None] = {failure.program: failure}
-    failures = [failure]
+    failures, deadline = [failure], time.monotonic() + SHRINK_SECONDS
 
     def visit(program: Program) -> None:
         if program not in tried:
             tried[program] = None
-            with suppress(Undefined):
-                tried[program] = try_program(program)
+            is_shorter = len(source(program)) <= len(source(failures[-1].program))
+            if is_shorter and time.monotonic() < deadline:
+                with suppress(Undefined):
+                    tried[program] = try_program(program)
         trial = tried[program]
         if trial and trial.outcome == failure.outcome:
             failures.append(trial)

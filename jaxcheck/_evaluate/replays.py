@@ -136,7 +136,9 @@ class Replays:
             replay = Marking(is_chosen, enabled=self._widens) if is_chosen else replay
             wide = list(map(widened, inputs))
             held, pairs = wide[: -2 * count], zip(wide[-2 * count :], wide[-count:], strict=False)
-            lanes = jax.vmap(lambda *x: replay.run(function, placed(function, [*held, *x])))
+            lanes: Replayed = jax.vmap(
+                lambda *x: replay.run(function, placed(function, [*held, *x]))
+            )
             return [y[1] for y in lanes(*map(jnp.stack, pairs))]
 
         return run

@@ -91,7 +91,8 @@ class Widen(DeepReplay):
             return inputs
         if name == "nextafter":
             start, goal = _narrowed(eqn, inputs)
-            return [inputs[0] + (widened(lax.nextafter(start, goal)) - widened(start))]
+            after = widened(lax.nextafter(start, goal))
+            return [jnp.where(jnp.isinf(start), after, inputs[0] + (after - widened(start)))]
         if name == "pallas_call":
             return self._kernel(eqn, inputs)
         changes = {key: self._parameter(key, value) for key, value in eqn.params.items()}

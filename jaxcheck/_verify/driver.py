@@ -30,6 +30,7 @@ ANY = *NOT_OK, *OK
 HYPOTHESES = (
     Hypothesis(branch.blur, {WRONG: [PASS, INCONCLUSIVE], INCONCLUSIVE: [PASS]}),
     Hypothesis(window.guard, dict.fromkeys([WRONG, INCONCLUSIVE, *OK], ANY)),
+    Hypothesis(window.staircase, {INCONCLUSIVE: [WRONG, PASS]}),
     Hypothesis(widening.breaks, {WRONG: [INCONCLUSIVE]}),
     Hypothesis(kink.beside, {NONSMOOTH: [WRONG, INCONCLUSIVE]}),
     Hypothesis(kink.along, {NONSMOOTH: [WRONG]}),
@@ -147,7 +148,8 @@ def judge(
     problem: Problem, leaf: int, notes: list[str], hypotheses: Sequence[Hypothesis] = HYPOTHESES
 ) -> Finding:
     """Whether the leaf's gradient has the right formula."""
-    if (rows := np.flatnonzero(gradient_size(problem, leaf).is_finite)).size < len(problem):
+    is_finite = gradient_size(problem, leaf).is_finite & all_finite(problem.wide.outputs)
+    if (rows := np.flatnonzero(is_finite)).size < len(problem):
         bad = Finding.unmeasured(problem, leaf, INCONCLUSIVE, Reason.FINITE_BY_ROUNDING)
         return joined(
             bad, rows, judge(problem.take(rows), leaf, notes, hypotheses) if rows.size else bad

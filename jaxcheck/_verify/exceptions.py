@@ -118,13 +118,10 @@ def across_tie(distance: Distance) -> Distance:
     flips, outputs = finite(own.gradients[leaf] - live.gradients[leaf]), sorted(path.outputs)
     apart = [y - z for y, z in zip(own.outputs, live.outputs, strict=True)]
     steepness = np.abs(own.gradients[leaf]) + np.abs(live.gradients[leaf])
+    of_inputs = epsilon(run.program.leaves[leaf].dtype) * variation(run, path.outputs)
+    roundings = noise.VALUE_ROUNDINGS * (path.unit * size(run, path.outputs) + of_inputs)
     # A large constant in the value must not make every piece look near.
-    most = np.minimum(
-        noise.VALUE_ROUNDINGS
-        * path.unit
-        * (size(run, path.outputs) + variation(run, path.outputs)),
-        limits(path.unit).native * steepness.sum(-1) * run.scales[leaf],
-    )
+    most = np.minimum(roundings, limits(path.unit).native * steepness.sum(-1) * run.scales[leaf])
     meets = weighted_sizes(run.cotangent, apart)[outputs].sum(0) <= most
     if (distance.is_beyond & ~meets & distance.exceeds(np.abs(flips))).any():
         meets |= ~distance.exceeds(np.abs(flips) - conditioning(run, leaf))

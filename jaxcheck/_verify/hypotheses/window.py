@@ -7,6 +7,7 @@ change its slope over so small a window: the slope that counts is the one on bot
 import copy
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -60,7 +61,9 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
     is_window &= ~is_slight | (whole.mismatched[is_open] if whole.by_coordinate else False)
     points = found.directions.points
     if whole.by_coordinate and is_window.any():
-        other = formula.decided(problem, _merged(whole, found[is_window]))
+        part = found[is_window]
+        places = part.directions.points, part.directions.starts
+        other = formula.decided(problem, _merged(whole, places, part.slopes, part.budget))
         is_flat = (found.wrong & ~whole.mismatched[is_open])[is_window].any()
         other = other.concluding(other.ranks, Reason.FLAT_WINDOW if is_flat else Reason.NONE)
         rows = np.arange(len(problem))
@@ -69,6 +72,37 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
         elements, rows = found[None, is_window & (points == row)], np.array([row])
         other = formula.decided(problem.take(rows), elements)
         yield Trial(rows, other.concluding(Rank.WRONG, Reason.FLAT_WINDOW, comparison=whole[rows]))
+
+
+def staircase(inquiry: Inquiry) -> Iterator[Trial]:
+    """That f is all such windows, as a bisection is, so that the slope of its outline counts.
+
+    Whole parts and remainders make their teeth on purpose.
+    """
+    problem, now = inquiry.problem, inquiry.finding.comparison
+    path = problem.program.paths[inquiry.finding.leaf]
+    if now is None or not path.has_branches or path.has_teeth or not now.has_outline.any():
+        return
+    part = now[now.has_outline]
+    slopes = Slopes.of(part.slopes.rival, part.slopes.rival_error, depth=Depth.SEQUENCE)
+    slopes.step, slopes.sequence, slopes.row = (
+        HAIR * part.directions.scales,
+        part.slopes.sequence,
+        part.slopes.row,
+    )
+    budget = ErrorBudget.of(
+        PROOF * slopes.error,
+        tolerance=_allowed(problem, part.directions, slopes.value),
+        is_measured=True,
+    )
+    other = formula.decided(problem, _merged(now, now.has_outline, slopes, budget))
+    yield Trial(np.arange(len(problem)), other, now.has_outline.any(-1))
+
+
+def _allowed(problem: Problem, directions: Directions, slopes: Floats) -> Floats:
+    """A guard or a rule that gives the slope around has it from constants that were rounded."""
+    rounding = noise.VALUE_ROUNDINGS * problem.program.paths[directions.leaf].unit * np.abs(slopes)
+    return np.asarray(tolerance(problem, directions, slopes) + rounding)
 
 
 def _hair(scales: Floats) -> Floats:
@@ -125,8 +159,7 @@ def _around(problem: Problem, directions: Directions) -> tuple[Comparison, Flags
     lengths = np.where(is_outside, lengths, np.nan)
     outside = richardson.read(sequence := _central(lengths, up, down, rounding))
     slope, taken = outside.slope, np.abs(inside.slope - outside.slope)
-    allowed = tolerance(problem, directions, slope)
-    allowed += noise.VALUE_ROUNDINGS * problem.program.paths[leaf].unit * np.abs(slope)
+    allowed = _allowed(problem, directions, slope)
     is_window = (RUNGS[edge[:, 0]] <= 0) & (
         taken > allowed + PROOF * (inside.error + outside.error)
     )
@@ -187,8 +220,7 @@ def _slope_at(problem: Problem, direction: Directions, distance: float) -> float
     return float(differences.by_one_step(moved, direction, np.array([distance / 8])).value[0])
 
 
-def _merged(whole: Comparison, part: Comparison) -> Comparison:
-    slopes, budget = copy.deepcopy((whole.slopes, whole.budget[...]))
-    places = part.directions.points, part.directions.starts
-    slopes[places], budget[places] = part.slopes, part.budget
-    return dataclasses.replace(whole, slopes=slopes, budget=budget)
+def _merged(whole: Comparison, places: Any, slopes: Slopes, budget: ErrorBudget) -> Comparison:
+    all_slopes, all_budget = copy.deepcopy((whole.slopes, whole.budget[...]))
+    all_slopes[places], all_budget[places] = slopes, budget
+    return dataclasses.replace(whole, slopes=all_slopes, budget=all_budget)

@@ -11,6 +11,9 @@ from jaxcheck._numerics.decide import faults, mismatches
 from jaxcheck._numerics.slopes import Slopes
 from jaxcheck._verify.measure.directions import Directions
 
+# About the share of a coordinate's scale that the treads of a staircase may have, and be unmeant.
+FINE_TREADS = 3e-3
+
 
 @dataclasses.dataclass(frozen=True)
 class Comparison(Table):
@@ -40,6 +43,12 @@ class Comparison(Table):
     @property
     def on_kink(self) -> Flags:
         return self.budget.kink > 0
+
+    @property
+    def has_outline(self) -> Flags:
+        """Whether long steps give another slope than short ones, as precisely as on a smooth f."""
+        slopes = self.slopes
+        return np.asarray(slopes.rival_error < FINE_TREADS * np.abs(slopes.rival - slopes.value))
 
     def worst_first(self) -> Indices:
         """At one point, the directions from the one that best shows a fault."""

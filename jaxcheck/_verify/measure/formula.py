@@ -96,8 +96,7 @@ def alone(problem: Problem, leaf: int) -> Finding:
         rows, known = np.array([row]), finding if len(problem) == 1 else None
         finding = joined(finding, rows, _searched(problem.take(rows), leaf, known))
     is_gross = now.gaps > now.budget.total + CROSSED_KINKS * now.slopes.error
-    # Long steps that give a precise slope have crossed no stray kinks, but the treads of a staircase.
-    is_gross |= now.wrong & (now.slopes.error < UNCERTAINTY_WIDE * now.gaps)
+    is_gross |= now.has_outline | (now.wrong & (now.slopes.error < UNCERTAINTY_WIDE * now.gaps))
     # Holding would also carry f on to where it has no value.
     return finding.having(is_blurred=~(is_gross | np.isnan(now.slopes.value)).any(-1))
 

@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import importlib
 import math
-import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -210,7 +209,10 @@ class Report:
 
 
 class RuleReports(dict[str, Report]):
-    """The result of `check_rules`: a report for each rule, by the name of its function."""
+    """The result of `check_rules`: a report for each rule, by the name of its function.
+
+    Unlike a plain dict, it is true if every rule can be trusted, and so also if it is empty.
+    """
 
     @property
     def ok(self) -> bool:
@@ -218,10 +220,7 @@ class RuleReports(dict[str, Report]):
         return all(report.ok for report in self.values())
 
     def __bool__(self) -> bool:
-        if not self.ok:
-            message = "A rule has failed, but a dict is true whenever it has entries. Test its .ok."
-            warnings.warn(message, UserWarning, stacklevel=2)
-        return len(self) > 0
+        return self.ok
 
     def __str__(self) -> str:
         return text.render_rules(self)

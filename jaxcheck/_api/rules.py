@@ -26,8 +26,8 @@ def check_rules(
 
     Returns:
         A dict with a report for each rule that ran, under the name of its function: that of its
-        worst call. Different rules with one name have their file and line added. Test its `ok`:
-        like any dict, it is itself true whenever it has entries.
+        worst call. Different rules with one name have their file and line added. The dict is true
+        if every rule can be trusted, and so also if none ran. Its `len` tells the two apart.
 
     Raises:
         UsageError: If `f` cannot be traced, since its rules cannot then be found.

@@ -1,7 +1,6 @@
 """`check_rules`: its result, and what it says of the calls that it left out."""
 
 import pickle
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +12,23 @@ from jaxcheck._jaxpr import capture
 from tests.helpers import distorted, flat, randn, scaled, wave
 
 
-def test_the_result_has_ok_and_warns_of_a_bare_assert():
+def test_the_result_is_true_only_if_every_rule_is_ok():
     bad, good = (jaxcheck.check_rules(scaled(wave, factor), randn(3)) for factor in (2.0, 1.0))
     assert isinstance(bad, dict) and (bad.ok, good.ok) == (False, True)
-    with pytest.warns(UserWarning, match=r"\.ok"):
-        assert bad
-    with warnings.catch_warnings(action="error"):
-        assert good and not jaxcheck.check_rules(wave, 1.0)
+    assert (bool(bad), bool(good)) == (False, True)
     assert str(bad).splitlines()[3].split()[:2] == ["wave", "wrong"]
     assert "2.000 times the true gradient" in flat(bad)
     assert pickle.loads(pickle.dumps(bad)).ok is False
+
+
+def test_one_faulty_rule_among_sound_ones_makes_the_result_false():
+    reports = jaxcheck.check_rules(lambda x: scaled(wave, 2.0)(jax.nn.relu(x)), randn(3))
+    assert (reports["relu"].ok, reports["wave"].ok, bool(reports)) == (True, False, False)
+
+
+def test_with_no_rule_the_result_is_true_and_empty():
+    reports = jaxcheck.check_rules(wave, 1.0)
+    assert (bool(reports), reports.ok, len(reports)) == (True, True, 0)
 
 
 def in_a_loop(xs):

@@ -30,8 +30,9 @@ class Branch:
 class Sweep:
     """The result of `sweep` or `hunt`. It is true if the gradient can be trusted at every point.
 
-    `sweep[i]` is the full `Report` for point `i`, made when it is first asked for. A pickled copy
-    keeps the reports made so far and the worst, and cannot make others.
+    `sweep[i]` is the full `Report` for point `i`, made when it is first asked for, and
+    `args_at(i)` gives its arguments. A pickled copy leaves the points behind: it keeps the worst
+    one's arguments and report, and the other reports made so far.
 
     Attributes:
         verdicts: One for each point.
@@ -53,6 +54,7 @@ class Sweep:
     _snippet: str = ""
     _reports: dict[int, Report] = dataclasses.field(default_factory=dict)
     unreached: tuple[Branch, ...] = ()
+    _arguments: Callable[[int], tuple[Any, ...]] | None = None
 
     @functools.cached_property
     def verdict(self) -> Verdict:
@@ -77,6 +79,25 @@ class Sweep:
     def worst(self) -> Report:
         return self[self._worst_index]
 
+    def args_at(self, index: int) -> tuple[Any, ...]:
+        """The positional arguments at a point, as `check` takes them.
+
+        They are made anew at each call, from the copy of the points that the sweep holds.
+
+        Raises:
+            IndexError: If there is no such point. A negative index counts from the end.
+            UsageError: If the sweep was pickled, and this is not its worst point.
+        """
+        index = self._position(index)
+        if self._arguments is not None:
+            return self._arguments(index)
+        if index != self._worst_index:
+            raise UsageError(
+                "This sweep was pickled, and kept the arguments of its worst point alone. "
+                f"Call args_at({index}) before pickling."
+            )
+        return self.worst_args
+
     def __bool__(self) -> bool:
         return self.ok
 
@@ -87,9 +108,7 @@ class Sweep:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> Report:
-        if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"There is no point {index} in a sweep of {len(self):,}.")
-        index = operator.index(index) % len(self)
+        index = self._position(index)
         if index not in self._reports:
             if self._explain is None:
                 raise UsageError(
@@ -99,9 +118,14 @@ class Sweep:
             self._reports[index] = self._explain(index)
         return self._reports[index]
 
+    def _position(self, index: int) -> int:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"There is no point {index} in a sweep of {len(self):,}.")
+        return operator.index(index) % len(self)
+
     def __getstate__(self) -> dict[str, Any]:
         reports = {self._worst_index: self.worst} | self._reports
-        return vars(self) | {"_explain": None, "_reports": reports}
+        return vars(self) | {"_explain": None, "_arguments": None, "_reports": reports}
 
     def __str__(self) -> str:
         return text.render_sweep(self)

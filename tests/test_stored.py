@@ -32,6 +32,15 @@ def test_a_saved_watch_state_resumes(kind):
     assert (state.watched_steps, state.passed_checks, state.failed_checks) == (5, 3, 0)
 
 
+def test_a_pickled_sweep_opens():
+    result = pickle.loads((STORED / "sweep_1.pickle").read_bytes())
+    assert result.verdicts == ("pass", "nonfinite", "pass")
+    assert result.args_at(1) == result.worst_args == (0,)
+    assert "nonfinite: 1 of 3 points" in str(result)
+    with pytest.raises(jaxcheck.UsageError, match="pickled"):
+        result.args_at(0)
+
+
 def test_json_reports_only_gain_keys():
     old, new = (
         json.loads((STORED / "report_1.json").read_text()),

@@ -81,8 +81,13 @@ class Sweeper:
             note = f"At this point f raised {one_line(report)}"
             return Report((), notes=(note,), seed=self._options.seed)
 
+        def arguments(row: int) -> tuple[Any, ...]:
+            with jax.enable_x64(x64), jax.default_device(device), environment(self._options):
+                return tuple(calls.call(row)[0])
+
         verdicts, args = tuple(VERDICTS[n] for n in ranks.tolist()), tuple(calls.call(worst)[0])
-        return Sweep(verdicts, errors, args, tuple(self.notes), self._options.seed, worst, explain)
+        notes, seed = tuple(self.notes), self._options.seed
+        return Sweep(verdicts, errors, args, notes, seed, worst, explain, _arguments=arguments)
 
     @property
     def notes(self) -> list[str]:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -70,9 +71,17 @@ class Ledger:
         n = min(range(len(pairs)), key=lambda n: (pairs[n][0].rank, _gravity(sweeps[n])))
         part, starts = pairs[n][0], np.cumsum([0, *map(len, sweeps)])
 
-        def explain(index: int) -> Report:
+        def locate(index: int) -> tuple[int, int]:
             owner = int(np.searchsorted(starts, index, "right")) - 1
-            report, setting = sweeps[owner][index - starts[owner]], pairs[owner][0].setting
+            return owner, index - int(starts[owner])
+
+        def arguments(index: int) -> tuple[Any, ...]:
+            owner, row = locate(index)
+            return sweeps[owner].args_at(row)
+
+        def explain(index: int) -> Report:
+            owner, row = locate(index)
+            report, setting = sweeps[owner][row], pairs[owner][0].setting
             return dataclasses.replace(report, notes=(setting,) * bool(setting) + report.notes)
 
         return dataclasses.replace(
@@ -83,6 +92,7 @@ class Ledger:
             unreached=unreached,
             _worst_index=int(starts[n]) + sweeps[n]._worst_index,
             _explain=explain,
+            _arguments=arguments,
             _snippet="" if part.found is None else part.snippet(),
             _reports={},
         )

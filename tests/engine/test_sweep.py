@@ -224,6 +224,46 @@ def test_a_sweep_pickles_and_gives_strict_json():
         result[3]
 
 
+def test_every_point_gives_its_arguments():
+    def f(params, label, key, mode):
+        return getattr(jax.nn, mode)(params["w"] + params["b"] * jax.random.normal(key))[label]
+
+    w, b, labels = randn(3, 4), randn(3, seed=1), jnp.arange(4) % 3
+    keys, in_axes = jax.random.split(jax.random.key(0), 4), ({"w": 1, "b": None}, 0, 0, None)
+    result = jaxcheck.sweep(f, {"w": w, "b": b}, labels, keys, "softmax", in_axes=in_axes)
+    for index in 0, 1, np.int64(2), -1:
+        params, *rest = result.args_at(index)
+        np.testing.assert_array_equal(params["w"], w[:, index], strict=True)
+        np.testing.assert_array_equal(params["b"], b, strict=True)
+        assert rest == [labels[index], keys[index], "softmax"]
+
+
+def test_arguments_keep_their_dtype_and_outlive_the_originals():
+    on_host = np.array([[0.5], [0.7]])
+    with jax.enable_x64(True):
+        on_device = jnp.array([0.1, 0.2])
+        result = jaxcheck.sweep(jnp.multiply, on_host, on_device)
+    on_host[:] = 0
+    on_device.delete()
+    result.args_at(1)[0][:] = 0
+    x, y = result.args_at(1)
+    assert (x.tolist(), y.item(), y.dtype) == ([0.7], 0.2, "float64")
+
+
+def test_arguments_that_cannot_be_had():
+    result = jaxcheck.sweep(wrong_above_one, array(0.5, 1.5, -1))
+    for index in 3, -4:
+        with pytest.raises(IndexError, match=f"no point {index} in a sweep of 3"):
+            result.args_at(index)
+    with pytest.raises(TypeError, match="integer"):
+        result.args_at(1.0)
+    copy = pickle.loads(pickle.dumps(result))
+    assert copy.args_at(1) == copy.args_at(-2) == (1.5,)
+    with pytest.raises(jaxcheck.UsageError, match=r"args_at\(0\) before pickling"):
+        copy.args_at(0)
+    assert result.args_at(0) == (0.5,)
+
+
 def test_points_finds_a_fault_near_the_given_one():
     x = array(0.95, 0.2)
     assert jaxcheck.check(wrong_above_one, x).ok

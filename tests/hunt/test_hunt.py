@@ -101,6 +101,19 @@ def test_points_where_f_is_not_finite_are_left_out():
     assert f"Tried 40 points, and left out {40 - len(found)} where f is not finite" in flat(found)
 
 
+def test_each_verdict_belongs_to_the_arguments_at_its_point():
+    def f(x, ids):
+        return distorted(jnp.log, lambda g, x: jnp.where(x > 5, 2 * g, g))(x[ids])
+
+    x, ids = jnp.abs(X), jnp.array([0, 2])
+    found = jaxcheck.hunt(f, x, ids, vary=["values", "integers"], points=100)
+    points = [found.args_at(n) for n in range(len(found))]
+    assert jax.tree.all(jax.tree.map(np.array_equal, points[0], (x, ids)))
+    assert len({tuple(ids.tolist()) for _, ids in points}) > 1
+    is_faulty = [bool((x[ids] > 5).any()) for x, ids in points]
+    assert any(is_faulty) and [verdict == "wrong" for verdict in found.verdicts] == is_faulty
+
+
 def test_a_fault_at_the_example_counts_and_the_seed_repeats_a_hunt():
     first, again, other = (
         jaxcheck.hunt(scaled(wave, 1.1), X, seed=n, points=99) for n in (1, 1, 2)

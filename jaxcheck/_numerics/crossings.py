@@ -18,6 +18,8 @@ OF_SIZE = 0.03, 0.3, 1.0, 3.0, 10.0, 100.0, 1e4
 PLAIN_SHARE = 0.1
 LEAST_PROGRESS = 0.99
 
+OfPoints = Callable[[Floats], Floats]
+
 
 @dataclasses.dataclass(frozen=True)
 class Crossing:
@@ -45,8 +47,8 @@ class Search:
         step: The share of a direction over which its slope is taken.
     """
 
-    margins: Callable[[Floats], Floats]
-    rounded: Callable[[Floats], Floats]
+    margins: OfPoints
+    rounded: OfPoints
     basis: Floats
     step: float
 
@@ -78,27 +80,7 @@ class Search:
         return None
 
     def between(self, near: Floats, far: Floats) -> Crossing:
-        """Narrow down a segment whose ends have margins of different signs."""
-        direction, (first, last) = far - near, self.margins(np.stack([near, far]))
-        for _ in range(MOST_NARROWINGS):
-            if last == 0:
-                break
-            secant = np.nan_to_num(first / (first - last), nan=0.5)
-            shares = np.sort([*np.linspace(0, 1, SECTIONS + 1)[1:-1], secant])
-            points = near + np.outer(shares, far - near)
-            # Rounding would let the secant come ever closer to zero, and never reach it.
-            at_zero = np.where(near * far < 0, 0, near + secant * (far - near))
-            points = self.rounded(np.vstack([points, at_zero]))
-            margins = self.margins(points)
-            if (exact := np.flatnonzero(margins == 0)).size:
-                return Crossing(points[exact[-1]], direction)
-            points, margins = np.vstack([near, points[:-1], far]), np.r_[first, margins[:-1], last]
-            after = int(np.argmax(np.sign(margins) == -np.sign(first)))
-            before = np.flatnonzero(np.sign(margins[:after]) == np.sign(first))[-1]
-            if (points[before] == near).all() and (points[after] == far).all():
-                break
-            near, far, first, last = points[before], points[after], margins[before], margins[after]
-        return Crossing(far, direction)
+        return between(self.margins, self.rounded, near, far)
 
     def around(self, point: Floats) -> Floats:
         """The points at which slopes are measured: up each direction, and then down each."""
@@ -122,3 +104,27 @@ class Search:
         found = [(self.basis[n], slopes[n])] * bool(plain[n] >= PLAIN_SHARE)
         found += [steepest, (straight @ self.basis, float(straight @ slopes))]
         return [(direction, slope) for direction, slope in found if slope]
+
+
+def between(margins_at: OfPoints, rounded: OfPoints, near: Floats, far: Floats) -> Crossing:
+    """Narrow down a segment whose ends have margins of different signs."""
+    direction, (first, last) = far - near, margins_at(np.stack([near, far]))
+    for _ in range(MOST_NARROWINGS):
+        if last == 0:
+            break
+        secant = np.nan_to_num(first / (first - last), nan=0.5)
+        shares = np.sort([*np.linspace(0, 1, SECTIONS + 1)[1:-1], secant])
+        points = near + np.outer(shares, far - near)
+        # Rounding would let the secant come ever closer to zero, and never reach it.
+        at_zero = np.where(near * far < 0, 0, near + secant * (far - near))
+        points = rounded(np.vstack([points, at_zero]))
+        margins = margins_at(points)
+        if (exact := np.flatnonzero(margins == 0)).size:
+            return Crossing(points[exact[-1]], direction)
+        points, margins = np.vstack([near, points[:-1], far]), np.r_[first, margins[:-1], last]
+        after = int(np.argmax(np.sign(margins) == -np.sign(first)))
+        before = np.flatnonzero(np.sign(margins[:after]) == np.sign(first))[-1]
+        if (points[before] == near).all() and (points[after] == far).all():
+            break
+        near, far, first, last = points[before], points[after], margins[before], margins[after]
+    return Crossing(far, direction)

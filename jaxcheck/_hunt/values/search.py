@@ -17,6 +17,7 @@ from jaxcheck._hunt.ledger import Tried
 from jaxcheck._hunt.state import MOST_POINTS, Hunt
 from jaxcheck._hunt.values import aim
 from jaxcheck._hunt.values.candidates import Values, candidates, distinct
+from jaxcheck._hunt.values.overflow import Overflows
 from jaxcheck._hunt.values.shrink import simplified
 from jaxcheck._inputs.batch import Calls
 from jaxcheck._jaxpr import replay
@@ -27,7 +28,8 @@ from jaxcheck._render import text
 
 # Aimed points take at most this share of the budget, from the random draws.
 AIMED_SHARE = 1 / 4
-# The search for them may take this long. An evaluation is worth this many of f, or this time.
+# The search for them may take this long, and so may that for overflows. An evaluation is worth
+# this many of f, or this time.
 AIM_SECONDS, AIM_COST, LEAST_SECONDS = 10.0, 4, 2e-4
 # Each round of simplifying may try this share of the points.
 TRIES_SHARE = 1 / 8
@@ -40,10 +42,10 @@ def search(hunt: Hunt, budget: int) -> Tried:
     hunter, example, account = _Hunter(hunt), hunt.subject.example, hunt.account
     tried, account.varied["values"] = hunter.run(budget), ""
     if len(tried.calls) > 1:
-        aimed = f", with {text.count(hunter.aimed, 'point')} aimed at branches" * bool(hunter.aimed)
-        account.varied["values"] = (
-            f"the values of {listed([x.name for x in example.leaves])}{aimed}"
-        )
+        counts = {"aimed at branches": hunter.aimed, "just short of an overflow": hunter.moved_back}
+        chosen = " and ".join(f"{text.count(n, 'point')} {how}" for how, n in counts.items() if n)
+        names = listed([x.name for x in example.leaves])
+        account.varied["values"] = f"the values of {names}" + f", with {chosen}" * bool(chosen)
         account.moved |= set(example.checked)
     return tried
 
@@ -54,17 +56,19 @@ class _Hunter:
         self._hunt, self._subject = hunt, subject
         self._triage, self._iterations = hunt.triage, replay.MOST_ITERATIONS
         self._example, self._options = subject.example, subject.options
-        self._given, self.aimed = first(subject.problem.points.values), 0
+        self._given, self._problem = first(subject.problem.points.values), subject.problem
+        self.aimed = self.moved_back = 0
         # One tries the points, and the other, whose loops run as in `check`, has the last word.
         self._scout = self._referee = subject.sweeper
         if subject.program and replay.may_not_end(subject.program.trace.pullback):
             args = self._example.build(*self._example.arrays)[0]
             with replay.giving_up_after(FEW_ITERATIONS):
                 hasty, _ = prepare(subject.f, args, self._options, MOST_POINTS)
-                run = hasty.problem(self._example).wide
+                problem = hasty.problem(self._example)
+                run = problem.wide
             if all(np.isfinite(x).all() for x in (*run.outputs, *run.gradients)):
                 self._scout = Sweeper(subject.f, hasty, self._options)
-                self._iterations = FEW_ITERATIONS
+                self._problem, self._iterations = problem, FEW_ITERATIONS
         subject.iterations = self._iterations
 
     def run(self, budget: int) -> Tried:
@@ -74,6 +78,8 @@ class _Hunter:
         aimed = self._subject.observing(functools.partial(self._aimed, tried, most, rng)) or []
         tried, self.aimed = tried[: budget - len(aimed)] + aimed, len(aimed)
         calls, outcomes = self._try(tried)
+        if rows := self._move_back(tried, outcomes):
+            calls, outcomes[rows] = self._points(tried), self._try([tried[n] for n in rows])[1]
         self._triage.excuse(calls, outcomes)
         found = self._first_confirmed(calls, outcomes)
         if found is not None:
@@ -94,9 +100,27 @@ class _Hunter:
                 "coordinates are checked. Select fewer with wrt."
             )
             return []
-        seconds = max(AIM_COST * self._subject.problem.program.seconds, LEAST_SECONDS)
-        search = aim.Aim(observer, self._points(blind), int(AIM_SECONDS / seconds), rng)
+        search = aim.Aim(observer, self._points(blind), self._evaluations, rng)
         return distinct(self._example, search.points(most), blind[: len(blind) - most])[:most]
+
+    def _move_back(self, tried: list[Values], outcomes: Outcomes) -> list[int]:
+        """Put points just short of an overflow in the place of some at which f is not finite."""
+        rows: list[int] = np.flatnonzero(~outcomes.is_defined).tolist()
+        if not (rows and outcomes.is_defined[0]):
+            return []
+        overflows = Overflows(self._example, self._problem)
+        with replay.giving_up_after(self._iterations):
+            before = overflows.points_before([tried[n] for n in rows], self._evaluations)
+        before = distinct(self._example, before, tried)[: len(rows)]
+        # The last rows, so that a plainer point that fails is still found first.
+        rows, self.moved_back = rows[len(rows) - len(before) :], len(before)
+        for row, point in zip(rows, before, strict=True):
+            tried[row] = point
+        return rows
+
+    @property
+    def _evaluations(self) -> int:
+        return int(AIM_SECONDS / max(AIM_COST * self._problem.program.seconds, LEAST_SECONDS))
 
     def _points(self, tried: Sequence[Values]) -> Calls:
         return Calls.around(self._example, list(map(np.stack, zip(*tried, strict=True))))

@@ -7,7 +7,7 @@ gives one number for each point.
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
@@ -44,6 +44,15 @@ def namespace(array: Any) -> Any:
     return array.__array_namespace__()
 
 
+def first_that_holds(cases: Mapping[Any, Flags], default: int) -> Indices:
+    """For each element, the first key whose flag is set. `jnp.select` would add a reduction."""
+    found: Any = int(default)
+    for key, holds in reversed(list(cases.items())):
+        found = namespace(holds).where(holds, int(key), found)
+    chosen: Indices = found
+    return chosen
+
+
 def finite(values: Any) -> Floats:
     """The values, with zero for NaN and inf."""
     return np.asarray(np.nan_to_num(values, posinf=0, neginf=0))
@@ -67,7 +76,8 @@ def peak(values: Any) -> PerPoint:
         bound = np.maximum(values.max(axis=-1), -values.min(axis=-1))  # With no copy.
         if np.isfinite(bound).all():
             return bound
-    return np.max(np.abs(values), axis=-1, where=np.isfinite(values), initial=0.0)
+    xp = namespace(values)
+    return xp.max(xp.abs(values), axis=-1, where=xp.isfinite(values), initial=0.0)
 
 
 def norm(values: Floats) -> PerPoint:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcheck._numerics.arrays import Flags, Floats, Table
+from jaxcheck._numerics.arrays import Flags, Floats, Table, namespace
 
 # Far above float64 rounding, and below any fault that could matter in training.
 FORMULA_RTOL = 2e-7
@@ -23,6 +23,8 @@ class Limits:
 
     Attributes:
         native: The share of a gradient that it may cost before that is `imprecise`.
+        assumed: The share that it is taken to cost unmeasured, where the native gradient is all
+            there is. That is above the 1e-3 that TF32 matmuls lose, and well below a fault of 1%.
         inputs: An error that this many roundings of the inputs would cause is the point's own
             conditioning, not the code's. The gradient at a minimum is the usual case.
         opaque: The roundings allowed to a computation that we cannot see into.
@@ -31,14 +33,15 @@ class Limits:
     """
 
     native: float
+    assumed: float
     inputs: int
     opaque: int
     series: int
 
 
-FULL_PRECISION = Limits(native=0.01, inputs=16, opaque=16, series=64)
+FULL_PRECISION = Limits(native=0.01, assumed=3e-3, inputs=16, opaque=16, series=64)
 # Healthy half-precision models lose a few percent. More roundings would hide real faults.
-FLOAT16 = Limits(native=0.1, inputs=2, opaque=1, series=1)
+FLOAT16 = dataclasses.replace(FULL_PRECISION, native=0.1, inputs=2, opaque=1, series=1)
 COARSER = dataclasses.replace(FLOAT16, native=0.25)
 
 
@@ -83,7 +86,9 @@ class ErrorBudget(Table):
 
     @property
     def of_gradient(self) -> Floats:
-        return np.maximum(self.tolerance, self.gradient_noise + self.model_error)
+        measured = self.gradient_noise + self.model_error
+        larger: Floats = namespace(measured).maximum(self.tolerance, measured)
+        return larger
 
     @functools.cached_property
     def total(self) -> Floats:

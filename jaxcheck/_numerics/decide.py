@@ -1,15 +1,24 @@
 """The one decision: does a gradient agree with the differences, within the error budget?
 
-Arrays have a row for each point, and a column for each element or direction of one leaf.
+Arrays have a row for each point, and a column for each element or direction of one leaf. They
+are NumPy's, or traced ones when `watch` decides inside a compiled step, so no code here may branch
+on their values.
 """
 
 import dataclasses
 import enum
+import math
 from typing import Any
 
-import numpy as np
-
-from jaxcheck._numerics.arrays import Flags, Floats, Indices, PerPoint, peak
+from jaxcheck._numerics.arrays import (
+    Flags,
+    Floats,
+    Indices,
+    PerPoint,
+    first_that_holds,
+    namespace,
+    peak,
+)
 from jaxcheck._numerics.budget import FULL_PRECISION, PROOF, ErrorBudget
 from jaxcheck._numerics.slopes import Slopes
 
@@ -66,34 +75,37 @@ class Decision:
 
 def mismatches(analytic: Floats, slopes: Slopes, budget: ErrorBudget) -> Flags:
     """The elements outside their budget."""
-    return np.asarray(np.abs(analytic - slopes.value) > budget.total)
+    return abs(analytic - slopes.value) > budget.total
 
 
 def faults(analytic: Floats, slopes: Slopes, budget: ErrorBudget) -> Flags:
     """The mismatches that nothing unmeasured or unseen could explain."""
-    is_beyond = np.abs(analytic - slopes.value) > budget.total + budget.unresolved
-    fits_rival = np.abs(analytic - slopes.rival) <= budget.of_gradient + slopes.rival_error
-    return np.asarray(is_beyond & budget.is_measured & ~fits_rival)
+    is_beyond = abs(analytic - slopes.value) > budget.total + budget.unresolved
+    fits_rival = abs(analytic - slopes.rival) <= budget.of_gradient + slopes.rival_error
+    return is_beyond & budget.is_measured & ~fits_rival
 
 
 def decide(analytic: Floats, slopes: Slopes, budget: ErrorBudget, standard: Standard) -> Decision:
     """A gap beyond the budget is wrong. One within it passes if the uncertainty is small."""
-    agrees = ~mismatches(analytic, slopes, budget).any(-1) & np.isfinite(analytic).all(-1)
-    errors = np.where(np.isnan(slopes.value), np.inf, slopes.error + budget.function_noise)
+    xp = namespace(analytic)
+    agrees = ~mismatches(analytic, slopes, budget).any(-1) & xp.isfinite(analytic).all(-1)
+    errors = xp.where(xp.isnan(slopes.value), math.inf, slopes.error + budget.function_noise)
     is_excused = (budget.kink > 0) & standard.excuses_kinks
-    error = np.max(errors + budget.kink, axis=-1, where=~is_excused, initial=0.0)
+    bars = xp.where(is_excused, 0.0, errors + budget.kink)
+    # XLA's max can drop a NaN, and an error bar that is not known would then pass as small.
+    error = xp.where(xp.isnan(bars).any(-1), math.nan, bars.max(-1, initial=0.0))
     scale = slopes.scale
     is_resolved = (scale > 0) & (error <= standard.uncertainty * scale + standard.absolute)
     is_uncertain = agrees & ~(is_resolved | is_excused.all(-1))
-    is_null = is_uncertain & (error <= np.maximum(standard.negligible, standard.absolute or -1))
-    is_zero = is_null & ~(np.abs(slopes.value) > PROOF * errors).any(-1)
+    is_null = is_uncertain & (error <= xp.maximum(standard.negligible, standard.absolute or -1))
+    is_zero = is_null & ~(xp.abs(slopes.value) > PROOF * errors).any(-1)
 
     # The budget excuses a gap as no fault of the formula, but a large one is still no pass.
-    gaps = np.abs(analytic - slopes.value) - budget.differences - budget.function_noise
-    gaps = np.maximum(gaps - budget.kink - budget.tolerance, 0)
-    by_noise = peak(np.maximum(gaps - budget.model_error, 0))
-    for_zero = np.maximum(CLEAR * peak(errors), standard.limit * standard.negligible)
-    allowed = np.where(scale > 0, standard.limit * scale, for_zero)
+    gaps = xp.abs(analytic - slopes.value) - budget.differences - budget.function_noise
+    gaps = xp.maximum(gaps - budget.kink - budget.tolerance, 0)
+    by_noise = peak(xp.maximum(gaps - budget.model_error, 0))
+    for_zero = xp.maximum(CLEAR * peak(errors), standard.limit * standard.negligible)
+    allowed = xp.where(scale > 0, standard.limit * scale, for_zero)
     is_accepted = agrees & (~is_uncertain | is_null)
     cases = {
         Rank.WRONG: faults(analytic, slopes, budget).any(-1),
@@ -101,6 +113,6 @@ def decide(analytic: Floats, slopes: Slopes, budget: ErrorBudget, standard: Stan
         Rank.INCONCLUSIVE: ~is_accepted | ((peak(gaps) > allowed) & (scale > 0) & ~is_zero),
         Rank.NONSMOOTH: is_excused.any(-1),
     }
-    ranks = np.select(list(cases.values()), list(map(int, cases)), int(Rank.PASS))
-    excused = np.divide(peak(gaps), scale, out=np.full(ranks.shape, np.inf), where=scale > 0)
+    ranks = first_that_holds(cases, Rank.PASS)
+    excused = xp.where(scale > 0, peak(gaps) / xp.where(scale > 0, scale, 1), math.inf)
     return Decision(ranks, is_uncertain & ~is_null, is_zero, excused)

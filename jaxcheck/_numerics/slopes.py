@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxcheck._numerics.arrays import Floats, Indices, PerPoint, Table, peak
+from jaxcheck._numerics.arrays import Floats, Indices, PerPoint, Table, namespace, peak
 
 # Error bars above these shares of the leaf's largest slope are worth a closer look, by depth.
 WORTH_REFINING = np.array([1e-5, 1e-7, np.inf])
@@ -58,5 +58,6 @@ class Slopes(Table):
     @property
     def scale(self) -> PerPoint:
         """The largest slope that stands clear of its error bar, or the largest corner."""
-        is_clear = (np.abs(self.value) > self.error) & np.isfinite(self.kink)
-        return np.maximum(peak(np.where(is_clear, self.value, 0)), peak(self.kink))
+        xp = namespace(self.value)
+        is_clear = (xp.abs(self.value) > self.error) & xp.isfinite(self.kink)
+        return xp.maximum(peak(xp.where(is_clear, self.value, 0)), peak(self.kink))

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.widen import widened
-from jaxcheck._numerics.budget import FULL_PRECISION, limits
+from jaxcheck._numerics.budget import limits
 from jaxcheck._watch import directions
 from jaxcheck._watch.full_check import Evidence
 from jaxcheck._watch.idle import afresh
@@ -18,8 +18,8 @@ from jaxcheck._watch.quick_check import QuickCheck
 from jaxcheck._watch.sums import Arrays, products, squared_gaps, sums
 
 # One sample of rounding can be small by luck, and misses a relu that falls on the other side.
-# So up to this many more are taken, in opposite pairs, this many epsilons away from the point.
-JITTERS, JITTER_FULL, JITTER_HALF = 8, 16, 1
+# So up to this many more are taken, in opposite pairs, a `jitter` away from the point.
+JITTERS = 8
 
 
 class Rounding(NamedTuple):
@@ -88,7 +88,8 @@ def measure_rounding(
 
 
 def jitter(unit: float) -> float:
-    return unit * (JITTER_FULL if limits(unit) is FULL_PRECISION else JITTER_HALF)
+    """The roundings allowed to the received gradient, whose computation we cannot see into."""
+    return unit * limits(unit).opaque
 
 
 def _guess(loss: Loss, evidence: Evidence, value: Value) -> Value:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
 
@@ -73,6 +74,26 @@ def test_beside_a_kink_another_kink_is_only_an_error_bar():
     beside = Standard(excuses_kinks=False)
     assert rank(TRUE, kink=[1e-4, 0, 0], standard=beside) == Rank.PASS
     assert rank(TRUE, kink=[0.5, 0, 0], standard=beside) == Rank.INCONCLUSIVE
+
+
+def test_traced_arrays_get_the_same_decision(x64):
+    rng, shape = np.random.default_rng(0), (5000, 2)
+
+    def sizes(share):
+        odd = rng.choice([1, np.inf, np.nan], shape, p=[0.98, 0.01, 0.01])
+        return np.where(rng.random(shape) < share, 10 ** rng.uniform(-5, 1, shape) * odd, 0)
+
+    def decided(value, gap, error, terms):
+        slopes = dataclasses.replace(Slopes.of(np.zeros(shape)), value=value, error=error)
+        budget = dataclasses.replace(ErrorBudget.of(np.zeros(shape), is_measured=True), **terms)
+        return vars(decide(value + gap, slopes, budget, Standard(negligible=1e-3)))
+
+    arrays = sizes(0.8), sizes(0.5), sizes(0.8), {term: sizes(0.3) for term in EXCUSES}
+    with np.errstate(all="ignore"):
+        plain, traced = decided(*arrays), jax.jit(decided)(*arrays)
+    assert set(plain["ranks"]) == set(Rank) - {Rank.NONFINITE, Rank.STOPPED}
+    for name, values in plain.items():
+        np.testing.assert_allclose(traced[name], values, rtol=1e-9, err_msg=name)
 
 
 def test_the_limits_follow_the_dtype():

@@ -79,6 +79,18 @@ def test_noise_like_that_of_tf32_passes(check_net, gradient):
     assert check_net(noisy, NET, x=X, y=Y)[0] == PASSED
 
 
+def test_rounding_may_cost_as_much_as_it_may_in_check():
+    def loss(w, shift):
+        return jnp.sum(((w + shift) - shift) ** 2)
+
+    # The gradient is rounded to a multiple of 1/32, which costs these shares of it.
+    check, shift = checker(loss), np.float32(2**17)
+    for share, verdict, counted in (0.008, "pass", PASSED), (0.012, "imprecise", UNSURE):
+        w = np.float32([0.5 * (1 + share)])
+        assert jaxcheck.check(loss, w, shift, wrt=0).verdict == verdict
+        assert check(jax.grad(loss)(w, shift), w, shift=shift)[0] == counted
+
+
 def test_a_point_on_many_kinks(check_net):
     padded = X * (np.arange(32) % 2 == 0)[:, None]  # With zero biases, these rows sit on kinks.
     right = jit(jax.grad(net_loss))(NET, padded, Y)

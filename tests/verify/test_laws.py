@@ -1,21 +1,35 @@
-"""The six laws of a verdict, on seeded random programs."""
+"""The six laws of a verdict, on seeded random programs, through the public functions alone.
+
+Each case of a law runs on one program by default, and on several more under `-m slow`.
+"""
+
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import jaxcheck
 from benchmarks.programs import ACTIVATIONS
-from jaxcheck._evaluate import batching
-from jaxcheck._verify import plan
 from tests.helpers import randn, tap, with_rule
 
-seeded = settings(max_examples=6, derandomize=True, deadline=None, database=None)
-seeds = st.integers(0, 2**32)
-faults = st.sampled_from([0.0, 0.0, 1e-4, -0.03, -1.0])
+FAULTS = 0.0, 1e-4, -0.03, -1.0
+MORE_PROGRAMS = 3
+
+
+def programs(names, *choices):
+    """Parametrise over every combination of the choices, each with seeds of its own."""
+    cases = list(itertools.product(*choices))
+    rounds = enumerate(cases * (1 + MORE_PROGRAMS))
+    return pytest.mark.parametrize(
+        ["seed", *names.split()],
+        [pytest.param(n, *x, marks=[pytest.mark.slow] * (n >= len(cases))) for n, x in rounds],
+    )
+
+
+def expected(fault):
+    return "wrong" if fault else "pass"
 
 
 def layer(seed, dtype="float32", shape=(4, 3)):
@@ -51,9 +65,7 @@ def beside_a_series():
     return lambda y: 1e6 * jax.scipy.special.log_ndtr(y), randn(3)
 
 
-@pytest.mark.parametrize("context", [beside_bfloat16, beside_a_solver, beside_a_series])
-@settings(seeded, max_examples=3)
-@given(seeds, faults)
+@programs("context fault", [beside_bfloat16, beside_a_solver, beside_a_series], FAULTS[:2])
 def test_locality(context, seed, fault):
     (f, w), (other, y) = layer(seed), context()
 
@@ -62,15 +74,14 @@ def test_locality(context, seed, fault):
 
     alone = jaxcheck.check(own, w).leaves[0]
     beside = jaxcheck.check(lambda w, y: (own(w), other(y)), w, y).leaves[0]
-    assert beside.verdict == alone.verdict == ("wrong" if fault else "pass")
+    assert beside.verdict == alone.verdict == expected(fault)
     assert beside.resolution == pytest.approx(alone.resolution, rel=0.5)
 
 
-@pytest.mark.slow
-@seeded
-@given(seeds, faults, st.integers(0, 11))
-def test_agreement(seed, fault, position):
+@programs("fault", FAULTS)
+def test_agreement(seed, fault):
     f, w = layer(seed)
+    position = np.random.default_rng(seed).integers(w.size)
     size = fault * steepest(f, w)
     op = with_rule(f, lambda g, w: g * jax.grad(f)(w).at[divmod(position, 3)].add(size))
     try:
@@ -87,12 +98,23 @@ def test_agreement(seed, fault, position):
         "check_jacobian": jaxcheck.check_jacobian(op, w).verdict,
         "check_grads": drop_in,
     }
-    assert verdicts == dict.fromkeys(verdicts, "wrong" if fault else "pass")
+    assert verdicts == dict.fromkeys(verdicts, expected(fault))
 
 
-@pytest.mark.slow
-@seeded
-@given(seeds, faults, st.sampled_from([0, 10, 20]))
+def costly(w, runs):
+    """Zero. Times are estimated from the jaxpr, so it counts as costly though it is skipped."""
+
+    def work(w):
+        def step(x, _):
+            return jnp.tanh(x @ x), None
+
+        return jax.lax.scan(step, jnp.full((512, 512), w.sum()), length=8)[0].sum()
+
+    return jax.lax.cond(runs, jax.checkpoint(work), lambda w: 0.0, w)
+
+
+# At the larger margin the slopes are faint, and one step resolves few of their digits.
+@programs("fault margin", FAULTS[:2], [0, 12])
 def test_economy_is_honest(seed, fault, margin):
     f, w = layer(seed, shape=(6, 5))
 
@@ -100,15 +122,10 @@ def test_economy_is_honest(seed, fault, margin):
         logits = jnp.stack([f(off_by(fault)(w)) / 10, margin])
         return jax.nn.logsumexp(logits) - logits[1]
 
-    generous = jaxcheck.check(saturated, w).verdict
-    with pytest.MonkeyPatch.context() as patch:
-        for name in "LARGE_SECONDS", "LARGE_BYTES":
-            patch.setattr(batching, name, 0)
-        for name in filter(lambda name: name.endswith("_SECONDS"), dir(plan)):
-            patch.setattr(plan, name, 1e-12)
-        frugal = jaxcheck.check(saturated, w).verdict
-    assert frugal in (generous, "inconclusive")
-    assert frugal != ("pass" if fault else "wrong")
+    generous = jaxcheck.check(saturated, w).leaves[0]
+    frugal = jaxcheck.check(lambda w, runs: saturated(w) + costly(w, runs), w, np.False_).leaves[0]
+    assert (generous.method, frugal.method) == ("coordinates", "directions")
+    assert frugal.verdict == generous.verdict == expected(fault)
 
 
 def with_a_kink(size):
@@ -128,12 +145,9 @@ def with_a_solver(size):
     return lambda x: with_rule(root, lambda g, a: g)(1 + x.sum())
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("excuse", [with_a_kink, with_a_rounded_constant, with_a_solver])
-@settings(seeded, max_examples=3)
-@given(seeds, st.sampled_from([1e-3, 1e-4]))
-def test_an_excuse_has_a_size(excuse, seed, share):
-    f, w = layer(seed)
+@programs("excuse", [with_a_kink, with_a_rounded_constant, with_a_solver])
+def test_an_excuse_has_a_size(seed, excuse):
+    (f, w), share = layer(seed), [1e-3, 1e-4][seed % 2]
     w, size = w.at[0, 0].set(0), share * min(1, steepest(f, w))
     term = excuse(size)
 
@@ -147,22 +161,15 @@ def test_an_excuse_has_a_size(excuse, seed, share):
 
         return jaxcheck.check(loss, w).verdict
 
-    assert verdict((0, 0), 0).ok
+    assert verdict((0, 0), 0) == ("nonsmooth" if excuse is with_a_kink else "pass")
     assert verdict((0, 0), 10 * size) == "wrong"
     assert verdict((2, 1), size / 10) == "wrong"
 
 
-@pytest.mark.slow
-@settings(seeded, max_examples=10)
-@given(
-    seeds,
-    st.sampled_from(["bfloat16", "float32"]),
-    st.sampled_from(["coordinates", "directions"]),
-    st.data(),
-)
-def test_resolution_is_a_promise(seed, dtype, method, data):
+@programs("dtype method", ["bfloat16", "float32"], ["coordinates", "directions"])
+def test_resolution_is_a_promise(seed, dtype, method):
     f, w = layer(seed, dtype, shape=(30, 20))
-    index = data.draw(st.tuples(st.integers(0, 29), st.integers(0, 19)))
+    index = divmod(np.random.default_rng(seed).integers(w.size), 20)
     sound = jaxcheck.check(f, w, method=method).leaves[0]
     assert sound.verdict == "pass"
 
@@ -172,22 +179,28 @@ def test_resolution_is_a_promise(seed, dtype, method, data):
         )(w, error)
 
     error = jnp.asarray(3 * sound.resolution * steepest(f, w), dtype)
-    assert not jaxcheck.check(planted, w, error, wrt=0, method=method).ok
+    faulty = jaxcheck.check(planted, w, error, wrt=0, method=method).leaves[0]
+    assert (faulty.verdict, faulty.worst[0].index) == ("wrong", index)
 
 
-@seeded
-@given(seeds, st.sampled_from([1e-4, 1.0, 1e6]))
-def test_the_error_bar_is_independent(seed, fault):
-    f, w = layer(seed, shape=(2, 2))
-    sound, faulty = (
-        jaxcheck.check(lambda w, share=share: f(off_by(share)(w)), w).leaves[0]
-        for share in (0, fault)
-    )
-    assert (sound.verdict, faulty.verdict) == ("pass", "wrong")
-    bars = {mismatch.index: mismatch.error_bar for mismatch in sound.worst}
-    for mismatch in faulty.worst:
-        # A suspect gets more steps, which may find a somewhat better one.
-        assert mismatch.error_bar == pytest.approx(bars[mismatch.index], rel=9, abs=0)
-        assert abs(mismatch.numeric - sound.numeric[mismatch.index]) <= 3 * (
-            mismatch.error_bar + bars[mismatch.index]
-        )
+def measured(f, w, fault, **options):
+    """The differences and their error bar for each element, under a gradient with this fault."""
+    (leaf,) = jaxcheck.check(lambda w: f(off_by(fault)(w)), w, **options).leaves
+    assert (leaf.verdict, len(leaf.worst)) == (expected(fault), w.size)
+    return {x.index: (x.numeric, x.error_bar) for x in leaf.worst}
+
+
+@programs("step", [None, 1e-4])
+def test_the_error_bar_is_independent(seed, step, x64):
+    f, w = layer(seed, "float64", shape=(2, 2))
+    sound, slight, *gross = (measured(f, w, x, step=step) for x in (0, 1e-4, -1.0, 1e6))
+    assert gross == [slight, slight]
+    true = jax.grad(f)(w)
+    for index, (numeric, error_bar) in [*sound.items(), *slight.items()]:
+        assert abs(numeric - true[index]) <= 3 * error_bar
+
+
+@pytest.mark.xfail(strict=True, reason="A suspect gets more steps, and is read with f's noise.")
+def test_the_error_bar_is_the_same_for_a_right_gradient_as_for_a_wrong_one():
+    f, w = layer(0, shape=(2, 2))
+    assert measured(f, w, 0) == measured(f, w, 1e-4)

@@ -55,7 +55,7 @@ class Outcomes(Table):
             is_bad = (finding.ranks == Rank.NONFINITE) & examination.is_defined
             if (rows := np.flatnonzero(is_bad)).size:
                 part = examination.problem.take(rows)
-                overflows[rows, finding.leaf] |= _overflows(part, finding.leaf)
+                overflows[rows, finding.leaf] |= overflows_of(part, finding.leaf)
         is_unusual = (examination.ranks == Rank.IMPRECISE).any(1) | examination.is_erratic
         return Outcomes(
             np.minimum(self.ranks, examination.ranks),
@@ -68,8 +68,10 @@ class Outcomes(Table):
         )
 
 
-def _overflows(problem: Problem, leaf: int) -> Flags:
+def overflows_of(problem: Problem, leaf: int) -> Flags:
     """Whether the true gradient is too large for the leaf's dtype."""
+    # A weight below 1 is our own choice, and would bring such a gradient within range.
+    problem = problem.weighted(np.where(np.abs(w) < 1, np.sign(w), w) for w in problem.cotangent)
     most = float(float_info(problem.program.leaves[leaf].dtype).max)
     # In float64 nothing is wider, and only the differences can show that a slope is that large.
     directions = planned(problem, leaf)

@@ -92,7 +92,7 @@ def along_tie(finding: Finding) -> str:
     assert finding.along_tie is not None
     claimed, slope = (x / finding.problem.weight for x in finding.along_tie)
     return (
-        f"along a move that keeps the tie, the slope is {slope:.3g} where the gradient "
+        f"along a move that keeps a tie, the slope is {slope:.3g} where the gradient "
         f"gives {claimed:.3g}."
     )
 

@@ -70,7 +70,10 @@ def is_recomputed_otherwise(problem: Problem, leaf: int) -> bool:
     """
     path, error = problem.program.paths[leaf], gaps.native(problem).gaps[leaf].norm[0]
     least = max(CHECKPOINT_ROUNDINGS * path.unit, problem.options.native_rtol or 0)
-    is_possible = path.has_branches and limits(path.unit) is not FULL_PRECISION
+    is_possible = (
+        any(x.has_branches for x in problem.program.paths)
+        and limits(path.unit) is not FULL_PRECISION
+    )
     if not (is_possible and error > least * gradient_size(problem, leaf).norm[0]):
         return False
     if (saved := _without_checkpoints(problem)) is None:

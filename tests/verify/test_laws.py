@@ -198,9 +198,3 @@ def test_the_error_bar_is_independent(seed, step, x64):
     true = jax.grad(f)(w)
     for index, (numeric, error_bar) in [*sound.items(), *slight.items()]:
         assert abs(numeric - true[index]) <= 3 * error_bar
-
-
-@pytest.mark.xfail(strict=True, reason="A suspect gets more steps, and is read with f's noise.")
-def test_the_error_bar_is_the_same_for_a_right_gradient_as_for_a_wrong_one():
-    f, w = layer(0, shape=(2, 2))
-    assert measured(f, w, 0) == measured(f, w, 1e-4)

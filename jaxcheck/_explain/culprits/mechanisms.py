@@ -136,7 +136,7 @@ def _misuse(finding: Finding, positions: Sequence[int]) -> str:
     if finding.reason == Reason.OTHER_BRANCH:
         return "in your dtypes its backward pass takes another branch than its forward pass took."
     if finding.reason == Reason.TIE:
-        return f"at a tie, {messages.along_tie(finding)}"
+        return messages.along_tie(finding)
     problem, leaf = finding.problem, finding.leaf
     gradient = problem.wide.gradients[leaf]
 

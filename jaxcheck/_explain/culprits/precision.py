@@ -43,14 +43,16 @@ def blame(examination: Examination) -> list[Culprit]:
 
         @functools.cache
         def errors(cell: Cell) -> NDArray[Any]:
-            return np.asarray(np.nan_to_num(np.abs(trail.values_of(cell) - np.asarray(twin(cell)))))
+            return np.asarray(
+                np.nan_to_num(np.abs(1.0 * trail.values_of(cell) - np.asarray(twin(cell))))
+            )
 
         def relative(element: Element) -> float:
             size = max(abs(element.value), abs(np.asarray(twin(element.cell))[element.index]))
             return float(errors(element.cell)[element.index] / size) if size else 0.0
 
         path = [trail.worst_element(tape.outputs[len(program.outputs) + leaf], errors)]
-        while others := [x for x in trail.operands(path[-1], errors) if errors(x.cell)[x.index]]:
+        while others := _erring(path[-1], errors):
             if path[-1].step.name in _SUMS:
                 path.append(max(others, key=lambda x: errors(x.cell)[x.index]))
             else:
@@ -65,6 +67,17 @@ def blame(examination: Examination) -> list[Culprit]:
     # The widened run is the one remedy that has been tried.
     remedy = "" if is_wide else " In float64 the gradient is right."
     return [operation.culprit(f"precision is lost in {operation}. {how}{remedy}")]
+
+
+def _erring(element: Element, errors: trail.Badness) -> list[Element]:
+    """The operands with an error, or else the floats behind a choice that rounding changed."""
+    found = [x for x in trail.operands(element, errors) if errors(x.cell)[x.index]]
+    cells = element.step.inputs if element.cell.step and not found else []
+    for cell in cells:
+        is_choice = cell.value.dtype.kind in "biu"
+        if is_choice and errors(cell).any():
+            return _erring(trail.worst_element(cell, errors), errors)
+    return found
 
 
 def _costliest(path: list[Element], shares: list[float]) -> Element | None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxcheck._engine.outcomes import overflows_of
 from jaxcheck._evaluate.program import Variant, all_finite, first
 from jaxcheck._hunt.values.candidates import Values
 from jaxcheck._inputs.arguments import Arguments, Points
@@ -11,7 +12,6 @@ from jaxcheck._jaxpr.structure import epsilon, float_info
 from jaxcheck._numerics.arrays import Arrays, Floats
 from jaxcheck._numerics.budget import limits
 from jaxcheck._numerics.crossings import MOST_NARROWINGS, SECTIONS, between
-from jaxcheck._verify import native
 from jaxcheck._verify.problem import Problem
 
 # How far a point lies before the overflow, as a share of its size.
@@ -71,16 +71,12 @@ class Overflows:
         return any(np.isinf(y).any() for y in outputs) or self._is_finite_if_wide(beside)
 
     def _is_too_steep(self, point: Floats) -> bool:
-        """Whether the true gradient is too large for its dtype, with no weight below 1.
-
-        Such a weight would bring it within range, and its overflow would then count as a fault.
-        So would that of a gradient which only rounding takes out of range.
-        """
+        """Whether the true gradient is too large for its dtype, or rounding may take it there."""
         room = 1 + ROUNDING_LIMITS * limits(self._units.max()).native
         weights = (room * np.where(np.abs(w) < 1, np.sign(w), w) for w in self._problem.cotangent)
         problem = self._problem.moved(self._points(point).values).weighted(weights)
         try:
-            return any(native.overflows(problem, n)[0] for n in range(len(self._example.leaves)))
+            return any(overflows_of(problem, n)[0] for n in range(len(self._example.leaves)))
         except Exception:  # The function refuses the point, which the hunt will note.
             return False
 

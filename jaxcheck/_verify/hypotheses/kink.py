@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxcheck._numerics.arrays import Floats, finite, norm
+from jaxcheck._numerics.arrays import Floats, finite, norm, peak
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import differences, kinks, noise
@@ -73,7 +73,8 @@ def _contradictions(problem: Problem) -> list[tuple[Floats, Floats, Floats]]:
         slope = claimed + expected
         # Unmoved values cannot be frozen here, so then the differences show only smoothness.
         off = np.abs(right - left) + np.abs(right - slope) * (not problem.variant.frozen)
-        found.append((move * (CLEAR * off < np.abs(expected))[:, None], claimed, slope))
+        is_shown, fastest = CLEAR * off < np.abs(expected), peak(speeds)
+        found.append((move * is_shown[:, None], claimed / fastest, slope / fastest))
     return found
 
 

@@ -46,6 +46,10 @@ def of_function(problem: Problem, directions: Directions, nudge: float = BESIDE)
     found = _of_values(problem, nudge)[0][sorted(outputs)].sum(0)[points]
     # Loud noise may come from a term that the coordinate does not reach, such as a masked row.
     is_loud = found > LOUD * DOUBLE_EPSILON * size(problem, outputs)[points]
+    is_loud |= (
+        problem.program.paths[directions.leaf].is_elementwise
+        and problem.program.leaves[directions.leaf].coordinates > 1
+    )
     starts = np.unique(directions.starts[is_loud & (not directions.vectors)])
     for start in starts[:: len(starts) // MOST_ELEMENTS + 1]:
         own = directions.starts == start

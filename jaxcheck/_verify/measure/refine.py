@@ -250,6 +250,6 @@ class _Refinement:
         unresolved = np.where(rows & is_unclear, swallowed / scales, 0)
         np.maximum(self._slopes.unresolved, unresolved, out=self._slopes.unresolved)
         left = rows & self.comparison().mismatched & (self._slopes.depth == Depth.FULL_SEQUENCE)
-        if left.any() and problem.program.is_traced and not self._path.is_elementwise:
+        if left.any() and problem.program.is_traced:
             own = differences.error_in_noise(problem, self._directions[left], self._slopes[left])
             self._function_noise[left] = np.fmax(self._function_noise[left], own)

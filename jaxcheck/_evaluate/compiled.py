@@ -118,7 +118,10 @@ class Compiled:
         return self._functions[key]
 
     def plain(self, layout: Layout) -> Replayed:
-        return self.wide("plain", self.replays.plain, layout)
+        if (key := ("plain", layout)) not in self._functions:
+            plain = _laid_out(self.replays.plain, layout)
+            self._functions[key] = compile_guarded(plain, self._gradient_seconds, is_fenced=True)
+        return self._functions[key]
 
     def own_wide(self, layout: Layout) -> Replayed:
         """The native gradient where it is the wide one too, safe from the compiler's faults."""

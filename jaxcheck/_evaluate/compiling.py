@@ -43,11 +43,14 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def compile_guarded(function: Callable[..., Any], seconds: float) -> Callable[..., Any]:
+def compile_guarded(
+    function: Callable[..., Any], seconds: float, *, is_fenced: bool = False
+) -> Callable[..., Any]:
     """Compile safely a function that is expected to run for `seconds` in all."""
-    options = compat.safe_compiler_options() | options_for(seconds)
+    options = compat.safe_compiler_options() | options_for(seconds, is_fenced=is_fenced)
     return guarded(jax.jit(function, compiler_options=options))
 
 
-def options_for(seconds: float) -> dict[str, Any]:
-    return compat.quick_compiler_options() if seconds < WORTH_OPTIMISING_SECONDS else {}
+def options_for(seconds: float, *, is_fenced: bool = False) -> dict[str, Any]:
+    is_brief = seconds < WORTH_OPTIMISING_SECONDS
+    return compat.quick_compiler_options(is_fenced=is_fenced) if is_brief else {}

@@ -133,6 +133,8 @@ class Program(abc.ABC):
         paths: What lies on the way of each leaf.
         seconds: A rough, repeatable estimate of the time of one evaluation.
         is_large: Whether one evaluation is enough to keep the device busy.
+        unit: The epsilon of the coarsest dtype anywhere in it, which may decide a branch.
+        has_branches: Whether it makes any choice by floats, even by ones that no leaf reaches.
         has_plain: Whether plain `jax.grad` is another run than `native`, and is affordable.
         constants: The rounded constants that the function and its gradient may not share.
         solvers: The loops and callbacks that may stop at a tolerance.
@@ -148,7 +150,9 @@ class Program(abc.ABC):
     is_traced: bool = False
     is_large: bool = False
     has_loops: bool = False
+    has_branches: bool = False
     has_plain: bool = False
+    unit: float = 0.0
     constants: Sequence[literals.Key] = ()
     solvers: Sequence[Solver] = ()
     stops: Mapping[Place, int] = types.MappingProxyType({})

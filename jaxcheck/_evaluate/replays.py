@@ -14,7 +14,7 @@ from jaxcheck._evaluate.tracing import Trace
 from jaxcheck._jaxpr import hardware, literals, paths, solvers, source, structure
 from jaxcheck._jaxpr.converge import Converge
 from jaxcheck._jaxpr.disturb import Controls, Disturb
-from jaxcheck._jaxpr.hold import Hold
+from jaxcheck._jaxpr.hold import Hold, is_branch
 from jaxcheck._jaxpr.random_rounding import RandomRounding
 from jaxcheck._jaxpr.reach import LocalRounding, Marking
 from jaxcheck._jaxpr.replay import Bounded, Fenced, placed
@@ -39,9 +39,9 @@ class Replays:
         self.function(Variant())
         in_function, self._narrow = list(self._narrow.values()), {}
         avals = (aval for eqn in structure.walk(trace.pullback) for aval in structure.avals(eqn))
-        has_narrow = any(map(literals.is_narrow, [*trace.avals, *avals]))
+        narrow_dtypes = {x.dtype for x in [*trace.avals, *avals] if literals.is_narrow(x)}
         # A float64 gradient is its own wide form.
-        self.is_wide_native = not (widen and has_narrow)
+        self.is_wide_native = not (widen and narrow_dtypes)
         _ = self.is_wide_native or self.pullback  # Tracing it shows what stays narrow.
         narrow = in_function, set(self._narrow.values()) if widen else None
         self.paths = paths.leaf_paths(
@@ -52,6 +52,10 @@ class Replays:
             hardware.default_matmul_dtype(),
             trace.hidden,
         )
+        self.unit = structure.epsilon(
+            structure.coarsest([*narrow_dtypes, *(x.matmuls for x in self.paths)])
+        )
+        self.has_branches = any(map(is_branch, structure.walk(trace.function)))
         self.notes = _notes(trace, set(paths.lossy(in_function, trace.dependence))) if widen else []
 
     def function(self, variant: Variant) -> Jaxpr:

@@ -52,7 +52,8 @@ class TracedProgram(Program):
         if not trace.derivative.is_autodiff:
             self.paths = [dataclasses.replace(path, has_rule=True) for path in self.paths]
         self.is_large = compiled.batches(Variant()).is_large
-        self.has_plain = compiled.has_plain
+        self.has_branches = replays.has_branches
+        self.has_plain, self.unit = compiled.has_plain, replays.unit
         self.has_loops = any(path.solver for path in self.paths)
         places = {place: mask for place, mask in trace.stops.items() if place != ANCHOR}
         self.stops = {p: mask for p, mask in places.items() if freezable is None or p in freezable}

@@ -117,14 +117,18 @@ class Hold(DeepReplay):
         name, (anchors, moving) = eqn.primitive.name, _halves(inputs)
         floats = [n for n, x in enumerate(inputs) if isinstance(x, Pair)]
         is_real = bool(floats) and all(anchors[n].dtype.kind != "c" for n in floats)
+        chooses = is_real and is_branch(eqn)
+        if chooses and self._natively:
+            for n in floats:
+                anchors[n] = jnp.where(
+                    self._is_far(eqn, n, anchors[n], moving[n]), moving[n], anchors[n]
+                )
         if is_real and name in structure.ORDERINGS:
             return structure.bind(eqn, self._untied(anchors, floats))
-        anchored = self._anchor.primitive(eqn, anchors)
-        if self._natively:
-            anchored = [
-                rounded(y, x) if is_half(x.aval) else y
-                for y, x in zip(anchored, eqn.outvars, strict=True)
-            ]
+        anchored = (Widen() if chooses else self._anchor).primitive(eqn, anchors)
+        if self._natively and not chooses:
+            pairs = zip(anchored, eqn.outvars, strict=True)
+            anchored = [rounded(y, var) if is_half(var.aval) else y for y, var in pairs]
         writes = any(structure.is_ref(eqn.invars[n].aval) for n in floats)
         if not (writes or any(structure.is_inexact(var.aval) for var in eqn.outvars)):
             return anchored
@@ -136,6 +140,17 @@ class Hold(DeepReplay):
         if name in _SELECTED_BY_SECOND:
             moving[1] = anchors[1]
         return _paired(anchored, self._moving.primitive(eqn, moving))
+
+    def _is_far(self, eqn: Equation, n: int, anchor: Value, exact: Value) -> Value:
+        """Whether rounding took an operand further than across a near tie, if that is asked."""
+        near, own = (
+            self._moving.controls.near,
+            _MEETING * structure.epsilon(eqn.invars[n].aval.dtype),
+        )
+        most = jnp.maximum(near, own) * abs(exact)
+        if eqn.primitive.name in ("ceil", "floor", "round", "convert_element_type"):
+            most = jnp.minimum(most, 1)  # Only neighbouring steps meet.
+        return (near > 0) & (abs(anchor - exact) > most)
 
     def _selected(
         self,

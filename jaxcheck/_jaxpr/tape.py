@@ -101,7 +101,9 @@ class Tape(Replay):
 
     def twin(self, inputs: Sequence[Value], replay: Widen) -> Callable[[Cell], Value]:
         """Take the same steps from other inputs, widened. Call it under `jax.enable_x64`."""
-        values = dict(zip(self.inputs, placed(self._jaxpr, inputs), strict=True))
+        # As NumPy arrays they would be taken for constants, and rounded to their own dtypes.
+        arrays = placed(self._jaxpr, list(map(jnp.asarray, inputs)))
+        values = dict(zip(self.inputs, arrays, strict=True))
 
         def read(cell: Cell) -> Value:
             return replay.constant(values.get(cell, cell.value), jax.typeof(cell.value))

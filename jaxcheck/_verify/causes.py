@@ -68,13 +68,12 @@ def is_recomputed_otherwise(problem: Problem, leaf: int) -> bool:
     A backward pass that takes other branches than its forward pass is not rounding, so this counts
     below the limit too.
     """
-    path, error = problem.program.paths[leaf], gaps.native(problem).gaps[leaf].norm[0]
-    least = max(CHECKPOINT_ROUNDINGS * path.unit, problem.options.native_rtol or 0)
-    is_possible = (
-        any(x.has_branches for x in problem.program.paths)
-        and limits(path.unit) is not FULL_PRECISION
+    unit, error = problem.program.unit, gaps.native(problem).gaps[leaf].norm[0]
+    least = max(CHECKPOINT_ROUNDINGS * unit, problem.options.native_rtol or 0)
+    is_possible = problem.program.has_branches and not (
+        problem.is_plain or limits(unit) is FULL_PRECISION
     )
-    if not (is_possible and error > least * gradient_size(problem, leaf).norm[0]):
+    if not is_possible or not error > least * gradient_size(problem, leaf).norm[0]:
         return False
     if (saved := _without_checkpoints(problem)) is None:
         return False

@@ -11,7 +11,7 @@ from jaxcheck._numerics.arrays import Flags, Floats, PerPoint, finite, norm, pea
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._numerics.decide import Rank
 from jaxcheck._verify.measure import formula, gaps, kinks, noise
-from jaxcheck._verify.measure.finding import Finding
+from jaxcheck._verify.measure.finding import Excuse, Finding
 from jaxcheck._verify.problem import Problem, gradient_size, size, variation
 
 # A change of the function within this many error bars is no change.
@@ -27,6 +27,7 @@ class Distance:
         sizes: The gradient whose size the errors are a share of.
         among: The points that are to be judged.
         excused: How much of each element's error an exception has explained.
+        excuses: The exceptions that brought a point within the limit.
     """
 
     problem: Problem
@@ -36,6 +37,7 @@ class Distance:
     sizes: Floats
     among: Flags
     excused: Floats | float = 0.0
+    excuses: tuple[Excuse, ...] = ()
 
     @classmethod
     def of(cls, problem: Problem, run: Problem, finding: Finding, among: Flags) -> "Distance":
@@ -106,27 +108,30 @@ def _is_as_good_as_zero(problem: Problem, finding: Finding) -> Flags:
 def across_tie(distance: Distance) -> Distance:
     """Rounding put the user's run on another piece, whose gradient it gives.
 
-    Cap: the two pieces meet within a few roundings, of the value or of the inputs.
+    Cap: the two pieces meet, to a few roundings of the value or of the operands that chose.
     """
     run, leaf = distance.run, distance.finding.leaf
-    if not (path := run.program.paths[leaf]).can_hold:
+    if (path := run.program.paths[leaf]).is_opaque or not run.program.has_branches:
         return distance
     as_is = run.under(converges=False, efforts=())  # Holding stops a loop where the user's run did.
     # Frozen step sizes come from an error estimate that rounding can dominate.
     frozen = distance.finding.stops if path.solver else frozenset()
-    own, live = as_is.under(branches=Branches.NATIVE, frozen=frozen).wide, as_is.wide
-    flips, outputs = finite(own.gradients[leaf] - live.gradients[leaf]), sorted(path.outputs)
-    apart = [y - z for y, z in zip(own.outputs, live.outputs, strict=True)]
-    steepness = np.abs(own.gradients[leaf]) + np.abs(live.gradients[leaf])
+    held, live = as_is.under(branches=Branches.NATIVE, frozen=frozen), as_is.wide
+    own, apart = held.wide.gradients[leaf], map(np.subtract, held.wide.outputs, live.outputs)
     of_inputs = epsilon(run.program.leaves[leaf].dtype) * variation(run, path.outputs)
     roundings = noise.VALUE_ROUNDINGS * (path.unit * size(run, path.outputs) + of_inputs)
     # A large constant in the value must not make every piece look near.
-    most = np.minimum(roundings, limits(path.unit).native * steepness.sum(-1) * run.scales[leaf])
-    meets = weighted_sizes(run.cotangent, apart)[outputs].sum(0) <= most
-    if (distance.is_beyond & ~meets & distance.exceeds(np.abs(flips))).any():
-        meets |= ~distance.exceeds(np.abs(flips) - conditioning(run, leaf))
-    meets &= norm(distance.errors - flips) < norm(distance.errors)
-    return dataclasses.replace(distance, errors=distance.errors - meets[:, None] * flips)
+    steepness = (np.abs(own) + np.abs(live.gradients[leaf])).sum(-1) * run.scales[leaf]
+    most = np.minimum(roundings, limits(path.unit).native * steepness)
+    meets = weighted_sizes(run.cotangent, list(apart))[sorted(path.outputs)].sum(0) <= most
+    if not meets.all():
+        near = held.under(near=noise.VALUE_ROUNDINGS * run.program.unit)
+        own = np.where(meets[:, None], own, near.wide.gradients[leaf])
+    errors = distance.errors - finite(own - live.gradients[leaf])
+    is_followed = norm(errors) < norm(distance.errors)  # The compiler may have chosen otherwise.
+    return dataclasses.replace(
+        distance, errors=np.where(is_followed[:, None], errors, distance.errors)
+    )
 
 
 def by_cancelling(distance: Distance) -> Distance:

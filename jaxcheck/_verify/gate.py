@@ -6,18 +6,18 @@ Only the `EXCEPTIONS` may excuse a part of that.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jaxcheck._evaluate.program import flattened
+from jaxcheck._evaluate.program import Branches, flattened
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
-from jaxcheck._numerics.arrays import Flags, PerPoint, peak, reach, relative_errors
+from jaxcheck._numerics.arrays import Flags, peak, reach, relative_errors
 from jaxcheck._numerics.budget import COARSER, FULL_PRECISION
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._verify import causes, exceptions
 from jaxcheck._verify.exceptions import Distance
-from jaxcheck._verify.measure import cotangents, formula, gaps, values
+from jaxcheck._verify.measure import cotangents, formula, gaps, noise, values
 from jaxcheck._verify.measure.finding import Excuse, Finding, Reason, joined
 from jaxcheck._verify.problem import Problem, users_runs
 
@@ -52,37 +52,59 @@ def weightings(problem: Problem, leaf: int) -> list[Problem]:
 def _gated(problem: Problem, finding: Finding) -> Finding:
     leaf, outcome, path = finding.leaf, finding.outcome, problem.program.paths[finding.leaf]
     is_open = is_ok(outcome.ranks) | (outcome.agrees & (outcome.ranks == Rank.INCONCLUSIVE))
-    everywhere, worst, excuses = np.arange(len(problem)), np.nan_to_num(outcome.drift), set()
     runs = [run for weighted in weightings(problem, leaf) for run in users_runs(weighted)]
-    result = finding
+    shares, distances = [np.nan_to_num(outcome.drift)], []
     for run in runs if is_open.any() else runs[:1]:
         share, is_within = exceptions.by_sizes(problem, run, finding)
         if (is_open & ~is_within).any():
-            distance = Distance.of(problem, run, finding, is_open & ~is_within)
-            for excuse, exception in EXCEPTIONS.items():
-                if distance.is_beyond.any():
-                    before, distance = distance, exception(distance)
-                    excuses |= {excuse} if (before.is_beyond > distance.is_beyond).any() else set()
-            share, is_spoiled = distance.share, distance.is_beyond & _is_telling(distance)
-            if is_spoiled.any():
-                result = joined(result, everywhere, _spoiled(distance), is_spoiled)
-                is_open &= ~is_spoiled
-        worst = np.fmax(worst, share)
-    drifted = finding.concluding(Rank.IMPRECISE, Reason.LOOSE_SOLVER).having(excess=outcome.drift)
-    is_open &= is_ok(outcome.ranks)
-    result = joined(
-        result, everywhere, drifted, is_open & (outcome.drift > formula.limit(problem, leaf))
-    )
-    if (is_open := is_open & is_ok(result.ranks)).any():
-        unsure = finding.concluding(Rank.INCONCLUSIVE, Reason.ANOTHER_FUNCTION)
-        result = joined(result, everywhere, unsure, is_open & _is_another_function(problem, leaf))
-    if len(problem) == 1 and result.verdict.ok and causes.is_recomputed_otherwise(problem, leaf):
-        result = finding.concluding(Rank.WRONG, Reason.CHECKPOINT, problem=problem)
+            distances.append(_excused(Distance.of(problem, run, finding, is_open & ~is_within)))
+            share, is_open = distances[-1].share, is_open & ~distances[-1].is_beyond
+        shares.append(share)
+
+    # The first objection to a point stands.
+    result, is_refused = finding, np.zeros(len(problem), bool)
+    for objection, among in _objections(problem, finding, distances, is_open):
+        result = joined(result, np.arange(len(problem)), objection, among & ~is_refused)
+        is_refused |= among
     # A vanishing gradient has no size to take a share of.
+    worst = np.fmax.reduce(shares)
     is_known = (~outcome.is_zero | (worst == 0)) & problem.options.widen
     is_known &= problem.program.is_traced or path.formula == FLOAT64
-    result = dataclasses.replace(result, excuses=frozenset(excuses))
+    excuses = frozenset(excuse for distance in distances for excuse in distance.excuses)
+    result = dataclasses.replace(result, excuses=excuses)
     return result.having(native_error=np.where(is_known, worst, np.nan))
+
+
+def _excused(distance: Distance) -> Distance:
+    for excuse, exception in EXCEPTIONS.items():
+        if (before := distance.is_beyond).any():
+            distance = exception(distance)
+            if (before & ~distance.is_beyond).any():
+                distance = dataclasses.replace(distance, excuses=(*distance.excuses, excuse))
+    return distance
+
+
+def _objections(
+    problem: Problem, finding: Finding, distances: list[Distance], is_near: Flags
+) -> Iterator[tuple[Finding, Flags]]:
+    """Each reason to refuse a pass, and the points at which it holds.
+
+    Args:
+        is_near: Where all the user's gradients are within the limit of the wide one.
+    """
+    leaf, drift, is_near = finding.leaf, finding.outcome.drift, is_near & is_ok(finding.ranks)
+    for distance in distances:
+        if (is_spoiled := distance.is_beyond & _is_telling(distance)).any():
+            yield _spoiled(distance), is_spoiled
+    if (has_drifted := is_near & (drift > formula.limit(problem, leaf))).any():
+        yield (
+            finding.concluding(Rank.IMPRECISE, Reason.LOOSE_SOLVER).having(excess=drift),
+            has_drifted,
+        )
+    if len(problem) == 1 and is_near[0] and causes.is_recomputed_otherwise(problem, leaf):
+        yield finding.concluding(Rank.WRONG, Reason.CHECKPOINT, problem=problem), is_near
+    if is_near.any() and (is_other := is_near & _is_another_function(problem, leaf)).any():
+        yield finding.concluding(Rank.INCONCLUSIVE, Reason.ANOTHER_FUNCTION), is_other
 
 
 def _is_telling(distance: Distance) -> Flags:
@@ -108,14 +130,23 @@ def _spoiled(distance: Distance) -> Finding:
 
 def _is_another_function(problem: Problem, leaf: int) -> Flags:
     """Whether the user's value has no digit of ours, as where rounding is the function's purpose."""
-    run, wide = users_runs(problem)[-1], flattened(problem.wide.outputs)
-    outputs = flattened(gaps.native(run).outputs)
-    own = sorted(problem.program.paths[leaf].outputs)
+    path, outputs = problem.program.paths[leaf], gaps.native(users_runs(problem)[-1]).outputs
     # A value that cancels to zero is left with a few roundings of its inputs.
     unit = FULL_PRECISION.inputs * epsilon(problem.program.leaves[leaf].dtype)
-    floor: PerPoint = unit * np.maximum(problem.scales[leaf], 1)
-    is_far = np.array([peak(outputs[n] - wide[n]) > floor for n in own]).reshape(-1, len(problem))
-    if not is_far.any() or values.is_miscompiled(problem):
-        return np.zeros(len(problem), bool)
-    differs = values.differ(problem, gaps.native(run).outputs, COARSER.native, coarser=0)[own]
-    return np.asarray((is_far & differs).any(0))
+    floor, own = unit * np.maximum(problem.scales[leaf], 1), sorted(path.outputs)
+
+    def differs(stand_in: Problem) -> Flags:
+        apart = flattened([outputs[n] - stand_in.wide.outputs[n] for n in own])
+        is_far = np.array([peak(x) > floor for x in apart], bool).reshape(-1, len(problem))
+        if is_far.any():
+            is_far &= values.differ(stand_in, outputs, COARSER.native, coarser=0)[own]
+        return np.asarray(is_far.any(0))
+
+    as_is = problem.under(converges=False, efforts=())
+    if (
+        (is_other := differs(as_is)).any() and problem.program.has_branches and not path.is_opaque
+    ):  # It may be across a near tie.
+        is_other &= differs(
+            as_is.under(branches=Branches.NATIVE, near=noise.VALUE_ROUNDINGS * problem.program.unit)
+        )
+    return is_other & (is_other.any() and not values.is_miscompiled(problem))

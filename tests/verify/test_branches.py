@@ -125,3 +125,25 @@ def test_pieces_within_a_rounding_of_the_input_are_no_other_branch(factor, ok):
     # Floats are 8 apart here, and the simplex is 1 wide.
     report = jaxcheck.check(with_rule(project, backward), jnp.full(3, 1e8))
     assert (report.verdict != "wrong") == ok, report
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(0, "wrong"), (1, "pass"), (1.01, "wrong")])
+def test_a_short_bisection_is_judged_by_its_outline(factor, verdict):
+    def cube_root(a):
+        def halve(_, low_and_width):
+            low, width = low_and_width[0], low_and_width[1] / 2
+            return jnp.where((low + width) ** 3 < a, low + width, low), width
+
+        return lax.fori_loop(0, 28, halve, (0.0, 2.0))[0]
+
+    op = with_rule(cube_root, lambda g, a: factor * g / (3 * cube_root(a) ** 2))
+    assert jaxcheck.check(lambda a: op(a) + a, 3.0).verdict == verdict
+
+
+def test_a_clamp_with_scalar_bounds_can_be_held():
+    def f(x):
+        return lax.clamp(jnp.bfloat16(-1), 1.7 * x, jnp.bfloat16(1))
+
+    op = with_rule(f, lambda g, x: 1.7 * g * (abs(1.7 * x) < 1))
+    report = jaxcheck.check(op, randn(8, dtype="bfloat16"))
+    assert (report.verdict, report.notes) == ("pass", ()), report

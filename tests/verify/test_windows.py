@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxcheck
-from tests.helpers import array, flat, line_of, with_rule
+from tests.helpers import array, flat, line_of, randn, with_rule
 
 
 def guarded(x, slope=0.0):
@@ -118,3 +118,68 @@ def test_nor_is_a_narrow_bump():
 
     assert jaxcheck.check(bump, 1.0).verdict == "pass"
     assert jaxcheck.check(with_rule(bump, lambda g, x: 0 * g), 1.0).verdict == "wrong"
+
+
+@pytest.mark.parametrize(
+    "kept_from_zero",
+    [
+        lambda x: jnp.copysign(jnp.maximum(abs(x), 1e-5), x),
+        lambda x: jnp.where(abs(x) - 1e-5 > 0, x, 1e-5),
+        lambda x: jnp.copysign(1e-5 + jax.nn.relu(abs(x) - 1e-5), x),
+        lambda x: jnp.where(x * x < 1e-10, 1e-5, x),
+    ],
+    ids=["maximum", "zero test", "relu", "square"],
+)
+@pytest.mark.parametrize("point", [1e-9, -4e-6])
+def test_a_guard_is_found_however_it_is_spelled(kept_from_zero, point):
+    report = jaxcheck.check(lambda x: jnp.log1p(kept_from_zero(x)) / kept_from_zero(x), point)
+    assert report.verdict == "wrong", report
+    assert report.leaves[0].worst[0].numeric == pytest.approx(-0.5, 1e-3)
+
+
+def test_a_guard_that_takes_a_small_share_of_the_slope():
+    assert jaxcheck.check(lambda x: guarded(x) + 500 * x, 1.0).verdict == "wrong"
+    assert jaxcheck.check(lambda x: guarded(x, np.e / 2) + 500 * x, 1.0).verdict == "pass"
+
+
+def test_a_rule_cannot_hide_a_window():
+    assert (
+        jaxcheck.check(with_rule(lambda x: guarded(x), lambda g, x: 0 * g), 1.0).verdict == "wrong"
+    )
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (np.e / 2, "pass")])
+def test_a_window_in_a_large_leaf(slope, verdict):
+    x = (2 + abs(randn(5000))).at[77].set(1)
+    for method in ("coordinates", "directions"):
+        report = jaxcheck.check(lambda x: guarded(x, slope).sum(), x, method=method)
+        assert report.verdict == verdict, report
+        assert report.ok or report.leaves[0].worst[0].index == (77,)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: jnp.sign(x) * jnp.maximum(abs(x) - 1e-4, 0),
+        lambda x: jnp.where(abs(x) < 1e-4, x * x / 2e-4 + 5e-5, abs(x)),
+        lambda x: jnp.where(abs(x) < 1e-4, 1, jnp.sin(x) / x),
+    ],
+    ids=["soft threshold", "rounded corner", "sinc"],
+)
+def test_a_narrow_piece_that_is_meant_is_judged_as_written(f):
+    assert jaxcheck.check(f, 4e-5).verdict == "pass"
+    assert jaxcheck.check(with_rule(f, lambda g, x: 0.9 * g), 4e-5).verdict == "wrong"
+
+
+@pytest.mark.parametrize(("slope", "is_ok"), [(0, False), (1 / 6, True)])
+def test_a_rounded_limit_is_no_jump_that_excuses_a_missing_slope(slope, is_ok):
+    def f(x):
+        safe = jnp.where(x == 0, 1, x)
+        return jnp.where(x == 0, 1 / 3 + slope * x, jnp.expm1(safe) / safe / 3)
+
+    assert jaxcheck.check(f, 0.0).ok == is_ok
+
+
+def test_teeth_that_no_step_resolves_are_not_held_against_the_gradient(x64):
+    assert jaxcheck.check(lambda x: x % 3e-15, 0.9).verdict == "inconclusive"
+    assert jaxcheck.check(lambda x: x % 0.25 + jax.lax.stop_gradient(x), 0.9).verdict == "stopped"

@@ -53,7 +53,9 @@ def blame(examination: Examination) -> list[Culprit]:
 
         path = [trail.worst_element(tape.outputs[len(program.outputs) + leaf], errors)]
         while others := _erring(path[-1], errors):
-            if path[-1].step.name in _SUMS:
+            if not set(others) & set(trail.operands(path[-1], errors)):
+                path = [max(others, key=relative)]  # The choice only passes on an earlier loss.
+            elif path[-1].step.name in _SUMS:
                 path.append(max(others, key=lambda x: errors(x.cell)[x.index]))
             else:
                 path.append(max(others, key=relative))
@@ -106,7 +108,7 @@ def _how(element: Element, operands: list[Element], before: float, after: float)
     """What the step does to the element, given the relative errors on either side of it."""
     step, dtype, terms = element.step, element.cell.value.dtype, [x.value for x in operands]
     listed = " and ".join(f"{term:.9g}" for term in terms)
-    if step.name in _CASTS:
+    if step.name in _CASTS and terms:
         cast = f"A cast to {dtype}" if step.name == "convert_element_type" else step.name
         return f"{cast} there turns {listed} into {trail.number(element.value)}."
     if step.name in _SUMS and CANCELLATION * abs(element.value) < max(map(abs, terms), default=0):

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxcheck._evaluate.program import Branches
 from jaxcheck._numerics import richardson
-from jaxcheck._numerics.arrays import Flags, Floats, finite, foremost, unbounded
+from jaxcheck._numerics.arrays import Flags, Floats, finite, foremost, peak, unbounded
 from jaxcheck._numerics.budget import PROOF, ErrorBudget
 from jaxcheck._numerics.decide import CLEAR, Rank
 from jaxcheck._numerics.draws import Purpose, random_weights
@@ -21,7 +21,7 @@ from jaxcheck._numerics.richardson import StepSequence
 from jaxcheck._numerics.slopes import Depth, Slopes
 from jaxcheck._numerics.steps import NARROW_RATIO
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
-from jaxcheck._verify.measure import differences, formula, noise, pointer
+from jaxcheck._verify.measure import differences, formula, kinks, noise, pointer
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions, coordinates
 from jaxcheck._verify.measure.finding import Reason
@@ -70,8 +70,10 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
         yield Trial(rows, other, np.isin(rows, points[is_window]))
     for row in () if whole.by_coordinate else np.unique(points[is_window & found.wrong]):
         elements, rows = found[None, is_window & (points == row)], np.array([row])
-        other = formula.decided(problem.take(rows), elements)
-        yield Trial(rows, other.concluding(Rank.WRONG, Reason.FLAT_WINDOW, comparison=whole[rows]))
+        other = dataclasses.replace(finding, outcome=finding.outcome[rows], elements=elements)
+        gaps = elements.gaps * elements.wrong
+        other = other.having(gap=peak(gaps), error=peak(gaps / np.abs(elements.slopes.value)))
+        yield Trial(rows, other.concluding(Rank.WRONG, Reason.FLAT_WINDOW))
 
 
 def staircase(inquiry: Inquiry) -> Iterator[Trial]:
@@ -182,10 +184,11 @@ def _around(problem: Problem, directions: Directions) -> tuple[Comparison, Flags
     # On a bump the point stands apart from both sides.
     height = at_edge(np.abs(up + down) / 2 - JUMP * sizes)[:, 0]
     is_window &= height <= (2 * taken + at_edge(np.abs(bends))[:, 0]) * width
+    is_window &= np.abs(slope) > CLEAR * outside.error
     for n in np.flatnonzero(is_window):  # On a staircase the next piece is as flat as this one.
-        beyond = _slope_at(problem, directions[[n]], 2 * width[n])
-        is_window[n] = abs(beyond - slope[n]) <= taken[n] / 2 + 2 * abs(bends[n, edge[n, 0]])
-    known = {"step": width, "sequence": sequence, "row": np.arange(len(slope))}
+        beyond = _slope_at(problem, directions[[n]], max(2 * width[n], kinks.NEAR))
+        is_window[n] = abs(beyond - slope[n]) <= taken[n] / 2 + 2 * at_best(bends)[n]
+    known = {"step": NARROW_RATIO * width, "sequence": sequence, "row": np.arange(len(slope))}
     slopes = Slopes.of(slope, outside.error, depth=Depth.SEQUENCE, **known)
     budget = ErrorBudget.of(PROOF * slopes.error, tolerance=allowed, is_measured=True)
     found = Comparison(directions, directions.along(problem.wide.gradients[leaf]), slopes, budget)

@@ -1,0 +1,43 @@
+"""A loop is taken for a solver only as far as its limit is the function that was written."""
+
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jaxcheck
+from tests.helpers import flat, with_rule
+
+
+def settle(a, goes_on):
+    """y approaches a by a tenth in each round. The state is a count, a clock and y."""
+
+    def step(state):
+        return state[0] + 1, state[1] + 0.125, state[2] + 0.1 * (a - state[2])
+
+    return lax.while_loop(goes_on, step, (0, 0.0, 0.0 * a))[2]
+
+
+@pytest.mark.parametrize(("most", "verdict"), [(5, "wrong"), (500, "pass")])
+def test_a_loop_that_runs_out_of_rounds_is_judged_as_written(most, verdict):
+    def f(a):
+        return settle(a, lambda state: (abs(state[2] - a) > 1e-4) & (state[0] < most))
+
+    assert jaxcheck.check(with_rule(f, lambda g, a: g), 2.0).verdict == verdict
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(1, "wrong"), (1 - 0.9**9, "pass")])
+def test_a_loop_that_stops_at_a_time_is_judged_as_written(slope, verdict):
+    def f(x):
+        return settle(x[0], lambda state: state[1] < x[1])
+
+    op = with_rule(f, lambda g, x: g * jnp.array([slope, 0]))
+    assert jaxcheck.check(op, jnp.array([2.0, 1.06])).verdict == verdict
+
+
+@pytest.mark.parametrize(("tolerance", "verdict"), [(1e-3, "pass"), (0.5, "imprecise")])
+def test_what_a_tolerance_costs_counts_though_the_rule_ignores_the_result(tolerance, verdict):
+    op = with_rule(lambda a: settle(a, lambda state: abs(state[2] - a) > tolerance), lambda g, a: g)
+    report = jaxcheck.check(op, 2.0)
+    assert report.verdict == verdict, report
+    assert report.leaves[0].native_error > tolerance / 10
+    assert report.ok or "More rounds move f or its slope" in flat(report)

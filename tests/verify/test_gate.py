@@ -1,0 +1,147 @@
+"""A pass is about the user's own gradients, and each exception to that has a cap."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxcheck
+from jaxcheck._verify import driver
+from jaxcheck._verify.hypotheses.hypothesis import Hypothesis, Trial
+from jaxcheck._verify.measure.finding import Reason
+from tests.helpers import array, flat, line_of, randn, verdicts, with_rule
+
+
+def miss(logit):
+    """XLA adds the two constants first, which loses the smaller."""
+    return -jnp.log(1 - jax.nn.sigmoid(logit) + 1e-20)
+
+
+def test_a_gradient_that_only_jit_spoils_fails_at_every_entry_point():
+    x = array(25.0)[0]
+    assert np.isfinite(jax.grad(miss)(x))
+    if np.isfinite(jax.jit(jax.grad(miss))(x)):
+        pytest.skip("this compiler keeps the order of the sum")
+    report = jaxcheck.check(miss, x)
+    assert (report.verdict, report.culprits[0].kind) == ("nonfinite", "compiler"), report
+    assert jaxcheck.sweep(miss, array(1, 25)).verdicts == ("pass", "nonfinite")
+    assert not jaxcheck.compare(miss, miss, x).ok
+
+
+def test_the_remedy_that_is_offered_for_the_compiler_works():
+    x = array(25.0)[0]
+    if np.isfinite(jax.jit(jax.grad(miss))(x)):
+        pytest.skip("this compiler keeps the order of the sum")
+    ((name, value),) = re.findall(r"options=\{'(\w+)': '(\w+)'\}", flat(jaxcheck.check(miss, x)))
+    assert np.isfinite(jax.jit(jax.grad(miss), compiler_options={name: value})(x))
+
+
+def test_a_gradient_that_only_a_run_without_jit_spoils_fails():
+    def f(x):
+        return jnp.log(jnp.exp(x))
+
+    report = jaxcheck.check(f, 100.0)
+    assert report.verdict == "nonfinite" and "without jit" in flat(report), report
+    assert jaxcheck.sweep(f, array(1, 100)).verdicts == ("pass", "nonfinite")
+
+
+def test_half_precision_is_rounded_after_each_operation_as_it_is_without_jit():
+    x = array(1e-3, 2e-3, dtype="bfloat16")
+    assert jaxcheck.check(lambda x: jnp.sum(((x + 1) - 1) ** 2), x).verdict == "imprecise"
+    assert jaxcheck.check(lambda x: jnp.sum(x**2), x).verdict == "pass"
+
+
+@pytest.mark.parametrize(("is_copied", "verdict"), [(True, "pass"), (False, "wrong")])
+def test_a_numpy_buffer_that_is_written_to_after_its_use(is_copied, verdict):
+    scale = jax.custom_vjp(lambda x, w: x * w)
+    scale.defvjp(lambda x, w: (x * w, w), lambda w, g: (g * w, None))
+
+    def f(x):
+        w = np.array([1, 2], np.float32)
+        y = jax.block_until_ready(scale(x, w.copy() if is_copied else w))
+        w += 5
+        return y.sum()
+
+    x = array(0.3, 0.7)
+    assert np.array_equal(jax.grad(f)(x), [1, 2]) == is_copied
+    assert jaxcheck.check(f, x).verdict == verdict
+
+
+def routed(policy):
+    tokens, experts = randn(128, 4, dtype="bfloat16"), jnp.arange(4)
+
+    def layer(w, scores):
+        chosen = jax.nn.one_hot(scores.astype("float32").argmax(-1), len(experts))
+        return (chosen * (tokens.astype("float32") @ w)).sum(-1)
+
+    def f(w, gate):
+        return jnp.sum(jnp.sin(jax.checkpoint(layer, policy=policy)(w, tokens @ gate + 8.0)))
+
+    return f, randn(4, 4, seed=1), randn(4, 4, seed=2, scale=0.08, dtype="bfloat16")
+
+
+def test_a_checkpoint_that_routes_otherwise_is_wrong_below_the_limit_for_rounding():
+    f, *args = routed(None)
+    saved, *_ = routed(jax.checkpoint_policies.everything_saveable)
+    if np.allclose(*(jax.jit(jax.grad(x))(*args) for x in (f, saved)), atol=0.1):
+        pytest.skip("this compiler recomputes the same scores")
+    report = jaxcheck.check(f, *args, wrt=0)
+    assert (report.verdict, report.culprits[0].name) == ("wrong", "jax.checkpoint"), report
+    assert jaxcheck.check(saved, *args, wrt=0).ok
+
+
+def test_rounding_may_choose_between_pieces_that_meet():
+    report = jaxcheck.check(lambda x: lax.top_k(x + 1000, 1)[0].sum(), array(0.25, 0.250001))
+    assert report.ok and "near tie" in flat(report), report
+
+
+@pytest.mark.parametrize("constant", [0, 1e8])
+def test_rounding_may_not_choose_a_piece_that_is_far_off(constant):
+    def f(x):
+        rest = 1 - jnp.tanh(x)
+        return constant + jnp.log(jnp.maximum(rest, 1e-20))
+
+    report = jaxcheck.check(f, 10.0)
+    assert (report.verdict, report.culprits[0].line) == ("imprecise", line_of(f, "rest =")), report
+
+
+def test_a_gradient_may_cancel_to_a_few_roundings_of_the_data():
+    y = randn(100) - randn(100).mean()
+    report = jaxcheck.check(lambda b: jnp.sum((y - b) ** 2), y.mean())
+    assert report.verdict == "pass" and "terms cancel" in flat(report), report
+
+
+def test_a_gradient_that_cancels_may_not_lose_more():
+    y = randn(100) - randn(100).mean()
+    report = jaxcheck.check(lambda b: jnp.sum(((y + 1e3) - (b + 1e3)) ** 2), y.mean())
+    assert report.verdict == "imprecise", report
+
+
+def test_conditioning_is_no_excuse_for_a_gradient_without_a_digit():
+    report = jaxcheck.check(lambda t: jnp.sin(1.7 * t), 1.2345678e8)
+    assert report.verdict == "inconclusive" and "roundings of the inputs" in flat(report), report
+    assert jaxcheck.check(lambda t: jnp.sin(1.7 * t), 123.45678).verdict == "pass"
+
+
+def test_a_function_that_rounds_on_purpose_does_not_pass_as_one_that_does_not():
+    report = jaxcheck.check(lambda x: x - x.astype("bfloat16").astype("float32"), 0.7)
+    assert report.verdict == "inconclusive" and "another value" in flat(report), report
+    assert jaxcheck.check(lambda x: jax.nn.softmax(x).sum() - 1, randn(7)).verdict == "pass"
+
+
+def test_the_driver_holds_a_hypothesis_to_its_terms(monkeypatch):
+    def kindest(inquiry, is_within_cap):
+        passed = inquiry.finding.concluding(driver.PASS, Reason.NONE)
+        yield Trial(np.arange(1), passed, is_within_cap)
+
+    def verdict(turns, is_within_cap):
+        hypothesis = Hypothesis(lambda inquiry: kindest(inquiry, is_within_cap), turns)
+        monkeypatch.setattr(driver.judge, "__defaults__", ([hypothesis],))
+        return verdicts(jaxcheck.check(with_rule(jnp.sin, lambda g, x: g), 1.0))["x"]
+
+    assert verdict({driver.WRONG: [driver.PASS]}, True) == "pass"
+    assert verdict({driver.WRONG: [driver.PASS]}, False) == "wrong"
+    assert verdict({driver.WRONG: [driver.STOPPED]}, True) == "wrong"

@@ -1,0 +1,55 @@
+"""Along a move that keeps a tie, f is smooth and the gradient must match."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxcheck
+from tests.helpers import array, flat, randn, verdicts, with_rule
+
+SHARES = pytest.mark.parametrize(
+    ("share", "verdict"),
+    [
+        (lambda tied: tied / tied.sum(-1, keepdims=True), "nonsmooth"),
+        (lambda tied: tied * (tied.cumsum(-1) == 1), "nonsmooth"),
+        (lambda tied: tied, "wrong"),
+        (lambda tied: tied * (tied.sum(-1, keepdims=True) == 1), "wrong"),
+    ],
+    ids=["equal shares", "the first", "all to each", "none to any"],
+)
+
+
+def greatest(share):
+    return with_rule(
+        lambda x: x.max(-1), lambda g, x: g[..., None] * share(x == x.max(-1, keepdims=True))
+    )
+
+
+@SHARES
+def test_the_shares_of_a_tie_add_up(share, verdict):
+    x = array([0.7, 0.7, 0.7, 0.1], [0.4, 0.2, 0.9, 0.3])
+    report = jaxcheck.check(greatest(share), x)
+    assert report.verdict == verdict, report
+    assert report.ok or ("keeps a tie" in flat(report) and report.culprits[0].kind == "rule")
+    assert jaxcheck.sweep(greatest(share), x).verdicts == (verdict, "pass")
+
+
+@SHARES
+def test_a_tie_between_leaves_of_other_values(share, verdict):
+    def f(a, b, c):
+        return greatest(share)(jnp.stack([2 * a, b + 1])) + c**2
+
+    report = jaxcheck.check(f, 0.75, 0.5, 3.0)
+    assert verdicts(report) == {"a": verdict, "b": verdict, "c": "pass"}
+
+
+@SHARES
+def test_many_ties_in_a_large_leaf(share, verdict):
+    x = randn(2500, 2).at[:300].set(0.5)
+    assert jaxcheck.check(lambda x: greatest(share)(x).sum(), x).verdict == verdict
+
+
+def test_a_relu_layer_with_zero_weights_has_a_valid_gradient():
+    x, head = randn(6, 3), randn(40, seed=1)
+    report = jaxcheck.check(lambda w: (jax.nn.relu(x @ w) @ head).sum(), jnp.zeros((3, 40)))
+    assert report.verdict == "nonsmooth", report

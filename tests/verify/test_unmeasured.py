@@ -1,0 +1,115 @@
+"""Each element and each output is measured on its own scale, and earns only its own allowances."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxcheck
+from tests.helpers import array, flat, randn, tap, with_rule
+
+FACTORS = pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "wrong")])
+
+
+def hosted(function, x, shape=None):
+    like = jax.ShapeDtypeStruct(x.shape if shape is None else shape, x.dtype)
+    return jax.pure_callback(
+        lambda x: np.asarray(function(np.asarray(x)), like.dtype), like, x, vmap_method="sequential"
+    )
+
+
+@FACTORS
+@pytest.mark.parametrize("faint", [1e-9, 1e-20])
+def test_a_faint_element_of_an_output(faint, factor, verdict):
+    def f(x):
+        return jnp.stack([jnp.exp(x).sum(), faint * jnp.sin(tap(lambda g: factor * g)(x)).sum()])
+
+    assert jaxcheck.check(f, array(0.3, 0.9)).verdict == verdict
+    assert jaxcheck.sweep(f, randn(2, 2)).verdicts == (verdict, verdict)
+
+
+@FACTORS
+def test_a_faint_element_behind_a_callback(factor, verdict):
+    op = with_rule(
+        lambda x: hosted(lambda x: [1e6 * np.sin(x), np.exp(x)], x, (2,)),
+        lambda g, x: 1e6 * g[0] * jnp.cos(x) + factor * g[1] * jnp.exp(x),
+    )
+    assert jaxcheck.check(op, np.float32(0.4)).verdict == verdict
+
+
+def test_an_output_that_only_shows_its_rounding_is_not_given_a_say():
+    def f(x):
+        return jnp.stack([jnp.sin(x).sum(), jax.nn.softmax(x).sum() - 1])
+
+    assert jaxcheck.check(f, randn(5)).verdict == "pass"
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0, "pass"), (1e-4, "inconclusive")])
+def test_a_zero_from_a_rule_needs_a_witness(slope, verdict):
+    op = with_rule(lambda x: hosted(lambda x: 3e3 + slope * x, x), lambda g, x: 0 * g)
+    report = jaxcheck.check(lambda x, y: op(x) + 1e3 * y, np.float32(0.5), np.float32(2))
+    assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize("skipped", [0, 31_337, -1])
+def test_an_element_that_a_callback_skips(skipped):
+    op = with_rule(lambda x: hosted(np.sin, x), lambda g, x: (g * jnp.cos(x)).at[skipped].set(0))
+    report = jaxcheck.check(lambda x: op(x).sum(), randn(200_000, scale=0.3))
+    assert (report.verdict, report.leaves[0].worst[0].index) == ("wrong", (skipped % 200_000,))
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "inconclusive"), (1.1, "wrong")])
+def test_a_swallowed_row_hides_no_fault_in_another(factor, verdict):
+    def f(x):
+        return jax.nn.softmax(tap(lambda g: factor * g)(x) + array([0], [-1e30]))[:, 0].sum()
+
+    assert jaxcheck.check(f, randn(2, 3)).verdict == verdict
+
+
+def test_a_term_that_float64_all_but_swallows_is_no_fault():
+    assert jaxcheck.check(lambda x: jnp.log(1 + jnp.exp(x)), -34.76).verdict != "wrong"
+
+
+@pytest.mark.parametrize(
+    ("cut", "verdict"), [(lambda x: x, "pass"), (lax.stop_gradient, "stopped")]
+)
+def test_a_series_excuses_only_the_elements_that_reach_it(cut, verdict):
+    def f(x):
+        return 1e4 * jax.scipy.special.log_ndtr(x[0]) + 0.1 * cut(x[1])
+
+    assert jaxcheck.check(f, array(-0.8, 0.5)).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "wrong")])
+def test_a_rule_may_use_a_matrix_that_was_computed_in_float32(factor, verdict):
+    a = randn(1000, 4)
+    product = a.T @ a
+    op = with_rule(lambda x: jnp.sum((a @ x) ** 2), lambda g, x: factor * 2 * g * (product @ x))
+    assert jaxcheck.check(op, randn(4, seed=1)).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.03, "wrong")])
+def test_a_constant_may_round_to_a_round_number(factor, verdict):
+    op = with_rule(lambda x: x / 513, lambda g, x: g * (factor / 514))
+    assert jaxcheck.check(op, randn(3, dtype="bfloat16")).verdict == verdict
+
+
+@FACTORS
+def test_a_result_from_the_host_equals_the_input_that_it_was_taken_from(factor, verdict):
+    def least(x):
+        return hosted(np.min, x, ())
+
+    op = with_rule(least, lambda g, x: factor * g * (x <= least(x)))
+    assert jaxcheck.check(lambda x: op(jnp.exp(x)), randn(4, seed=3)).verdict == verdict
+
+
+def test_a_rule_that_fails_alone_is_not_blamed_for_a_gap_that_it_has_no_part_in():
+    clip = tap(lambda g: jnp.clip(g, -0.5, 0.5))
+
+    def f(x, weight):
+        return weight * clip(x).sum() + jnp.where(x == 0, 0, jnp.sin(x)).sum()
+
+    idle, active = (jaxcheck.check(f, array(0, 1), x, wrt=0) for x in (0.1, 3.0))
+    assert [culprit.kind for culprit in idle.culprits] == ["operation"], flat(idle)
+    assert [culprit.kind for culprit in active.culprits] == ["rule"], flat(active)

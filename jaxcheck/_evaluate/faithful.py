@@ -10,19 +10,21 @@ from jaxcheck._evaluate import devices
 from jaxcheck._evaluate.tracing import Trace
 from jaxcheck._inputs.arguments import copied
 from jaxcheck._inputs.call import FlatCall
+from jaxcheck._inputs.coordinates import is_sharded
 from jaxcheck._jaxpr import rewrite, structure
 from jaxcheck._jaxpr.replay import Replay, may_not_end
 from jaxcheck._jaxpr.structure import Value
 
 # Outside jit each kind of operation is compiled by itself, so only a small function is run so.
-MOST_OPERATIONS = 40
+MOST_OPERATIONS, MOST_ELEMENTS = 40, 2**20
 
 
 def is_faithful(trace: Trace, call: FlatCall) -> bool:
     """Whether a real `jax.vjp` gives what the same operations give when they are replayed."""
-    if not _is_worth_running(trace):
-        return True
     checked, fixed = call.arguments.arrays
+    is_small = sum(map(np.size, checked)) <= MOST_ELEMENTS and not any(map(is_sharded, checked))
+    if not (is_small and _is_worth_running(trace)):
+        return True
     held = [*trace.closure, *([] if trace.holds_fixed else fixed)]
 
     def real(*arrays: Value) -> list[Value]:

@@ -28,7 +28,8 @@ _EXCUSES = {
     "judged as that of the piece which your run took.",
     Excuse.CANCELLING: "The gradient of {} is nearly zero because its terms cancel, so it was "
     "allowed a few roundings of those terms.",
-    Excuse.KINK: "In your dtypes the gradient of {} is that of another piece at the kink.",
+    Excuse.NEAR_KINK: "The point is within a few roundings of a kink. The gradient of {} lies "
+    "among those of the pieces that meet there.",
 }
 
 

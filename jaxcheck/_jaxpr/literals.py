@@ -28,7 +28,12 @@ def unshared(function: Jaxpr, pullback: Jaxpr) -> list[Key]:
     shared = set(_rounded(function, enter_rules=False))
     keys = [key for key in _rounded(pullback, enter_rules=True) if key not in shared]
     keys += [key for eqn in structure.walk(function) for key in in_rule(eqn)]
-    return list(dict.fromkeys(keys))
+    is_rounded = [
+        key[0].itemsize < 4 and not _looks_exact(np.frombuffer(key[1], key[0])) for key in keys
+    ]
+    # A round number in half precision is doubted only beside one that was plainly rounded.
+    kept = (key for key in keys if key[0].itemsize >= 4 or any(is_rounded))
+    return list(dict.fromkeys(kept))
 
 
 def in_rule(eqn: Equation) -> list[Key]:

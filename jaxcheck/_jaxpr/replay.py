@@ -99,7 +99,7 @@ class DeepReplay(Replay):
             return inputs  # They would carry float64 back to devices that lack it.
         if self._is_untyped and name in ("pvary", "psum_invariant"):
             return inputs if name == "pvary" else list(lax.psum(inputs, eqn.params["axes"]))
-        if name in structure.PRINTS or (name in structure.CALLBACKS and not eqn.outvars):
+        if _is_logging(eqn):
             return []  # Logging should not be repeated for every perturbation.
         return self.primitive(eqn, self.bounded(inputs) if name in _GAMMA_SERIES else inputs)
 
@@ -177,6 +177,11 @@ def run_deeply(jaxpr: Jaxpr, *inputs: Value) -> list[Value]:
     return DeepReplay().run(jaxpr, inputs)
 
 
+def _is_logging(eqn: Equation) -> bool:
+    name = eqn.primitive.name
+    return name in structure.PRINTS or (name in structure.CALLBACKS and not eqn.outvars)
+
+
 def _defies_types(eqn: Equation) -> bool:
     """Neither a foreign primitive nor Pallas's interpreter tracks what varies between devices."""
     return (structure.has_rule(eqn) and not structure.is_custom(eqn)) or _is_varying_kernel(eqn)
@@ -222,6 +227,8 @@ class Fenced(Bounded):
     """
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        if _is_logging(eqn):
+            return []
         return [
             lax.optimization_barrier(rounded(y, var) if is_half(var.aval) else y)
             if structure.is_inexact(var.aval) and not structure.is_ref(var.aval)

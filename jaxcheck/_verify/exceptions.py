@@ -8,7 +8,7 @@ import numpy as np
 from jaxcheck._evaluate.program import Branches, weighted_sizes
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Flags, Floats, PerPoint, finite, norm, peak
-from jaxcheck._numerics.budget import FULL_PRECISION, limits
+from jaxcheck._numerics.budget import DOUBLE_EPSILON, FULL_PRECISION, limits
 from jaxcheck._numerics.decide import Rank
 from jaxcheck._verify.measure import formula, gaps, kinks, noise
 from jaxcheck._verify.measure.finding import Excuse, Finding
@@ -134,38 +134,52 @@ def across_tie(distance: Distance) -> Distance:
     )
 
 
+def near_kink(distance: Distance) -> Distance:
+    """Rounding picks one of the pieces that meet at the point, or within a few roundings of it.
+
+    Cap: the spread of their gradients, less what the function's smooth change accounts for.
+    """
+    run, leaf = distance.run, distance.finding.leaf
+    path, on_kink = run.program.paths[leaf], distance.finding.ranks == Rank.NONSMOOTH
+    if run.options.native_rtol is not None or not (run.program.has_branches or path.is_opaque):
+        return distance
+    least = max(noise.UNRESOLVED, noise.least_nudge(run, leaf))
+    smooth = noise.roughness(run, leaf, least) * _nudges(run)[leaf] / least
+    pieces = np.where(distance.exceeds(smooth)[:, None], 0, conditioning(run, leaf))
+    if (distance.is_beyond & on_kink).any():
+        around = kinks.spread(run, leaf)
+        spread = finite(np.abs(around.centre - run.wide.gradients[leaf]) + around.radius)
+        pieces = np.where(on_kink[:, None], np.maximum(spread, conditioning(run, leaf)), pieces)
+    rest = distance.errors - np.clip(distance.errors, -pieces, pieces)
+    errors = np.where(distance.exceeds(np.abs(rest))[:, None], distance.errors, rest)
+    return dataclasses.replace(distance, errors=errors)
+
+
 def by_cancelling(distance: Distance) -> Distance:
     """The gradient is nearly zero because its terms cancel, as at a minimum.
 
     Cap: a few roundings of those terms, whose size shows where the inputs have moved far further.
     """
-    run, leaf = distance.run, distance.finding.leaf
+    run, leaf, is_zero = distance.run, distance.finding.leaf, distance.finding.outcome.is_zero
     if run.options.native_rtol is not None:
         return distance
-    limit = limits(run.program.paths[leaf].unit).native
-    terms = conditioning(run, leaf, further=4 / limit)
-    excused = np.minimum(conditioning(run, leaf), terms * limit / 2)
-    return dataclasses.replace(distance, excused=np.maximum(distance.excused, excused))
-
-
-def among_pieces(distance: Distance) -> Distance:
-    """On a kink, rounding picks one of the pieces that meet there. Cap: their spread."""
-    run, leaf, on_kink = (
-        distance.run,
-        distance.finding.leaf,
-        distance.finding.ranks == Rank.NONSMOOTH,
-    )
-    if run.options.native_rtol is not None or not (distance.is_beyond & on_kink).any():
-        return distance
-    around = kinks.spread(run, leaf)
-    pieces = finite(np.abs(around.centre - run.wide.gradients[leaf]) + around.radius)
-    excused = np.maximum(distance.excused, pieces * on_kink[:, None])
+    unit = run.program.paths[leaf].unit
+    limit = limits(unit).native
+    excused = np.minimum(conditioning(run, leaf), conditioning(run, leaf, 4 / limit) * limit / 2)
+    if is_zero.any() and run.program.is_traced:  # Terms that cancel everywhere show only in noise.
+        roundings = noise.VALUE_ROUNDINGS * noise.of_gradient(run, leaf) * unit / DOUBLE_EPSILON
+        most = is_zero * limit / np.maximum(run.scales[leaf], 1)
+        excused = np.maximum(excused, np.minimum(roundings, most[:, None]))
     return dataclasses.replace(distance, excused=excused)
 
 
 def conditioning(problem: Problem, leaf: int, further: float = 1) -> Floats:
     """How far the wide gradient moves when all that f is given moves by a few roundings."""
-    pairs = zip(problem.program.leaves, problem.program.paths, strict=True)
-    units = [max(epsilon(other.dtype), epsilon(way.matmuls)) for other, way in pairs]
-    nudges = tuple(further * x * limits(x).inputs for x in units)
+    nudges = tuple(further * nudge for nudge in _nudges(problem))
     return noise.sensitivity(problem, nudges, nudges[leaf])[leaf]
+
+
+def _nudges(problem: Problem) -> list[float]:
+    pairs = zip(problem.program.leaves, problem.program.paths, strict=True)
+    units = (max(epsilon(leaf.dtype), epsilon(path.matmuls)) for leaf, path in pairs)
+    return [unit * limits(unit).inputs for unit in units]

@@ -10,22 +10,22 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jaxcheck._evaluate.program import Branches, flattened
+from jaxcheck._evaluate.program import flattened
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Flags, peak, reach, relative_errors
 from jaxcheck._numerics.budget import COARSER, FULL_PRECISION
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._verify import causes, exceptions
 from jaxcheck._verify.exceptions import Distance
-from jaxcheck._verify.measure import cotangents, formula, gaps, noise, values
+from jaxcheck._verify.measure import cotangents, formula, gaps, values
 from jaxcheck._verify.measure.finding import Excuse, Finding, Reason, joined
 from jaxcheck._verify.problem import Problem, users_runs
 
 # Each takes from a distance the part that it explains, up to the cap that it states.
 EXCEPTIONS: dict[Excuse, Callable[[Distance], Distance]] = {
     Excuse.TIE: exceptions.across_tie,
+    Excuse.NEAR_KINK: exceptions.near_kink,
     Excuse.CANCELLING: exceptions.by_cancelling,
-    Excuse.KINK: exceptions.among_pieces,
 }
 
 
@@ -103,7 +103,8 @@ def _objections(
         )
     if len(problem) == 1 and is_near[0] and causes.is_recomputed_otherwise(problem, leaf):
         yield finding.concluding(Rank.WRONG, Reason.CHECKPOINT, problem=problem), is_near
-    if is_near.any() and (is_other := is_near & _is_another_function(problem, leaf)).any():
+    is_zero = is_near & finding.outcome.is_zero
+    if is_zero.any() and (is_other := is_zero & _is_another_function(problem, leaf)).any():
         yield finding.concluding(Rank.INCONCLUSIVE, Reason.ANOTHER_FUNCTION), is_other
 
 
@@ -130,23 +131,11 @@ def _spoiled(distance: Distance) -> Finding:
 
 def _is_another_function(problem: Problem, leaf: int) -> Flags:
     """Whether the user's value has no digit of ours, as where rounding is the function's purpose."""
-    path, outputs = problem.program.paths[leaf], gaps.native(users_runs(problem)[-1]).outputs
+    outputs = gaps.native(users_runs(problem)[-1]).outputs
+    apart = flattened([y - z for y, z in zip(outputs, problem.wide.outputs, strict=True)])
     # A value that cancels to zero is left with a few roundings of its inputs.
     unit = FULL_PRECISION.inputs * epsilon(problem.program.leaves[leaf].dtype)
-    floor, own = unit * np.maximum(problem.scales[leaf], 1), sorted(path.outputs)
-
-    def differs(stand_in: Problem) -> Flags:
-        apart = flattened([outputs[n] - stand_in.wide.outputs[n] for n in own])
-        is_far = np.array([peak(x) > floor for x in apart], bool).reshape(-1, len(problem))
-        if is_far.any():
-            is_far &= values.differ(stand_in, outputs, COARSER.native, coarser=0)[own]
-        return np.asarray(is_far.any(0))
-
-    as_is = problem.under(converges=False, efforts=())
-    if (
-        (is_other := differs(as_is)).any() and problem.program.has_branches and not path.is_opaque
-    ):  # It may be across a near tie.
-        is_other &= differs(
-            as_is.under(branches=Branches.NATIVE, near=noise.VALUE_ROUNDINGS * problem.program.unit)
-        )
-    return is_other & (is_other.any() and not values.is_miscompiled(problem))
+    is_far = np.array(list(map(peak, apart))) > unit * np.maximum(problem.scales[leaf], 1)
+    is_far &= values.differ(problem, outputs, COARSER.native, coarser=0)
+    is_other = is_far[sorted(problem.program.paths[leaf].outputs)].any(0)
+    return np.asarray(is_other & (is_other.any() and not values.is_miscompiled(problem)))

@@ -24,7 +24,7 @@ def programs():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def test_a_model_takes_three_programs_and_none_when_warm(programs):
+def test_a_small_model_takes_four_programs_and_none_when_warm(programs):
     x, layers = randn(8, 12), [randn(12, 12, seed=n) / 3 for n in range(20)]
 
     def loss(layers):
@@ -32,8 +32,8 @@ def test_a_model_takes_three_programs_and_none_when_warm(programs):
 
     checker = jaxcheck.Checker(loss, layers, method="directions")
     programs.clear()
-    assert checker(layers) and len(programs) == 3
-    assert checker(layers[::-1]) and len(programs) == 3
+    assert checker(layers) and len(programs) == 4
+    assert checker(layers[::-1]) and len(programs) == 4
 
 
 def test_the_modes_share_their_kernels(programs):

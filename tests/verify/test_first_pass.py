@@ -19,9 +19,9 @@ def alone(monkeypatch):
     """The leaves that the first pass left to be checked alone. The pointer is switched off."""
     leaves, judge = set(), formula.alone
 
-    def spy(problem, leaf, excuses_kinks):
+    def spy(problem, leaf):
         leaves.add(problem.program.leaves[leaf].name)
-        return judge(problem, leaf, excuses_kinks)
+        return judge(problem, leaf)
 
     monkeypatch.setattr(formula, "alone", spy)
     monkeypatch.setattr(TracedProgram, "rule_free", lambda *args: None)

@@ -86,7 +86,7 @@ def test_a_sweep_sees_a_kink_that_one_step_takes_for_curvature():
     ids=["teeth far finer than the steps", "on a jump, among teeth as fine as float32"],
 )
 def test_the_outline_of_a_sawtooth_is_not_taken_for_its_slope(f, x):
-    assert jaxcheck.check(f, x).verdict in ("inconclusive", "nonsmooth")
+    assert jaxcheck.check(f, x).ok
     assert jaxcheck.check(scaled(f, 30), x).verdict == "wrong"
 
 

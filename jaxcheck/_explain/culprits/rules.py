@@ -51,7 +51,12 @@ def _matters(call: RuleCall, examination: Examination, count: int) -> bool:
     findings = [x for x in examination.with_verdict(Verdict.WRONG) if reached >> x.leaf & 1]
     # Autodiff is no better in a window or at a tie. A lead shows that the rules make the gap.
     is_moot = (x.reason not in _PLAIN_GAPS or (x.lead and count == 1) for x in findings)
-    if examination.is_changed.any() or any(is_moot) or not structure.as_call(call.eqn):
+    if (
+        examination.is_changed.any()
+        or any(is_moot)
+        or call.is_nested
+        or not structure.as_call(call.eqn)
+    ):
         return True
     program = examination.problem.program
     assert isinstance(program, TracedProgram)

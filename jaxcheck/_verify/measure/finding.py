@@ -46,7 +46,7 @@ class Reason(enum.Enum):
 class Excuse(enum.Enum):
     """The exceptions that the gate may make."""
 
-    TIE, CANCELLING, KINK = range(3)
+    TIE, NEAR_KINK, CANCELLING = range(3)
 
 
 @dataclasses.dataclass(frozen=True)

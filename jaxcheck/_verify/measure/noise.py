@@ -35,9 +35,10 @@ VALUE_ROUNDINGS = 4
 # Shares of a coordinate: a move that leaves a special point but changes no smooth gradient, and
 # the finest detail that the shortest steps can resolve.
 BESIDE, UNRESOLVED = 1e-9, 1e-12
-# Noise of more roundings than this is measured again for up to this many elements, each moved by
-# this share.
-LOUD, MOST_ELEMENTS, FELT = 1e6, 16, 1e-4
+# Noise of more roundings than this is measured again for up to this many elements.
+LOUD, MOST_ELEMENTS = 1e6, 16
+# A share of a coordinate that is sure to change what it reaches.
+FELT = 1e-4
 
 
 def of_function(problem: Problem, directions: Directions, nudge: float = BESIDE) -> Floats:
@@ -53,14 +54,16 @@ def of_function(problem: Problem, directions: Directions, nudge: float = BESIDE)
     starts = np.unique(directions.starts[is_loud & (not directions.vectors)])
     for start in starts[:: len(starts) // MOST_ELEMENTS + 1]:
         own = directions.starts == start
-        found[own] = np.minimum(found, _of_element(problem, directions.leaf, start)[points])[own]
+        found[own] = np.minimum(found, _of_element(problem, directions.leaf, start, nudge)[points])[
+            own
+        ]
     return np.asarray(found)
 
 
 @remembered
-def _of_element(problem: Problem, leaf: int, index: int) -> PerPoint:
+def _of_element(problem: Problem, leaf: int, index: int, nudge: float) -> PerPoint:
     run = functools.partial(
-        problem.program.locally_rounded, problem.points, _moved(problem, leaf, index)
+        problem.program.locally_rounded, problem.points, _moved(problem, leaf, index, nudge)
     )
     plain, *others = (weighted_value(problem, run(phase)) for phase in (0, *PHASES))
     return unbounded(np.abs(np.array(others) - plain).max(0))
@@ -70,13 +73,13 @@ def _of_element(problem: Problem, leaf: int, index: int) -> PerPoint:
 def reaches(problem: Problem, leaf: int, index: int, is_cause: Callable[[Equation], bool]) -> Flags:
     """Whether a move of one coordinate comes to the outputs through such an equation."""
     return ~all_finite(
-        problem.program.marked(problem.points, _moved(problem, leaf, index), is_cause)
+        problem.program.marked(problem.points, _moved(problem, leaf, index, FELT), is_cause)
     )
 
 
-def _moved(problem: Problem, leaf: int, index: int) -> Points:
+def _moved(problem: Problem, leaf: int, index: int, share: float) -> Points:
     values = [x.copy() for x in problem.points.values]
-    values[leaf][:, index] += FELT * np.maximum(
+    values[leaf][:, index] += share * np.maximum(
         np.abs(values[leaf][:, index]), problem.scales[leaf]
     )
     return problem.points.at(values)

@@ -7,6 +7,7 @@ from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain.culprits import mechanisms
 from jaxcheck._explain.culprits.rule_calls import RuleCall, RuleChecker, is_faulty
 from jaxcheck._jaxpr import analysis, rewrite, rules, structure
+from jaxcheck._jaxpr.hold import is_branch
 from jaxcheck._jaxpr.replay import Replay
 from jaxcheck._jaxpr.structure import Equation, Nesting
 from jaxcheck._report import Culprit, Verdict
@@ -14,7 +15,6 @@ from jaxcheck._verify.driver import Examination
 from jaxcheck._verify.measure.finding import Reason
 
 _ALONE = "It fails alone on the inputs that it sees there: "
-_PLAIN_GAPS = Reason.NONE, Reason.NOT_LINEAR, Reason.BESIDE_KINK, Reason.DROWNED
 # A gap that moves by less than this share owes nothing to the rule.
 UNCHANGED, MOST_LEAVES = 1e-3, 8
 
@@ -49,14 +49,12 @@ def _matters(call: RuleCall, examination: Examination, count: int) -> bool:
     """
     reached = analysis.union(call.sources)
     findings = [x for x in examination.with_verdict(Verdict.WRONG) if reached >> x.leaf & 1]
-    # Autodiff is no better in a window or at a tie. A lead shows that the rules make the gap.
-    is_moot = (x.reason not in _PLAIN_GAPS or (x.lead and count == 1) for x in findings)
-    if (
-        examination.is_changed.any()
-        or any(is_moot)
-        or call.is_nested
-        or not structure.as_call(call.eqn)
-    ):
+    # A lead shows already that the rules make the gap, and a tie has no one direction.
+    is_moot = any(x.reason == Reason.TIE or (x.lead and count == 1) for x in findings)
+    if is_moot or examination.is_changed.any() or call.is_nested:
+        return True
+    # Autodiff may be just as wrong where it meets a branch, as in a bisection.
+    if not (body := structure.as_call(call.eqn)) or any(map(is_branch, structure.walk(body.jaxpr))):
         return True
     program = examination.problem.program
     assert isinstance(program, TracedProgram)

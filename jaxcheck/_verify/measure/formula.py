@@ -95,7 +95,8 @@ def alone(problem: Problem, leaf: int) -> Finding:
     for row in () if now.by_coordinate else np.flatnonzero(_needs_search(problem, now, finding)):
         rows, known = np.array([row]), finding if len(problem) == 1 else None
         finding = joined(finding, rows, _searched(problem.take(rows), leaf, known))
-    is_gross = now.gaps > now.budget.total + CROSSED_KINKS * now.slopes.error
+    excused = np.minimum(now.budget.total, limit(problem, leaf) * now.slopes.scale[:, None])
+    is_gross = now.gaps > excused + now.budget.kink + CROSSED_KINKS * now.slopes.error
     is_gross |= now.has_outline | (now.wrong & (now.slopes.error < UNCERTAINTY_WIDE * now.gaps))
     # Holding would also carry f on to where it has no value.
     return finding.having(is_blurred=~(is_gross | np.isnan(now.slopes.value)).any(-1))

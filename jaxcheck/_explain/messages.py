@@ -21,8 +21,8 @@ _SENTENCES = {
     "Fix its randomness or its state.",
     Reason.KINK_UNJUDGED: "cannot be judged: the point is on a kink, "
     "and the points beside it could not be judged.",
-    Reason.FINE_TEETH: "cannot be judged: it is right for the piece of f that the point lies on, but "
-    "f leaves that piece within the shortest step.",
+    Reason.FINE_TEETH: "cannot be judged: it is right for the piece of f that the point lies on, "
+    "but f leaves that piece within the shortest step.",
     Reason.BROKEN_BY_WIDENING: "cannot be judged: in your dtypes it fits the differences, but its "
     "formula does not in float64, so it rests on how values round.",
     Reason.ANOTHER_FUNCTION: "cannot be judged: it is right for f without rounding, but in your "
@@ -79,8 +79,8 @@ def explanation(finding: Finding, faulty: list[Finding], *, along_directions: bo
         return f"{words} {_CIRCUMSTANCES.get(reason) or _kink_of(finding)}".strip()
     if verdict == Verdict.IMPRECISE:
         dtype = finding.problem.program.paths[finding.leaf].native
-        share = amount(finding.outcome.excess[0])
-        return f"has the right formula, but rounding in {dtype} puts it off by {share}{_in_run(finding)}."
+        share = amount(finding.outcome.excess[0]) + _in_run(finding)
+        return f"has the right formula, but rounding in {dtype} puts it off by {share}."
     if verdict == Verdict.INCONCLUSIVE:
         return _SENTENCES.get(reason) or _inconclusive(finding)
     if verdict == Verdict.NONSMOOTH:
@@ -120,11 +120,12 @@ def _nonfinite(finding: Finding) -> str:
     run = finding.problem.native
     if finding.reason == Reason.GRADIENT_NOT_FINITE:
         gradient = run.gradients[finding.leaf]
-        count = f"{np.sum(~np.isfinite(gradient)):,} of {gradient.size:,}"
-        return f"holds {_kind(gradient)} in {count} coordinates{_in_run(finding)}; the value of f is finite."
+        count = f"{np.sum(~np.isfinite(gradient)):,} of {gradient.size:,} coordinates"
+        return f"holds {_kind(gradient)} in {count}{_in_run(finding)}; the value of f is finite."
     outputs = zip(finding.problem.program.outputs, run.outputs, strict=True)
     bad = [f": {leaf.name} holds {_kind(y)}" for leaf, y in outputs if not np.isfinite(y).all()]
-    return f"cannot be checked, since the value of f is not finite{_in_run(finding)}{''.join(bad[:1])}."
+    where = _in_run(finding) + "".join(bad[:1])
+    return f"cannot be checked, since the value of f is not finite{where}."
 
 
 def _kind(array: NDArray[Any]) -> str:

@@ -210,7 +210,7 @@ def select_lanes(active: Value, updated: Value, carry: Value) -> Value:
 
 
 class Bounded(Replay):
-    """Leaves everything to the compiler as the user's `jit` does, but for loops that may not end."""
+    """Leaves everything to the compiler as the user's `jit` does, but for endless loops."""
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         inner = (x for body in structure.bodies(eqn) for x in structure.walk(body))

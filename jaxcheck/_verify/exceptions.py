@@ -8,14 +8,11 @@ import numpy as np
 from jaxcheck._evaluate.program import Branches, weighted_sizes
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Flags, Floats, PerPoint, finite, norm, peak
-from jaxcheck._numerics.budget import DOUBLE_EPSILON, FULL_PRECISION, limits
+from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._numerics.decide import Rank
 from jaxcheck._verify.measure import formula, gaps, kinks, noise
 from jaxcheck._verify.measure.finding import Excuse, Finding
 from jaxcheck._verify.problem import Problem, gradient_size, size, variation
-
-# A change of the function within this many error bars is no change.
-FLAT = 1e3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,14 +20,13 @@ class Distance:
     """One of the user's gradients of one leaf, less the wide one.
 
     Attributes:
-        problem: With the cotangent that was asked for; `run` may have its positive twin.
+        run: Its cotangent may be the positive twin of the one that was asked for.
         sizes: The gradient whose size the errors are a share of.
         among: The points that are to be judged.
         excused: How much of each element's error an exception has explained.
         excuses: The exceptions that brought a point within the limit.
     """
 
-    problem: Problem
     run: Problem
     finding: Finding
     errors: Floats
@@ -44,12 +40,10 @@ class Distance:
         sizes, first = (x.wide.gradients[finding.leaf] for x in (run, problem))
         errors = run.native.gradients[finding.leaf] - sizes
         if run.cotangent is not problem.cotangent:
-            # Weights of one sign can cancel, as through a softmax, or overflow. Neither is a finding.
-            errors, sizes = (
-                finite(errors),
-                np.where((norm(sizes) > norm(first))[:, None], sizes, first),
-            )
-        return cls(problem, run, finding, errors, sizes, among)
+            # Weights of one sign can cancel, as in a softmax, or overflow. Neither is a finding.
+            errors = finite(errors)
+            sizes = np.where((norm(sizes) > norm(first))[:, None], sizes, first)
+        return cls(run, finding, errors, sizes, among)
 
     @property
     def share(self) -> PerPoint:
@@ -68,10 +62,9 @@ class Distance:
     def exceeds(self, errors: Floats) -> Flags:
         run, leaf = self.run, self.finding.leaf
         errors = np.maximum(errors - (run.options.atol or 0), 0)
-        if run.program.leaves[leaf].dtype != np.float16:  # There, underflow is a real hazard.
-            errors[
-                errors < np.finfo(np.float32).tiny * (run.program.paths[leaf].native != FLOAT64)
-            ] = 0
+        is_narrow = run.program.paths[leaf].native != FLOAT64
+        if is_narrow and run.program.leaves[leaf].dtype != np.float16:  # There underflow matters.
+            errors[errors < np.finfo(np.float32).tiny] = 0
         measure = peak if _by_element(run, leaf) else norm
         return np.asarray(~(measure(errors) <= formula.limit(run, leaf) * measure(self.sizes)))
 
@@ -83,7 +76,11 @@ def by_sizes(problem: Problem, run: Problem, finding: Finding) -> tuple[PerPoint
     whole, most = whole.or_else(first, first.norm >= whole.norm), formula.limit(problem, leaf)
     share = np.where(error.peak > 0, error.norm / whole.norm, 0.0)
     is_within = error.peak <= most * whole.peak if _by_element(problem, leaf) else share <= most
-    return share, (is_within | _is_as_good_as_zero(run, finding)) & error.is_finite
+    if finding.outcome.is_zero.any():  # The commonest case of `by_cancelling`, and the cheapest.
+        unit = run.program.paths[leaf].unit
+        roundings = limits(unit).inputs * unit * _borrowed(run, finding)
+        is_within |= finding.outcome.is_zero & (error.peak <= roundings)
+    return share, is_within & error.is_finite
 
 
 def _by_element(problem: Problem, leaf: int) -> bool:
@@ -92,17 +89,11 @@ def _by_element(problem: Problem, leaf: int) -> bool:
     return is_full and problem.options.native_rtol is None
 
 
-def _is_as_good_as_zero(problem: Problem, finding: Finding) -> Flags:
-    """A zero has no scale of its own, so it borrows that of the function, unless that is flat."""
-    leaf, outcome = finding.leaf, finding.outcome
-    if not outcome.is_zero.any():
-        return outcome.is_zero
-    scale, outputs = problem.scales[leaf], problem.program.paths[leaf].outputs
-    sizes = variation(problem, outputs), outcome.variation, size(problem, outputs)
-    borrowed, share = np.max(sizes, axis=0), formula.standard_for(problem, leaf).limit
-    is_flat = borrowed < FLAT * outcome.error_bar * scale
-    steepest = gradient_size(problem, leaf).peak + gaps.native(problem).gaps[leaf].peak
-    return np.asarray(outcome.is_zero & (is_flat | (steepest * scale <= share * borrowed)))
+def _borrowed(problem: Problem, finding: Finding) -> PerPoint:
+    """A zero has no scale of its own, so it borrows the slope that would move f by its own size."""
+    outputs = problem.program.paths[finding.leaf].outputs
+    sizes = variation(problem, outputs), finding.outcome.variation, size(problem, outputs)
+    return np.fmax.reduce(sizes) / problem.scales[finding.leaf]
 
 
 def across_tie(distance: Distance) -> Distance:
@@ -166,10 +157,11 @@ def by_cancelling(distance: Distance) -> Distance:
     unit = run.program.paths[leaf].unit
     limit = limits(unit).native
     excused = np.minimum(conditioning(run, leaf), conditioning(run, leaf, 4 / limit) * limit / 2)
-    if is_zero.any() and run.program.is_traced:  # Terms that cancel everywhere show only in noise.
-        roundings = noise.VALUE_ROUNDINGS * noise.of_gradient(run, leaf) * unit / DOUBLE_EPSILON
-        most = is_zero * limit / np.maximum(run.scales[leaf], 1)
-        excused = np.maximum(excused, np.minimum(roundings, most[:, None]))
+    if is_zero.any():  # Terms that cancel everywhere show only in the noise of their sum.
+        ordinary = np.maximum(_borrowed(run, distance.finding), 1 / np.maximum(run.scales[leaf], 1))
+        noise_unit = epsilon(run.program.paths[leaf].formula)
+        roundings = noise.VALUE_ROUNDINGS * noise.of_gradient(run, leaf) * max(unit / noise_unit, 1)
+        excused = np.maximum(excused, np.minimum(roundings, (is_zero * limit * ordinary)[:, None]))
     return dataclasses.replace(distance, excused=excused)
 
 

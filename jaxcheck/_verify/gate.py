@@ -130,7 +130,7 @@ def _spoiled(distance: Distance) -> Finding:
 
 
 def _is_another_function(problem: Problem, leaf: int) -> Flags:
-    """Whether the user's value has no digit of ours, as where rounding is the function's purpose."""
+    """Whether the user's value has no digit of ours, as where rounding is the purpose of f."""
     outputs = gaps.native(users_runs(problem)[-1]).outputs
     apart = flattened([y - z for y, z in zip(outputs, problem.wide.outputs, strict=True)])
     # A value that cancels to zero is left with a few roundings of its inputs.

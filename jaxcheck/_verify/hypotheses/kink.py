@@ -4,17 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxcheck._numerics.arrays import Floats, finite, norm, peak
+from jaxcheck._numerics.arrays import Floats, norm, peak
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
+from jaxcheck._numerics.ties import MOST_COORDINATES, Ties
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import differences, kinks, noise
 from jaxcheck._verify.measure.finding import Finding, Reason
 from jaxcheck._verify.problem import Problem, remembered, shifted, weighted_value
-
-# Up to this many coordinates, every move is considered; beyond, only those of equal coordinates.
-MOST_COORDINATES = 4096
-# A share of the gradients' size: smooth terms vary by less among the points around.
-SMOOTH = 1e-4
 
 
 def beside(inquiry: Inquiry) -> Iterator[Trial]:
@@ -49,68 +45,23 @@ def along(inquiry: Inquiry) -> Iterator[Trial]:
 @remembered
 def _contradictions(problem: Problem) -> list[tuple[Floats, Floats, Floats]]:
     """Moves along which f is smooth, with the slopes claimed and found; zero where those agree."""
+    sizes, leaves = [x.coordinates for x in problem.program.leaves], range(len(problem.scales))
     gradient, values = (np.hstack(list(x)) for x in (problem.wide.gradients, problem.points.values))
-    scales = np.hstack(
-        [
-            x * 0 + scale[:, None]
-            for x, scale in zip(problem.wide.gradients, problem.scales, strict=True)
-        ]
-    )
-    edges, found = np.cumsum([x.coordinates for x in problem.program.leaves])[:-1], []
-    share = max(
-        kinks.NEAR, *(differences.unit_of(problem, n) ** 0.5 for n in range(len(edges) + 1))
-    )
-    for move, expected in _moves(problem, gradient, values, scales):
-        if not move.any():
-            continue
-        here, speeds = weighted_value(problem, differences.plain_outputs(problem)), move * scales
-        right, left = (
-            (weighted_value(moved, differences.plain_outputs(moved)) - here) / step
-            for step in (share, -share)
-            for moved in [shifted(problem, np.split(speeds, edges, -1), step)]
-        )
-        claimed = np.vecdot(gradient, speeds)
-        slope = claimed + expected
-        # Unmoved values cannot be frozen here, so then the differences show only smoothness.
-        off = np.abs(right - left) + np.abs(right - slope) * (not problem.variant.frozen)
-        is_shown, fastest = CLEAR * off < np.abs(expected), peak(speeds)
-        found.append((move * is_shown[:, None], claimed / fastest, slope / fastest))
+    scales = np.repeat(np.stack(problem.scales, -1), sizes, -1)
+    ties, found = Ties(values, gradient, scales), []
+    for around in kinks.around(
+        problem, max(kinks.NEAR, *(noise.least_nudge(problem, n) for n in leaves))
+    ):
+        ties.add(np.hstack(around))
+    step = max(kinks.NEAR, *(differences.unit_of(problem, n) ** 0.5 for n in leaves))
+    # The gradients around only point, and differences judge.
+    for move, lack in (pair for pair in ties.moves() if pair[0].any()):
+        speeds = np.split(move * scales, np.cumsum(sizes)[:-1], -1)
+        points = shifted(problem, speeds, step), problem, shifted(problem, speeds, -step)
+        up, here, down = (weighted_value(x, differences.plain_outputs(x)) for x in points)
+        claimed, fastest = np.vecdot(gradient, move * scales), peak(move * scales)
+        # Moved points cannot keep stopped values frozen, so then they show only smoothness.
+        off = np.abs((up - here) / step - claimed - lack) * (not problem.variant.frozen)
+        is_shown = CLEAR * (off + np.abs(up - 2 * here + down) / step) < np.abs(lack)
+        found.append((move * is_shown[:, None], claimed / fastest, (claimed + lack) / fastest))
     return found
-
-
-def _moves(
-    problem: Problem, gradient: Floats, values: Floats, scales: Floats
-) -> Iterator[tuple[Floats, Floats]]:
-    """Moves along which the gradients around agree with each other, and by how much not with this.
-
-    They are in units of each leaf's scale. The gradients only point; differences judge.
-    """
-    share = max(kinks.NEAR, *(noise.least_nudge(problem, n) for n in range(len(problem.scales))))
-    groups = np.array([np.unique(row, return_inverse=True)[1] for row in values])
-    groups += values.shape[1] * np.arange(len(problem))[:, None]
-    low, high = np.full((2, values.size), np.nan)
-    samples, size = [], norm(gradient * scales)
-    for gradients in kinks.around(problem, share):
-        change = np.hstack(gradients) - gradient
-        sums = np.bincount(groups.ravel(), change.ravel(), values.size)
-        low, high, size = (
-            np.fmin(low, sums),
-            np.fmax(high, sums),
-            np.fmax(size, norm(change * scales)),
-        )
-        samples += [change * scales] * (values.shape[1] <= MOST_COORDINATES)
-    # Equal coordinates stay tied if they all move alike.
-    gaps = finite(np.where(np.abs(low) > CLEAR * (high - low), low, 0))[groups]
-    worst = np.argmax(np.abs(gaps * scales), -1)[:, None]
-    gap, scale, group = (np.take_along_axis(x, worst, -1) for x in (gaps, scales, groups))
-    is_real = np.abs(gap * scale) > CLEAR * SMOOTH * size[:, None]
-    yield (groups == group) * is_real * scale / scales, (gap * scale)[:, 0]
-    if samples:
-        changes = np.stack(samples, 1)
-        is_known = np.isfinite(changes).all(-1, keepdims=True)
-        mean = finite(np.sum(changes, 1, where=is_known) / is_known.sum(1))
-        _, spreads, axes = np.linalg.svd(np.where(is_known, changes - mean[:, None], 0), False)
-        axes *= (spreads > SMOOTH * size[:, None])[..., None]
-        rest = mean - np.einsum("pkn,pk->pn", axes, np.einsum("pkn,pn->pk", axes, mean))
-        is_real = norm(rest) > CLEAR * SMOOTH * size
-        yield np.where(is_real[:, None], rest / norm(rest)[:, None], 0), norm(rest)

@@ -102,7 +102,10 @@ def hidden(inquiry: Inquiry) -> Iterator[Trial]:
         return
     part = problem.take(rows)
     jump, number = max((_jumps(part)[n], n) for n in callbacks)
-    if not (is_small := _share(problem, inquiry.finding)[rows] <= MOST_JUMPS * jump).any():
+    if (
+        not jump
+        or not (is_small := _share(problem, inquiry.finding)[rows] <= MOST_JUMPS * jump).any()
+    ):
         return
     inquiry.notes.append(
         f"The results of the callback at {callbacks[number].place} move in jumps of {jump:.0e} of "

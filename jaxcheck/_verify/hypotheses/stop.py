@@ -19,7 +19,7 @@ MOST_SINGLED_OUT = 4
 
 
 def as_declared(problem: Problem, leaf: int, notes: list[str]) -> Problem:
-    """The function with its stopped values held constant, if the user says that is what it means."""
+    """The function with its stopped values held constant, if the user says that is meant."""
     if problem.options.stop_gradient != "freeze":
         return problem
     if not problem.program.is_traced:

@@ -124,7 +124,7 @@ def rule_free(problem: Problem, leaves: list[int]) -> Coordinates | None:
 
 
 def rule_free_gradient(problem: Problem, leaf: int) -> Floats:
-    """A gradient that owes nothing to a hand-written rule, where there is one; else the wide one."""
+    """A gradient that owes nothing to a hand-written rule if one can be had; else the wide one."""
     if leaf in (leaves := _worth_pointing_at(problem)) and (found := _kept(problem, *leaves)):
         return found[leaf]
     return _defined(problem)[leaf]

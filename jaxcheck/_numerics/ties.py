@@ -1,0 +1,58 @@
+"""Moves along which the gradients around a kink agree with each other, and not with the one on it.
+
+Arrays have a row for each point. Gradients and moves are in units of each coordinate's scale.
+"""
+
+import numpy as np
+
+from jaxcheck._numerics.arrays import Floats, finite, norm
+from jaxcheck._numerics.decide import CLEAR
+
+# Up to this many coordinates, every move is considered; beyond, only those of equal coordinates.
+MOST_COORDINATES = 4096
+# A share of the gradients' size: smooth terms vary by less among the points around.
+SMOOTH = 1e-4
+
+
+class Ties:
+    """Gathers the gradients around some points."""
+
+    def __init__(self, values: Floats, gradient: Floats, scales: Floats) -> None:
+        self._gradient, self._scales, self._size = gradient, scales, norm(gradient * scales)
+        groups = np.array([np.unique(row, return_inverse=True)[1] for row in values])
+        self._groups = groups + values.shape[1] * np.arange(len(values))[:, None]
+        self._low, self._high = np.full((2, values.size), np.nan)
+        self._changes: list[Floats] = []
+
+    def add(self, gradient: Floats) -> None:
+        change = gradient - self._gradient
+        sums = np.bincount(self._groups.ravel(), change.ravel(), change.size)
+        self._low, self._high = np.fmin(self._low, sums), np.fmax(self._high, sums)
+        self._size = np.fmax(self._size, norm(change * self._scales))
+        if change.shape[1] <= MOST_COORDINATES:
+            self._changes.append(change * self._scales)
+
+    def moves(self) -> list[tuple[Floats, Floats]]:
+        """Each move, zero where there is none, and what the gradient lacks along it."""
+        found = [self._of_equals(), *([self._of_any()] if self._changes else [])]
+        least = CLEAR * SMOOTH * self._size
+        return [(np.where((abs(gap) > least)[:, None], move, 0), gap) for move, gap in found]
+
+    def _of_equals(self) -> tuple[Floats, Floats]:
+        """Equal coordinates stay tied if they all move alike."""
+        is_steady = np.abs(self._low) > CLEAR * (self._high - self._low)
+        gaps = finite(np.where(is_steady, self._low, 0))[self._groups] * self._scales
+        worst = np.argmax(np.abs(gaps), -1)[:, None]
+        arrays = gaps, self._scales, self._groups
+        gap, scale, group = (np.take_along_axis(x, worst, -1) for x in arrays)
+        return (self._groups == group) * scale / self._scales, gap[:, 0]
+
+    def _of_any(self) -> tuple[Floats, Floats]:
+        """The shortest way from the gradient to the plane in which those around it lie."""
+        changes = np.stack(self._changes, 1)
+        is_known = np.isfinite(changes).all(-1, keepdims=True)
+        mean = finite(np.sum(changes, 1, where=is_known) / is_known.sum(1))
+        _, spreads, axes = np.linalg.svd(np.where(is_known, changes - mean[:, None], 0), False)
+        axes *= (spreads > SMOOTH * self._size[:, None])[..., None]
+        rest = mean - np.einsum("pkn,pk->pn", axes, np.einsum("pkn,pn->pk", axes, mean))
+        return rest / norm(rest)[:, None], norm(rest)

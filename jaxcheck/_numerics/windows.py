@@ -1,0 +1,119 @@
+"""Whether the piece of a function around a point is a narrow window in one smooth function.
+
+Arrays have a row for each coordinate, and a column for each step, shortest first. The steps grow by
+`NARROW_RATIO`.
+"""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from jaxcheck._numerics import richardson
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, unbounded
+from jaxcheck._numerics.decide import CLEAR
+from jaxcheck._numerics.richardson import FAR_ABOVE_ROUNDING, Reading, StepSequence
+from jaxcheck._numerics.steps import NARROW_RATIO
+
+# Slopes outside the window are steady if they differ by this share of what it takes.
+STEADY = 0.25
+# The jump that a window leaves in f is at most this share of its value.
+JUMP = 1e-3
+# This many of the longest steps are beyond any window.
+STEPS_BEYOND = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """The changes of a function up and down, beside those that the point's own piece would make.
+
+    Attributes:
+        own: Those of the piece, up and then down.
+        sizes: Of the outputs that changed, and `unit`, the epsilon of their arithmetic.
+    """
+
+    steps: Floats
+    up: Floats
+    down: Floats
+    own: Floats
+    sizes: Floats
+    unit: float
+
+    @functools.cached_property
+    def edge(self) -> Indices:
+        """The first step from which on the function has left the piece, on both sides."""
+        apart = np.abs([self.up, self.down] - self.own).min(0)
+        has_left = apart > FAR_ABOVE_ROUNDING * self.unit * self.sizes
+        has_left[:, -STEPS_BEYOND:] = True
+        return np.asarray(np.logical_and.accumulate(has_left[:, ::-1], -1)[:, ::-1].argmax(-1))
+
+    @property
+    def width(self) -> Floats:
+        return self._at_edge(self.steps)[:, 0]
+
+    @functools.cached_property
+    def sequence(self) -> StepSequence:
+        """The steps beyond the edge."""
+        return self._central(self._outer_steps, self.up, self.down)
+
+    @functools.cached_property
+    def inside(self) -> Reading:
+        return richardson.read(self._central(self.steps, self.own[0], self.own[1]))
+
+    @functools.cached_property
+    def outside(self) -> Reading:
+        return richardson.read(self.sequence)
+
+    @property
+    def taken(self) -> Floats:
+        """How much of the slope the window takes."""
+        return np.abs(self.inside.slope - self.outside.slope)
+
+    @property
+    def bend(self) -> Floats:
+        """How much curvature changes the slope from one side of the window to the other."""
+        return _steadily_least(np.subtract(*self._chords))
+
+    @property
+    def is_hole(self) -> Flags:
+        """Whether the two sides are parts of one smooth function, of which the point is too."""
+        (right, left), taken, width = self._chords, self.taken, self.width
+        is_narrow = self.edge < self.steps.shape[1] - STEPS_BEYOND
+        is_steady = np.abs(self.outside.slope) > CLEAR * self.outside.error
+        # A guard that rounds off a corner leaves two slopes.
+        bends = right - left
+        corners = _steadily_least(bends[:, :-1] - np.diff(bends) / (NARROW_RATIO - 1))
+        # A dead zone or a ramp leaves one slope, but moves the two sides apart.
+        across = (self.up - self.down)[:, :-1] - self.steps[:, :-1] * (right + left)
+        offsets = self._at_edge(across / 2, 3)
+        offset = np.abs(offsets[:, 0])
+        is_offset = (np.ptp(offsets, axis=-1) < STEADY * offset) & (CLEAR * offset > taken * width)
+        # On a bump the point stands apart from both sides.
+        height = self._at_edge(np.abs(self.up + self.down) / 2 - JUMP * self.sizes)[:, 0]
+        is_level = height <= (2 * taken + np.abs(self._at_edge(bends)[:, 0])) * width
+        return np.asarray(
+            is_narrow & is_steady & (corners <= STEADY * taken) & ~is_offset & is_level
+        )
+
+    @property
+    def _outer_steps(self) -> Floats:
+        return np.where(np.arange(self.steps.shape[1]) >= self.edge[:, None], self.steps, np.nan)
+
+    @property
+    def _chords(self) -> tuple[Floats, Floats]:
+        """The slopes between neighbouring steps beyond the edge, to the right and to the left."""
+        lengths = np.diff(self._outer_steps)
+        return np.diff(self.up) / lengths, -np.diff(self.down) / lengths
+
+    def _at_edge(self, values: Floats, count: int = 1) -> Floats:
+        return np.take_along_axis(values, self.edge[:, None] + np.arange(count), -1)
+
+    def _central(self, steps: Floats, up: Floats, down: Floats) -> StepSequence:
+        """A sequence that owes nothing to the value at the point itself."""
+        arrays = steps, (up - down) / 2, (down - up) / 2, self.unit * self.sizes
+        return StepSequence(*(x[:, ::-1] for x in arrays))
+
+
+def _steadily_least(values: Floats) -> Floats:
+    """Noise may spoil the short steps, and two in a row are not small by chance."""
+    return np.asarray(unbounded(np.maximum(abs(values[:, 1:]), abs(values[:, :-1]))).min(-1))

@@ -38,7 +38,9 @@ HYPOTHESES = (
     Hypothesis(stop.undeclared, {WRONG: [STOPPED, WRONG]}),
     Hypothesis(stop.declared, dict.fromkeys(NOT_OK, OK)),
     Hypothesis(cotangent.not_linear, dict.fromkeys(set(ANY) - {WRONG}, (WRONG,))),
-    Hypothesis(cotangent.drowned, dict.fromkeys(OK, (WRONG, STOPPED, INCONCLUSIVE))),
+    Hypothesis(
+        cotangent.drowned, dict.fromkeys([INCONCLUSIVE, *OK], (WRONG, STOPPED, INCONCLUSIVE))
+    ),
     Hypothesis(
         solver.unconverged,
         {WRONG: ANY, INCONCLUSIVE: ANY, STOPPED: [IMPRECISE, *OK]}

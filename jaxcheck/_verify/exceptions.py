@@ -114,10 +114,14 @@ def across_tie(distance: Distance) -> Distance:
     # A large constant in the value must not make every piece look near.
     steepness = (np.abs(own) + np.abs(live.gradients[leaf])).sum(-1) * run.scales[leaf]
     most = np.minimum(roundings, limits(path.unit).native * steepness)
+    if path.solver:  # Its steps part the runs by its tolerance, and never by less.
+        most = limits(path.unit).native * size(run, path.outputs)
     meets = weighted_sizes(run.cotangent, list(apart))[sorted(path.outputs)].sum(0) <= most
     if not meets.all():
+        # A loop that followed only some of its own choices might never end.
         near = held.under(near=noise.VALUE_ROUNDINGS * run.program.unit)
-        own = np.where(meets[:, None], own, near.wide.gradients[leaf])
+        other = live if run.program.has_loops or run.program.solvers else near.wide
+        own = np.where(meets[:, None], own, other.gradients[leaf])
     errors = distance.errors - finite(own - live.gradients[leaf])
     is_followed = norm(errors) < norm(distance.errors)  # The compiler may have chosen otherwise.
     return dataclasses.replace(

@@ -34,7 +34,7 @@ def test_a_loop_that_stops_at_a_time_is_judged_as_written(slope, verdict):
     assert jaxcheck.check(op, jnp.array([2.0, 1.06])).verdict == verdict
 
 
-@pytest.mark.parametrize(("tolerance", "verdict"), [(1e-3, "pass"), (0.5, "imprecise")])
+@pytest.mark.parametrize(("tolerance", "verdict"), [(1e-3, "pass"), (0.2, "imprecise")])
 def test_what_a_tolerance_costs_counts_though_the_rule_ignores_the_result(tolerance, verdict):
     op = with_rule(lambda a: settle(a, lambda state: abs(state[2] - a) > tolerance), lambda g, a: g)
     report = jaxcheck.check(op, 2.0)

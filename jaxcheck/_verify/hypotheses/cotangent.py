@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxcheck._numerics.arrays import Flags
 from jaxcheck._numerics.decide import Rank
+from jaxcheck._report import Verdict
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import cotangents, gaps, noise
 from jaxcheck._verify.measure.finding import Reason
@@ -33,9 +34,10 @@ def drowned(inquiry: Inquiry) -> Iterator[Trial]:
     if is_alone or not cotangents.is_random(problem):
         return
     is_drowned, evened = cotangents.evened(problem, path.outputs, path.reference)
-    if (rows := inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=is_drowned)).size:
+    if (rows := inquiry.rows(Rank.PASS, Rank.NONSMOOTH, Rank.INCONCLUSIVE, among=is_drowned)).size:
         other = inquiry.judge(evened.take(rows))
-        yield Trial(rows, other.concluding(other.ranks, Reason.DROWNED))
+        is_plain = other.verdict in (Verdict.WRONG, Verdict.STOPPED) and other.reason == Reason.NONE
+        yield Trial(rows, other.concluding(other.ranks, Reason.DROWNED) if is_plain else other)
 
 
 def _is_linear(problem: Problem, leaf: int) -> Flags:

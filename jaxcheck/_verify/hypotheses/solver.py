@@ -29,6 +29,8 @@ from jaxcheck._verify.problem import Problem, gradient_size, remembered
 USUAL_JUMPS, MOST_JUMPS = 10, 100
 # An adjoint whose error cannot be measured leaves a gap of up to this share unjudged.
 UNMEASURED = FULL_PRECISION.native
+# A loop that more rounds move by this share had not been solving anything.
+FAR = 0.5
 
 
 def unconverged(inquiry: Inquiry) -> Iterator[Trial]:
@@ -68,27 +70,30 @@ def _is_in_doubt(inquiry: Inquiry) -> Flags:
 
 def _at_limit(inquiry: Inquiry, rows: Indices, limit: convergence.Limit) -> Iterator[Trial]:
     """The finding for the converged function, and how far that is from the one as written."""
-    part, leaf = inquiry.problem.take(rows), inquiry.finding.leaf
-    if not (is_open := limit.is_reached & limit.has_moved).any():
+    part, leaf, before = inquiry.problem.take(rows), inquiry.finding.leaf, inquiry.finding
+    # Where terms cancel, even a change too small to count may be the whole of a slight gap.
+    is_slight = (before.ranks == Rank.WRONG) & (before.outcome.error < SOLVER_RTOL)
+    stand_in = limit.problem if limit.has_moved.any() else limit.finer
+    if not (stand_in and (is_open := limit.is_reached & (limit.has_moved | is_slight[rows])).any()):
         return
-    # A loop that its count of rounds stops far from any solution is a part of the function.
-    capped = convergence.unfinished(part, limit.efforts, adjoints=False)
-    if not (
-        is_open := is_open & ~(convergence.drift(part, leaf, capped) > formula.limit(part, leaf))
-    ).any():
+    # A loop that stops nowhere near its limit, or short of it for want of rounds, is meant to.
+    efforts = stand_in.variant.controls.efforts
+    drift, capped = (
+        convergence.drift(part, leaf, x)
+        for x in (efforts, convergence.unfinished(part, efforts, adjoints=False))
+    )
+    if not (is_open := is_open & (drift < FAR) & (capped <= formula.limit(part, leaf))).any():
         return
-    other = inquiry.judge(limit.problem)
+    other = inquiry.judge(stand_in)
     # A bisection that has settled is still a staircase to the shortest steps.
     if (unsure := np.flatnonzero(other.ranks == Rank.INCONCLUSIVE)).size and limit.finer:
         other = joined(other, unsure, inquiry.judge(limit.finer.take(unsure)))
-    outcome = dataclasses.replace(other.outcome, drift=convergence.drift(part, leaf, limit.efforts))
-    before = inquiry.finding
     yield Trial(
-        rows, dataclasses.replace(other, outcome=outcome, converged=limit.problem.variant), is_open
+        rows, dataclasses.replace(other.having(drift=drift), converged=stand_in.variant), is_open
     )
     if inquiry.finding is not before:
         loops = convergence.on_way(part, leaf, *Kind).items()
-        places = list(dict.fromkeys(str(loop.place) for n, loop in loops if limit.efforts[n]))
+        places = list(dict.fromkeys(str(loop.place) for n, loop in loops if efforts[n]))
         inquiry.notes.append(
             f"The gradient was judged against the converged solution of the loop at "
             f"{text.listed(places, 3)}. What its tolerance costs counts as native error."

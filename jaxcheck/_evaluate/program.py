@@ -41,6 +41,7 @@ class Variant:
         frozen: The calls of `stop_gradient` whose values stay as they are at the point.
         sequential: Whether to do without `vmap`.
         converges: Whether solvers can be taken past their tolerances.
+        near: See `Hold`. It is no control, since even unused it can make a solver run for hours.
         controls: What can be changed without compiling again.
     """
 
@@ -48,6 +49,7 @@ class Variant:
     frozen: frozenset[Place] = frozenset()
     sequential: bool = False
     converges: bool = False
+    near: float = 0.0
     controls: Controls = dataclasses.field(default_factory=Controls)
 
     def having(self, **changes: Any) -> "Variant":
@@ -65,7 +67,7 @@ class Variant:
         """The part that bears on the gradient, which is taken at the point itself."""
         controls = self.controls._replace(rounds=Controls().rounds, ties=0.0)
         if self.branches == Branches.NATIVE:
-            return Variant(self.branches, self.frozen, controls=controls)
+            return Variant(self.branches, self.frozen, near=self.near, controls=controls)
         return Variant(converges=self.converges, controls=controls)
 
 
@@ -192,6 +194,10 @@ class Program(abc.ABC):
     def uncompiled(self, points: Points, cotangent: Arrays) -> Pullback | None:
         """The native gradient without the compiler, if that is another run and can be had."""
         return None
+
+    def is_cut_off(self, points: Points, cotangent: Arrays) -> Flags:
+        """Where the native run meets our limit on a loop's rounds, and gives NaN for that."""
+        return np.zeros(len(points), bool)
 
     def compiled_alone(self, points: Points) -> Arrays | None:
         """The outputs as `jax.jit(f)` gives them, where there is reason to doubt those."""

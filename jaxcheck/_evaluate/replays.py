@@ -90,6 +90,9 @@ class Replays:
     def plain(self, *inputs: Value) -> list[Value]:
         return Fenced().run(self.trace.pullback, placed(self.trace.pullback, inputs))
 
+    def cut_off(self, *inputs: Value) -> list[Value]:
+        return Bounded().only_spoiled(self.trace.pullback, placed(self.trace.pullback, inputs))
+
     def wide(self, variant: Variant) -> Replayed:
         """The outputs and the gradients."""
 
@@ -157,7 +160,8 @@ class Replays:
 
     def _hold(self, vector: Value, variant: Variant) -> Hold:
         natively = variant.branches == Branches.NATIVE or not self._widens
-        return Hold(self._disturb(vector), natively=natively, frozen=self.frozen(variant))
+        moving, frozen = self._disturb(vector), self.frozen(variant)
+        return Hold(moving, natively=natively, frozen=frozen, near=variant.near)
 
     @property
     def pullback(self) -> Jaxpr:

@@ -13,18 +13,27 @@ from jaxcheck._evaluate import devices
 from jaxcheck._evaluate.batching import BatchedProbe
 from jaxcheck._evaluate.compiled import Compiled, Layout, WideKey
 from jaxcheck._evaluate.compiling import ReplayError, compile_guarded, guarded
-from jaxcheck._evaluate.program import Branches, Probe, Program, Pullback, Variant, as_wide, first
+from jaxcheck._evaluate.program import (
+    Branches,
+    Probe,
+    Program,
+    Pullback,
+    Variant,
+    all_finite,
+    as_wide,
+    first,
+)
 from jaxcheck._evaluate.replays import Replayed
 from jaxcheck._inputs.arguments import Arguments, Points
 from jaxcheck._inputs.coordinates import Coordinates, is_sharded
 from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr import hardware
 from jaxcheck._jaxpr.disturb import Controls
-from jaxcheck._jaxpr.replay import placed, run_deeply
+from jaxcheck._jaxpr.replay import may_not_end, placed, run_deeply
 from jaxcheck._jaxpr.source import ANCHOR, Place
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, is_inexact
 from jaxcheck._jaxpr.widen import Widen, widened
-from jaxcheck._numerics.arrays import Arrays
+from jaxcheck._numerics.arrays import Arrays, Flags
 from jaxcheck._numerics.draws import random_weights
 
 # A smaller leaf is not worth the functions that must be compiled for each resident shape.
@@ -120,6 +129,12 @@ class TracedProgram(Program):
         with devices.natively():
             function = self.compiled.plain(_layout(points))
             return self._run(function, self.jit_inputs(points, cotangent), points)
+
+    def is_cut_off(self, points: Points, cotangent: Arrays) -> Flags:
+        if not may_not_end(self.trace.pullback):
+            return super().is_cut_off(points, cotangent)
+        run = self._natively("cut off", self.compiled.replays.cut_off, points, cotangent)
+        return ~all_finite(run.outputs)
 
     def uncompiled(self, points: Points, cotangent: Arrays) -> Pullback | None:
         return self.tried(functools.partial(run_deeply, self.trace.pullback), points, cotangent)
@@ -218,6 +233,11 @@ class TracedProgram(Program):
         leaves = list(map(Leaf.unflatten, self.leaves, moved.values))
         replay = self.compiled.replays.beside(is_chosen)
         return self._widely(("beside", is_chosen), replay, points, leaves, controls, ()).outputs
+
+    def _natively(self, key: str, replay: Replayed, points: Points, cotangent: Arrays) -> Pullback:
+        with devices.natively():
+            function = self.compiled.wide(key, replay, _layout(points))
+            return self._run(function, self.jit_inputs(points, cotangent), points)
 
     def _natively_wide(self, points: Points, cotangent: Arrays) -> Pullback:
         function = self.compiled.own_wide(_layout(points))

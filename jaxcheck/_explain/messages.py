@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxcheck._explain import describe
+from jaxcheck._jaxpr.replay import MOST_ITERATIONS
 from jaxcheck._jaxpr.solvers import Kind
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import largest
@@ -19,6 +20,8 @@ _SENTENCES = {
     Reason.FINITE_BY_ROUNDING: "cannot be judged: it is finite in your dtypes, but not in float64.",
     Reason.ERRATIC: "cannot be judged: f gives another value each time. "
     "Fix its randomness or its state.",
+    Reason.CUT_OFF: f"cannot be judged: a loop or a series takes over {MOST_ITERATIONS:,} rounds, "
+    "and jaxcheck runs none further than that.",
     Reason.KINK_UNJUDGED: "cannot be judged: the point is on a kink, "
     "and the points beside it could not be judged.",
     Reason.FINE_TEETH: "cannot be judged: it is right for the piece of f that the point lies on, "

@@ -23,8 +23,6 @@ class Controls(NamedTuple):
         rounds: The most that a loop may take before it gives NaN.
         phase: Selects a pattern of random signs. At 0 there is none.
         ties: The same for the way in which held branches break ties.
-        near: If not 0, a held branch is followed only if rounding moved its operands by less than
-            this share, or than a few roundings of their own.
         constants: For each unshared constant, the share of its rounding error to move it by.
         efforts: For each solver, how far past its tolerance `Converge` takes it.
     """
@@ -32,7 +30,6 @@ class Controls(NamedTuple):
     rounds: Any = MOST_ITERATIONS
     phase: Any = 0.0
     ties: Any = 0.0
-    near: Any = 0.0
     constants: Any = ()
     efforts: Any = ()
 

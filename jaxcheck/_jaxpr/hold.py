@@ -61,13 +61,15 @@ class Hold(DeepReplay):
         moving: The replay of the second half.
         natively: Whether the run that decides is the user's own, not a float64 one.
         frozen: Places of `stop_gradient` whose values are taken from the run that decides.
+        near: If not 0, that run's choice is followed only if rounding moved its operands by less
+            than this share, or than a few roundings of their own.
     """
 
     def __init__(
-        self, moving: Disturb, *, natively: bool, frozen: Collection[source.Place] = ()
+        self, moving: Disturb, *, natively: bool, frozen: Collection[source.Place], near: float
     ) -> None:
         self._moving, self._anchor, self._frozen = moving, Widen(enabled=not natively), frozen
-        self._natively, self._count = natively, 0
+        self._natively, self._near, self._count = natively, near, 0
         self._tied: dict[int, _Tied] = {}
 
     def __call__(
@@ -118,7 +120,7 @@ class Hold(DeepReplay):
         floats = [n for n, x in enumerate(inputs) if isinstance(x, Pair)]
         is_real = bool(floats) and all(anchors[n].dtype.kind != "c" for n in floats)
         chooses = is_real and is_branch(eqn)
-        if chooses and self._natively:
+        if chooses and self._near:
             for n in floats:
                 anchors[n] = jnp.where(
                     self._is_far(eqn, n, anchors[n], moving[n]), moving[n], anchors[n]
@@ -142,15 +144,11 @@ class Hold(DeepReplay):
         return _paired(anchored, self._moving.primitive(eqn, moving))
 
     def _is_far(self, eqn: Equation, n: int, anchor: Value, exact: Value) -> Value:
-        """Whether rounding took an operand further than across a near tie, if that is asked."""
-        near, own = (
-            self._moving.controls.near,
-            _MEETING * structure.epsilon(eqn.invars[n].aval.dtype),
-        )
-        most = jnp.maximum(near, own) * abs(exact)
+        """Whether rounding took an operand further than across a near tie."""
+        most = max(self._near, _MEETING * structure.epsilon(eqn.invars[n].aval.dtype)) * abs(exact)
         if eqn.primitive.name in ("ceil", "floor", "round", "convert_element_type"):
             most = jnp.minimum(most, 1)  # Only neighbouring steps meet.
-        return (near > 0) & (abs(anchor - exact) > most)
+        return abs(anchor - exact) > most
 
     def _selected(
         self,

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -78,8 +78,12 @@ class DeepReplay(Replay):
     """Goes inside calls and control flow, so that `primitive` sees every operation.
 
     Custom derivative rules are dropped on the way: the result's derivative is not the user's.
+
+    Attributes:
+        is_cut_off: Whether a loop has met the limit so far, or None if nobody asks.
     """
 
+    is_cut_off: Value | None = None
     _is_untyped = False
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
@@ -91,8 +95,9 @@ class DeepReplay(Replay):
         if name == "while":
             return self._while(eqn, inputs)
         if name == "cond":
-            branches = [self._as_function(branch) for branch in eqn.params["branches"]]
-            return list(lax.switch(inputs[0], branches, *inputs[1:]))
+            branches = [functools.partial(self._nested, x) for x in eqn.params["branches"]]
+            self.is_cut_off, outputs = lax.switch(inputs[0], branches, self.is_cut_off, inputs[1:])
+            return list(outputs)
         if name == "shard_map":
             return self._shard_map(eqn, inputs)
         if name in ("sharding_constraint", "device_put") and hardware.is_standing_in():
@@ -109,24 +114,38 @@ class DeepReplay(Replay):
     def bounded(self, inputs: list[Value]) -> list[Value]:
         """The inputs of a gamma series, of which XLA sums about sqrt(a) terms with no limit."""
         is_endless = jnp.minimum(*inputs) > float(_most_iterations.get()) ** 2
+        self._note(is_endless)
         return [jnp.where(is_endless, jnp.nan, x) for x in inputs]
 
     def most_rounds(self) -> Value:
         return _most_iterations.get()
 
-    def _as_function(self, jaxpr: Jaxpr) -> Callable[..., tuple[Value, ...]]:
-        return lambda *args: tuple(self.run(jaxpr, args))
+    def _note(self, is_cut_off: Value) -> None:
+        if self.is_cut_off is not None:
+            self.is_cut_off = self.is_cut_off | any_lane(is_cut_off)
+
+    def _nested(
+        self, jaxpr: Jaxpr, is_cut_off: Value | None, args: Sequence[Value]
+    ) -> tuple[Value | None, list[Value]]:
+        """Run a body under a trace of its own, which the flag must enter and leave as a value."""
+        before, self.is_cut_off = self.is_cut_off, is_cut_off
+        try:
+            outputs = self.run(jaxpr, args)
+            return self.is_cut_off, outputs
+        finally:
+            self.is_cut_off = before
 
     def _scan(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         constants, carries = structure.scan_layout(eqn)
 
-        def step(carry: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:
-            outputs = self.run(eqn.params["jaxpr"], [*inputs[:constants], *carry, *row])
-            return outputs[:carries], outputs[carries:]
+        def step(state: Any, row: list[Value]) -> tuple[Any, list[Value]]:
+            args = [*inputs[:constants], *state[1], *row]
+            is_cut_off, outputs = self._nested(eqn.params["jaxpr"], state[0], args)
+            return (is_cut_off, outputs[:carries]), outputs[carries:]
 
-        carry, rows = lax.scan(
+        (self.is_cut_off, carry), rows = lax.scan(
             step,
-            inputs[constants : constants + carries],
+            (self.is_cut_off, inputs[constants : constants + carries]),
             inputs[constants + carries :],
             length=eqn.params["length"],
             reverse=eqn.params["reverse"],
@@ -138,27 +157,29 @@ class DeepReplay(Replay):
         condition, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
 
         def is_active(carry: list[Value]) -> Value:
-            return self.run(condition, [*for_condition, *carry])[0]
+            return self._nested(condition, None, [*for_condition, *carry])[1][0]
 
-        def step(carry: list[Value]) -> list[Value]:
-            updated = self.run(body, [*for_body, *carry])
-            if not structure.is_vmapped_loop(eqn):
-                return updated
-            select = functools.partial(select_lanes, is_active(carry))
-            return list(jax.tree.map(select, updated, carry))  # Finished lanes stand still.
+        def step(state: Any) -> Any:
+            count, is_cut_off, carry = state
+            is_cut_off, updated = self._nested(body, is_cut_off, [*for_body, *carry])
+            if structure.is_vmapped_loop(eqn):  # Finished lanes stand still.
+                select = functools.partial(select_lanes, is_active(carry))
+                updated = jax.tree.map(select, updated, carry)
+            return count + 1, is_cut_off, updated
 
         limit = self.most_rounds()
-        count, carry = lax.while_loop(
-            lambda state: any_lane(is_active(state[1])) & (state[0] < limit),
-            lambda state: (state[0] + 1, step(state[1])),
-            (np.int32(0), carry),
+        count, self.is_cut_off, carry = lax.while_loop(
+            lambda state: any_lane(is_active(state[2])) & (state[0] < limit),
+            step,
+            (np.int32(0), self.is_cut_off, carry),
         )
+        self._note(count >= limit)
         return spoiled(count >= limit, carry)
 
     def _shard_map(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         is_untyped = any(map(_defies_types, structure.walk(eqn.params["jaxpr"])))
         mapped = jax.shard_map(
-            self._as_function(eqn.params["jaxpr"]),
+            lambda *args: tuple(self._nested(eqn.params["jaxpr"], None, args)[1]),
             mesh=eqn.params["mesh"],
             in_specs=tuple(eqn.params["in_specs"]),
             out_specs=tuple(eqn.params["out_specs"]),
@@ -210,12 +231,28 @@ def select_lanes(active: Value, updated: Value, carry: Value) -> Value:
 
 
 class Bounded(Replay):
-    """Leaves everything to the compiler as the user's `jit` does, but for endless loops."""
+    """Leaves everything to the compiler as the user's `jit` does, but for endless loops.
+
+    A loop that is cut off spoils every result, since it may have chosen a branch for any of them.
+    """
+
+    def __init__(self) -> None:
+        self._deep = DeepReplay()
+        self._deep.is_cut_off = np.False_
+
+    def run(self, jaxpr: Jaxpr, args: Sequence[Value]) -> list[Value]:
+        outputs = super().run(jaxpr, args)
+        return spoiled(self._deep.is_cut_off, outputs) if may_not_end(jaxpr) else outputs
+
+    def only_spoiled(self, jaxpr: Jaxpr, args: Sequence[Value]) -> list[Value]:
+        """Zeros in place of the results, so that a NaN can only mean a loop that was cut off."""
+        zeros = list(map(jnp.zeros_like, super().run(jaxpr, args)))
+        return spoiled(self._deep.is_cut_off, zeros)
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         inner = (x for body in structure.bodies(eqn) for x in structure.walk(body))
         if eqn.primitive.name in _LOOPS or any(map(_needs_replay, inner)):
-            return DeepReplay().equation(eqn, inputs)
+            return self._deep.equation(eqn, inputs)
         return structure.bind(eqn, inputs)
 
 

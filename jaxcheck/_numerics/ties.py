@@ -3,22 +3,26 @@
 Arrays have a row for each point. Gradients and moves are in units of each coordinate's scale.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from jaxcheck._numerics.arrays import Floats, finite, norm
+from jaxcheck._numerics.arrays import Flags, Floats, finite, norm, peak
 from jaxcheck._numerics.decide import CLEAR
 
 # Up to this many coordinates, every move is considered; beyond, only those of equal coordinates.
 MOST_COORDINATES = 4096
 # A share of the gradients' size: smooth terms vary by less among the points around.
 SMOOTH = 1e-4
+# Steep coordinates drown a faint tie, so it is sought again without them, up to this many times.
+MOST_LEVELS = 4
 
 
 class Ties:
     """Gathers the gradients around some points."""
 
     def __init__(self, values: Floats, gradient: Floats, scales: Floats) -> None:
-        self._gradient, self._scales, self._size = gradient, scales, norm(gradient * scales)
+        self._gradient, self._scales, self._jumps = gradient, scales, np.zeros(gradient.shape)
         groups = np.array([np.unique(row, return_inverse=True)[1] for row in values])
         self._groups = groups + values.shape[1] * np.arange(len(values))[:, None]
         self._low, self._high = np.full((2, values.size), np.nan)
@@ -28,31 +32,38 @@ class Ties:
         change = gradient - self._gradient
         sums = np.bincount(self._groups.ravel(), change.ravel(), change.size)
         self._low, self._high = np.fmin(self._low, sums), np.fmax(self._high, sums)
-        self._size = np.fmax(self._size, norm(change * self._scales))
+        self._jumps = np.fmax(self._jumps, np.abs(change * self._scales))
         if change.shape[1] <= MOST_COORDINATES:
             self._changes.append(change * self._scales)
 
-    def moves(self) -> list[tuple[Floats, Floats]]:
+    def moves(self) -> Iterator[tuple[Floats, Floats]]:
         """Each move, zero where there is none, and what the gradient lacks along it."""
-        found = [self._of_equals(), *([self._of_any()] if self._changes else [])]
-        least = CLEAR * SMOOTH * self._size
-        return [(np.where((abs(gap) > least)[:, None], move, 0), gap) for move, gap in found]
+        sizes = np.fmax(np.abs(self._gradient * self._scales), self._jumps)
+        jumps, level = np.where(self._jumps > SMOOTH * sizes, self._jumps, 0), peak(sizes)[:, None]
+        for _ in range(1 + MOST_LEVELS):
+            among = sizes <= CLEAR * level
+            smooth = SMOOTH * norm(sizes * among)
+            others = [self._of_any(among, smooth)] if self._changes else []
+            for move, gap in (self._of_equals(among), *others):
+                yield np.where((abs(gap) > CLEAR * smooth)[:, None], move, 0), gap
+            if not (level := peak(np.where(CLEAR * jumps < level, jumps, 0))[:, None]).any():
+                return
 
-    def _of_equals(self) -> tuple[Floats, Floats]:
+    def _of_equals(self, among: Flags) -> tuple[Floats, Floats]:
         """Equal coordinates stay tied if they all move alike."""
         is_steady = np.abs(self._low) > CLEAR * (self._high - self._low)
-        gaps = finite(np.where(is_steady, self._low, 0))[self._groups] * self._scales
+        gaps = finite(np.where(is_steady, self._low, 0))[self._groups] * self._scales * among
         worst = np.argmax(np.abs(gaps), -1)[:, None]
         arrays = gaps, self._scales, self._groups
         gap, scale, group = (np.take_along_axis(x, worst, -1) for x in arrays)
         return (self._groups == group) * scale / self._scales, gap[:, 0]
 
-    def _of_any(self) -> tuple[Floats, Floats]:
+    def _of_any(self, among: Flags, smooth: Floats) -> tuple[Floats, Floats]:
         """The shortest way from the gradient to the plane in which those around it lie."""
-        changes = np.stack(self._changes, 1)
+        changes = np.stack(self._changes, 1) * among[:, None]
         is_known = np.isfinite(changes).all(-1, keepdims=True)
         mean = finite(np.sum(changes, 1, where=is_known) / is_known.sum(1))
         _, spreads, axes = np.linalg.svd(np.where(is_known, changes - mean[:, None], 0), False)
-        axes *= (spreads > SMOOTH * self._size[:, None])[..., None]
+        axes *= (spreads > smooth[:, None])[..., None]
         rest = mean - np.einsum("pkn,pk->pn", axes, np.einsum("pkn,pn->pk", axes, mean))
         return rest / norm(rest)[:, None], norm(rest)

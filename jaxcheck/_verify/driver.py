@@ -117,8 +117,12 @@ def examine(problem: Problem) -> Examination:
         # Disturbed runs of an erratic function would pass its whims off as rounding.
         again = gaps.second(problem).outputs
         is_erratic = is_defined & values.differ(problem, again, coarser=0).any(0)
-    ranks = np.where(is_erratic, INCONCLUSIVE, Rank.NONFINITE)
-    reason = Reason.ERRATIC if is_erratic.any() else Reason.VALUE_NOT_FINITE
+    is_cut_off = ~is_defined
+    if is_cut_off.any():
+        is_cut_off &= problem.program.is_cut_off(problem.points, problem.cotangent)
+    ranks = np.where(is_erratic | is_cut_off, INCONCLUSIVE, Rank.NONFINITE)
+    reason = Reason.CUT_OFF if is_cut_off.any() else Reason.VALUE_NOT_FINITE
+    reason = Reason.ERRATIC if is_erratic.any() else reason
     findings = [Finding.unmeasured(undefined, n, ranks, reason) for n in range(len(problem.scales))]
     is_changed = np.zeros((len(problem.cotangent), len(problem)), bool)
     if (rows := np.flatnonzero(is_defined & ~is_erratic)).size:

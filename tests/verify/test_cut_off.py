@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax.scipy.special import gammainc
 
 import jaxcheck
 from tests.helpers import flat, with_rule
@@ -41,3 +42,41 @@ def test_what_a_tolerance_costs_counts_though_the_rule_ignores_the_result(tolera
     assert report.verdict == verdict, report
     assert report.leaves[0].native_error > tolerance / 10
     assert report.ok or "More rounds move f or its slope" in flat(report)
+
+
+def count_to(last):
+    return lax.while_loop(lambda n: n < last, lambda n: n + 1, 0)
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda f: f,
+        lambda f: lambda x: lax.scan(lambda y, _: (f(y), None), x, length=2)[0],
+        lambda f: lambda x: lax.cond(x > 0, f, jnp.cos, x),
+    ],
+    ids=["bare", "scan", "cond"],
+)
+def test_our_limit_on_rounds_cannot_hide_the_branch_that_a_loop_chooses(around):
+    faulty = with_rule(jnp.sin, lambda g, x: 1.005 * g * jnp.cos(x))
+
+    def f(last):
+        return around(lambda x: jnp.where(count_to(last) == last, faulty(x), jnp.sin(x)))
+
+    report = jaxcheck.check(f(2**20 + 10), 0.5)
+    assert report.verdict == "inconclusive" and "over 1,048,576 rounds" in flat(report), report
+    assert not report.culprits
+    assert jaxcheck.check(f(10), 0.5).verdict == "wrong"
+
+
+def test_our_limit_on_rounds_is_told_from_a_nan_at_each_point():
+    def f(x):
+        return jnp.log(x) * count_to(jnp.where(x > 1, 2**20 + 10, 3))
+
+    verdicts = jaxcheck.sweep(f, jnp.array([0.5, 2.0, -1.0])).verdicts
+    assert list(verdicts) == ["pass", "inconclusive", "nonfinite"]
+
+
+def test_our_limit_on_a_gamma_series_is_not_blamed_on_the_compiler():
+    report = jaxcheck.check(lambda x: gammainc(2e12, x), 4e12)
+    assert report.verdict == "inconclusive" and not report.culprits, report

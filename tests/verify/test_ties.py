@@ -53,3 +53,12 @@ def test_a_relu_layer_with_zero_weights_has_a_valid_gradient():
     x, head = randn(6, 3), randn(40, seed=1)
     report = jaxcheck.check(lambda w: (jax.nn.relu(x @ w) @ head).sum(), jnp.zeros((3, 40)))
     assert report.verdict == "nonsmooth", report
+
+
+@SHARES
+def test_a_faint_tie_beside_a_steep_leaf(share, verdict):
+    def f(a, b):
+        return jnp.sin(a).sum(), 1e-10 * greatest(share)(b)
+
+    report = jaxcheck.check(f, array(0.3, 0.2), array(-0.4, 0.2, 0.2))
+    assert verdicts(report) == {"a": "pass", "b": verdict}

@@ -183,3 +183,26 @@ def test_a_rounded_limit_is_no_jump_that_excuses_a_missing_slope(slope, is_ok):
 def test_teeth_that_no_step_resolves_are_not_held_against_the_gradient(x64):
     assert jaxcheck.check(lambda x: x % 3e-15, 0.9).verdict == "inconclusive"
     assert jaxcheck.check(lambda x: x % 0.25 + jax.lax.stop_gradient(x), 0.9).verdict == "stopped"
+
+
+def test_a_window_that_jumps_in_its_middle():
+    def f(x):
+        z = jnp.copysign(jnp.maximum(jnp.abs(x), 1e-5), x)
+        return jnp.log1p(z) / z
+
+    assert jaxcheck.check(f, 0.0).verdict == "wrong"
+    # A step that is flat on both sides has no slope to lose.
+    assert jaxcheck.check(lambda x: jnp.copysign(1e-5, x), 0.0).verdict == "nonsmooth"
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (np.e / 2, "pass")])
+def test_a_window_before_a_far_finer_staircase(slope, verdict):
+    def root(x):
+        def halve(_, ends):
+            y = (ends[0] + ends[1]) / 2
+            return jnp.where(y * y < x, y, ends[0]), jnp.where(y * y < x, ends[1], y)
+
+        return jax.lax.fori_loop(0, 48, halve, (0 * x, 0 * x + 8))[1]
+
+    op = with_rule(root, lambda g, x: g / (2 * jnp.sqrt(x)))
+    assert jaxcheck.check(lambda x: op(guarded(x, slope)) + x, 1.0).verdict == verdict

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxcheck._numerics.arrays import Floats, norm, peak
+from jaxcheck._evaluate.program import weighted_sizes
+from jaxcheck._numerics.arrays import Floats, norm, peak, relative_errors
+from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.ties import MOST_COORDINATES, Ties
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
@@ -39,7 +41,8 @@ def along(inquiry: Inquiry) -> Iterator[Trial]:
         if len(problem) > 1:
             finding = Finding.unmeasured(part, leaf, Rank.WRONG, Reason.TIE)
         finding = finding.concluding(Rank.WRONG, Reason.TIE, along_tie=(claimed[0], slope[0]))
-        yield Trial(rows, finding, is_involved)
+        error = relative_errors(claimed, slope, 0)
+        yield Trial(rows, finding.having(error=error), is_involved)
 
 
 @remembered
@@ -54,14 +57,18 @@ def _contradictions(problem: Problem) -> list[tuple[Floats, Floats, Floats]]:
     ):
         ties.add(np.hstack(around))
     step = max(kinks.NEAR, *(differences.unit_of(problem, n) ** 0.5 for n in leaves))
+    here = differences.plain_outputs(problem)
     # The gradients around only point, and differences judge.
     for move, lack in (pair for pair in ties.moves() if pair[0].any()):
         speeds = np.split(move * scales, np.cumsum(sizes)[:-1], -1)
-        points = shifted(problem, speeds, step), problem, shifted(problem, speeds, -step)
-        up, here, down = (weighted_value(x, differences.plain_outputs(x)) for x in points)
+        sides = [differences.plain_outputs(shifted(problem, speeds, x)) for x in (step, -step)]
+        up, down = (weighted_value(problem, list(map(np.subtract, y, here))) for y in sides)
         claimed, fastest = np.vecdot(gradient, move * scales), peak(move * scales)
         # Moved points cannot keep stopped values frozen, so then they show only smoothness.
-        off = np.abs((up - here) / step - claimed - lack) * (not problem.variant.frozen)
-        is_shown = CLEAR * (off + np.abs(up - 2 * here + down) / step) < np.abs(lack)
+        off = np.abs(up / step - claimed - lack) * (not problem.variant.frozen)
+        moved = [y * (y != z) for y, z in zip(here, sides[0], strict=True)]
+        own, whole = (weighted_sizes(problem.cotangent, y).sum(0) for y in (moved, here))
+        rounding = DOUBLE_EPSILON * np.where(own > 0, own, whole)
+        is_shown = CLEAR * (off + (np.abs(up + down) + rounding) / step) < np.abs(lack)
         found.append((move * is_shown[:, None], claimed / fastest, (claimed + lack) / fastest))
     return found

@@ -43,7 +43,9 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
     if problem.options.step is not None or whole is None or not (path.has_guards or path.is_opaque):
         return
     if whole.by_coordinate:
-        is_open = (path.can_hold | (whole.slopes.value == 0)) & ~whole.on_kink
+        # A guard that keeps the sign, as one of a divisor does, jumps in the middle of its window.
+        is_corner = whole.on_kink & np.isfinite(whole.slopes.kink)
+        is_open = (path.can_hold | (whole.slopes.value == 0)) & ~is_corner
         if path.can_hold and is_open.shape[1] > MOST_SUSPECTS:
             is_open &= _pointed_at(problem)[leaf]
         is_open = foremost(is_open, whole.gaps, MOST_SUSPECTS)
@@ -158,21 +160,23 @@ def _around(problem: Problem, directions: Directions) -> tuple[Comparison, Flags
     found = _beside(problem, directions, Slopes.of(outside.slope, outside.error, **known))
     is_window = window.is_hole & (taken > found.budget.total + PROOF * window.inside.error)
     for n in np.flatnonzero(is_window):  # On a staircase the next piece is as flat as this one.
-        beyond = _slope_at(problem, directions[[n]], max(2 * width[n], kinks.NEAR))
-        is_window[n] = abs(beyond - outside.slope[n]) <= taken[n] / 2 + 2 * bend[n]
+        beyond = _slopes_beyond(problem, directions[[n]], width[n])
+        is_window[n] = any(abs(x - outside.slope[n]) <= taken[n] / 2 + 2 * bend[n] for x in beyond)
     return found, is_window, taken <= bend
 
 
-def _slope_at(problem: Problem, direction: Directions, distance: float) -> float:
-    """The slope of the piece that lies this far along one coordinate."""
-    part = problem.take(direction.points)
+def _slopes_beyond(problem: Problem, direction: Directions, width: float) -> Iterator[float]:
+    """That of the next piece; and as it may be a tread of a far finer staircase, that of f."""
+    part, distance = problem.take(direction.points), max(2 * width, kinks.NEAR)
     values = [x.copy() for x in part.points.values]
     values[direction.leaf][0, direction.starts] += distance
     moved = part.moved(values)
     direction = dataclasses.replace(direction, points=0 * direction.points)
+    runs = [(moved, distance / 8)]
     if problem.program.paths[direction.leaf].can_hold:
-        moved = moved.under(branches=Branches.WIDE)
-    return float(differences.by_one_step(moved, direction, np.array([distance / 8])).value[0])
+        runs = [(moved.under(branches=Branches.WIDE), distance / 8), (moved, width / 16)]
+    for run, length in runs:
+        yield float(differences.by_one_step(run, direction, np.array([length])).value[0])
 
 
 def _merged(whole: Comparison, places: Any, part: Comparison) -> Comparison:

@@ -24,6 +24,7 @@ class Reason(enum.Enum):
     GRADIENT_NOT_FINITE = enum.auto()
     FINITE_BY_ROUNDING = enum.auto()
     ERRATIC = enum.auto()
+    CUT_OFF = enum.auto()
     BESIDE_KINK = enum.auto()
     KINK_UNJUDGED = enum.auto()
     OTHER_BRANCH = enum.auto()

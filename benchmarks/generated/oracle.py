@@ -27,6 +27,8 @@ MANY, MANY_IN_HALF = 16, 2
 FORMULA_RTOL = 1e-7
 # Smaller slopes underflow in float32, and count as zero.
 NEGLIGIBLE = 1e-36
+# A row of the Jacobian may be exact by luck, so this many other cotangents are tried as well.
+MIXTURES = 4
 # For the wide gradient alone, which runs once. The user's own is compiled as theirs would be.
 QUICK_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):
@@ -55,8 +57,8 @@ def _compiled(f: Callable[..., Any], args: Sequence[jax.Array], **options: Any) 
     return np.block([blocks[n : n + len(args)] for n in range(0, len(blocks), len(args))])
 
 
-def _plain(f: Callable[..., Any], args: Sequence[jax.Array]) -> tuple[np.ndarray, np.ndarray]:
-    """The values and the Jacobian without `jit`.
+def _plain(f: Callable[..., Any], args: Sequence[jax.Array]) -> tuple[np.ndarray, ...]:
+    """The values and the Jacobian without `jit`, and how far it is from linear in the cotangent.
 
     This is `jax.jacrev` a row at a time. Its `vmap` would compile each operation again for every
     number of rows, which would take longer than the check.
@@ -64,9 +66,16 @@ def _plain(f: Callable[..., Any], args: Sequence[jax.Array]) -> tuple[np.ndarray
     values, backward = jax.vjp(f, *args)
     outputs, tree = jax.tree.flatten(values)
     ends = np.cumsum([y.size for y in outputs])
-    units = np.eye(ends[-1], dtype=outputs[0].dtype)
-    cotangents = [tree.unflatten(map(jax.device_put, np.split(u, ends[:-1]))) for u in units]
-    return _flat(values), np.array([_flat(backward(cotangent)) for cotangent in cotangents])
+
+    def pulled_back(rows: np.ndarray) -> np.ndarray:
+        parts = (map(jax.device_put, np.split(row, ends[:-1])) for row in rows)
+        return np.array([_flat(backward(tree.unflatten(x))) for x in parts])
+
+    jacobian = pulled_back(np.eye(ends[-1], dtype=outputs[0].dtype))
+    mixed = np.random.default_rng(0).uniform(0.5, 1.5, (MIXTURES, ends[-1]))
+    mixed = mixed.astype(outputs[0].dtype)
+    errors = pulled_back(mixed) - mixed.astype(np.float64) @ jacobian
+    return _flat(values), jacobian, np.abs(errors).max(axis=0)
 
 
 def _nearest(given: np.ndarray, pieces: np.ndarray, unit: np.ndarray) -> np.ndarray:
@@ -113,6 +122,15 @@ class _Comparison:
 
     def is_within(self, given: np.ndarray, share: float) -> bool:
         return self.error(given, share, FEW * self.rounding * self.truth.terms)[0] <= 1
+
+    def is_steady(self, errors: np.ndarray) -> bool:
+        """Whether these errors of a sum of the rows are less than half of the limit."""
+        sizes = np.abs(self.pieces).max(axis=0).sum(axis=0)
+        return all(
+            self._size(errors[leaf], dtype) <= LIMITS[dtype] / 2 * self._size(sizes[leaf], dtype)
+            for leaf, dtype in self.leaves
+            if sizes[leaf].max() > NEGLIGIBLE
+        )
 
     def is_faulty(self, given: np.ndarray) -> bool:
         """Whether it is far beyond the limit, even with every excuse that rounding has."""
@@ -188,7 +206,7 @@ def label(program: Program) -> Label:
         compiled = _compiled(f, args)
         if is_faulty(compiled):
             return fault("under jit", compiled)
-        values, plain = _plain(f, args)
+        values, plain, unsteadiness = _plain(f, args)
     if is_faulty(plain):
         return fault("without jit", plain)
     if not np.isfinite(values).all():
@@ -202,8 +220,14 @@ def label(program: Program) -> Label:
             return result("borderline", "a window of doubtful width", given)
         if not all(c.is_within(given, 1) for c in written):
             return result("borderline", "a solver that is far from its solution", given)
+    if not main.is_steady(unsteadiness):
+        return result("borderline", "other cotangents round much worse", plain)
     with loaded(program, is_wide=True) as (f, args):
         wide = _compiled(f, args, **QUICK_COMPILE)
     if not all(comparison.fits_formula(wide) for comparison in meant):
         return result("borderline", "well within the limit, but the formula is off", wide)
+    # On a kink jaxcheck also judges the points beside it, where such a rule may well be wrong.
+    nodes = (node for out in program.outputs for node in walk(out))
+    if len(main.pieces) > 1 and any(getattr(x, "mutation", "none") != "none" for x in nodes):
+        return result("borderline", "a mutated rule that is right on this kink", compiled)
     return result("sound", "well within the limit, and the formula is right", compiled)

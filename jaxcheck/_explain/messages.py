@@ -37,7 +37,6 @@ _CIRCUMSTANCES = {
     Reason.NOT_LINEAR: f"It is not linear in the cotangent: this is for {SECOND_WEIGHT} times f.",
     Reason.MISCOMPILED: "The formula and a plain run are right; this is the gradient under jit.",
     Reason.CHECKPOINT: "The formula is right; this is the gradient with its checkpoints.",
-    Reason.DROWNED: "Larger outputs hide that, so this is with each output on its own scale.",
     Reason.OTHER_BRANCH: "It would be right in float64, but in your dtypes the backward "
     "pass takes another branch than the forward pass took.",
 }
@@ -52,6 +51,13 @@ def explanation(finding: Finding, faulty: list[Finding], *, along_directions: bo
         faulty: The other leaves that are wrong, with which this one may be swapped.
         along_directions: Whether the leaf's coordinates stand for random directions.
     """
+    words = _words(finding, faulty, along_directions)
+    if words and finding.problem.is_evened:
+        words += " Larger outputs hide that, so this is with each output on its own scale."
+    return words
+
+
+def _words(finding: Finding, faulty: list[Finding], along_directions: bool) -> str:
     verdict, reason = finding.verdict, finding.reason
     if verdict == Verdict.NONFINITE:
         return _nonfinite(finding)

@@ -96,7 +96,7 @@ class Hold(DeepReplay):
     def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         """A tie may be broken either way at a corner. At a jump, the run's own choice stands."""
         name, outputs = eqn.primitive.name, self._held(eqn, inputs)
-        if self._natively and structure.is_float_ordering(eqn):
+        if self._natively and not self._near and structure.is_float_ordering(eqn):
             anchors = _halves(inputs)[0]
             rounding = _MEETING * structure.epsilon(eqn.invars[0].aval.dtype) * abs(anchors[0])
             self._tied[id(outputs[0])] = _Tied(

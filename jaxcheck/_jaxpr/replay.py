@@ -114,13 +114,13 @@ class DeepReplay(Replay):
     def bounded(self, inputs: list[Value]) -> list[Value]:
         """The inputs of a gamma series, of which XLA sums about sqrt(a) terms with no limit."""
         is_endless = jnp.minimum(*inputs) > float(_most_iterations.get()) ** 2
-        self._note(is_endless)
+        self._track(is_endless)
         return [jnp.where(is_endless, jnp.nan, x) for x in inputs]
 
     def most_rounds(self) -> Value:
         return _most_iterations.get()
 
-    def _note(self, is_cut_off: Value) -> None:
+    def _track(self, is_cut_off: Value) -> None:
         if self.is_cut_off is not None:
             self.is_cut_off = self.is_cut_off | any_lane(is_cut_off)
 
@@ -173,13 +173,17 @@ class DeepReplay(Replay):
             step,
             (np.int32(0), self.is_cut_off, carry),
         )
-        self._note(count >= limit)
+        self._track(count >= limit)
         return spoiled(count >= limit, carry)
 
     def _shard_map(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         is_untyped = any(map(_defies_types, structure.walk(eqn.params["jaxpr"])))
+
+        def body(*args: Value) -> tuple[Value, ...]:
+            return tuple(self._nested(eqn.params["jaxpr"], None, args)[1])
+
         mapped = jax.shard_map(
-            lambda *args: tuple(self._nested(eqn.params["jaxpr"], None, args)[1]),
+            body,
             mesh=eqn.params["mesh"],
             in_specs=tuple(eqn.params["in_specs"]),
             out_specs=tuple(eqn.params["out_specs"]),

@@ -12,12 +12,12 @@ import numpy as np
 
 from jaxcheck._evaluate.program import flattened
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
-from jaxcheck._numerics.arrays import Flags, peak, reach, relative_errors
+from jaxcheck._numerics.arrays import Flags, finite, peak, reach, relative_errors
 from jaxcheck._numerics.budget import COARSER, FULL_PRECISION
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._verify import causes, exceptions
 from jaxcheck._verify.exceptions import Distance
-from jaxcheck._verify.measure import cotangents, formula, gaps, values
+from jaxcheck._verify.measure import cotangents, faint, formula, gaps, values
 from jaxcheck._verify.measure.finding import Excuse, Finding, Reason, joined
 from jaxcheck._verify.problem import Problem, users_runs
 
@@ -52,7 +52,10 @@ def weightings(problem: Problem, leaf: int) -> list[Problem]:
 def _gated(problem: Problem, finding: Finding) -> Finding:
     leaf, outcome, path = finding.leaf, finding.outcome, problem.program.paths[finding.leaf]
     is_open = is_ok(outcome.ranks) | (outcome.agrees & (outcome.ranks == Rank.INCONCLUSIVE))
-    runs = [run for weighted in weightings(problem, leaf) for run in users_runs(weighted)]
+    weighted = weightings(problem, leaf)
+    if is_open.any() and path.native != FLOAT64 and (raised := faint.raised(problem, leaf)):
+        weighted.append(raised)
+    runs = [run for each in weighted for run in users_runs(each)]
     shares, distances = [np.nan_to_num(outcome.drift)], []
     for run in runs if is_open.any() else runs[:1]:
         share, is_within = exceptions.by_sizes(problem, run, finding)
@@ -116,16 +119,17 @@ def _is_telling(distance: Distance) -> Flags:
 
 def _spoiled(distance: Distance) -> Finding:
     """The finding for a gradient that has the right formula, and is too far off."""
-    run, finding, errors = distance.run, distance.finding, distance.errors
+    run, finding = distance.run, distance.finding
     if run.cotangent is not finding.problem.cotangent and len(run) == 1 and finding.comparison:
         # The report shows the slopes for these weights.
         weighted = dataclasses.replace(run, variant=finding.problem.variant, is_plain=False)
         finding = formula.measured(weighted, finding.leaf)
     gradient = run.native.gradients[finding.leaf]
+    errors = finite(gradient - run.wide.gradients[finding.leaf])  # With nothing excused.
     return finding.concluding(*causes.of(distance), problem=run).having(
         gap=peak(errors * reach(run.points.values[finding.leaf])),
         error=peak(relative_errors(gradient, gradient - errors, 0)),
-        excess=distance.excess,
+        excess=dataclasses.replace(distance, errors=errors).excess,
     )
 
 

@@ -31,6 +31,7 @@ class Problem:
         solver_error: What was measured of hidden solvers, as a share of the largest slope.
         excuses_kinks: If not, a kink only widens the error bar.
         is_plain: Whether `native` is the gradient outside `jit`.
+        is_evened: Whether the cotangent gives faint elements of the output an equal say.
         known: The gradients so far, by variant; the native ones are under `is_plain`.
         memo: The results of the functions that are `remembered`.
     """
@@ -46,6 +47,7 @@ class Problem:
     solver_error: float = 0.0
     excuses_kinks: bool = True
     is_plain: bool = False
+    is_evened: bool = False
     known: dict[Variant | bool, Pullback] = dataclasses.field(default_factory=dict)
     memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 

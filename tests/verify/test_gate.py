@@ -145,3 +145,10 @@ def test_the_driver_holds_a_hypothesis_to_its_terms(monkeypatch):
     assert verdict({driver.WRONG: [driver.PASS]}, True) == "pass"
     assert verdict({driver.WRONG: [driver.PASS]}, False) == "wrong"
     assert verdict({driver.WRONG: [driver.STOPPED]}, True) == "wrong"
+
+
+def test_a_tie_that_an_offset_makes_does_not_excuse_the_branches_after_it():
+    def f(x):
+        return jnp.abs(x + 1e8 - (x + 1e8).max()) @ array(1, -2, 0.5)
+
+    assert not jaxcheck.check(f, array(1.1, 0.86, -0.3)).ok

@@ -113,3 +113,23 @@ def test_a_rule_that_fails_alone_is_not_blamed_for_a_gap_that_it_has_no_part_in(
     idle, active = (jaxcheck.check(f, array(0, 1), x, wrt=0) for x in (0.1, 3.0))
     assert [culprit.kind for culprit in idle.culprits] == ["operation"], flat(idle)
     assert [culprit.kind for culprit in active.culprits] == ["rule"], flat(active)
+
+
+@pytest.mark.parametrize(
+    ("term", "verdict"), [(jnp.expm1, "pass"), (lambda x: jnp.exp(x) - 1, "imprecise")]
+)
+def test_rounding_that_spoils_only_a_faint_element(term, verdict):
+    def f(x):
+        return jnp.stack([jnp.sin(x).sum(), (term(1e-10 * x) ** 2).sum()])
+
+    report = jaxcheck.check(f, array(0.3, 0.9))
+    assert report.verdict == verdict, report
+    assert report.ok or "on its own scale" in flat(report)
+
+
+@pytest.mark.parametrize("activation", [jnp.tanh, jax.nn.gelu, jax.nn.softmax])
+def test_the_tail_of_an_activation_need_not_have_digits_of_its_own(activation):
+    def f(x):
+        return activation(x.sum() * array(1, -0.5, -4, -6, dtype=x.dtype))
+
+    assert jaxcheck.check(f, array(0.3, 0.7, dtype=jnp.bfloat16)).verdict == "pass"

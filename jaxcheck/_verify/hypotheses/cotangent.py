@@ -6,9 +6,8 @@ import numpy as np
 
 from jaxcheck._numerics.arrays import Flags
 from jaxcheck._numerics.decide import Rank
-from jaxcheck._report import Verdict
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
-from jaxcheck._verify.measure import cotangents, gaps, noise
+from jaxcheck._verify.measure import cotangents, faint, gaps, noise
 from jaxcheck._verify.measure.finding import Reason
 from jaxcheck._verify.problem import Problem, gradient_size
 
@@ -28,16 +27,9 @@ def not_linear(inquiry: Inquiry) -> Iterator[Trial]:
 
 def drowned(inquiry: Inquiry) -> Iterator[Trial]:
     """An output element that others drown was not measured, so it is given an equal say."""
-    problem, path = inquiry.problem, inquiry.problem.program.paths[inquiry.finding.leaf]
-    count = sum(problem.program.outputs[n].coordinates for n in path.outputs)
-    is_alone = count < 2 or (path.is_elementwise and len(path.outputs) == 1)
-    if is_alone or not cotangents.is_random(problem):
-        return
-    is_drowned, evened = cotangents.evened(problem, path.outputs, path.reference)
+    is_drowned, evened = faint.evened(inquiry.problem, inquiry.finding.leaf)
     if (rows := inquiry.rows(Rank.PASS, Rank.NONSMOOTH, Rank.INCONCLUSIVE, among=is_drowned)).size:
-        other = inquiry.judge(evened.take(rows))
-        is_plain = other.verdict in (Verdict.WRONG, Verdict.STOPPED) and other.reason == Reason.NONE
-        yield Trial(rows, other.concluding(other.ranks, Reason.DROWNED) if is_plain else other)
+        yield Trial(rows, inquiry.judge(evened.take(rows)))
 
 
 def _is_linear(problem: Problem, leaf: int) -> Flags:

@@ -12,17 +12,13 @@ from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.options import Options
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.structure import FLOAT64
-from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, peak
-from jaxcheck._numerics.decide import CLEAR
+from jaxcheck._numerics.arrays import Arrays, PerPoint, peak
 from jaxcheck._numerics.draws import Purpose, random_weights
-from jaxcheck._numerics.steps import WIDE_RATIO
-from jaxcheck._verify.problem import Problem, attempted, nudged, remembered
+from jaxcheck._verify.problem import Problem, nudged, remembered
 
 # An output that responds this much more than another is weighted down, so as not to drown it.
 IMBALANCE, LEAST_WEIGHT = 2.0**7, 2.0**-20
-# The same for single elements, which get a cotangent of their own.
-FAINT_ELEMENT, LEAST_ELEMENT_WEIGHT = 2.0**-10, 2.0**-80
-RESPONSE_NUDGE, NARROW_NUDGE = 1e-6, 1e-3
+RESPONSE_NUDGE = 1e-6
 # A power of two keeps a linear rule exact to the last bit, and the sign shows one that clips its
 # cotangent or takes its absolute value.
 SECOND_WEIGHT = -0.5
@@ -67,45 +63,6 @@ def positive(problem: Problem) -> Problem | None:
     if not is_random(problem) or all((weights.real >= 0).all() for weights in problem.cotangent):
         return None
     return problem.weighted(np.where(w.real < 0, -w, w) for w in problem.cotangent)
-
-
-@remembered
-def evened(problem: Problem, outputs: frozenset[int], reference: Any) -> tuple[Flags, Problem]:
-    """Where some elements of these outputs drown others, and weights under which none does.
-
-    Args:
-        reference: The dtype of the differences, which sets how faint an element may be.
-    """
-    share, faint = (
-        (RESPONSE_NUDGE, FAINT_ELEMENT) if reference == FLOAT64 else (NARROW_NUDGE, 1 / IMBALANCE)
-    )
-    weights = np.abs(np.hstack(flattened([problem.cotangent[n] for n in sorted(outputs)])))
-
-    def responses(share: float) -> Floats:
-        runs = (
-            attempted(nudged(problem, share, x)) or problem.wide
-            for x in (Purpose.NUDGE, Purpose.NEARBY)
-        )
-        changes = [[x.outputs[n] - problem.wide.outputs[n] for n in sorted(outputs)] for x in runs]
-        return finite(weights * np.abs([np.hstack(flattened(x)) for x in changes]).max(0) / share)
-
-    felt = responses(share)
-    loudest = felt.max(-1, keepdims=True)
-    if (is_faint := (felt > 0) & (felt < faint * loudest)).any():
-        # An element that only shows its rounding, or sits at an extremum, has no scale of its own.
-        is_faint &= np.abs(responses(WIDE_RATIO * share) - felt) < felt / CLEAR
-    least = np.min(felt, -1, where=is_faint, initial=np.inf, keepdims=True)
-    factors = np.exp2(
-        np.round(np.log2(least / np.where(is_faint | (felt >= faint * loudest), felt, loudest)))
-    )
-    factors = np.where(
-        is_faint.any(-1, keepdims=True), np.clip(factors, LEAST_ELEMENT_WEIGHT, 1), 1
-    )
-    edges = np.cumsum([problem.cotangent[n][0].size for n in sorted(outputs)])[:-1]
-    parts = dict(zip(sorted(outputs), np.split(factors, edges, -1), strict=True))
-    return is_faint.any(-1), problem.weighted(
-        w * parts[n].reshape(w.shape) if n in parts else w for n, w in enumerate(problem.cotangent)
-    )
 
 
 def _rounded(output: Leaf, weights: Any) -> Any:

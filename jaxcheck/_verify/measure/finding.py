@@ -37,7 +37,6 @@ class Reason(enum.Enum):
     FLAT_WINDOW = enum.auto()
     FINE_TEETH = enum.auto()
     TIE = enum.auto()
-    DROWNED = enum.auto()
     BROKEN_BY_WIDENING = enum.auto()
     CHECKPOINT = enum.auto()
     ILL_CONDITIONED = enum.auto()

@@ -1,0 +1,122 @@
+"""Elements of the output that respond so little that the others drown them."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcheck._evaluate.program import flattened
+from jaxcheck._jaxpr.structure import FLOAT64
+from jaxcheck._numerics.arrays import Arrays, Flags, Floats, finite, peak
+from jaxcheck._numerics.budget import DOUBLE_EPSILON
+from jaxcheck._numerics.decide import CLEAR
+from jaxcheck._numerics.draws import Purpose
+from jaxcheck._numerics.steps import WIDE_RATIO
+from jaxcheck._verify.measure import cotangents, noise
+from jaxcheck._verify.problem import Problem, attempted, nudged, remembered
+
+# The share of the largest response below which an element is faint, and the most that it is helped.
+FAINT, MOST_WEIGHT = 2.0**-10, 2.0**80
+# For a response that rounding hides at the usual nudge.
+LONG_NUDGE = 1e-3
+# Up to this many elements of an output are quantities of their own, such as the terms of a loss.
+FEW_ELEMENTS = 32
+
+
+class _Responses(NamedTuple):
+    """A row for each point, and a column for each element of some outputs.
+
+    Attributes:
+        felt: How far it moves, weighted, when every input moves by its own size.
+        has_scale: If not, it only shows its rounding or sits at an extremum.
+    """
+
+    felt: Floats
+    is_faint: Flags
+    has_scale: Flags
+
+
+def evened(problem: Problem, leaf: int) -> tuple[Flags, Problem]:
+    """Where a leaf reaches faint elements, and weights that bring the others down to those."""
+    path = problem.program.paths[leaf]
+    if not _may_drown(problem, leaf):
+        return np.zeros(len(problem), bool), problem
+    return _evened(problem, path.outputs, path.reference)
+
+
+def raised(problem: Problem, leaf: int) -> Problem | None:
+    """Weights for the user's own run, in which smaller ones might underflow.
+
+    The tail of a saturating function is left as it is: it rounds as coarsely as the rest does.
+    """
+    path = problem.program.paths[leaf]
+    is_possible = problem.program.is_traced and path.reference == FLOAT64
+    return _raised(problem, path.outputs) if is_possible and _may_drown(problem, leaf) else None
+
+
+def _may_drown(problem: Problem, leaf: int) -> bool:
+    path = problem.program.paths[leaf]
+    count = sum(problem.program.outputs[n].coordinates for n in path.outputs)
+    is_alone = count < 2 or (path.is_elementwise and len(path.outputs) == 1)
+    return cotangents.is_random(problem) and not is_alone
+
+
+@remembered
+def _evened(problem: Problem, outputs: frozenset[int], reference: Any) -> tuple[Flags, Problem]:
+    felt, is_faint, has_scale = _responses(problem, outputs, reference)
+    least = np.min(felt, -1, where=is_faint, initial=np.inf, keepdims=True)
+    factors = least / np.where(has_scale, felt, felt.max(-1, keepdims=True))
+    factors = np.where(is_faint.any(-1, keepdims=True), np.minimum(factors, 1), 1)
+    return np.asarray(is_faint.any(-1)), _scaled(problem, outputs, factors)
+
+
+@remembered
+def _raised(problem: Problem, outputs: frozenset[int]) -> Problem | None:
+    felt, is_faint, _ = _responses(problem, outputs, FLOAT64)
+    sizes = np.array([problem.cotangent[n][0].size for n in sorted(outputs)])
+    if not (is_faint := is_faint & np.repeat(sizes <= FEW_ELEMENTS, sizes)).any():
+        return None
+    roundings = _joined([noise.between_runs(problem, n) for n in sorted(outputs)])
+    unweighted = peak(felt / _joined([problem.cotangent[n] for n in sorted(outputs)]))[:, None]
+    is_faint &= roundings < noise.VALUE_ROUNDINGS * DOUBLE_EPSILON * FAINT * unweighted
+    factors = np.where(is_faint, peak(felt)[:, None] / felt, 1)
+    return _scaled(problem, outputs, factors) if is_faint.any() else None
+
+
+@remembered
+def _responses(problem: Problem, outputs: frozenset[int], reference: Any) -> _Responses:
+    weights = _joined([problem.cotangent[n] for n in sorted(outputs)])
+
+    def responses(share: float) -> Floats:
+        moved = (nudged(problem, share, purpose) for purpose in (Purpose.NUDGE, Purpose.NEARBY))
+        runs, base = (attempted(x) or problem.wide for x in moved), problem.wide.outputs
+        changes = ([run.outputs[n] - base[n] for n in sorted(outputs)] for run in runs)
+        return finite(weights * np.max(list(map(_joined, changes)), 0) / share)
+
+    shares, faint = [cotangents.RESPONSE_NUDGE, LONG_NUDGE], FAINT
+    if reference != FLOAT64:
+        shares, faint = [LONG_NUDGE], 1 / cotangents.IMBALANCE
+    felt = responses(shares[0])
+    least = faint * felt.max(-1, keepdims=True)
+    has_scale = is_loud = felt >= least
+    for share in shares[: 1 if problem.program.is_large else None]:
+        near = felt if share == shares[0] or has_scale.all() else responses(share)
+        if (is_open := ~has_scale & (near > 0) & (near < least)).any():
+            is_open &= np.abs(responses(WIDE_RATIO * share) - near) < near / CLEAR
+            felt, has_scale = np.where(is_open, near, felt), has_scale | is_open
+    return _Responses(felt, has_scale & ~is_loud, has_scale)
+
+
+def _joined(arrays: Arrays) -> Floats:
+    return np.asarray(np.abs(np.hstack(flattened(arrays))))
+
+
+def _scaled(problem: Problem, outputs: frozenset[int], factors: Floats) -> Problem:
+    """Powers of two keep the weights exact in their own dtypes."""
+    factors = np.clip(np.exp2(np.round(np.log2(factors))), 1 / MOST_WEIGHT, MOST_WEIGHT)
+    edges = np.cumsum([problem.cotangent[n][0].size for n in sorted(outputs)])[:-1]
+    parts = dict(zip(sorted(outputs), np.split(factors, edges, -1), strict=True))
+    weights = (
+        w * parts[n].reshape(w.shape) if n in parts else w for n, w in enumerate(problem.cotangent)
+    )
+    return dataclasses.replace(problem.weighted(weights), is_evened=True)

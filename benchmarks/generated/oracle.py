@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from scipy.optimize import nnls
 
 from benchmarks.generated.exact import Reading
@@ -55,6 +56,18 @@ def _compiled(f: Callable[..., Any], args: Sequence[jax.Array], **options: Any) 
     jacobian = jax.jit(jax.jacrev(f, tuple(range(len(args)))), compiler_options=options or None)
     blocks = [np.asarray(block).astype(np.float64) for block in jax.tree.leaves(jacobian(*args))]
     return np.block([blocks[n : n + len(args)] for n in range(0, len(blocks), len(args))])
+
+
+def _compiled_vjp(f: Callable[..., Any], args: Sequence[jax.Array]) -> np.ndarray:
+    """The same by one compiled program that gives the values and pulls a cotangent back."""
+
+    @jax.jit
+    def run(args: Sequence[jax.Array], row: jax.Array) -> Any:
+        values, backward = jax.vjp(f, *args)
+        return values, backward(ravel_pytree(values)[1](row))
+
+    values = jax.eval_shape(lambda: ravel_pytree(f(*args))[0])
+    return np.array([_flat(run(args, row)[1]) for row in np.eye(values.size, dtype=values.dtype)])
 
 
 def _plain(f: Callable[..., Any], args: Sequence[jax.Array]) -> tuple[np.ndarray, ...]:
@@ -205,6 +218,8 @@ def label(program: Program) -> Label:
     with loaded(program) as (f, args):
         compiled = _compiled(f, args)
         if is_faulty(compiled):
+            if not is_faulty(_compiled_vjp(f, args)):
+                return result("borderline", "the compiler spoils jacrev, but not vjp", compiled)
             return fault("under jit", compiled)
         values, plain, unsteadiness = _plain(f, args)
     if is_faulty(plain):

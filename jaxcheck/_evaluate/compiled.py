@@ -120,7 +120,7 @@ class Compiled:
     def plain(self, layout: Layout) -> Replayed:
         if (key := ("plain", layout)) not in self._functions:
             plain = _laid_out(self.replays.plain, layout)
-            self._functions[key] = compile_guarded(plain, self._gradient_seconds, is_fenced=True)
+            self._functions[key] = compile_guarded(plain, self._gradient_seconds)
         return self._functions[key]
 
     def own_wide(self, layout: Layout) -> Replayed:

@@ -43,14 +43,13 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def compile_guarded(
-    function: Callable[..., Any], seconds: float, *, is_fenced: bool = False
-) -> Callable[..., Any]:
+def compile_guarded(function: Callable[..., Any], seconds: float) -> Callable[..., Any]:
     """Compile safely a function that is expected to run for `seconds` in all."""
-    options = compat.safe_compiler_options() | options_for(seconds, is_fenced=is_fenced)
+    options = compat.safe_compiler_options() | compat.fenced_compiler_options()
+    options |= options_for(seconds)
     return guarded(jax.jit(function, compiler_options=options))
 
 
-def options_for(seconds: float, *, is_fenced: bool = False) -> dict[str, Any]:
+def options_for(seconds: float) -> dict[str, Any]:
     is_brief = seconds < WORTH_OPTIMISING_SECONDS
-    return compat.quick_compiler_options(is_fenced=is_fenced) if is_brief else {}
+    return compat.quick_compiler_options() if is_brief else {}

@@ -4,7 +4,7 @@ Each wide one takes the packed controls, and then the inputs of the jaxpr that i
 """
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,13 @@ from jaxcheck._jaxpr.disturb import Controls, Disturb
 from jaxcheck._jaxpr.hold import Hold, is_branch
 from jaxcheck._jaxpr.random_rounding import RandomRounding
 from jaxcheck._jaxpr.reach import LocalRounding, Marking
-from jaxcheck._jaxpr.replay import Bounded, Fenced, placed
+from jaxcheck._jaxpr.replay import Bounded, DeepReplay, Fenced, placed
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, Value, wide_aval
 from jaxcheck._jaxpr.widen import Widen, coarse_comparisons, run_widened, widened
 
 Replayed = Callable[..., list[Value]]
+Interpreter = TypeVar("Interpreter", bound=DeepReplay)
 
 
 class Replays:
@@ -100,7 +101,7 @@ class Replays:
             if variant.branches == Branches.LIVE:
                 return run_widened(self._pullback(variant.converges), vector, *inputs)
             wide = placed(self.trace.pullback, list(map(widened, inputs)))
-            return self._hold(vector, variant)(self.trace.pullback, wide, wide)
+            return self._fencing(self._hold(vector, variant))(self.trace.pullback, wide, wide)
 
         return run
 
@@ -129,6 +130,7 @@ class Replays:
                 self.trace.hidden,
                 enabled=self._widens,
             )
+            replay = self._fencing(replay) if with_gradients else replay
             return replay.run(jaxpr, placed(jaxpr, list(map(widened, inputs))))
 
         return run
@@ -158,6 +160,12 @@ class Replays:
         replay.narrow, replay.coarse = self._narrow, self._coarse
         return replay
 
+    def _fencing(self, replay: Interpreter) -> Interpreter:
+        """For a replay of the pullback. Without a test of equality, a fence would only cost."""
+        tests = (x for x in structure.walk(self.trace.pullback) if x.primitive.name == "eq")
+        replay.fences_extremes = any(structure.is_inexact(x.invars[0].aval) for x in tests)
+        return replay
+
     def _hold(self, vector: Value, variant: Variant) -> Hold:
         natively = variant.branches == Branches.NATIVE or not self._widens
         moving, frozen = self._disturb(vector), self.frozen(variant)
@@ -170,7 +178,8 @@ class Replays:
 
     def _pullback(self, converges: bool) -> Jaxpr:
         def run(vector: Value, *inputs: Value) -> list[Value]:
-            return self._disturb(vector, (), converges).run(self.trace.pullback, inputs)
+            replay = self._fencing(self._disturb(vector, (), converges))
+            return replay.run(self.trace.pullback, inputs)
 
         if converges not in self._pullbacks:
             self._pullbacks[converges] = self._traced(run, self.trace.pullback.in_avals)

@@ -183,7 +183,7 @@ class VmappedProgram(TracedProgram):
 
         if key not in self._compiled:
             seconds = self.count * LANES * self._batches.seconds
-            self._compiled[key] = compile_guarded(batch, seconds, is_fenced=key == "plain")
+            self._compiled[key] = compile_guarded(batch, seconds)
         return self._compiled[key]
 
     def _over(self, key: Hashable, function: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -34,13 +34,17 @@ def invites_miscompilation(jaxpr: Jaxpr) -> bool:
     return any(not is_literal(atom) and atom in filled for atom in operands)
 
 
-def quick_compiler_options(*, is_fenced: bool = False) -> dict[str, Any]:
+def fenced_compiler_options() -> dict[str, Any]:
+    """Options that keep optimisation barriers, which XLA on CPU would drop before it fuses."""
+    is_cpu = current_device().platform == "cpu"
+    return {"xla_disable_hlo_passes": "cse_barrier_expander"} if is_cpu else {}
+
+
+def quick_compiler_options() -> dict[str, Any]:
     """Options that compile several times faster, for code that will hardly run."""
     if current_device().platform != "cpu":
         return {}
-    # With the older emitters, XLA simplifies across optimisation barriers.
-    has_older = jax.__version_info__ < (0, 11) and not is_fenced
-    older = {"xla_cpu_use_fusion_emitters": False} if has_older else {}
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
     return older | {
         "xla_backend_optimization_level": 0,
         "xla_llvm_disable_expensive_passes": True,

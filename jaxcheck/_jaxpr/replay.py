@@ -21,6 +21,7 @@ MOST_ITERATIONS = 2**20
 _most_iterations = contextvars.ContextVar("jaxcheck_iterations", default=MOST_ITERATIONS)
 _GAMMA_SERIES = "igamma", "igammac", "igamma_grad_a"
 _LOOPS = "while", *_GAMMA_SERIES
+_EXTREMES = "max", "min", "reduce_max", "reduce_min", "eq"
 
 
 @contextlib.contextmanager
@@ -81,8 +82,11 @@ class DeepReplay(Replay):
 
     Attributes:
         is_cut_off: Whether a loop has met the limit so far, or None if nobody asks.
+        fences_extremes: Whether to store the operands of maxima and minima. Their derivatives ask
+            which operand equals the result, and one that XLA computes twice may round two ways.
     """
 
+    fences_extremes = False
     is_cut_off: Value | None = None
     _is_untyped = False
 
@@ -106,6 +110,8 @@ class DeepReplay(Replay):
             return inputs if name == "pvary" else list(lax.psum(inputs, eqn.params["axes"]))
         if _is_logging(eqn):
             return []  # Logging should not be repeated for every perturbation.
+        if self.fences_extremes and name in _EXTREMES:
+            inputs = jax.tree.map(_fenced, inputs)
         return self.primitive(eqn, self.bounded(inputs) if name in _GAMMA_SERIES else inputs)
 
     def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
@@ -200,6 +206,11 @@ class DeepReplay(Replay):
 def run_deeply(jaxpr: Jaxpr, *inputs: Value) -> list[Value]:
     """One operation at a time, in the parts that the user jitted too."""
     return DeepReplay().run(jaxpr, inputs)
+
+
+def _fenced(value: Value) -> Value:
+    is_computed = isinstance(value, jax.core.Tracer) and structure.is_inexact(value)
+    return lax.optimization_barrier(value) if is_computed else value
 
 
 def _is_logging(eqn: Equation) -> bool:

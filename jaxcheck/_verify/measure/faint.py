@@ -8,17 +8,17 @@ import numpy as np
 from jaxcheck._evaluate.program import flattened
 from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, finite, peak
-from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.steps import WIDE_RATIO
-from jaxcheck._verify.measure import cotangents, noise
-from jaxcheck._verify.problem import Problem, attempted, nudged, remembered
+from jaxcheck._verify.measure import cotangents, differences
+from jaxcheck._verify.problem import Problem, attempted, nudged, remembered, shifted, shifts
 
 # The share of the largest response below which an element is faint, and the most that it is helped.
 FAINT, MOST_WEIGHT = 2.0**-10, 2.0**80
-# For a response that rounding hides at the usual nudge.
-LONG_NUDGE = 1e-3
+# For a response that rounding hides at the usual nudge, and one that curvature does.
+LONG_NUDGE, SHORT_NUDGE = 1e-3, 1e-11
+FAR_POINTS = 8
 # Up to this many elements of an output are quantities of their own, such as the terms of a loss.
 FEW_ELEMENTS = 32
 
@@ -47,7 +47,8 @@ def evened(problem: Problem, leaf: int) -> tuple[Flags, Problem]:
 def raised(problem: Problem, leaf: int) -> Problem | None:
     """Weights for the user's own run, in which smaller ones might underflow.
 
-    The tail of a saturating function is left as it is: it rounds as coarsely as the rest does.
+    The tail of a saturating function is left as it is. It is faint only here, and rounds as
+    coarsely as the rest does.
     """
     path = problem.program.paths[leaf]
     is_possible = problem.program.is_traced and path.reference == FLOAT64
@@ -76,11 +77,24 @@ def _raised(problem: Problem, outputs: frozenset[int]) -> Problem | None:
     sizes = np.array([problem.cotangent[n][0].size for n in sorted(outputs)])
     if not (is_faint := is_faint & np.repeat(sizes <= FEW_ELEMENTS, sizes)).any():
         return None
-    roundings = _joined([noise.between_runs(problem, n) for n in sorted(outputs)])
-    unweighted = peak(felt / _joined([problem.cotangent[n] for n in sorted(outputs)]))[:, None]
-    is_faint &= roundings < noise.VALUE_ROUNDINGS * DOUBLE_EPSILON * FAINT * unweighted
+    weights = _joined([problem.cotangent[n] for n in sorted(outputs)])
+    is_faint &= _far_changes(problem, outputs) < FAINT * peak(felt / weights)[:, None]
     factors = np.where(is_faint, peak(felt)[:, None] / felt, 1)
     return _scaled(problem, outputs, factors) if is_faint.any() else None
+
+
+def _far_changes(problem: Problem, outputs: frozenset[int]) -> Floats:
+    """How far each element moves when all that f is given shrinks, grows or changes its sign."""
+    rng, changes = problem.rng(Purpose.NEARBY), []
+    for seed in range(FAR_POINTS):
+        moves = shifts(problem, 1, rng) if seed else [-x for x in problem.points.values]
+        moved = shifted(problem, moves)
+        moved = dataclasses.replace(
+            moved, points=dataclasses.replace(moved.points, jitter=(1, seed))
+        )
+        far = differences.plain_outputs(moved)
+        changes.append(finite(_joined([far[n] - problem.wide.outputs[n] for n in sorted(outputs)])))
+    return np.asarray(np.max(changes, 0))
 
 
 @remembered
@@ -93,7 +107,7 @@ def _responses(problem: Problem, outputs: frozenset[int], reference: Any) -> _Re
         changes = ([run.outputs[n] - base[n] for n in sorted(outputs)] for run in runs)
         return finite(weights * np.max(list(map(_joined, changes)), 0) / share)
 
-    shares, faint = [cotangents.RESPONSE_NUDGE, LONG_NUDGE], FAINT
+    shares, faint = [cotangents.RESPONSE_NUDGE, LONG_NUDGE, SHORT_NUDGE], FAINT
     if reference != FLOAT64:
         shares, faint = [LONG_NUDGE], 1 / cotangents.IMBALANCE
     felt = responses(shares[0])

@@ -120,7 +120,7 @@ class Compiled:
     def plain(self, layout: Layout) -> Replayed:
         if (key := ("plain", layout)) not in self._functions:
             plain = _laid_out(self.replays.plain, layout)
-            self._functions[key] = compile_guarded(plain, self._gradient_seconds)
+            self._functions[key] = compile_guarded(plain, self._gradient_seconds, is_fenced=True)
         return self._functions[key]
 
     def own_wide(self, layout: Layout) -> Replayed:
@@ -149,7 +149,11 @@ class Compiled:
             )
         else:
             seconds = self._forced_seconds(variant) if variant else None
-            function = compile_guarded(_laid_out(replay, layout), seconds or self._gradient_seconds)
+            function = compile_guarded(
+                _laid_out(replay, layout),
+                seconds or self._gradient_seconds,
+                is_fenced=self.replays.has_equality,
+            )
         return self._functions.setdefault((key, layout), function)
 
     def _forced_seconds(self, variant: Variant) -> float | None:

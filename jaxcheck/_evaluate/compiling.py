@@ -43,10 +43,12 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def compile_guarded(function: Callable[..., Any], seconds: float) -> Callable[..., Any]:
+def compile_guarded(
+    function: Callable[..., Any], seconds: float, *, is_fenced: bool = False
+) -> Callable[..., Any]:
     """Compile safely a function that is expected to run for `seconds` in all."""
-    options = compat.safe_compiler_options() | compat.fenced_compiler_options()
-    options |= options_for(seconds)
+    options = compat.safe_compiler_options() | options_for(seconds)
+    options |= compat.fenced_compiler_options() if is_fenced else {}
     return guarded(jax.jit(function, compiler_options=options))
 
 

@@ -35,6 +35,8 @@ class Replays:
         self.solvers = solvers.find(trace.function, trace.pullback, trace.masks)
         self._pullbacks: dict[bool, Jaxpr] = {}
         self._functions: dict[Variant, Jaxpr] = {}
+        tests = (x for x in structure.walk(trace.pullback) if x.primitive.name == "eq")
+        self.has_equality = any(structure.is_inexact(x.invars[0].aval) for x in tests)
         self._narrow: dict[int, Equation] = {}
         self._coarse = coarse_comparisons(trace.function) | coarse_comparisons(trace.pullback)
         self.function(Variant())
@@ -162,8 +164,7 @@ class Replays:
 
     def _fencing(self, replay: Interpreter) -> Interpreter:
         """For a replay of the pullback. Without a test of equality, a fence would only cost."""
-        tests = (x for x in structure.walk(self.trace.pullback) if x.primitive.name == "eq")
-        replay.fences_extremes = any(structure.is_inexact(x.invars[0].aval) for x in tests)
+        replay.fences_extremes = self.has_equality
         return replay
 
     def _hold(self, vector: Value, variant: Variant) -> Hold:

@@ -183,7 +183,9 @@ class VmappedProgram(TracedProgram):
 
         if key not in self._compiled:
             seconds = self.count * LANES * self._batches.seconds
-            self._compiled[key] = compile_guarded(batch, seconds)
+            is_gradient = not isinstance(key, Variant)
+            is_fenced = key == "plain" or (is_gradient and self._replays.has_equality)
+            self._compiled[key] = compile_guarded(batch, seconds, is_fenced=is_fenced)
         return self._compiled[key]
 
     def _over(self, key: Hashable, function: Callable[[Any], Any]) -> Callable[[Any], Any]:

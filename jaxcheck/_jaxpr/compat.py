@@ -35,9 +35,12 @@ def invites_miscompilation(jaxpr: Jaxpr) -> bool:
 
 
 def fenced_compiler_options() -> dict[str, Any]:
-    """Options that keep optimisation barriers, which XLA on CPU would drop before it fuses."""
-    is_cpu = current_device().platform == "cpu"
-    return {"xla_disable_hlo_passes": "cse_barrier_expander"} if is_cpu else {}
+    """Options that keep optimisation barriers, which XLA on CPU would drop before it fuses.
+
+    A small loop cannot then be made into one kernel, since no kernel can hold a barrier.
+    """
+    passes = "cse_barrier_expander,small-while-loop-hoisting"
+    return {"xla_disable_hlo_passes": passes} if current_device().platform == "cpu" else {}
 
 
 def quick_compiler_options() -> dict[str, Any]:

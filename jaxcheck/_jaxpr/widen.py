@@ -103,7 +103,17 @@ class Widen(DeepReplay):
         return outputs
 
     def _kernel(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
-        return pallas.widen_kernel(eqn, inputs, functools.partial(self.run, eqn.params["jaxpr"]))
+        return pallas.widen_kernel(
+            eqn, inputs, functools.partial(self._inside, eqn.params["jaxpr"])
+        )
+
+    def _inside(self, jaxpr: Jaxpr, args: Sequence[Value]) -> list[Value]:
+        """Run the body of a single kernel, which cannot hold a fence."""
+        before, self.fences_extremes = self.fences_extremes, False
+        try:
+            return self.run(jaxpr, args)
+        finally:
+            self.fences_extremes = before
 
     def _parameter(self, key: str, value: Any) -> Any:
         if key in _DTYPE_PARAMETERS and value is not None:
@@ -117,7 +127,7 @@ class Widen(DeepReplay):
     def _retrace(self, jaxpr: Jaxpr) -> Jaxpr:
         """Widen the scalar jaxpr of a reduction or a scatter."""
         avals = [wide_aval(var.aval) for var in structure.opened(jaxpr).invars]
-        closed = jax.make_jaxpr(lambda *args: self.run(jaxpr, args))(*avals)
+        closed = jax.make_jaxpr(lambda *args: self._inside(jaxpr, args))(*avals)
         return closed if type(closed) is type(jaxpr) else closed.jaxpr
 
     def _narrowly(

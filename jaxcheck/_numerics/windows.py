@@ -40,12 +40,26 @@ class Window:
     unit: float
 
     @functools.cached_property
-    def edge(self) -> Indices:
+    def _own_edge(self) -> Indices:
         """The first step from which on the function has left the piece, on both sides."""
         apart = np.abs([self.up, self.down] - self.own).min(0)
         has_left = apart > FAR_ABOVE_ROUNDING * self.unit * self.sizes
         has_left[:, -STEPS_BEYOND:] = True
         return np.asarray(np.logical_and.accumulate(has_left[:, ::-1], -1)[:, ::-1].argmax(-1))
+
+    @functools.cached_property
+    def edge(self) -> Indices:
+        """The same, or if that window lies in a wider one, the first step that clears both."""
+        slope = richardson.read(self._central(self._from(self._own_edge), self.up, self.down)).slope
+        apart = np.abs((self.up - self.down) / (2 * self.steps) - slope[:, None])
+        is_off = apart > STEADY * np.abs(slope - self.inside.slope)[:, None]
+        clears = (is_off[:, :-2] & ~is_off[:, 1:-1] & ~is_off[:, 2:])[:, : 2 - STEPS_BEYOND]
+        last: Indices = (clears * (1 + np.arange(clears.shape[1]))).max(-1)
+        return np.maximum(self._own_edge, last)
+
+    @property
+    def own_width(self) -> Floats:
+        return np.take_along_axis(self.steps, self._own_edge[:, None], -1)[:, 0]
 
     @property
     def width(self) -> Floats:
@@ -54,7 +68,7 @@ class Window:
     @functools.cached_property
     def sequence(self) -> StepSequence:
         """The steps beyond the edge."""
-        return self._central(self._outer_steps, self.up, self.down)
+        return self._central(self._from(self.edge), self.up, self.down)
 
     @functools.cached_property
     def inside(self) -> Reading:
@@ -95,14 +109,13 @@ class Window:
             is_narrow & is_steady & (corners <= STEADY * taken) & ~is_offset & is_level
         )
 
-    @property
-    def _outer_steps(self) -> Floats:
-        return np.where(np.arange(self.steps.shape[1]) >= self.edge[:, None], self.steps, np.nan)
+    def _from(self, first: Indices) -> Floats:
+        return np.where(np.arange(self.steps.shape[1]) >= first[:, None], self.steps, np.nan)
 
     @property
     def _chords(self) -> tuple[Floats, Floats]:
         """The slopes between neighbouring steps beyond the edge, to the right and to the left."""
-        lengths = np.diff(self._outer_steps)
+        lengths = np.diff(self._from(self.edge))
         return np.diff(self.up) / lengths, -np.diff(self.down) / lengths
 
     def _at_edge(self, values: Floats, count: int = 1) -> Floats:

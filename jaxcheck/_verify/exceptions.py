@@ -7,12 +7,12 @@ import numpy as np
 
 from jaxcheck._evaluate.program import Branches, weighted_sizes
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
-from jaxcheck._numerics.arrays import Flags, Floats, PerPoint, finite, norm, peak
+from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, norm, peak
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._numerics.decide import Rank
 from jaxcheck._verify.measure import formula, gaps, kinks, noise
 from jaxcheck._verify.measure.finding import Excuse, Finding
-from jaxcheck._verify.problem import Problem, gradient_size, size, variation
+from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +108,10 @@ def across_tie(distance: Distance) -> Distance:
     # Frozen step sizes come from an error estimate that rounding can dominate.
     frozen = distance.finding.stops if path.solver else frozenset()
     held, live = as_is.under(branches=Branches.NATIVE, frozen=frozen), as_is.wide
-    own, apart = held.wide.gradients[leaf], map(np.subtract, held.wide.outputs, live.outputs)
+    # At a tie the value is a mean of the pieces, which may hide how far apart they are.
+    own, pieces = held.wide.gradients[leaf], [held.wide.outputs]
+    pieces += [] if path.solver else [_with_ties_broken(held)]
+    apart = [np.abs(np.array(ys) - z).max(0) for *ys, z in zip(*pieces, live.outputs, strict=True)]
     of_inputs = epsilon(run.program.leaves[leaf].dtype) * variation(run, path.outputs)
     roundings = noise.VALUE_ROUNDINGS * (path.unit * size(run, path.outputs) + of_inputs)
     # A large constant in the value must not make every piece look near.
@@ -116,7 +119,7 @@ def across_tie(distance: Distance) -> Distance:
     most = np.minimum(roundings, limits(path.unit).native * steepness)
     if path.solver:  # Its steps part the runs by its tolerance, and never by less.
         most = limits(path.unit).native * size(run, path.outputs)
-    meets = weighted_sizes(run.cotangent, list(apart))[sorted(path.outputs)].sum(0) <= most
+    meets = weighted_sizes(run.cotangent, apart)[sorted(path.outputs)].sum(0) <= most
     if not meets.all():
         # A loop that followed only some of its own choices might never end.
         near = held.under(near=noise.VALUE_ROUNDINGS * run.program.unit)
@@ -127,6 +130,12 @@ def across_tie(distance: Distance) -> Distance:
     return dataclasses.replace(
         distance, errors=np.where(is_followed[:, None], errors, distance.errors)
     )
+
+
+@remembered
+def _with_ties_broken(held: Problem) -> Arrays:
+    variant = held.variant.of_gradient.having(ties=1.0)
+    return held.program.wide(held.points, held.cotangent, variant).outputs
 
 
 def near_kink(distance: Distance) -> Distance:

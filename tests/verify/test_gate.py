@@ -44,7 +44,8 @@ def test_a_gradient_that_only_a_run_without_jit_spoils_fails():
         return jnp.log(jnp.exp(x))
 
     report = jaxcheck.check(f, 100.0)
-    assert report.verdict == "nonfinite" and "without jit" in flat(report), report
+    assert report.verdict == "nonfinite", report
+    assert ("without jit" in flat(report)) == np.isfinite(jax.jit(f)(100.0)), report
     assert jaxcheck.sweep(f, array(1, 100)).verdicts == ("pass", "nonfinite")
 
 
@@ -152,3 +153,37 @@ def test_a_tie_that_an_offset_makes_does_not_excuse_the_branches_after_it():
         return jnp.abs(x + 1e8 - (x + 1e8).max()) @ array(1, -2, 0.5)
 
     assert not jaxcheck.check(f, array(1.1, 0.86, -0.3)).ok
+
+
+def pooled(gains, x):
+    """XLA may compute the operand of this maximum twice, and round it two ways."""
+    y = (x - x.mean((0, 1))) * (lax.rsqrt(x.var((0, 1))) * gains[0]) + gains[1]
+    return (y.max((1, 2), where=(np.arange(3) < 2)[:, None], initial=-9.0) ** 2).sum()
+
+
+def test_a_maximum_passes_just_where_the_compiled_gradient_finds_its_operand():
+    gains = randn(3, seed=20), randn(3, seed=21)
+    batches = [randn(4, 3, 3, seed=seed) for seed in range(1, 9)]
+    checker, jitted = jaxcheck.Checker(pooled, gains, batches[0], wrt=0), jax.jit(jax.grad(pooled))
+    for x in batches:
+        report = checker(gains, x)
+        is_right = np.allclose(jitted(gains, x), jax.grad(pooled)(gains, x), atol=1e-3)
+        assert report.ok == is_right, report
+        assert is_right or report.culprits[0].kind == "compiler", report
+
+
+def test_two_relus_that_rounding_turns_off_are_no_near_tie():
+    def f(x):
+        y = (x + 1e6) - 1e6
+        return (jax.nn.relu(y) - jax.nn.relu(-y)).sum()
+
+    assert not jaxcheck.check(f, array(-0.12, 1.9, dtype="bfloat16")).ok
+
+
+def test_maxima_in_loops_and_reducers_are_still_traced():
+    def f(x):
+        y = lax.scan(jax.checkpoint(lambda y, _: (jnp.maximum(y * x, 0.1), None)), x, length=5)[0]
+        return y + jnp.zeros(2).at[jnp.array([0, 0])].max(x)
+
+    report = jaxcheck.check(f, array(0.9, 1.2))
+    assert report.verdict == "pass" and not report.notes, report

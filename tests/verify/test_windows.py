@@ -148,6 +148,14 @@ def test_a_rule_cannot_hide_a_window():
     )
 
 
+def root(x):
+    def halve(_, ends):
+        y = (ends[0] + ends[1]) / 2
+        return jnp.where(y * y < x, y, ends[0]), jnp.where(y * y < x, ends[1], y)
+
+    return jax.lax.fori_loop(0, 48, halve, (0 * x, 0 * x + 8))[1]
+
+
 @pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (np.e / 2, "pass")])
 def test_a_window_in_a_large_leaf(slope, verdict):
     x = (2 + abs(randn(5000))).at[77].set(1)
@@ -197,12 +205,25 @@ def test_a_window_that_jumps_in_its_middle():
 
 @pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (np.e / 2, "pass")])
 def test_a_window_before_a_far_finer_staircase(slope, verdict):
-    def root(x):
-        def halve(_, ends):
-            y = (ends[0] + ends[1]) / 2
-            return jnp.where(y * y < x, y, ends[0]), jnp.where(y * y < x, ends[1], y)
-
-        return jax.lax.fori_loop(0, 48, halve, (0 * x, 0 * x + 8))[1]
-
     op = with_rule(root, lambda g, x: g / (2 * jnp.sqrt(x)))
     assert jaxcheck.check(lambda x: op(guarded(x, slope)) + x, 1.0).verdict == verdict
+
+
+def test_a_window_within_a_window():
+    def f(x):
+        z = jnp.copysign(jnp.maximum(jnp.abs(x), 1e-6), x)
+        safe = jnp.where(x == 0, 1, x)
+        return jnp.log1p(z) / z - jnp.where(x == 0, 1, jnp.expm1(safe) / safe)
+
+    assert jaxcheck.check(f, 0.0).verdict == "wrong"
+
+
+@pytest.mark.parametrize(("share", "verdict"), [(1, "pass"), (0, "wrong")])
+def test_a_staircase_finer_than_the_usual_steps_beside_a_smooth_term(share, verdict):
+    op = with_rule(root, lambda g, x: share * g / (2 * jnp.sqrt(x)))
+    assert jaxcheck.check(lambda x: op(x) + x, 1.45).verdict == verdict
+
+
+def test_smooth_detail_is_not_taken_for_a_staircase():
+    op = with_rule(lambda x: x + 1e-7 * jnp.tanh(1e7 * x), lambda g, x: g)
+    assert not jaxcheck.check(lambda x: jnp.maximum(op(x), -5), 0.0).ok

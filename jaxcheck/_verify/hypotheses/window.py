@@ -84,14 +84,18 @@ def staircase(inquiry: Inquiry) -> Iterator[Trial]:
     path = problem.program.paths[inquiry.finding.leaf]
     if now is None or not path.has_branches or path.has_teeth or not now.has_outline.any():
         return
-    part = now[now.has_outline]
-    known = {"sequence": part.slopes.sequence, "row": part.slopes.row}
+    is_stair, part = now.has_outline.copy(), now[now.has_outline]
     step = HAIR * part.directions.scales
-    slopes = Slopes.of(part.slopes.rival, part.slopes.rival_error, step=step, **known)
-    other = formula.decided(
-        problem, _merged(now, now.has_outline, _beside(problem, part.directions, slopes))
-    )
-    yield Trial(np.arange(len(problem)), other, now.has_outline.any(-1))
+    if path.can_hold:  # Fine detail that is smooth gives an outline too, but holding keeps that.
+        held = differences.by_one_step(problem.under(branches=Branches.WIDE), part.directions, step)
+        inner = np.where(np.isnan(part.slopes.own_piece), part.slopes.value, part.slopes.own_piece)
+        is_flattened = np.abs(held.value - inner) < np.abs(held.value - part.slopes.rival)
+        is_stair[now.has_outline], part, step = is_flattened, part[is_flattened], step[is_flattened]
+    if is_stair.any():
+        known = {"sequence": part.slopes.sequence, "row": part.slopes.row}
+        slopes = Slopes.of(part.slopes.rival, part.slopes.rival_error, step=step, **known)
+        other = _merged(now, is_stair, _beside(problem, part.directions, slopes))
+        yield Trial(np.arange(len(problem)), formula.decided(problem, other), is_stair.any(-1))
 
 
 def _beside(problem: Problem, directions: Directions, slopes: Slopes) -> Comparison:
@@ -160,12 +164,14 @@ def _around(problem: Problem, directions: Directions) -> tuple[Comparison, Flags
     found = _beside(problem, directions, Slopes.of(outside.slope, outside.error, **known))
     is_window = window.is_hole & (taken > found.budget.total + PROOF * window.inside.error)
     for n in np.flatnonzero(is_window):  # On a staircase the next piece is as flat as this one.
-        beyond = _slopes_beyond(problem, directions[[n]], width[n])
+        beyond = _slopes_beyond(problem, directions[[n]], width[n], window.own_width[n])
         is_window[n] = any(abs(x - outside.slope[n]) <= taken[n] / 2 + 2 * bend[n] for x in beyond)
     return found, is_window, taken <= bend
 
 
-def _slopes_beyond(problem: Problem, direction: Directions, width: float) -> Iterator[float]:
+def _slopes_beyond(
+    problem: Problem, direction: Directions, width: float, own_width: float
+) -> Iterator[float]:
     """That of the next piece; and as it may be a tread of a far finer staircase, that of f."""
     part, distance = problem.take(direction.points), max(2 * width, kinks.NEAR)
     values = [x.copy() for x in part.points.values]
@@ -174,7 +180,7 @@ def _slopes_beyond(problem: Problem, direction: Directions, width: float) -> Ite
     direction = dataclasses.replace(direction, points=0 * direction.points)
     runs = [(moved, distance / 8)]
     if problem.program.paths[direction.leaf].can_hold:
-        runs = [(moved.under(branches=Branches.WIDE), distance / 8), (moved, width / 16)]
+        runs = [(moved.under(branches=Branches.WIDE), distance / 8), (moved, own_width / 16)]
     for run, length in runs:
         yield float(differences.by_one_step(run, direction, np.array([length])).value[0])
 

@@ -48,7 +48,8 @@ class Comparison(Table):
     def has_outline(self) -> Flags:
         """Whether long steps give another slope than short ones, as precisely as on a smooth f."""
         slopes = self.slopes
-        return np.asarray(slopes.rival_error < FINE_TREADS * np.abs(slopes.rival - slopes.value))
+        apart = np.fmax(*(np.abs(slopes.rival - x) for x in (slopes.value, slopes.own_piece)))
+        return np.asarray(slopes.rival_error < FINE_TREADS * apart)
 
     def worst_first(self) -> Indices:
         """At one point, the directions from the one that best shows a fault."""

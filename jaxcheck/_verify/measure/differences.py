@@ -161,6 +161,9 @@ def reconciled(usual: Slopes, full: Slopes) -> Slopes:
     full.error += np.where(is_overruled, np.abs(full.rival - full.value), 0)
     apart = np.abs(own_piece - full.value)
     is_outline = apart > PROOF * full.error + full.kink + richardson.STEADY_PIECE * abs(own_piece)
+    is_new = is_outline & np.isnan(full.rival)
+    full.rival[is_new], full.rival_error[is_new] = full.value[is_new], full.error[is_new]
+    full.own_piece[:] = np.where(is_outline, own_piece, np.nan)
     full.error += np.where(is_outline, apart, 0)
     return full
 

@@ -9,7 +9,7 @@ from jaxcheck._evaluate.program import flattened
 from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, finite, peak
 from jaxcheck._numerics.decide import CLEAR
-from jaxcheck._numerics.draws import Purpose
+from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import WIDE_RATIO
 from jaxcheck._verify.measure import cotangents, differences
 from jaxcheck._verify.problem import Problem, attempted, nudged, remembered, shifted, shifts
@@ -21,13 +21,14 @@ LONG_NUDGE, SHORT_NUDGE = 1e-3, 1e-11
 FAR_POINTS = 8
 # Up to this many elements of an output are quantities of their own, such as the terms of a loss.
 FEW_ELEMENTS = 32
+FEW_LEAVES = 4
 
 
 class _Responses(NamedTuple):
     """A row for each point, and a column for each element of some outputs.
 
     Attributes:
-        felt: How far it moves, weighted, when every input moves by its own size.
+        felt: How far it moves, weighted, when the inputs move by their own size.
         has_scale: If not, it only shows its rounding or sits at an extremum.
     """
 
@@ -41,7 +42,7 @@ def evened(problem: Problem, leaf: int) -> tuple[Flags, Problem]:
     path = problem.program.paths[leaf]
     if not _may_drown(problem, leaf):
         return np.zeros(len(problem), bool), problem
-    return _evened(problem, path.outputs, path.reference)
+    return _evened(problem, path.outputs, path.reference, _moving(problem, leaf))
 
 
 def raised(problem: Problem, leaf: int) -> Problem | None:
@@ -52,7 +53,15 @@ def raised(problem: Problem, leaf: int) -> Problem | None:
     """
     path = problem.program.paths[leaf]
     is_possible = problem.program.is_traced and path.reference == FLOAT64
-    return _raised(problem, path.outputs) if is_possible and _may_drown(problem, leaf) else None
+    if not (is_possible and _may_drown(problem, leaf)):
+        return None
+    return _raised(problem, path.outputs, _moving(problem, leaf))
+
+
+def _moving(problem: Problem, leaf: int) -> int | None:
+    """The leaf whose own effect is measured, or None if all leaves must share the runs."""
+    is_costly = problem.program.is_large or problem.points.values.is_sharded
+    return None if is_costly or len(problem.scales) > FEW_LEAVES else leaf
 
 
 def _may_drown(problem: Problem, leaf: int) -> bool:
@@ -63,8 +72,10 @@ def _may_drown(problem: Problem, leaf: int) -> bool:
 
 
 @remembered
-def _evened(problem: Problem, outputs: frozenset[int], reference: Any) -> tuple[Flags, Problem]:
-    felt, is_faint, has_scale = _responses(problem, outputs, reference)
+def _evened(
+    problem: Problem, outputs: frozenset[int], reference: Any, leaf: int | None
+) -> tuple[Flags, Problem]:
+    felt, is_faint, has_scale = _responses(problem, outputs, reference, leaf)
     least = np.min(felt, -1, where=is_faint, initial=np.inf, keepdims=True)
     factors = least / np.where(has_scale, felt, felt.max(-1, keepdims=True))
     factors = np.where(is_faint.any(-1, keepdims=True), np.minimum(factors, 1), 1)
@@ -72,8 +83,8 @@ def _evened(problem: Problem, outputs: frozenset[int], reference: Any) -> tuple[
 
 
 @remembered
-def _raised(problem: Problem, outputs: frozenset[int]) -> Problem | None:
-    felt, is_faint, _ = _responses(problem, outputs, FLOAT64)
+def _raised(problem: Problem, outputs: frozenset[int], leaf: int | None) -> Problem | None:
+    felt, is_faint, _ = _responses(problem, outputs, FLOAT64, leaf)
     sizes = np.array([problem.cotangent[n][0].size for n in sorted(outputs)])
     if not (is_faint := is_faint & np.repeat(sizes <= FEW_ELEMENTS, sizes)).any():
         return None
@@ -83,6 +94,7 @@ def _raised(problem: Problem, outputs: frozenset[int]) -> Problem | None:
     return _scaled(problem, outputs, factors) if is_faint.any() else None
 
 
+@remembered
 def _far_changes(problem: Problem, outputs: frozenset[int]) -> Floats:
     """How far each element moves when all that f is given shrinks, grows or changes its sign."""
     rng, changes = problem.rng(Purpose.NEARBY), []
@@ -98,11 +110,13 @@ def _far_changes(problem: Problem, outputs: frozenset[int]) -> Floats:
 
 
 @remembered
-def _responses(problem: Problem, outputs: frozenset[int], reference: Any) -> _Responses:
+def _responses(
+    problem: Problem, outputs: frozenset[int], reference: Any, leaf: int | None
+) -> _Responses:
     weights = _joined([problem.cotangent[n] for n in sorted(outputs)])
 
     def responses(share: float) -> Floats:
-        moved = (nudged(problem, share, purpose) for purpose in (Purpose.NUDGE, Purpose.NEARBY))
+        moved = (_nudged(problem, leaf, share, x) for x in (Purpose.NUDGE, Purpose.NEARBY))
         runs, base = (attempted(x) or problem.wide for x in moved), problem.wide.outputs
         changes = ([run.outputs[n] - base[n] for n in sorted(outputs)] for run in runs)
         return finite(weights * np.max(list(map(_joined, changes)), 0) / share)
@@ -119,6 +133,18 @@ def _responses(problem: Problem, outputs: frozenset[int], reference: Any) -> _Re
             is_open &= np.abs(responses(WIDE_RATIO * share) - near) < near / CLEAR
             felt, has_scale = np.where(is_open, near, felt), has_scale | is_open
     return _Responses(felt, has_scale & ~is_loud, has_scale)
+
+
+def _nudged(problem: Problem, leaf: int | None, share: float, purpose: int) -> Problem:
+    if leaf is None:
+        return nudged(problem, share, purpose)
+    values = list(problem.points.values)
+    # A tiny coordinate would otherwise make a steep element seem faint.
+    sizes = np.maximum(np.abs(finite(values[leaf])), problem.scales[leaf][:, None])
+    values[leaf] = values[leaf] + share * sizes * random_weights(
+        problem.rng(purpose), sizes.shape[1]
+    )
+    return problem.moved(values)
 
 
 def _joined(arrays: Arrays) -> Floats:

@@ -46,7 +46,7 @@ def evened(problem: Problem, leaf: int) -> tuple[Flags, Problem]:
 
 
 def raised(problem: Problem, leaf: int) -> Problem | None:
-    """Weights for the user's own run, in which smaller ones might underflow.
+    """Weights under which faint elements lead. Lowering the others might underflow a native run.
 
     The tail of a saturating function is left as it is. It is faint only here, and rounds as
     coarsely as the rest does.
@@ -90,7 +90,7 @@ def _raised(problem: Problem, outputs: frozenset[int], leaf: int | None) -> Prob
         return None
     weights = _joined([problem.cotangent[n] for n in sorted(outputs)])
     is_faint &= _far_changes(problem, outputs) < FAINT * peak(felt / weights)[:, None]
-    factors = np.where(is_faint, peak(felt)[:, None] / felt, 1)
+    factors = np.where(is_faint, CLEAR * peak(felt)[:, None] / felt, 1)
     return _scaled(problem, outputs, factors) if is_faint.any() else None
 
 

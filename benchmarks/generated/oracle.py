@@ -26,6 +26,8 @@ FEW = 2
 MANY, MANY_IN_HALF = 16, 2
 # jaxcheck rightly accuses a formula that is off by 2e-7, however far below the limit that is.
 FORMULA_RTOL = 1e-7
+# The limit for rounding is a share of the whole gradient, but for a row that is this faint.
+FAINT = 1e-3
 # Smaller slopes underflow in float32, and count as zero.
 NEGLIGIBLE = 1e-36
 # A row of the Jacobian may be exact by luck, so this many other cotangents are tried as well.
@@ -119,11 +121,19 @@ class _Comparison:
         self.rounding = np.repeat([epsilon(dtype) for dtype in dtypes], np.diff(ends))
         self.pieces = self.truth.pieces(FEW * epsilon(self.coarsest))
 
-    def error(self, given: np.ndarray, share: float, slack: np.ndarray) -> tuple[float, np.ndarray]:
-        """The worst error over `share` of the limit plus `slack`, and the truth that it is from."""
+    def error(
+        self, given: np.ndarray, share: float, slack: np.ndarray, *, together: bool = False
+    ) -> tuple[float, np.ndarray]:
+        """The worst error over `share` of the limit plus `slack`, and the truth that it is from.
+
+        Args:
+            together: Whether the rows that are not faint are measured by the largest of them.
+        """
         allowed = slack + NEGLIGIBLE
         for leaf, dtype in self.leaves:
             size = self._size(self.pieces[..., leaf], dtype).max(axis=0)
+            if together:
+                size = np.where(size > FAINT * size.max(), size.max(), size)
             allowed[:, leaf] += share * LIMITS[dtype] * size[:, None]
         true = _nearest(given, self.pieces, allowed)
         errors = (given - true) / allowed
@@ -186,6 +196,11 @@ def _comparisons(program: Program) -> tuple[list[_Comparison], list[_Comparison]
     return meant, [_Comparison(program, Reading(is_converged=False))] if has_solver else []
 
 
+def _wide(program: Program) -> np.ndarray:
+    with loaded(program, is_wide=True) as (f, args):
+        return _compiled(f, args, **QUICK_COMPILE)
+
+
 def _is_lost_in_float64(program: Program, truth: Truth) -> np.ndarray:
     """For each row, whether even float64, the widest that jaxcheck has, gets its value wrong."""
     with loaded(program, is_wide=True) as (f, args):
@@ -213,6 +228,9 @@ def label(program: Program) -> Label:
         is_lost = _is_lost_in_float64(program, main.truth)[:, None]
         if is_lost.any() and not is_faulty(np.where(is_lost, main.pieces[0], given)):
             return result("borderline", "a fault where float64 loses the value too", given)
+        is_slight = main.error(given, FAULTY, np.zeros_like(given), together=True)[0] <= 1
+        if is_slight and main.fits_formula(_wide(program)):
+            return result("borderline", "rounding spoils one row, but hardly their sum", given)
         return result("faulty", f"the gradient {how} is far beyond the limit", given)
 
     with loaded(program) as (f, args):
@@ -237,8 +255,7 @@ def label(program: Program) -> Label:
             return result("borderline", "a solver that is far from its solution", given)
     if not main.is_steady(unsteadiness):
         return result("borderline", "other cotangents round much worse", plain)
-    with loaded(program, is_wide=True) as (f, args):
-        wide = _compiled(f, args, **QUICK_COMPILE)
+    wide = _wide(program)
     if not all(comparison.fits_formula(wide) for comparison in meant):
         return result("borderline", "well within the limit, but the formula is off", wide)
     # On a kink jaxcheck also judges the points beside it, where such a rule may well be wrong.

@@ -118,7 +118,7 @@ def across_tie(distance: Distance) -> Distance:
     steepness = (np.abs(own) + np.abs(live.gradients[leaf])).sum(-1) * run.scales[leaf]
     most = np.minimum(roundings, limits(path.unit).native * steepness)
     if path.solver:  # Its steps part the runs by its tolerance, and never by less.
-        most = limits(path.unit).native * size(run, path.outputs)
+        most = limits(path.unit).native * np.maximum(steepness, variation(run, path.outputs))
     meets = weighted_sizes(run.cotangent, apart)[sorted(path.outputs)].sum(0) <= most
     if not meets.all():
         # A loop that followed only some of its own choices might never end.

@@ -187,3 +187,14 @@ def test_maxima_in_loops_and_reducers_are_still_traced():
 
     report = jaxcheck.check(f, array(0.9, 1.2))
     assert report.verdict == "pass" and not report.notes, report
+
+
+def test_a_solver_beside_a_large_constant_does_not_bring_pieces_together():
+    def settle(a):
+        return lax.while_loop(lambda y: abs(y - a) > 1e-5, lambda y: (y + a) / 2, 0 * a)
+
+    def f(x):
+        floored = jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x + 18), 1e-12))
+        return floored * with_rule(settle, lambda g, a: g)(x) + 1e5
+
+    assert not jaxcheck.check(f, 1.45).ok

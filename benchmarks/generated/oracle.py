@@ -146,9 +146,9 @@ class _Comparison:
     def is_within(self, given: np.ndarray, share: float) -> bool:
         return self.error(given, share, FEW * self.rounding * self.truth.terms)[0] <= 1
 
-    def is_steady(self, errors: np.ndarray) -> bool:
+    def is_steady(self, given: np.ndarray, errors: np.ndarray) -> bool:
         """Whether these errors of a sum of the rows are less than half of the limit."""
-        sizes = np.abs(self.pieces).max(axis=0).sum(axis=0)
+        sizes = np.abs(given).sum(axis=0)
         return all(
             self._size(errors[leaf], dtype) <= LIMITS[dtype] / 2 * self._size(sizes[leaf], dtype)
             for leaf, dtype in self.leaves
@@ -253,7 +253,7 @@ def label(program: Program) -> Label:
             return result("borderline", "a window of doubtful width", given)
         if not all(c.is_within(given, 1) for c in written):
             return result("borderline", "a solver that is far from its solution", given)
-    if not main.is_steady(unsteadiness):
+    if not main.is_steady(plain, unsteadiness):
         return result("borderline", "other cotangents round much worse", plain)
     wide = _wide(program)
     if not all(comparison.fits_formula(wide) for comparison in meant):

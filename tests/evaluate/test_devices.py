@@ -182,13 +182,13 @@ def test_the_error_that_xla_raises_for_too_much_memory_is_recognised():
 def scarce_memory(monkeypatch):
     """Makes a batch fail as XLA's would if any of its arrays has more than 60 elements."""
 
-    def compile_limited(function, seconds):
+    def compile_limited(function, seconds, **options):
         def limited(common, part):
             if max(x.size for x in jax.tree.leaves(part)) > 60:
                 raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating")
             return function(common, part)
 
-        return compile_guarded(limited, seconds)
+        return compile_guarded(limited, seconds, **options)
 
     compile_guarded = kernels.compile_guarded
     monkeypatch.setattr(kernels, "compile_guarded", compile_limited)

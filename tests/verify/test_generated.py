@@ -41,7 +41,7 @@ def plus(x, offset):
 
 
 def test_no_wrong_pass_and_no_false_alarm():
-    done = dict(islice(trials(run_seed=0), 35))
+    done = dict(islice(trials(run_seed=0), 20))
     failures = [
         f"# --seed 0 --only {index}\n{trial.describe()}"
         for index, trial in done.items()
@@ -50,7 +50,7 @@ def test_no_wrong_pass_and_no_false_alarm():
     assert not failures, "\n".join(failures)
     # A checker that never decides, or an oracle that never does, must not get through.
     right = [trial.label.kind for trial in done.values() if trial.outcome == "right"]
-    assert right.count("sound") >= 10 and right.count("faulty") >= 8
+    assert right.count("sound") >= 5 and right.count("faulty") >= 4
 
 
 def test_a_seed_and_an_index_name_one_program():

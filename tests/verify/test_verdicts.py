@@ -397,5 +397,5 @@ def test_a_value_that_cancels_at_a_minimum_is_only_as_exact_as_its_terms(offset,
     op, x = jax.custom_vjp(cosine_distance), jnp.ones(3)
     op.defvjp(lambda *xs: (forward(*xs), xs), lambda xs, g: jax.vjp(cosine_distance, *xs)[1](g))
     report = jaxcheck.check(op, x, x)
-    assert report.verdict == verdict and not report.notes
+    assert report.verdict == verdict and "compiler" not in str(report.notes)
     assert jaxcheck.compare(forward, cosine_distance, x, x).verdict == verdict

@@ -97,7 +97,9 @@ def alone(problem: Problem, leaf: int) -> Finding:
         finding = joined(finding, rows, _searched(problem.take(rows), leaf, known))
     excused = np.minimum(now.budget.total, limit(problem, leaf) * now.slopes.scale[:, None])
     is_gross = now.gaps > excused + now.budget.kink + CROSSED_KINKS * now.slopes.error
-    is_gross |= now.has_outline | (now.wrong & (now.slopes.error < UNCERTAINTY_WIDE * now.gaps))
+    is_gross |= now.wrong & (now.slopes.error < UNCERTAINTY_WIDE * now.gaps)
+    is_on_tooth = np.isfinite(now.slopes.own_piece) & problem.program.paths[leaf].has_teeth
+    is_gross |= now.has_outline & ~is_on_tooth
     # Holding would also carry f on to where it has no value.
     return finding.having(is_blurred=~(is_gross | np.isnan(now.slopes.value)).any(-1))
 

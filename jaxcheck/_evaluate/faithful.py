@@ -40,7 +40,9 @@ def is_faithful(trace: Trace, call: FlatCall) -> bool:
             outputs, pull_back = jax.vjp(function, *map(jnp.array, checked))
             results.append([*outputs, *pull_back(list(map(jnp.ones_like, outputs)))])
     pairs = zip(*results, strict=True) if len(results) == 2 else ()
-    return all(_are_alike(*pair) for pair in pairs)
+    avals = (aval for eqn in structure.walk(trace.pullback) for aval in structure.avals(eqn))
+    unit = max((structure.epsilon(x.dtype) for x in avals if structure.is_inexact(x)), default=0)
+    return all(_are_alike(*pair, unit) for pair in pairs)
 
 
 def _is_worth_running(trace: Trace) -> bool:
@@ -54,9 +56,9 @@ def _is_worth_running(trace: Trace) -> bool:
     return is_safe and len(kinds) <= MOST_OPERATIONS
 
 
-def _are_alike(first: Value, second: Value) -> bool:
+def _are_alike(first: Value, second: Value, unit: float) -> bool:
     """NumPy may have done a part of the real call's arithmetic, and rounded it otherwise."""
-    share = structure.epsilon(first.dtype) ** 0.5
+    share = max(unit, structure.epsilon(first.dtype)) ** 0.5
     first, second = (np.asarray(x).astype(np.complex128) for x in (first, second))
     largest = np.max(np.abs(second), where=np.isfinite(second), initial=0)
     return np.allclose(first, second, 0, share * largest, equal_nan=True)

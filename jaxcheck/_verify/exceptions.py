@@ -145,7 +145,8 @@ def near_kink(distance: Distance) -> Distance:
     """
     run, leaf = distance.run, distance.finding.leaf
     path, on_kink = run.program.paths[leaf], distance.finding.ranks == Rank.NONSMOOTH
-    if run.options.native_rtol is not None or not (run.program.has_branches or path.is_opaque):
+    may_bend = run.program.has_branches or path.is_opaque or on_kink.any()
+    if run.options.native_rtol is not None or not may_bend:
         return distance
     least = max(noise.UNRESOLVED, noise.least_nudge(run, leaf))
     smooth = noise.roughness(run, leaf, least) * _nudges(run)[leaf] / least

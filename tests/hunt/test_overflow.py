@@ -19,7 +19,10 @@ def naive_softplus(x):
 
 def naive_tanh(x):
     """It overflows to NaN, and the slope of the quotient squares its denominator long before."""
-    return (jnp.exp(x) - 1) / (jnp.exp(x) + 1)
+    quotient = with_rule(
+        lambda e: (e - 1) / (e + 1), lambda g, e: g / (e + 1) - g * (e - 1) / (e + 1) ** 2
+    )
+    return quotient(jnp.exp(x))
 
 
 # cosh is finite up to 89.4, and exp only up to 88.7.

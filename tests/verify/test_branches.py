@@ -61,8 +61,11 @@ def test_another_choice_of_the_native_run_is_not_a_native_error():
     def router(z):
         return lax.top_k(z + 40, 8)[0].astype("float32").sum()
 
-    report = jaxcheck.check(router, randn(256, scale=0.1, dtype="bfloat16"))
-    assert report.ok and report.leaves[0].native_error < 0.01, report
+    z = randn(256, scale=0.1, dtype="bfloat16")
+    report = jaxcheck.check(router, z)
+    # Under jit, JAX 0.12.2 picks elements that are not among the greatest even when rounded.
+    is_top = ((z + 40)[jax.jit(jax.grad(router))(z) != 0] > 40).all()
+    assert report.ok == (report.leaves[0].native_error < 0.01) == bool(is_top), report
 
 
 def bisect(a):

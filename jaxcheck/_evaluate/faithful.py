@@ -42,7 +42,7 @@ def is_faithful(trace: Trace, call: FlatCall) -> bool:
     pairs = zip(*results, strict=True) if len(results) == 2 else ()
     avals = (aval for eqn in structure.walk(trace.pullback) for aval in structure.avals(eqn))
     unit = max((structure.epsilon(x.dtype) for x in avals if structure.is_inexact(x)), default=0)
-    return all(_are_alike(*pair, unit) for pair in pairs)
+    return all(_are_alike(first, second, unit) for first, second in pairs)
 
 
 def _is_worth_running(trace: Trace) -> bool:

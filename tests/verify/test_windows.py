@@ -227,3 +227,10 @@ def test_a_staircase_finer_than_the_usual_steps_beside_a_smooth_term(share, verd
 def test_smooth_detail_is_not_taken_for_a_staircase():
     op = with_rule(lambda x: x + 1e-7 * jnp.tanh(1e7 * x), lambda g, x: g)
     assert not jaxcheck.check(lambda x: jnp.maximum(op(x), -5), 0.0).ok
+
+
+def test_treads_that_rounding_makes_in_float64_do_not_hide_a_saturated_floor():
+    def f(x):
+        return jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x), 1e-12)).sum()
+
+    assert jaxcheck.check(f, array(0.5, 20)).verdict == "imprecise"

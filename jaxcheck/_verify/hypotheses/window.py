@@ -90,6 +90,7 @@ def staircase(inquiry: Inquiry) -> Iterator[Trial]:
         held = differences.by_one_step(problem.under(branches=Branches.WIDE), part.directions, step)
         inner = np.where(np.isnan(part.slopes.own_piece), part.slopes.value, part.slopes.own_piece)
         is_flattened = np.abs(held.value - inner) < np.abs(held.value - part.slopes.rival)
+        is_flattened |= part.slopes.value == 0  # Treads that rounding makes are quite flat.
         is_stair[now.has_outline], part, step = is_flattened, part[is_flattened], step[is_flattened]
     if is_stair.any():
         known = {"sequence": part.slopes.sequence, "row": part.slopes.row}

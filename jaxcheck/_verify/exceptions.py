@@ -9,7 +9,7 @@ from jaxcheck._evaluate.program import Branches, weighted_sizes
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, norm, peak
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
-from jaxcheck._numerics.decide import Rank
+from jaxcheck._numerics.decide import CLEAR, Rank
 from jaxcheck._verify.measure import formula, gaps, kinks, noise
 from jaxcheck._verify.measure.finding import Excuse, Finding
 from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
@@ -118,7 +118,8 @@ def across_tie(distance: Distance) -> Distance:
     steepness = (np.abs(own) + np.abs(live.gradients[leaf])).sum(-1) * run.scales[leaf]
     most = np.minimum(roundings, limits(path.unit).native * steepness)
     if path.solver:  # Its steps part the runs by its tolerance, and never by less.
-        most = limits(path.unit).native * np.maximum(steepness, variation(run, path.outputs))
+        varies = CLEAR * np.maximum(steepness, variation(run, path.outputs))
+        most = limits(path.unit).native * np.minimum(size(run, path.outputs), varies)
     meets = weighted_sizes(run.cotangent, apart)[sorted(path.outputs)].sum(0) <= most
     if not meets.all():
         # A loop that followed only some of its own choices might never end.

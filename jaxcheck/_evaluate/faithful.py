@@ -14,9 +14,12 @@ from jaxcheck._inputs.coordinates import is_sharded
 from jaxcheck._jaxpr import rewrite, structure
 from jaxcheck._jaxpr.replay import Replay, may_not_end
 from jaxcheck._jaxpr.structure import Value
+from jaxcheck._numerics.budget import FULL_PRECISION, limits
 
 # Outside jit each kind of operation is compiled by itself, so only a small function is run so.
 MOST_OPERATIONS, MOST_ELEMENTS = 40, 2**20
+# The two runs may be this many roundings apart, or in full precision, half of their digits.
+ROUNDINGS = 2
 
 
 def is_faithful(trace: Trace, call: FlatCall) -> bool:
@@ -57,8 +60,8 @@ def _is_worth_running(trace: Trace) -> bool:
 
 
 def _are_alike(first: Value, second: Value, unit: float) -> bool:
-    """NumPy may have done a part of the real call's arithmetic, and rounded it otherwise."""
-    share = max(unit, structure.epsilon(first.dtype)) ** 0.5
+    """NumPy or a fused kernel may do a part of the real call, and round it otherwise."""
+    share = unit**0.5 if limits(unit) is FULL_PRECISION else ROUNDINGS * unit
     first, second = (np.asarray(x).astype(np.complex128) for x in (first, second))
     largest = np.max(np.abs(second), where=np.isfinite(second), initial=0)
     return np.allclose(first, second, 0, share * largest, equal_nan=True)

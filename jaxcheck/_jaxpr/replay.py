@@ -165,42 +165,56 @@ class DeepReplay(Replay):
         def is_active(carry: list[Value]) -> Value:
             return self._nested(condition, None, [*for_condition, *carry])[1][0]
 
+        def tested(is_cut_off: Value | None, carry: list[Value]) -> Value | None:
+            """The flag cannot leave the condition itself, so a loop in that is run once more."""
+            if is_cut_off is None or not may_not_end(condition):
+                return is_cut_off
+            return self._nested(condition, is_cut_off, [*for_condition, *carry])[0]
+
         def step(state: Any) -> Any:
             count, is_cut_off, carry = state
             is_cut_off, updated = self._nested(body, is_cut_off, [*for_body, *carry])
             if structure.is_vmapped_loop(eqn):  # Finished lanes stand still.
                 select = functools.partial(select_lanes, is_active(carry))
                 updated = jax.tree.map(select, updated, carry)
-            return count + 1, is_cut_off, updated
+            return count + 1, tested(is_cut_off, updated), updated
 
         limit = self.most_rounds()
         count, self.is_cut_off, carry = lax.while_loop(
             lambda state: any_lane(is_active(state[2])) & (state[0] < limit),
             step,
-            (np.int32(0), self.is_cut_off, carry),
+            (np.int32(0), tested(self.is_cut_off, carry), carry),
         )
         self._track(count >= limit)
         return spoiled(count >= limit, carry)
 
     def _shard_map(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
-        is_untyped = any(map(_defies_types, structure.walk(eqn.params["jaxpr"])))
+        jaxpr, axes = eqn.params["jaxpr"], eqn.params["newly_manual_axes"]
+        # The flag differs between devices, which the types of the body's loops do not foresee.
+        is_tracked = self.is_cut_off is not None and may_not_end(jaxpr)
+        is_untyped = is_tracked or any(map(_defies_types, structure.walk(jaxpr)))
 
-        def body(*args: Value) -> tuple[Value, ...]:
-            return tuple(self._nested(eqn.params["jaxpr"], None, args)[1])
+        def body(*args: Value) -> tuple[Value | None, tuple[Value, ...]]:
+            is_cut_off, outputs = self._nested(jaxpr, np.False_ if is_tracked else None, args)
+            anywhere = lax.psum(jnp.int32(is_cut_off), tuple(axes)) > 0 if is_tracked else None
+            return anywhere, tuple(outputs)
 
         mapped = jax.shard_map(
             body,
             mesh=eqn.params["mesh"],
             in_specs=tuple(eqn.params["in_specs"]),
-            out_specs=tuple(eqn.params["out_specs"]),
-            axis_names=eqn.params["newly_manual_axes"],
+            out_specs=(jax.P() if is_tracked else None, tuple(eqn.params["out_specs"])),
+            axis_names=axes,
             check_vma=eqn.params["check_vma"] and not is_untyped,
         )
         before, self._is_untyped = self._is_untyped, is_untyped
         try:
-            return list(mapped(*inputs))
+            is_cut_off, outputs = mapped(*inputs)
         finally:
             self._is_untyped = before
+        if is_tracked:
+            self._track(is_cut_off)
+        return list(outputs)
 
 
 def run_deeply(jaxpr: Jaxpr, *inputs: Value) -> list[Value]:

@@ -1,12 +1,13 @@
 """A loop is taken for a solver only as far as its limit is the function that was written."""
 
+import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
 from jax.scipy.special import gammainc
 
 import jaxcheck
-from tests.helpers import flat, with_rule
+from tests.helpers import flat, scaled, with_rule
 
 
 def settle(a, goes_on):
@@ -48,14 +49,21 @@ def count_to(last):
     return lax.while_loop(lambda n: n < last, lambda n: n + 1, 0)
 
 
+def on_two_devices(f):
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,))
+    mapped = jax.shard_map(f, mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows"))
+    return lambda x: mapped(jnp.stack([x, 2 * x]))
+
+
 @pytest.mark.parametrize(
     "around",
     [
         lambda f: f,
         lambda f: lambda x: lax.scan(lambda y, _: (f(y), None), x, length=2)[0],
         lambda f: lambda x: lax.cond(x > 0, f, jnp.cos, x),
+        on_two_devices,
     ],
-    ids=["bare", "scan", "cond"],
+    ids=["bare", "scan", "cond", "shard_map"],
 )
 def test_our_limit_on_rounds_cannot_hide_the_branch_that_a_loop_chooses(around):
     faulty = with_rule(jnp.sin, lambda g, x: 1.005 * g * jnp.cos(x))
@@ -67,6 +75,14 @@ def test_our_limit_on_rounds_cannot_hide_the_branch_that_a_loop_chooses(around):
     assert report.verdict == "inconclusive" and "over 1,048,576 rounds" in flat(report), report
     assert not report.culprits
     assert jaxcheck.check(f(10), 0.5).verdict == "wrong"
+
+
+def test_our_limit_on_rounds_is_seen_inside_the_test_of_another_loop():
+    def f(x, last=2**20 + 10):
+        rounds = lax.while_loop(lambda n: n + count_to(last) < last + 1, lambda n: n + 1, 0)
+        return jnp.where(rounds == 1, scaled(jnp.sin, 1.005)(x), jnp.sin(x))
+
+    assert jaxcheck.check(f, 0.5).verdict == "inconclusive"
 
 
 def test_our_limit_on_rounds_is_told_from_a_nan_at_each_point():

@@ -55,20 +55,22 @@ def test_half_precision_is_rounded_after_each_operation_as_it_is_without_jit():
     assert jaxcheck.check(lambda x: jnp.sum(x**2), x).verdict == "pass"
 
 
-@pytest.mark.parametrize(("is_copied", "verdict"), [(True, "pass"), (False, "wrong")])
-def test_a_numpy_buffer_that_is_written_to_after_its_use(is_copied, verdict):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("is_copied", [True, False])
+def test_a_numpy_buffer_that_is_written_to_after_its_use(is_copied, dtype):
     scale = jax.custom_vjp(lambda x, w: x * w)
     scale.defvjp(lambda x, w: (x * w, w), lambda w, g: (g * w, None))
 
     def f(x):
         w = np.array([1, 2], np.float32)
-        y = jax.block_until_ready(scale(x, w.copy() if is_copied else w))
-        w += 5
+        y = jax.block_until_ready(scale(x.astype("float32"), w.copy() if is_copied else w))
+        w *= 1.0625
         return y.sum()
 
-    x = array(0.3, 0.7)
+    x = array(0.3, 0.7, dtype=dtype)
     assert np.array_equal(jax.grad(f)(x), [1, 2]) == is_copied
-    assert jaxcheck.check(f, x).verdict == verdict
+    report = jaxcheck.check(f, x)
+    assert report.ok == ("eagerly" not in flat(report)) == is_copied, report
 
 
 def routed(policy):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any, Unpack
 
+from jaxcheck._engine.sweep import with_worst
 from jaxcheck._evaluate.session import environment
 from jaxcheck._harness import entry_point
 from jaxcheck._hunt import campaign
@@ -43,4 +44,4 @@ def hunt(
     parsed, varied = parse_options(options), campaign.parse_vary(vary)
     with environment(parsed):
         most = parsed.points if "points" in options else None
-        return campaign.run(f, args, parsed, varied, most)
+        return with_worst(campaign.run(f, args, parsed, varied, most))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Unpack
 
 from jaxcheck._engine.orders import prepare
-from jaxcheck._engine.sweep import Sweeper
+from jaxcheck._engine.sweep import Sweeper, with_worst
 from jaxcheck._evaluate.session import environment
 from jaxcheck._harness import entry_point
 from jaxcheck._inputs import trees
@@ -39,4 +39,4 @@ def sweep(
         batch = Batch(args, in_axes, trees.argument_names(f, len(args)))
         compositions, first = prepare(f, batch.first(), parsed, batch.count)
         sweeper, calls = Sweeper(f, compositions, parsed), batch.calls(first)
-        return sweeper.result(calls, sweeper.outcomes(calls))
+        return with_worst(sweeper.result(calls, sweeper.outcomes(calls)))

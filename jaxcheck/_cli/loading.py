@@ -48,7 +48,9 @@ def parse(text: str) -> Target:
         )
     source, _, name = text.rpartition(":")
     source = source.removesuffix(":")  # pytest's users write two colons.
-    if _is_dotted(source) and not source.endswith(".py"):
+    # A script such as `train` may stand beside the module of that name.
+    is_file = source.endswith(".py") or ("." in source and os.path.isfile(source))
+    if _is_dotted(source) and not is_file:
         return Target(source, name, None)
     file = Path(os.path.abspath(os.path.expanduser(source)))
     if file.is_dir():

@@ -30,6 +30,7 @@ from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.structure import Value, float_info
 from jaxcheck._numerics.arrays import typical
 from jaxcheck._numerics.draws import Purpose, random_weights
+from jaxcheck._render import text
 from jaxcheck._report import VERDICTS, LeafReport, Report, Verdict, rank
 from jaxcheck._verify.driver import Examination, examine_call
 from jaxcheck._verify.measure import cotangents
@@ -238,7 +239,13 @@ def prepare(
     if is_open and type(given.evaluate(arguments, *arguments.arrays)) is not tuple:
         options = dataclasses.replace(options, wrt=0)  # Like jax.grad, it covers the first.
     session = Session(f, options, given, points=points)
-    return Compositions(f, session, options), session.arguments(args)
+    covered = session.arguments(args)
+    if left := [x.name for x in arguments.leaves if x not in covered.leaves]:
+        covered.notes.append(
+            "grad returned no tuple, so it was taken for the gradient of the first argument. "
+            f"Not checked: {text.listed(left, 4)}."
+        )
+    return Compositions(f, session, options), covered
 
 
 def _derived(

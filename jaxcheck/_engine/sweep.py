@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxcheck._engine.closures import Closures
 from jaxcheck._engine.orders import Composition, Compositions
 from jaxcheck._engine.outcomes import Outcomes
 from jaxcheck._errors import UsageError, one_line
@@ -30,7 +31,18 @@ LONG_POINT_SECONDS = 0.25
 # A batch that raises is halved to find the points at fault, at most this many times.
 MOST_SPLITS = 64
 MOST_CONFIRMATIONS = 3
+TOO_LATE = (
+    "The report for point {row} can no longer be made. {what} has changed since the sweep, or has "
+    "been donated. Ask for reports before that, or pass the data as an argument, which is copied."
+)
 Result = TypeVar("Result")
+
+
+def with_worst(sweep: Sweep) -> Sweep:
+    """The sweep, with the report of a failure made while `f` is sure to be as it was."""
+    if not sweep.ok:
+        _ = sweep.worst
+    return sweep
 
 
 class Sweeper:
@@ -73,9 +85,18 @@ class Sweeper:
             worst = int(np.lexsort((-np.nan_to_num(errors), ranks))[0])
         x64, device = structure.is_x64(), devices.current().native or hardware.chosen_device()
 
+        programs = [program for _, program in self._compositions.programs(calls.example)]
+        closures = Closures(x.trace for x in programs if not isinstance(x, str))
+
         def explain(row: int) -> Report:
+            if closures.have_changed:
+                raise UsageError(TOO_LATE.format(row=row, what="An array that f closes over"))
             with jax.enable_x64(x64), jax.default_device(device), environment(self._options):
                 report = self._alone(calls, row, self._compositions.check)
+            # Nothing is known of what an untraced function reads, but this is its check again.
+            is_ok_now = isinstance(report, Report) and report.ok
+            if isinstance(programs[0], str) and is_ok_now != is_ok(ranks[row]):
+                raise UsageError(TOO_LATE.format(row=row, what="What f gives there"))
             if isinstance(report, Report):
                 return report
             note = f"At this point f raised {one_line(report)}"

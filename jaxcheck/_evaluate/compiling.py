@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxcheck._errors import one_line
+from jaxcheck._evaluate import callbacks
 from jaxcheck._interrupt import leave_at_exit
 from jaxcheck._jaxpr import compat
 
@@ -30,8 +31,9 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         results = None
         try:
-            results = function(*args)
-            return jax.block_until_ready(results)
+            with callbacks.interruptible():
+                results = function(*args)
+                return jax.block_until_ready(results)
         except KeyboardInterrupt:
             pending = [x for x in jax.tree.leaves(results) if hasattr(x, "is_ready")]
             leave_at_exit(lambda: not all(x.is_ready() for x in pending))

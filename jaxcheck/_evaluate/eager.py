@@ -4,14 +4,14 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcheck._evaluate import devices, program, progress
+from jaxcheck._evaluate import callbacks, devices, program, progress
 from jaxcheck._evaluate.derivative import Derivative, Evaluation
 from jaxcheck._evaluate.program import Moves, Probe, Program, Pullback, Variant, as_wide, first
 from jaxcheck._inputs.arguments import Points
@@ -44,7 +44,8 @@ class EagerProgram(Program):
         self.leaves = call.arguments.leaves
         self.seconds = SECONDS_PER_CALL + SECONDS_PER_COORDINATE * sum(x.size for x in point.values)
         checked, fixed = self._inputs(point)
-        derivative.rehearse(lambda *arrays: call.describe(arrays, fixed), checked)
+        with callbacks.interruptible():
+            derivative.rehearse(lambda *arrays: call.describe(arrays, fixed), checked)
         self.outputs = call.outputs
         # Nothing is known of the way from a leaf to the outputs, nor of what it shares with others.
         self._point = point
@@ -110,7 +111,8 @@ class EagerProgram(Program):
         """The operations of the backward pass, which can often be traced though `f` cannot."""
         checked, fixed = self._inputs(self._point)
         try:
-            outputs, pull_back = jax.vjp(lambda *arrays: self._call(arrays, fixed), *checked)
+            with callbacks.interruptible():
+                outputs, pull_back = jax.vjp(lambda *arrays: self._call(arrays, fixed), *checked)
             return list(structure.walk(jax.make_jaxpr(pull_back)(outputs)))
         except Exception:
             return None
@@ -173,8 +175,11 @@ class EagerProgram(Program):
         is_spread = isinstance(original, jax.Array) and len(original.devices()) > 1
         return jax.device_put(array.copy(), original.sharding if is_spread else None)
 
-    def _setting(self) -> contextlib.AbstractContextManager[Any]:
-        return jax.enable_x64(True) if self._is_wide else devices.natively()
+    @contextlib.contextmanager
+    def _setting(self) -> Iterator[None]:
+        types = jax.enable_x64(True) if self._is_wide else devices.natively()
+        with types, callbacks.interruptible():
+            yield
 
 
 class EagerProbe:

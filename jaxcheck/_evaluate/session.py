@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxcheck._errors import UsageError, one_line
-from jaxcheck._evaluate import devices, faithful, hidden_rounding, progress, tracing
+from jaxcheck._evaluate import callbacks, devices, faithful, hidden_rounding, progress, tracing
 from jaxcheck._evaluate.compiled import Compiled, Family
 from jaxcheck._evaluate.compiling import ReplayError
 from jaxcheck._evaluate.derivative import Derivative, Reverse
@@ -35,6 +35,7 @@ def environment(options: Options, args: Sequence[Any] = ()) -> Iterator[None]:
         np.errstate(all="ignore"),  # Long steps leave the function's domain as a matter of course.
         jax.debug_nans(False),
         jax.debug_infs(False),
+        jax.debug_key_reuse(False),  # Every evaluation must draw the same numbers.
         jax.disable_jit(False),
         jax.transfer_guard("allow"),
         jax.numpy_rank_promotion("allow"),
@@ -42,6 +43,8 @@ def environment(options: Options, args: Sequence[Any] = ()) -> Iterator[None]:
         devices.placing(find_devices(options.device)),
         devices.on_mesh_of(args),
         progress.showing(options.progress),
+        callbacks.unlogged(),
+        callbacks.interruptible(),
     ):
         yield
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Collection
 
 import jax
+import numpy as np
 
 from jaxcheck._errors import one_line
 from jaxcheck._evaluate import devices
@@ -75,7 +76,7 @@ class _Listener:
             self._heard.clear()
             self._run(*problem.program.observed_inputs(problem.points, problem.cotangent))
             jax.effects_barrier()
-            reached = {eqn for eqn, is_nonzero in self._heard if is_nonzero}
+            reached = {eqn for eqn, value in self._heard if np.asarray(value).any()}
         return [x for x in doubtful if reached.isdisjoint(c.eqn for c in self._calls[x])]
 
     def _only_through(self, calls: Collection[RuleCall]) -> list[int]:

@@ -1,7 +1,7 @@
 """Which leaves of a call are checked, and which are held fixed."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -79,6 +79,8 @@ class Arguments:
         self.checked = [n for n in selected if items[n].is_inexact]
         self.notes = trees.closed_notes((names[n], items[n]) for n in selected)
         self.leaves = [items[n].as_leaf(names[n], canonical=canonical) for n in self.checked]
+        self.notes += _overflow_notes(self.leaves, [items[n].value for n in self.checked])
+        self.notes += selection.settings_notes(items, names) if wrt is None else []
         chosen = set(self.checked)
         rest = [(n, item) for n, item in enumerate(self.tree.items) if n not in chosen]
         self.fixed = [n for n, item in rest if item.is_array]
@@ -115,7 +117,7 @@ class Arguments:
 
     def build(self, checked: Sequence[Any], fixed: Sequence[Any]) -> tuple[list[Any], Any]:
         """Fresh positional and keyword arguments that hold these arrays."""
-        values = [item.value for item in self.tree.items]
+        values = [_unshared(item.value) for item in self.tree.items]
         for position, value in zip(self.checked + self.fixed, [*checked, *fixed], strict=True):
             values[position] = value
         *args, kwargs = self.tree.rebuild(values)
@@ -172,6 +174,21 @@ class Arguments:
 def copied(values: Sequence[Any]) -> list[Any]:
     """Arrays that a function may donate or write into."""
     return [x.copy() if isinstance(x, np.ndarray | jax.Array) else x for x in values]
+
+
+def _unshared(value: Any) -> Any:
+    return jax.new_ref(value[...]) if isinstance(value, jax.Ref) else value
+
+
+def _overflow_notes(leaves: Sequence[trees.Leaf], arrays: Sequence[Any]) -> Iterator[str]:
+    for leaf, array in zip(leaves, arrays, strict=True):
+        if not isinstance(array, jax.Array) and np.result_type(array) != leaf.dtype:
+            largest = np.max(np.abs(array), where=np.isfinite(array), initial=0)
+            if largest > np.finfo(leaf.dtype).max:
+                yield (
+                    f"With x64 off, JAX turns {leaf.name} into {leaf.dtype}, in which its "
+                    f"{largest:.3g} becomes inf."
+                )
 
 
 def _type(array: Any) -> Any:

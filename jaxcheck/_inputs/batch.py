@@ -71,6 +71,7 @@ class Batch:
                     f"{name} has shape {np.shape(item.value)}, so it has no axis {axis} to sweep "
                     "over. Stack its values along one, or give it None in in_axes."
                 )
+            item.require_unmasked(name)
             array = _kept(item.value)
             self._stacked[n] = (jnp if _is_key(array) else np).moveaxis(array, axis, 0)
             sizes[name] = array.shape[axis]
@@ -155,7 +156,8 @@ def _is_key(array: Any) -> bool:
 
 def _kept(array: Any) -> Any:
     """A copy for reports made later, by when the user may have changed or donated theirs."""
-    return array.copy() if _is_key(array) else np.array(to_host(array))
+    is_special = _is_key(array) or np.ma.is_masked(array)
+    return array.copy() if is_special else np.array(to_host(array))
 
 
 def _like(original: Any, array: Any) -> Any:

@@ -30,10 +30,22 @@ def selected(wrt: Any, args: Sequence[Any], items: list[Item], names: list[str])
         chosen = _masked(wrt, args, items)
     if any(items[n].is_inexact for n in chosen):
         return sorted(chosen)
-    raise UsageError(
-        f"wrt={wrt!r} selects nothing differentiable. "
-        f"Select some of the float leaves: {_float_names(items, names)}."
+    cause = f"wrt={wrt!r} selects nothing differentiable."
+    if wrt is None:
+        cause = "A Python float in a dataclass or a module is checked only if wrt names it."
+    raise UsageError(f"{cause} Select some of the float leaves: {_float_names(items, names)}.")
+
+
+def settings_notes(items: list[Item], names: list[str]) -> list[str]:
+    """A note on the arguments that go unchecked since their only floats count as settings."""
+    checked = {item.path[0] for item in items if item.is_inexact and not item.is_setting}
+    pairs = zip(items, names, strict=True)
+    left = [name for item, name in pairs if item.is_setting and item.path[0] not in checked]
+    note = (
+        f"Held fixed: {text.listed(left, 4)}. A Python float in a dataclass or a module is checked "
+        "only if wrt names it."
     )
+    return [note] if left else []
 
 
 def constrained(

@@ -105,8 +105,16 @@ class Item:
             return bool(jnp.issubdtype(value.dtype, jnp.inexact) and value.size)
         return isinstance(value, float | complex)
 
+    def require_unmasked(self, name: str) -> None:
+        if np.ma.is_masked(self.value):
+            raise UsageError(
+                f"{name} is a masked array, which can only be held fixed. Use its filled() or "
+                "compressed() values, or leave it out with wrt and, in a sweep, with in_axes."
+            )
+
     def as_leaf(self, name: str, *, canonical: bool = True) -> Leaf:
         """Describe the item, in the dtype that JAX would give it if `canonical`."""
+        self.require_unmasked(name)
         dtype = np.dtype(getattr(self.value, "dtype", type(self.value)))
         dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype)) if canonical else dtype
         return Leaf(tree_util.keystr(self.path), name, np.shape(self.value), dtype)
@@ -174,13 +182,10 @@ def _is_instance(value: Any, module: str, name: str) -> bool:
 
 
 def _is_plain_dataclass(value: Any) -> bool:
-    """Whether this is a dataclass that holds arrays and is not registered as a pytree."""
+    """Whether this is a dataclass that is not registered as a pytree."""
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return False
-    if not tree_util.all_leaves([value]) or _is_instance(value, "flax.linen", "Module"):
-        return False
-    members = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return any(item.is_array for item in flatten(members).items)
+    return tree_util.all_leaves([value]) and not _is_instance(value, "flax.linen", "Module")
 
 
 def _flatten_dataclass(instance: Any, path: Path) -> Tree:
@@ -196,7 +201,19 @@ def _flatten_dataclass(instance: Any, path: Path) -> Tree:
         flatten(getattr(instance, name), (*path, tree_util.GetAttrKey(name)), in_module=True)
         for name in names
     ]
-    return _join(parts, type(instance), build)
+    tree = _join(parts, type(instance), build)
+    if any(item.is_array for item in tree.items):
+        return tree
+    if not any(item.is_inexact for item in tree.items):
+        return Tree([Item(path, instance)], None, next)
+
+    def rebuild(values: Iterator[Any]) -> Any:
+        """A configuration stays the very object that it was, since it may be a static argument."""
+        own = [next(values) for _ in tree.items]
+        is_same = all(x is item.value for x, item in zip(own, tree.items, strict=True))
+        return instance if is_same else tree.rebuild(own)
+
+    return dataclasses.replace(tree, _rebuild=rebuild)
 
 
 def _flatten_nnx(module: Any, path: Path) -> Tree:
@@ -278,6 +295,11 @@ def call_tree(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Tree:
         tree = flatten((*args, dict(kwargs or {})))
     except (TypeError, ValueError) as error:
         raise UsageError(f"The arguments are not a valid pytree: {error}") from error
+    except RecursionError:
+        raise UsageError(
+            "An argument contains itself, as a node does that refers to its parent, or is nested "
+            "too deeply for Python. Pass the arrays without that reference."
+        ) from None
     if any(isinstance(item.value, jax.core.Tracer) for item in tree.items):
         raise UsageError(
             "An argument is a tracer. Call jaxcheck outside jit, vmap and grad, on real arrays."

@@ -1,6 +1,7 @@
 """Workarounds for particular versions of JAX and XLA: what to delete as they move on."""
 
 import functools
+import re
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jaxcheck._jaxpr.rewrite import rewritten
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, is_literal, walk
 
 _NO_SUMS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+CALLBACK_LOGGERS = jax.pure_callback.__module__, jax.debug.callback.__module__
 
 
 @functools.cache
@@ -112,3 +114,8 @@ def is_out_of_memory(error: Exception) -> bool:
     status = str(error).partition("\n")[0].lower()
     is_exhausted = "resource_exhausted" in status or "out of memory" in status
     return isinstance(error, MemoryError) or is_exhausted
+
+
+def is_interrupt(error: Exception) -> bool:
+    """XLA quotes the traceback of a callback, in which the exception's name starts a line."""
+    return bool(re.search(r"^KeyboardInterrupt\b", str(error), re.MULTILINE))

@@ -2,12 +2,12 @@
 
 import dataclasses
 import enum
-import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from jaxcheck._jaxpr import rewrite, source, structure
 from jaxcheck._jaxpr.analysis import Dependence, union
+from jaxcheck._jaxpr.memo import per_equation
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting
 
 _RESHAPINGS = frozenset({"broadcast_in_dim", "convert_element_type", "copy", "stop_gradient"})
@@ -125,17 +125,17 @@ def _outermost(jaxpr: Jaxpr) -> Iterator[Nesting]:
     for nesting in structure.nestings(jaxpr):
         *outer, eqn = nesting
         if eqn.primitive.name == "while":
-            if not any(x.primitive.name == "pallas_call" or _tests_floats(x) for x in outer):
+            loops = (x for x in outer if x.primitive.name == "while")
+            is_in_kernel = any(x.primitive.name == "pallas_call" for x in outer)
+            if not (is_in_kernel or any(map(_tests_floats, loops))):
                 yield nesting
         elif structure.is_closed(eqn):
             yield nesting
 
 
-@functools.lru_cache(maxsize=1024)
+@per_equation
 def _tests_floats(eqn: Equation) -> bool:
-    """Whether it is a loop that its own comparisons of floats bring to an end."""
-    if eqn.primitive.name != "while":
-        return False
+    """Whether a loop's own comparisons of floats bring it to an end."""
     eqns = (x for body in structure.bodies(eqn) for x in structure.walk(body))
     marks = dict.fromkeys(filter(structure.is_float_ordering, eqns), 1)
     return bool(Dependence.of_loop(eqn, marks).of_test(eqn))

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxcheck._jaxpr import hardware
+from jaxcheck._jaxpr.memo import per_equation
 
 # JAX's own classes for these change between versions: from 0.11 a ClosedJaxpr is a Jaxpr.
 Jaxpr: TypeAlias = Any
@@ -250,7 +251,7 @@ def as_call(eqn: Equation) -> Call | None:
 
 
 # Analyses tell equations apart by identity, so one must expand to the same jaxpr every time.
-@functools.lru_cache(maxsize=2**15)
+@per_equation
 def _expand(eqn: Equation) -> Jaxpr | None:
     """Trace the implementation of another library's primitive, or of a hijax one."""
     primitive, avals = eqn.primitive, [atom.aval for atom in eqn.invars]

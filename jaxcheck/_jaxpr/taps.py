@@ -9,18 +9,23 @@ import jax.numpy as jnp
 from jaxcheck._jaxpr import rewrite, structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
+# To reduce a smaller cotangent on the device would take longer to compile than to fetch it.
+FEWEST_REDUCED = 256
+
 
 def tapped(
     jaxpr: Jaxpr, wanted: Collection[Equation], heard: list[tuple[Equation, Value]]
 ) -> Jaxpr:
-    """A jaxpr whose backward pass adds to `heard` whether each wanted cotangent is nonzero."""
+    """A jaxpr whose backward pass adds to `heard` arrays that are zero if a cotangent is."""
 
-    def record(eqn: Equation, is_nonzero: Value) -> None:
-        heard.append((eqn, is_nonzero))  # Reading it inside the callback could hang.
+    def record(eqn: Equation, value: Value) -> None:
+        heard.append((eqn, value))  # Reading it inside the callback could hang.
 
     def with_taps(eqn: Equation, *inputs: Value) -> Sequence[Value]:
         def backward(_: None, cotangent: Value) -> tuple[Value]:
-            jax.debug.callback(functools.partial(record, eqn), jnp.any(cotangent != 0))
+            is_small = cotangent.size < FEWEST_REDUCED and jax.typeof(cotangent).sharding.mesh.empty
+            value = cotangent if is_small else jnp.any(cotangent != 0)
+            jax.debug.callback(functools.partial(record, eqn), value)
             return (cotangent,)
 
         tap = jax.custom_vjp(lambda value: value)

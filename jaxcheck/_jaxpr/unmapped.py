@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcheck._jaxpr import meshes, source, structure
+from jaxcheck._jaxpr.memo import per_equation
 from jaxcheck._jaxpr.replay import DeepReplay
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 
 
-@functools.lru_cache(maxsize=16)
+@per_equation
 def unmapped(eqn: Equation) -> Jaxpr | None:
     """A jaxpr with the same results and no mesh or custom rules, if one can be traced."""
     axes = meshes.manual_axes((eqn, eqn))

@@ -17,6 +17,10 @@ from jaxcheck._verify.problem import Problem, remembered
 
 # `method="auto"` checks every coordinate of the smallest leaves until this much time is spent.
 COORDINATE_SECONDS = 2.0
+# Each leaf is one more array to hand to every evaluation.
+SECONDS_PER_LEAF = 5e-7
+# This many leaves that have no more coordinates than directions keep them, whatever the time.
+MOST_TINY_LEAVES = 8
 # Evaluations in one sequence of steps, and the coordinates of a leaf that choose a step for all.
 SEQUENCE_EVALUATIONS, PILOTS = 36, 4
 # Where one evaluation takes this long, sequences are sparse and a fault is traced to one element.
@@ -41,9 +45,10 @@ def methods(program: Program, options: Options) -> list[str]:
     if options.method != "auto":
         return [options.method] * len(sizes)
     chosen, seconds = ["directions"] * len(sizes), 0.0
-    for n in sorted(range(len(sizes)), key=lambda n: sizes[n]):
-        seconds += _evaluations("coordinates", sizes[n]) * program.seconds
-        if seconds <= COORDINATE_SECONDS or sizes[n] <= DIRECTIONS:
+    each = program.seconds + SECONDS_PER_LEAF * len(sizes)
+    for place, n in enumerate(sorted(range(len(sizes)), key=lambda n: sizes[n])):
+        seconds += _evaluations("coordinates", sizes[n]) * each
+        if seconds <= COORDINATE_SECONDS or (sizes[n] <= DIRECTIONS and place < MOST_TINY_LEAVES):
             chosen[n] = "coordinates"
     return chosen
 

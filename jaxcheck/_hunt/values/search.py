@@ -154,7 +154,12 @@ class _Hunter:
             return np.asarray(found.is_defined & (found.ranks.min(1) == wanted))
 
         most_tries = math.ceil(TRIES_SHARE * self._hunt.affordable_points)
-        plainest = simplified(self._example.leaves, tried[row], self._given, still_fail, most_tries)
+        # Where the example itself fails, it is no longer the point to go back to.
+        plain = [
+            np.ones_like(x) if row == 0 and x.size <= snippet.LONGEST_LITERAL else x
+            for x in self._given
+        ]
+        plainest = simplified(self._example.leaves, tried[row], plain, still_fail, most_tries)
         calls, last = self._points([*tried, plainest]), len(tried)
         if plainest is not tried[row]:
             extended = outcomes[[*range(last), row]]

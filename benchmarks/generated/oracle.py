@@ -149,10 +149,12 @@ class _Comparison:
     def is_steady(self, given: np.ndarray, errors: np.ndarray) -> bool:
         """Whether these errors of a sum of the rows are less than half of the limit."""
         sizes = np.abs(given).sum(axis=0)
+        # A zero has no scale of its own, so it is held to that of an ordinary slope.
         return all(
-            self._size(errors[leaf], dtype) <= LIMITS[dtype] / 2 * self._size(sizes[leaf], dtype)
+            self._size(errors[leaf], dtype)
+            <= LIMITS[dtype] / 2 * (size if size > NEGLIGIBLE else 1)
             for leaf, dtype in self.leaves
-            if sizes[leaf].max() > NEGLIGIBLE
+            for size in [self._size(sizes[leaf], dtype)]
         )
 
     def is_faulty(self, given: np.ndarray) -> bool:

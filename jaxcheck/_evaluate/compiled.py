@@ -25,6 +25,8 @@ Layout = tuple[Any, ...]
 
 MOST_COMPILED_GRADIENTS, STEPWISE_SECONDS = 64, 0.01
 MOST_PLAIN_EQUATIONS = 150
+# No `jax.grad` takes so many outputs, and XLA needs gigabytes to optimise the sum of their parts.
+MOST_OPTIMISED_OUTPUTS = 64
 # The cost of optimising is counted in stretches of the first length. Beyond the second, a held
 # replay can take minutes to optimise, so that is done only if it will run for a while.
 SHORT_EQUATIONS, MOST_OPTIMISED_EQUATIONS = 20, 200
@@ -120,7 +122,8 @@ class Compiled:
     def plain(self, layout: Layout) -> Replayed:
         if (key := ("plain", layout)) not in self._functions:
             plain = _laid_out(self.replays.plain, layout)
-            self._functions[key] = compile_guarded(plain, self._gradient_seconds, is_fenced=True)
+            fenced = compat.fenced_compiler_options()
+            self._functions[key] = compile_guarded(plain, self._gradient_seconds, fenced)
         return self._functions[key]
 
     def own_wide(self, layout: Layout) -> Replayed:
@@ -152,7 +155,7 @@ class Compiled:
             function = compile_guarded(
                 _laid_out(replay, layout),
                 seconds or self._gradient_seconds,
-                is_fenced=self.replays.has_equality,
+                compat.fenced_compiler_options() if self.replays.has_equality else None,
             )
         return self._functions.setdefault((key, layout), function)
 
@@ -191,6 +194,7 @@ class Compiled:
     @property
     def _native_seconds(self) -> float:
         is_foremost = not self._family or self._family.is_foremost
+        is_foremost &= len(self.trace.outputs) <= MOST_OPTIMISED_OUTPUTS
         return math.inf if is_foremost else self._gradient_seconds
 
     @property

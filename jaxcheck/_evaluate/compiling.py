@@ -1,6 +1,6 @@
 """Compiling a replay so that its failures can be told from the user's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -46,12 +46,11 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def compile_guarded(
-    function: Callable[..., Any], seconds: float, *, is_fenced: bool = False
+    function: Callable[..., Any], seconds: float, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """Compile safely a function that is expected to run for `seconds` in all."""
-    options = compat.safe_compiler_options() | options_for(seconds)
-    options |= compat.fenced_compiler_options() if is_fenced else {}
-    return guarded(jax.jit(function, compiler_options=options))
+    usual = compat.safe_compiler_options() | options_for(seconds)
+    return guarded(jax.jit(function, compiler_options={**usual, **(options or {})}))
 
 
 def options_for(seconds: float) -> dict[str, Any]:

@@ -35,8 +35,7 @@ class Replays:
         self.solvers = solvers.find(trace.function, trace.pullback, trace.masks)
         self._pullbacks: dict[bool, Jaxpr] = {}
         self._functions: dict[Variant, Jaxpr] = {}
-        tests = (x for x in structure.walk(trace.pullback) if x.primitive.name == "eq")
-        self.has_equality = any(structure.is_inexact(x.invars[0].aval) for x in tests)
+        self.has_equality = any(map(structure.is_float_equality, structure.walk(trace.pullback)))
         self._narrow: dict[int, Equation] = {}
         self._coarse = coarse_comparisons(trace.function) | coarse_comparisons(trace.pullback)
         self.function(Variant())

@@ -18,6 +18,7 @@ from jaxcheck._evaluate.replays import Replayed
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.trees import Leaf, to_host
+from jaxcheck._jaxpr import compat
 from jaxcheck._jaxpr.disturb import Controls
 from jaxcheck._jaxpr.structure import Value, holds
 from jaxcheck._jaxpr.widen import run_widened
@@ -183,9 +184,10 @@ class VmappedProgram(TracedProgram):
 
         if key not in self._compiled:
             seconds = self.count * LANES * self._batches.seconds
-            is_gradient = not isinstance(key, Variant)
-            is_fenced = key == "plain" or (is_gradient and self._replays.has_equality)
-            self._compiled[key] = compile_guarded(batch, seconds, is_fenced=is_fenced)
+            is_wide = key != "native" and not isinstance(key, Variant)
+            is_fenced = key == "plain" or (is_wide and self._replays.has_equality)
+            fenced = compat.fenced_compiler_options() if is_fenced else None
+            self._compiled[key] = compile_guarded(batch, seconds, fenced)
         return self._compiled[key]
 
     def _over(self, key: Hashable, function: Callable[[Any], Any]) -> Callable[[Any], Any]:

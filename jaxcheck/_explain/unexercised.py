@@ -16,7 +16,7 @@ from jaxcheck._evaluate.replays import Replayed
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._evaluate.tracing import Trace
 from jaxcheck._explain.culprits.rule_calls import RuleCall, rule_calls
-from jaxcheck._jaxpr import analysis, pallas, taps
+from jaxcheck._jaxpr import analysis, compat, pallas, taps
 from jaxcheck._jaxpr.replay import Replay, placed
 from jaxcheck._jaxpr.rules import Rule
 from jaxcheck._jaxpr.structure import Equation, Value
@@ -100,5 +100,7 @@ class _Listener:
 
         jaxpr = pallas.interpreted(jax.make_jaxpr(pull_back)(*trace.pullback.in_avals))[0]
         return compile_guarded(
-            lambda *inputs: Replay().run(jaxpr, placed(jaxpr, inputs)), self._seconds
+            lambda *inputs: Replay().run(jaxpr, placed(jaxpr, inputs)),
+            self._seconds,
+            compat.observing_compiler_options(len(wanted)),
         )

@@ -19,8 +19,8 @@ StopGradient = Literal["report", "freeze"]
 # The options that have no meaning where one derivative of f's own is taken at one point.
 ONE_DERIVATIVE = "grad", "modes", "order", "points"
 MODES = "rev", "fwd", "lin"
-# The size of a derivative's program grows exponentially with its order.
-MOST = {"order": 12, "points": 10**7}
+# Each order takes two to four times as long as the last, and twice that with two modes.
+MOST = {"order": 6, "points": 10**7}
 
 
 class OptionKeywords(TypedDict, total=False):
@@ -63,7 +63,7 @@ class Options:
         method: `"coordinates"` checks every element, `"directions"` a few random directions
             through the leaves, and `"auto"` chooses for each leaf by estimated cost.
         modes: Any of `"rev"`, `"fwd"` and `"lin"`, which is forward mode by `jax.linearize`.
-        order: The highest derivative to check, up to 12.
+        order: The highest derivative to check, up to 6.
         points: How many points to check in all: the given one, and others drawn near it. For
             `hunt`, the most that it tries. Up to ten million.
         stop_gradient: `"freeze"` holds stopped values constant in the differences too.

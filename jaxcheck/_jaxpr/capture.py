@@ -31,9 +31,12 @@ def inputs_seen(
 ) -> dict[Equation, Seen]:
     """Run the jaxpr in its own dtypes, and record the calls of each wanted equation."""
     capture = _Capture(wanted)
-    options = compat.safe_compiler_options()
-    run = jax.jit(lambda *args: capture.run(jaxpr, placed(jaxpr, args)), compiler_options=options)
-    jax.block_until_ready(run(*inputs))
+
+    def run(*args: Value) -> None:
+        capture.run(jaxpr, placed(jaxpr, args))
+
+    options = compat.safe_compiler_options() | compat.observing_compiler_options(len(wanted))
+    jax.jit(run, compiler_options=options, keep_unused=True)(*inputs)
     jax.effects_barrier()
     return {nesting[-1]: capture.seen(nesting[-1]) for nesting in wanted}
 
@@ -76,10 +79,12 @@ def _uncommitted(value: Value) -> Value:
 
 
 def _from_all_devices(value: Value, axes: list[str]) -> Value:
-    if not axes and jax.typeof(value).sharding.mesh.explicit_axes:
+    if not axes and not (sharding := jax.typeof(value).sharding).mesh.empty:
         # XLA would gather it for the callback all the same, but print a warning.
-        whole = jax.typeof(value).sharding.update(spec=jax.sharding.PartitionSpec())
-        return jax.sharding.reshard(value, whole)
+        whole = sharding.update(spec=jax.sharding.PartitionSpec())
+        if sharding.mesh.explicit_axes:
+            value = jax.sharding.reshard(value, whole)
+        return jax.lax.with_sharding_constraint(value, whole) if sharding.mesh.auto_axes else value
     for axis in reversed(axes):
         value = jax.lax.all_gather(value, axis)
     return value

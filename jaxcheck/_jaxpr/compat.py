@@ -12,6 +12,7 @@ from jaxcheck._jaxpr.rewrite import rewritten
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, is_literal, walk
 
 _NO_SUMS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+MOST_FUSED_CALLBACKS = 32
 CALLBACK_LOGGERS = jax.pure_callback.__module__, jax.debug.callback.__module__
 
 
@@ -43,6 +44,12 @@ def fenced_compiler_options() -> dict[str, Any]:
     """
     passes = "cse_barrier_expander,small-while-loop-hoisting"
     return {"xla_disable_hlo_passes": passes} if current_device().platform == "cpu" else {}
+
+
+def observing_compiler_options(callbacks: int) -> dict[str, Any]:
+    """XLA fuses a chain of cheap operations anew into each callback's input, at quadratic cost."""
+    is_costly = callbacks > MOST_FUSED_CALLBACKS and current_device().platform == "cpu"
+    return quick_compiler_options() | {"xla_disable_hlo_passes": "fusion"} if is_costly else {}
 
 
 def quick_compiler_options() -> dict[str, Any]:

@@ -327,6 +327,10 @@ def holds(jaxpr: Jaxpr, *names: str) -> bool:
     return any(eqn.primitive.name in names for eqn in walk(jaxpr))
 
 
+def is_float_equality(eqn: Equation) -> bool:
+    return eqn.primitive.name == "eq" and is_inexact(eqn.invars[0].aval)
+
+
 def is_float_ordering(eqn: Equation) -> bool:
     return eqn.primitive.name in ORDERINGS and is_inexact(eqn.invars[0].aval)
 

@@ -32,21 +32,19 @@ HYPOTHESES = (
     Hypothesis(window.guard, dict.fromkeys([WRONG, INCONCLUSIVE, *OK], ANY)),
     Hypothesis(window.staircase, {INCONCLUSIVE: [WRONG, PASS]}),
     Hypothesis(widening.breaks, {WRONG: [INCONCLUSIVE]}),
-    Hypothesis(kink.beside, {NONSMOOTH: [WRONG, INCONCLUSIVE]}),
     Hypothesis(kink.along, {NONSMOOTH: [WRONG]}),
+    Hypothesis(kink.beside, {NONSMOOTH: [WRONG, INCONCLUSIVE]}),
     Hypothesis(branch.other_branch, dict.fromkeys(OK, (WRONG,))),
     Hypothesis(stop.undeclared, {WRONG: [STOPPED, WRONG]}),
     Hypothesis(stop.declared, dict.fromkeys(NOT_OK, OK)),
     Hypothesis(cotangent.not_linear, dict.fromkeys(set(ANY) - {WRONG}, (WRONG,))),
-    Hypothesis(
-        cotangent.drowned, dict.fromkeys([INCONCLUSIVE, *OK], (WRONG, STOPPED, INCONCLUSIVE))
-    ),
     Hypothesis(
         solver.unconverged,
         {WRONG: ANY, INCONCLUSIVE: ANY, STOPPED: [IMPRECISE, *OK]}
         | dict.fromkeys(OK, (WRONG, STOPPED, IMPRECISE, *OK)),
     ),
     Hypothesis(solver.hidden, dict.fromkeys([WRONG, INCONCLUSIVE], ANY)),
+    Hypothesis(cotangent.drowned, dict.fromkeys([INCONCLUSIVE, *OK], NOT_OK)),
 )
 
 

@@ -8,6 +8,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxcheck
@@ -20,10 +21,10 @@ X = randn(3)
 @pytest.mark.parametrize(
     ("call", "options", "words"),
     [
-        (jaxcheck.check, {"order": 13}, "order.*at most 12"),
+        (jaxcheck.check, {"order": 7}, "order.*at most 6"),
         (jaxcheck.check, {"points": 10**7 + 1}, "points.*at most 10,000,000"),
         (jaxcheck.hunt, {"points": 10**9}, "points.*at most 10,000,000"),
-        (jaxcheck.check_grads, {"order": 50}, "order.*at most 12"),
+        (jaxcheck.check_grads, {"order": 50}, "order.*at most 6"),
     ],
 )
 def test_a_request_past_a_limit_is_refused_before_f_runs(call, options, words):
@@ -128,3 +129,19 @@ def test_ctrl_c_ends_the_process_and_loses_nothing(tmp_path, source, command, wo
     assert run.returncode == 128 + signal.SIGINT
     assert all(word in run.stdout + run.stderr for word in words)
     assert (tmp_path / "log.txt").read_text() == "kept"
+
+
+def test_the_highest_order_can_be_reached():
+    report = jaxcheck.check(jnp.tanh, 0.3, order=6)
+    assert report.ok and "(order 6)" in report.notes[0]
+
+
+def test_many_tiny_leaves_keep_to_the_time_for_coordinates():
+    def f(gains, factor):
+        y = jnp.eye(128) * jnp.tanh(jnp.stack([scaled(wave, factor)(gains[-1]), *gains])).mean()
+        return jnp.tanh(y @ y @ y).sum()
+
+    gains = [np.float32(1 + n / 100) for n in range(100)]
+    report = jaxcheck.check(lambda gains: f(gains, 1.01), gains)
+    assert (report.leaves[0].method, report.leaves[-1].method) == ("coordinates", "directions")
+    assert [leaf.verdict for leaf in report.leaves] == ["pass"] * 99 + ["wrong"]

@@ -408,3 +408,8 @@ def test_a_closed_pipe_does_not_change_the_status():
     with open(writer, "wb") as pipe:
         done = command("model.py:good", "--html", "r.html", stdout=pipe)
     assert (done.returncode, done.stderr) == (0, b"") and os.path.exists("r.html")
+
+
+def test_a_file_with_another_ending_is_run_as_python(run):
+    write("saved.py.txt", MODEL)
+    assert run("saved.py.txt:good")[0] == 0

@@ -189,3 +189,9 @@ def test_a_period_too_short_for_any_step_is_left_out_and_no_other(f):
     assert (found := jaxcheck.hunt(f, 0.7, 1.6)).verdict != "wrong", found
     faulty = distorted(f, lambda g, x: jnp.where(x > 50, 2 * g, g))
     assert jaxcheck.hunt(faulty, 0.7, 1.6, wrt=0, points=60).verdict == "wrong"
+
+
+def test_a_failure_that_the_example_has_is_simplified_too():
+    found = jaxcheck.hunt(scaled(wave, 2), array(0.3712, -1.284, 2.913))
+    assert found.verdict == "wrong" and np.array_equal(found.worst_args[0], [1, 1, 1])
+    assert pasted(found, wave=scaled(wave, 2), f=scaled(wave, 2)).verdict == "wrong"

@@ -112,3 +112,13 @@ def test_rounding_may_pick_any_piece_at_a_kink_but_may_do_no_more():
     assert jaxcheck.check(jnp.linalg.svdvals, ones).verdict == "nonsmooth"
     lossy = tap(lambda g: (g + 1e8) - 1e8)
     assert jaxcheck.check(lambda x: abs(lossy(x)) + x, array(0, 1, -2)).verdict == "imprecise"
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "nonsmooth"), (1e9, "imprecise")])
+def test_a_kink_without_a_branch_excuses_no_other_rounding(offset, verdict):
+    length = with_rule(
+        lambda x: jnp.linalg.norm(x), lambda g, x: g * x / (jnp.linalg.norm(x) + 1e-30)
+    )
+    spoiled = tap(lambda g: (g + offset) - offset)
+    report = jaxcheck.check(lambda x: length(x) + 10 * spoiled(x).sum(), jnp.zeros(2))
+    assert report.verdict == verdict, report

@@ -235,3 +235,14 @@ def test_blame_through_optimistix():
 
     report = jaxcheck.check(lambda p: f(off(p)), array(2.7)[0])
     assert [x.name for x in report.culprits] == ["tapped"], report
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.01, "wrong")])
+def test_a_solver_behind_a_faint_output_is_run_on_too(factor, verdict):
+    def backward(g, p):
+        slope = 1 - iterate(p, 1e-4) ** 2
+        return factor * g * slope / (1 - 0.9 * slope)
+
+    solve = with_rule(lambda p: iterate(p, 1e-4), backward)
+    report = jaxcheck.check(lambda p, y: jnp.stack([1e-10 * solve(p), jnp.sin(y)]), 0.5, 0.7)
+    assert report.verdict == verdict, report

@@ -62,3 +62,8 @@ def test_a_faint_tie_beside_a_steep_leaf(share, verdict):
 
     report = jaxcheck.check(f, array(0.3, 0.2), array(-0.4, 0.2, 0.2))
     assert verdicts(report) == {"a": "pass", "b": verdict}
+
+
+@SHARES
+def test_a_tie_on_top_of_another_kink(share, verdict):
+    assert jaxcheck.check(lambda x: greatest(share)(jnp.abs(x)), jnp.zeros(2)).verdict == verdict

@@ -133,3 +133,23 @@ def test_the_tail_of_an_activation_need_not_have_digits_of_its_own(activation):
         return activation(x.sum() * array(1, -0.5, -4, -6, dtype=x.dtype))
 
     assert jaxcheck.check(f, array(0.3, 0.7, dtype=jnp.bfloat16)).verdict == "pass"
+
+
+@pytest.mark.parametrize(("slope", "is_ok"), [(-0.5, True), (0, False)])
+def test_a_faint_element_beside_one_with_a_large_offset(x64, slope, is_ok):
+    def f(x):
+        z = jnp.tanh(x - 1.5)
+        safe = jnp.where(z == 0, 1, z)
+        ratio = jnp.where(z == 0, 1 + slope * z, jnp.log1p(safe) / safe)
+        return jnp.stack([x + 1e8, 1e-10 * ratio])
+
+    assert jaxcheck.check(f, 1.5).ok == is_ok
+
+
+@FACTORS
+def test_an_output_whose_terms_cancel_does_not_push_the_others_down(factor, verdict):
+    def f(x):
+        nothing = jnp.sin(x) * jnp.cos(x) - jnp.sin(2 * x) / 2
+        return tap(lambda g: factor * g)(x).max(), (x * nothing).sum()
+
+    assert jaxcheck.check(f, array(-1.1, -0.12, -0.4, 1.45)).verdict == verdict

@@ -234,3 +234,25 @@ def test_treads_that_rounding_makes_in_float64_do_not_hide_a_saturated_floor():
         return jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x), 1e-12)).sum()
 
     assert jaxcheck.check(f, array(0.5, 20)).verdict == "imprecise"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.05, "wrong"), (0, "wrong")])
+def test_a_rule_is_held_to_the_outline_of_those_treads(factor, verdict):
+    op = with_rule(
+        lambda x: jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x), 1e-12)),
+        lambda g, x: -g * jax.nn.sigmoid(x) * array(1, factor),
+    )
+    assert jaxcheck.check(op, array(0.5, 20)).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.05, "wrong")])
+def test_a_tooth_that_steps_resolve_is_judged_by_its_own_slope(factor, verdict):
+    op = with_rule(lambda x: x, lambda g, x: factor * g)
+    assert jaxcheck.check(lambda x: op(x) % 1e-4, array(0.51234, 0.70345)).verdict == verdict
+
+
+def test_flat_treads_in_tiny_units_are_not_taken_for_a_zero():
+    def f(x):
+        return 1e-10 * jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x / 1e-6 + 18), 1e-12))
+
+    assert not jaxcheck.check(f, -1.2e-7).ok

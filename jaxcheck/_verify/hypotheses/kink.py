@@ -25,6 +25,11 @@ def beside(inquiry: Inquiry) -> Iterator[Trial]:
         is_seen[rows], is_unsure[rows] = True, is_unsure[rows] | ~is_ok(other.ranks)
         is_wrong = other.ranks == Rank.WRONG
         yield Trial(rows, other.concluding(Rank.WRONG, Reason.BESIDE_KINK), is_wrong)
+    near, tied = kinks.tied_neighbours(problem.take(on_kink), leaf)
+    if near.size and inquiry.rows(Rank.NONSMOOTH).size:
+        other = inquiry.judge(tied)
+        is_wrong = other.ranks == Rank.WRONG
+        yield Trial(on_kink[near], other.concluding(Rank.WRONG, Reason.BESIDE_KINK), is_wrong)
     yield Trial(np.arange(len(problem)), unjudged, is_unsure | ~is_seen)
 
 

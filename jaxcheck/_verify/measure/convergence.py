@@ -11,10 +11,10 @@ from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Pullback, weighted_sizes
 from jaxcheck._jaxpr.replay import MOST_ITERATIONS
 from jaxcheck._jaxpr.solvers import Kind, Solver
-from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, unbounded
+from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, peak, unbounded
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._verify import plan
-from jaxcheck._verify.measure import differences
+from jaxcheck._verify.measure import differences, noise
 from jaxcheck._verify.measure.directions import at_random
 from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
 
@@ -152,10 +152,12 @@ def _distance(problem: Problem, leaf: int, first: Efforts, second: Efforts) -> P
     """The larger of the shares by which a leaf's outputs and its gradient change."""
     change, outputs = _change(problem, first, second), problem.program.paths[leaf].outputs
     whole, gap = size(problem, outputs) + variation(problem, outputs), change.gaps[leaf]
-    # A gradient that vanishes has no size of its own.
-    steepest = gradient_size(problem, leaf).peak + SETTLED**0.5 * whole / problem.scales[leaf]
+    # A gradient that vanishes has no size of its own. Its noise tells it from one that is faint.
+    steepest, least = gradient_size(problem, leaf).peak, SETTLED**0.5 * whole / problem.scales[leaf]
+    if (steepest < least).any():
+        least = np.fmin(least, CLEAR * peak(noise.of_gradient(problem, leaf)) / SETTLED)
     changes = np.array([change.values[sorted(outputs)].sum(0), gap.peak])
-    shares = np.where(changes == 0, 0, changes / np.array([whole, steepest])).max(0)
+    shares = np.where(changes == 0, 0, changes / np.array([whole, steepest + least])).max(0)
     return np.where(gap.is_finite, unbounded(shares), np.inf)
 
 

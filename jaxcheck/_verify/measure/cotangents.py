@@ -12,13 +12,15 @@ from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.options import Options
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.structure import FLOAT64
-from jaxcheck._numerics.arrays import Arrays, PerPoint, peak
+from jaxcheck._numerics.arrays import Arrays, Floats, PerPoint, peak
+from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose, random_weights
-from jaxcheck._verify.problem import Problem, nudged, remembered
+from jaxcheck._verify.problem import Problem, attempted, nudged, remembered
 
 # An output that responds this much more than another is weighted down, so as not to drown it.
 IMBALANCE, LEAST_WEIGHT = 2.0**7, 2.0**-20
-RESPONSE_NUDGE = 1e-6
+# The second is for a response that rounding hides, or mimics, at the first.
+RESPONSE_NUDGE, LONG_NUDGE = 1e-6, 1e-3
 # A power of two keeps a linear rule exact to the last bit, and the sign shows one that clips its
 # cotangent or takes its absolute value.
 SECOND_WEIGHT = -0.5
@@ -80,13 +82,18 @@ def _balance(problem: Problem) -> Sequence[PerPoint]:
             shares_leaf[np.ix_(*[sorted(path.outputs)] * 2)] = True
     if shares_leaf.sum() == count:
         return [1.0] * count
-    moved = nudged(problem, RESPONSE_NUDGE, Purpose.NUDGE)
-    try:
-        pairs = zip(moved.wide.outputs, problem.wide.outputs, strict=True)
-    except Exception:  # The function refuses the moved point; at the given one it will speak up.
-        return [1.0] * count
-    responses = np.array(list(map(peak, flattened([y - z for y, z in pairs]))))
-    felt = np.where(responses > 0, responses, np.inf)
+
+    def responses_to(share: float) -> Floats:
+        moved = attempted(nudged(problem, share, Purpose.NUDGE)) or problem.wide
+        pairs = zip(moved.outputs, problem.wide.outputs, strict=True)
+        return np.array(list(map(peak, flattened([y - z for y, z in pairs]))))
+
+    responses = responses_to(RESPONSE_NUDGE)
+    is_felt = responses > 0
+    if (responses.max(0) > IMBALANCE * np.where(is_felt, responses, np.inf)).any():
+        # An output whose terms cancel moves by its rounding, however long the nudge.
+        is_felt &= responses_to(LONG_NUDGE) > CLEAR * responses
+    felt = np.where(is_felt, responses, np.inf)
     least = np.array([felt[others].min(axis=0) for others in shares_leaf])
     evened = np.maximum(np.exp2(np.round(np.log2(least / responses))), LEAST_WEIGHT)
     return list(np.where(responses > IMBALANCE * least, evened, 1.0))

@@ -11,13 +11,14 @@ from jaxcheck._numerics.arrays import Arrays, Flags, Floats, finite, peak
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import WIDE_RATIO
-from jaxcheck._verify.measure import cotangents, differences
+from jaxcheck._verify.measure import cotangents, differences, noise
+from jaxcheck._verify.measure.cotangents import LONG_NUDGE, RESPONSE_NUDGE
 from jaxcheck._verify.problem import Problem, attempted, nudged, remembered, shifted, shifts
 
 # The share of the largest response below which an element is faint, and the most that it is helped.
 FAINT, MOST_WEIGHT = 2.0**-10, 2.0**80
-# For a response that rounding hides at the usual nudge, and one that curvature does.
-LONG_NUDGE, SHORT_NUDGE = 1e-3, 1e-11
+# For a response that curvature hides at the usual nudge.
+SHORT_NUDGE = 1e-11
 FAR_POINTS = 8
 # Up to this many elements of an output are quantities of their own, such as the terms of a loss.
 FEW_ELEMENTS = 32
@@ -77,7 +78,10 @@ def _evened(
 ) -> tuple[Flags, Problem]:
     felt, is_faint, has_scale = _responses(problem, outputs, reference, leaf)
     least = np.min(felt, -1, where=is_faint, initial=np.inf, keepdims=True)
-    factors = least / np.where(has_scale, felt, felt.max(-1, keepdims=True))
+    # The others have been judged, and the rounding of their values must not drown anything either.
+    sizes = _joined([problem.cotangent[n] * problem.wide.outputs[n] for n in sorted(outputs)])
+    others = np.fmax(np.where(has_scale, felt, felt.max(-1, keepdims=True)), finite(sizes))
+    factors = least / np.where(is_faint, felt, others)
     factors = np.where(is_faint.any(-1, keepdims=True), np.minimum(factors, 1), 1)
     return np.asarray(is_faint.any(-1)), _scaled(problem, outputs, factors)
 
@@ -90,6 +94,9 @@ def _raised(problem: Problem, outputs: frozenset[int], leaf: int | None) -> Prob
         return None
     weights = _joined([problem.cotangent[n] for n in sorted(outputs)])
     is_faint &= _far_changes(problem, outputs) < FAINT * peak(felt / weights)[:, None]
+    if is_faint.any():  # A multiple of a term that cancels responds, but only with its rounding.
+        rounding = _joined([noise.between_runs(problem, n) for n in sorted(outputs)])
+        is_faint &= felt / weights > CLEAR * rounding
     factors = np.where(is_faint, CLEAR * peak(felt)[:, None] / felt, 1)
     return _scaled(problem, outputs, factors) if is_faint.any() else None
 
@@ -121,7 +128,7 @@ def _responses(
         changes = ([run.outputs[n] - base[n] for n in sorted(outputs)] for run in runs)
         return finite(weights * np.max(list(map(_joined, changes)), 0) / share)
 
-    shares, faint = [cotangents.RESPONSE_NUDGE, LONG_NUDGE, SHORT_NUDGE], FAINT
+    shares, faint = [RESPONSE_NUDGE, LONG_NUDGE, SHORT_NUDGE], FAINT
     if reference != FLOAT64:
         shares, faint = [LONG_NUDGE], 1 / cotangents.IMBALANCE
     felt = responses(shares[0])

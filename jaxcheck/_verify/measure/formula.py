@@ -207,6 +207,7 @@ def _negligible(problem: Problem, now: Comparison, among: Flags) -> PerPoint:
     if (among & ~vanishes).any():
         nudges = (max(noise.BESIDE, noise.least_nudge(problem, leaf)),) * len(problem.scales)
         vanishes |= steepest <= FEWEST_ULPS * peak(noise.sensitivity(problem, nudges)[leaf])
+    vanishes &= ~now.has_outline.any(-1)  # Flat treads are no zero if they climb.
     if path.has_rule and (among & vanishes & (peak(now.slopes.error) > FAINT / scale)).any():
         vanishes &= (steepest > 0) | _is_flat(problem, now)
     # A gradient that has vanished through many layers is zero as far as anyone can measure.

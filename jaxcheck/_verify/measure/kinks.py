@@ -18,6 +18,7 @@ from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, PROOF
 from jaxcheck._numerics.decide import UNCERTAINTY_WIDE
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.slopes import Slopes
+from jaxcheck._numerics.ties import MOST_COORDINATES
 from jaxcheck._verify.measure import differences, noise
 from jaxcheck._verify.measure.directions import Directions, along_vectors, coordinates
 from jaxcheck._verify.problem import Problem, attempted, remembered, shifted, shifts
@@ -169,6 +170,19 @@ def neighbours(problem: Problem, leaf: int) -> Iterator[tuple[Indices, Problem]]
             if (rows := np.flatnonzero(is_defined & (seen < 2))).size:
                 seen[rows] += 1
                 yield rows, beside.take(rows)
+
+
+def tied_neighbours(problem: Problem, leaf: int) -> tuple[Indices, Problem]:
+    """Rows and neighbours that keep their ties but leave other kinks, as `max(abs(x))` has at 0."""
+    is_small = sum(x.coordinates for x in problem.program.leaves) <= MOST_COORDINATES
+    if not (is_small and problem.program.paths[leaf].has_rule):
+        return np.zeros(0, int), problem
+    has_tie = (np.diff(np.sort(np.abs(problem.points.values[leaf]))) == 0).any(-1)
+    pairs = zip(problem.points.values, problem.scales, strict=True)
+    moves = [CLEAR_OF_KINK * np.where(x == 0, scale[:, None], x) for x, scale in pairs]
+    beside = shifted(problem, _inward(problem, moves))
+    rows = np.flatnonzero(has_tie & (has_tie.any() and defined(beside)[0]))
+    return rows, beside.take(rows)
 
 
 @remembered

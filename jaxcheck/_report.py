@@ -19,7 +19,11 @@ FORMAT_VERSION = 1
 
 
 class Verdict(enum.StrEnum):
-    """What a check found, gravest first."""
+    """What a check found. Its members compare equal to their names in lower case.
+
+    Gravest first, they are `nonfinite`, `wrong`, `stopped`, `imprecise`, `inconclusive`,
+    `nonsmooth` and `pass`. Only the last two are `ok`.
+    """
 
     NONFINITE = "nonfinite"
     WRONG = "wrong"
@@ -49,7 +53,15 @@ def gravest(verdicts: Iterable[Verdict]) -> Verdict:
 
 @dataclasses.dataclass(frozen=True)
 class Mismatch:
-    """One element of a gradient beside its numerical estimate."""
+    """One element of a gradient beside its numerical estimate.
+
+    Attributes:
+        index: Its place in the leaf. In a Jacobian, the output's index comes first.
+        analytic: The gradient there.
+        numeric: The differences there.
+        error_bar: The uncertainty of the differences.
+        tolerance: The gap that was allowed beyond that.
+    """
 
     index: tuple[int, ...]
     analytic: float | complex
@@ -60,7 +72,15 @@ class Mismatch:
 
 @dataclasses.dataclass(frozen=True)
 class Culprit:
-    """A likely cause of a failure, and its place in the source."""
+    """A likely cause of a failure, and its place in the source.
+
+    Attributes:
+        kind: `"rule"`, `"operation"`, `"stop_gradient"` or `"compiler"`.
+        name: That of the function or the operation.
+        file: The source file, if it is known.
+        line: The line in that file.
+        explanation: What was found, in words.
+    """
 
     kind: Literal["rule", "operation", "stop_gradient", "compiler"]
     name: str
@@ -99,15 +119,26 @@ class LeafReport:
     Attributes:
         path: `jax.tree_util.keystr` of the leaf within the tuple of arguments.
         name: The same for people, such as `params/dense/w`.
+        verdict: What was found. `ok` tells whether the gradient can be trusted.
+        shape: That of the leaf, whose number of elements is `size`.
+        dtype: The name of the leaf's dtype.
         method: `"coordinates"`, `"directions"`, or `"values"` if no differences were taken.
-        resolution: The smallest fault, relative to the leaf's largest slope, that this check
-            would have caught. It is `inf` for a zero gradient, which has no relative faults.
-        native_error: What rounding in the user's dtypes costs: the norm of the native gradient
-            less the widened one, over the norm of the latter. It is NaN where it has no meaning.
+        max_abs_error: The largest gap between the gradient and the differences. A leaf that was
+            cleared together with others is charged with the whole gap of its group.
+        mean_abs_error: The mean of those gaps.
+        max_rel_error: The largest gap relative to its own element, which may be near zero. The
+            printed `error` is relative to the leaf's largest slope, as `resolution` is.
+        mean_rel_error: The mean of those relative gaps.
+        resolution: The smallest fault in one element, relative to the leaf's largest slope, that
+            this check would have caught. It is `inf` for a zero gradient.
+        native_error: What rounding in your dtypes, and a solver's tolerance, cost: the norm of
+            your gradient less the widened one, over the norm of the latter. It is NaN for a
+            gradient that vanishes or is not finite, and where nothing was widened.
         worst: The elements that disagree most, worst first.
         explanation: What is the matter with its gradient, in words. Empty if the leaf passes.
-        analytic: The gradient, where every coordinate was checked.
-        numeric: The differences, where every coordinate was checked.
+        analytic: The gradient if every coordinate was checked, and otherwise None. It is the
+            widened one, except when the verdict is about rounding or the compiler.
+        numeric: The differences, likewise.
     """
 
     path: str
@@ -128,6 +159,8 @@ class LeafReport:
     native_error: float = math.nan
     # Whether `explanation` speaks of the leaf's gradient, and not of its own values.
     _is_gradient: bool = dataclasses.field(default=True, repr=False)
+    # The printed error, if it is not `max_rel_error`.
+    _error: float | None = dataclasses.field(default=None, repr=False)
     # For pictures only.
     _curve: StepCurve | None = dataclasses.field(default=None, repr=False)
     _samples: Samples | None = dataclasses.field(default=None, repr=False)
@@ -146,6 +179,8 @@ class Report:
     """The result of a check. It is true if the gradient can be trusted; print it to see why not.
 
     Attributes:
+        verdict: The gravest among its leaves.
+        ok: Whether the gradient can be trusted.
         leaves: One result for each array checked, in the order of the arguments.
         culprits: Causes of a failure, likeliest first.
         notes: Fallbacks taken, and limits of this check.

@@ -36,7 +36,10 @@ class Sweep:
 
     Attributes:
         verdicts: One for each point.
-        max_errors: For each point, the largest relative error of any leaf; NaN if it has none.
+        verdict: The gravest of those. `ok` tells whether all can be trusted.
+        max_errors: For each point, the largest relative error of any leaf; NaN if it has none. An
+            element that is right, but known to under six digits, counts as 1e-6 at most.
+        worst: The report of the point with the gravest verdict and the largest error.
         worst_args: The arguments at the worst point.
         notes: Fallbacks taken, and points left out.
         seed: The seed that repeats this sweep.

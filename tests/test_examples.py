@@ -22,6 +22,7 @@ from tests.helpers import library
 
 ROOT = pathlib.Path(__file__).parents[1]
 PYTHON_BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
+TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -67,8 +68,22 @@ def test_docstrings(name):
     assert doctest.DocTestRunner().run(test).failed == 0
 
 
+def test_the_tutorial_prints_what_it_shows(capsys):
+    def without_figures(text):
+        return re.sub(r"(?<![:\d])-?\d[\d.]*(e[-+]\d+)?", "#", text).split()
+
+    page, scope, source = TUTORIAL.read_text("utf-8"), {}, ""
+    shown = re.findall(r"```text\n(.*?)```", page, re.DOTALL)
+    for block, output in zip(PYTHON_BLOCK.findall(page), shown, strict=True):
+        exec(compile("\n" * source.count("\n") + block, "tutorial.py", "exec"), scope)
+        source += block + "\n\n"
+        assert without_figures(capsys.readouterr().out) == without_figures(output)
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda p: p.name
+    "page",
+    [page for page in PAGES if "```python" in page.read_text("utf-8") and page != TUTORIAL],
+    ids=lambda page: page.name,
 )
 def test_the_code_in_the_manual_runs(page):
     scope = {}

@@ -20,7 +20,8 @@ class Checker:
     """A check that is traced and compiled once, and then run at many points.
 
     Like `jax.jit`, it traces again for arguments of other shapes or dtypes, and it does not see
-    later changes to values that `f` closes over.
+    later changes to values that `f` closes over. It spends longer compiling where that pays over
+    20 calls.
 
     Args:
         f: The function to check.

@@ -28,6 +28,7 @@ def check_rules(
         A dict with a report for each rule that ran, under the name of its function: that of its
         worst call. Different rules with one name have their file and line added. The dict is true
         if every rule can be trusted, and so also if none ran. Its `len` tells the two apart.
+        It prints as a table, and a report says if only some of its rule's calls were checked.
 
     Raises:
         UsageError: If `f` cannot be traced, since its rules cannot then be found.

@@ -103,6 +103,7 @@ def of_values(
         analytic=actual,
         numeric=expected,
         _is_gradient=False,
+        _error=float(gaps.max()) / scale if scale else None,
     )
 
 
@@ -182,7 +183,21 @@ def _measured_errors(finding: Finding) -> dict[str, Any]:
     parts = [describe.claimed(finding, comparison) for comparison in comparisons]
     is_known = np.concatenate([now.mismatched | ~now.on_kink for now in parts])
     arrays = np.hstack([[now.analytic, now.slopes.value, noise_of(now)] for now in parts])
-    return _errors(*arrays[:, is_known] / abs(finding.problem.weight))
+    errors = _errors(*arrays[:, is_known] / abs(finding.problem.weight))
+    return errors | {"_error": _share_of_largest(finding, parts)}
+
+
+def _share_of_largest(finding: Finding, parts: list[Comparison]) -> float | None:
+    """The largest gap on the scale of `resolution`, or None if a failing leaf has no slope."""
+    if finding.outcome.is_zero[0] and finding.verdict.ok:
+        return math.nan
+    shares = []
+    for now in parts:
+        scale = float(now.slopes.scale)
+        if now.by_coordinate and finding.elements is not finding.comparison:
+            scale = max(scale, gradient_size(finding.problem, finding.leaf).peak[0])
+        shares += list(now.gaps[now.mismatched | ~now.on_kink] / scale) if scale else []
+    return float(max(shares)) if shares else None
 
 
 def _errors(analytic: NDArray[Any], numeric: NDArray[Any], noise: Floats) -> dict[str, Any]:

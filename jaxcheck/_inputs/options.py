@@ -54,35 +54,46 @@ class Options:
     """Every option of a check. Entry points take these fields as keywords.
 
     Attributes:
-        wrt: What to check: argument positions, names and globs (`"encoder/*"`), or a boolean
-            pytree. By default, every float and complex leaf. The rest is held fixed.
+        wrt: What to check: argument positions; names or globs that match any run of path components
+            (`"w"`, `"encoder/*"`); or a pytree of booleans, shaped like the arguments or like the
+            first. By default, every float and complex leaf. The rest is held fixed.
         kwargs: Keyword arguments for `f`, held fixed.
         has_aux: Whether `f` returns `(output, aux)`, as in `jax.grad`.
-        cotangent: Weights for the outputs: `"random"`, `"ones"`, or a pytree like the output.
-        grad: Your own gradient, `grad(*args)`, checked in place of autodiff.
-        method: `"coordinates"` checks every element, `"directions"` a few random directions
-            through the leaves, and `"auto"` chooses for each leaf by estimated cost.
-        modes: Any of `"rev"`, `"fwd"` and `"lin"`, which is forward mode by `jax.linearize`.
-        order: The highest derivative to check, up to 6.
+        cotangent: Weights for the outputs: `"random"` (the default), `"ones"`, or a pytree like the
+            output. Under `"random"`, a real scalar is checked with 1 and -0.5, and reported for 1.
+        grad: Your own gradient of the summed outputs, `grad(*args)`, checked in place of autodiff.
+            It returns a tuple with an entry for each checked argument. If it returns no tuple, only
+            the first argument is checked, and a note says so.
+        method: `"coordinates"` checks every element, and `"directions"` a few random directions
+            through the leaves. `"auto"`, the default, gives coordinates to the smallest leaves.
+        modes: Any of `"rev"` (the default), `"fwd"` and `"lin"`, which is forward mode by
+            `jax.linearize`. If JAX cannot take a mode, the error names the one that works.
+        order: The highest derivative to check, from 1 to 6. Every composition of the modes is
+            checked, and each leaf reports its gravest result.
         points: How many points to check in all: the given one, and others drawn near it. For
             `hunt`, the most that it tries. Up to ten million.
-        stop_gradient: `"freeze"` holds stopped values constant in the differences too.
+        stop_gradient: `"freeze"` holds stopped values constant in the differences too. By default,
+            `"report"`, a gradient that they cut is `stopped`.
         surrogates: Names or globs of custom rules that are meant to differ from the derivative,
             such as straight-through estimators. Everything before and after them is checked.
         constraints: From the names or globs of leaves to the sets that they lie on: `"positive"`,
             `"symmetric"`, `"hermitian"`, `"positive_definite"`, `"lower"`, `"upper"`, `"unit"`,
             `"simplex"`, `"orthogonal"`, or a function that maps a nearby array onto the set. Only
             moves within the set are judged or tried.
-        step: Use the single step `step * max(1, abs(x))` in place of automatic ones.
-        rtol: Accept `abs(a - n) <= atol + rtol * abs(n)` in place of the automatic tolerance.
+        step: Use the single step `step * max(1, abs(x))` in place of automatic ones. Its
+            truncation error joins the error bar.
+        rtol: Accept `abs(a - n) <= atol + rtol * abs(n)`, plus the error bar, in place of the
+            automatic tolerance.
         atol: See `rtol`.
         native_rtol: The largest `native_error` that is not `imprecise`, in place of the automatic
             limit.
-        widen: Whether to take the differences in float64, whatever the function's dtypes.
+        widen: If false, the differences are taken in the function's own dtypes, not in float64.
         device: A device or a platform name such as `"cpu"`; or a list or a mesh of devices, over
             which to spread the work.
-        max_memory: Bytes that one batch of perturbations, or of points, may take.
-        seed: Seeds the cotangent, the directions and the nearby points.
+        max_memory: Bytes that one batch of perturbations, or of points, may take on each device. By
+            default, a quarter of a device's free memory, or an eighth of the host's.
+        seed: Seeds the cotangent, the directions and the nearby points. By default it is 0, or
+            under pytest, `--jaxcheck-seed`.
         progress: Whether to show a bar. By default, on a terminal or notebook after 2 seconds.
     """
 

@@ -21,7 +21,7 @@ LONGEST_NAME = 60
 WIDTH = 96
 UNREACHED = "Branches that no point took:"
 
-COLUMNS = ("leaf", "shape", "verdict", "max rel error", "resolution", "native error")
+COLUMNS = ("leaf", "shape", "verdict", "error", "resolution", "native error")
 # For HTML and plots. Each bears white text, and shows on a white page and on a black one.
 COLOURS = {
     "nonfinite": "#8f4bd1",
@@ -119,8 +119,12 @@ def worst_first(leaves: Iterable[LeafReport]) -> list[LeafReport]:
     return sorted(leaves, key=_rank)
 
 
+def _error(leaf: LeafReport) -> float:
+    return leaf.max_rel_error if leaf._error is None else leaf._error
+
+
 def _rank(leaf: LeafReport) -> tuple[int, float]:
-    error = math.inf if math.isnan(leaf.max_rel_error) else leaf.max_rel_error
+    error = math.inf if math.isnan(_error(leaf)) else _error(leaf)
     return list(type(leaf.verdict)).index(leaf.verdict), -error
 
 
@@ -153,7 +157,7 @@ def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
 def cells(leaf: LeafReport) -> tuple[str, ...]:
     """A leaf's row of the table, in the order of `COLUMNS`."""
     figures = (
-        figure(leaf.max_rel_error, 1),
+        figure(_error(leaf), 1),
         figure(leaf.resolution, 0),
         figure(leaf.native_error, 0),
     )

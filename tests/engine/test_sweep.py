@@ -101,7 +101,7 @@ def test_the_function_is_traced_once_and_reports_wait_until_asked_for(monkeypatc
     checks, x = full_checks(monkeypatch), randn(5000, 4)
     result = jaxcheck.sweep(f, x)
     assert [not verdict.ok for verdict in result.verdicts] == list((x > 1).any(axis=1))
-    assert (len(traces), len(checks)) == (1, 0)
+    assert (len(traces), len(checks)) == (1, 1)  # That of the worst point.
     assert result[3] is result[3]
     assert result.worst.culprits[0].name == "wave"
     assert len(traces) == 1

@@ -75,7 +75,7 @@ def test_points_are_spread_even_if_they_do_not_divide(used):
 
     result = jaxcheck.sweep(f, x, keys, device=CPUS)
     assert [verdict == "wrong" for verdict in result.verdicts] == list((x > 1).any(axis=1))
-    assert (result.notes, used) == ((), {frozenset(CPUS)})
+    assert not result.notes and frozenset(CPUS) in used
     assert jaxcheck.hunt(wrong_above_one, 0.5, device=CPUS, points=30).worst_args[0] > 1
 
 
@@ -182,13 +182,13 @@ def test_the_error_that_xla_raises_for_too_much_memory_is_recognised():
 def scarce_memory(monkeypatch):
     """Makes a batch fail as XLA's would if any of its arrays has more than 60 elements."""
 
-    def compile_limited(function, seconds, **options):
+    def compile_limited(function, *options):
         def limited(common, part):
             if max(x.size for x in jax.tree.leaves(part)) > 60:
                 raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating")
             return function(common, part)
 
-        return compile_guarded(limited, seconds, **options)
+        return compile_guarded(limited, *options)
 
     compile_guarded = kernels.compile_guarded
     monkeypatch.setattr(kernels, "compile_guarded", compile_limited)

@@ -34,11 +34,13 @@ from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import at_random, coordinates, planned
 from jaxcheck._verify.measure.finding import Finding, Outcome, Reason, joined
 from jaxcheck._verify.measure.refine import refined
-from jaxcheck._verify.problem import Problem, gradient_size, variation
+from jaxcheck._verify.problem import Problem, gradient_size, size, variation
 
 # A zero gradient has no scale of its own. Its error bar must be this small beside the function's
 # other variation, or failing that, in absolute terms.
 QUIET, FAINT = 1e-3, 1e-10
+# Flat treads are no zero slope if they climb by this share of f over the leaf's scale.
+LEAST_CLIMB = 1e-6
 # Kinks that the steps cross unseen can put a slope off by up to this many error bars.
 CROSSED_KINKS = 100
 # Multiples of a coordinate's scale, over which a slope that rounding hides must show.
@@ -207,7 +209,8 @@ def _negligible(problem: Problem, now: Comparison, among: Flags) -> PerPoint:
     if (among & ~vanishes).any():
         nudges = (max(noise.BESIDE, noise.least_nudge(problem, leaf)),) * len(problem.scales)
         vanishes |= steepest <= FEWEST_ULPS * peak(noise.sensitivity(problem, nudges)[leaf])
-    vanishes &= ~now.has_outline.any(-1)  # Flat treads are no zero if they climb.
+    climb = peak(np.where(now.has_outline, now.slopes.rival, 0)) * scale
+    vanishes &= ~(climb > LEAST_CLIMB * size(problem, path.outputs))
     if path.has_rule and (among & vanishes & (peak(now.slopes.error) > FAINT / scale)).any():
         vanishes &= (steepest > 0) | _is_flat(problem, now)
     # A gradient that has vanished through many layers is zero as far as anyone can measure.

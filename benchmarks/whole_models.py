@@ -3,15 +3,13 @@
 import argparse
 import functools
 import json
-import resource
-import sys
 
 import jax
 import numpy as np
 
 import jaxcheck
 from benchmarks import gpt2, models
-from benchmarks.measure import in_new_process, machine, seconds, without_compiling
+from benchmarks.measure import in_new_process, machine, peak_bytes, seconds, without_compiling
 from examples import transformer
 
 FAULTY_NORM = "h.3.ln_2"
@@ -75,10 +73,8 @@ def distilgpt2(fault):
         assert "faulty_layer_norm_bwd" in report.culprits[0].explanation, report
     expected = {"none": [], "1": [f"weights/{FAULTY_NORM}.weight"]}
     assert failed == expected.get(fault, failed), report
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak *= 1024 if sys.platform == "linux" else 1
     resolution = max(leaf.resolution for leaf in report.leaves)
-    return once, running, total - running, peak, resolution
+    return once, running, total - running, peak_bytes(), resolution
 
 
 def small_models():

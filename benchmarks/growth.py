@@ -92,9 +92,7 @@ def main():
     if job := parser.parse_args().job:
         print(json.dumps(measure(*job)))
         return 0
-    print(
-        f"{machine()}\n\n| Job | Verdict | Time | Its growth | JAX's | Memory | Its growth | JAX's |"
-    )
+    print(f"{machine()}\n\n| Job | Verdict | Time | Growth | JAX's | Memory | Growth | JAX's |")
     print("|---" * 8 + "|")
     holds = True
     for build, usual in USUAL.items():
@@ -111,8 +109,9 @@ def main():
         for work in ("pass", "wrong"):
             (time, memory), ours = costs[work][1], costs[work][1] / costs[work][0]
             holds &= bool((ours <= np.maximum(theirs, GROWTH)).all())
+            name = build.__name__.replace("_", " ")
             print(
-                f"| {GROWTH * usual:,} {build.__name__.replace('_', ' ')} | {work} | {time:.1f} s | "
+                f"| {GROWTH * usual:,} {name} | {work} | {time:.1f} s | "
                 f"{ours[0]:.1f} | {theirs[0]:.1f} | {memory / 1e6:,.0f} MB | {ours[1]:.1f} | "
                 f"{theirs[1]:.1f} |",
                 flush=True,

@@ -174,6 +174,8 @@ class _Comparison:
             # A true gradient of zero has no scale of its own to tell rounding from a fault.
             is_zero = np.abs(self.pieces[..., leaf]).max(axis=(0, 2))[:, None] < NEGLIGIBLE
             slack[:, leaf] += many[leaf] * (saturated + is_zero * natural)
+            # No move of the leaf shows a slope that is within float64's rounding of that.
+            slack[:, leaf] += FEW * epsilon("float64") * natural
         return self.error(given, FAULTY, slack)[0] > 1
 
     def fits_formula(self, wide: np.ndarray) -> bool:

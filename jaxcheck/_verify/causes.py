@@ -34,7 +34,7 @@ def of(distance: Distance) -> tuple[Indices | Rank, Reason]:
         cost, rounding = convergence.cost(as_is, efforts).gaps[leaf], gaps.native(as_is).gaps[leaf]
         allowed = formula.limit(run, leaf) * gradient_size(run, leaf).peak
         if ((cost.norm > rounding.norm) | (cost.peak > allowed)).any():
-            # One that met its tolerance did as it was asked. One that gave up solved nothing.
+            # A loose tolerance is imprecise, but an adjoint that ran out of rounds is wrong.
             unfinished = convergence.cost(
                 as_is, convergence.unfinished(as_is, efforts, adjoints=True)
             )

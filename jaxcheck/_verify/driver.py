@@ -87,7 +87,8 @@ def examine_call(session: Session, arguments: Arguments) -> Examination:
         point = program.point(arguments, keeps_shards=plan.keeps_shards(program, session.options))
         problem = cotangents.problem_for(program, point, session.options)
         found = examine(problem)
-        # vmap may be miscompiled, and a rerun in float64 may hide a cast.
+        # If the stand-in's value is not the user's, vmap may have been miscompiled, or the eager
+        # run in float64 may have lost a cast. The check is then repeated without that step.
         narrow = program.narrow if isinstance(program, EagerProgram) else None
         is_noisy = bool(narrow and found.with_verdict(Verdict.INCONCLUSIVE))
         if narrow and (is_noisy or found.is_changed.any()):
@@ -112,7 +113,7 @@ def examine(problem: Problem) -> Examination:
             break
     is_erratic = np.zeros(len(problem), bool)
     if is_defined.any():
-        # Disturbed runs of an erratic function would pass its whims off as rounding.
+        # If f differs between two runs, that difference would be mistaken for rounding noise.
         again = gaps.second(problem).outputs
         is_erratic = is_defined & values.differ(problem, again, coarser=0).any(0)
     is_cut_off = ~is_defined

@@ -40,9 +40,10 @@ class Distance:
         sizes, first = (x.wide.gradients[finding.leaf] for x in (run, problem))
         errors = run.native.gradients[finding.leaf] - sizes
         if run.cotangent is not problem.cotangent:
-            # Weights of one sign can cancel, as in a softmax, or overflow. Neither is a finding.
+            # Under these weights a gradient may cancel, as a softmax's does, or overflow. Neither
+            # is the user's fault, so the size under the first weights is the least that counts.
             errors = finite(errors)
-            sizes = np.where((norm(sizes) > norm(first))[:, None], sizes, first)
+            sizes = np.where((run.is_evened | (norm(sizes) > norm(first)))[:, None], sizes, first)
         return cls(run, finding, errors, sizes, among)
 
     @property
@@ -73,7 +74,8 @@ def by_sizes(problem: Problem, run: Problem, finding: Finding) -> tuple[PerPoint
     """The native error, and where sizes alone clear it, so that no element need be fetched."""
     leaf, first = finding.leaf, gradient_size(problem, finding.leaf)
     error, whole = gaps.native(run).gaps[leaf], gradient_size(run, leaf)
-    whole, most = whole.or_else(first, first.norm >= whole.norm), formula.limit(problem, leaf)
+    whole = whole.or_else(first, (first.norm >= whole.norm) & (not run.is_evened))
+    most = formula.limit(problem, leaf)
     share = np.where(error.peak > 0, error.norm / whole.norm, 0.0)
     is_within = error.peak <= most * whole.peak if _by_element(problem, leaf) else share <= most
     if finding.outcome.is_zero.any():  # The commonest case of `by_cancelling`, and the cheapest.

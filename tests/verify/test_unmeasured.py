@@ -153,3 +153,21 @@ def test_an_output_whose_terms_cancel_does_not_push_the_others_down(factor, verd
         return tap(lambda g: factor * g)(x).max(), (x * nothing).sum()
 
     assert jaxcheck.check(f, array(-1.1, -0.12, -0.4, 1.45)).verdict == verdict
+
+
+@pytest.mark.parametrize(("weight", "verdict"), [(1e-4, "pass"), (1e-10, "imprecise")])
+def test_a_faint_element_whose_cotangent_underflows_in_float16(weight, verdict):
+    def f(x):
+        return jnp.append(x, weight * jnp.cos(x.astype("float16")).astype(x.dtype).sum())
+
+    assert jaxcheck.check(f, array(-0.8, 1.4)).verdict == verdict
+
+
+@pytest.mark.parametrize(("slope", "is_ok"), [(-0.5, True), (0, False)])
+def test_a_window_that_jumps_before_a_callback(x64, slope, is_ok):
+    def f(x):
+        z = jnp.copysign(jnp.maximum(jnp.abs(x - 0.25), 1e-7), x - 0.25)
+        ratio = jnp.log1p(z) / z + slope * (x - 0.25 - z)
+        return with_rule(lambda y: hosted(np.sin, y), lambda g, y: g * jnp.cos(y))(ratio)
+
+    assert jaxcheck.check(f, 0.25).ok == is_ok

@@ -61,7 +61,8 @@ def other_branch(inquiry: Inquiry) -> Iterator[Trial]:
     pairs = [(differences.plain_outputs(own)[n], own.wide.outputs[n]) for n in outputs]
     is_wrong = (other.ranks == Rank.WRONG) & _are_equal(pairs)
     if is_wrong.any():
-        # Holding also flattens a bisection or a table, but then on any branches.
+        # Holding flattens a bisection or a table, which would look wrong too. That also happens
+        # on the float64 run's branches, so those serve as a control.
         control = problem.take(rows[is_wrong]).under(branches=Branches.WIDE)
         is_wrong[is_wrong] = is_ok(formula.alone(control, leaf).ranks)
     yield Trial(rows, other.concluding(Rank.WRONG, Reason.OTHER_BRANCH), is_wrong)

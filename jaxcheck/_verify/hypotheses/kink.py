@@ -63,7 +63,7 @@ def _contradictions(problem: Problem) -> list[tuple[Floats, Floats, Floats]]:
         ties.add(np.hstack(around))
     step = max(kinks.NEAR, *(differences.unit_of(problem, n) ** 0.5 for n in leaves))
     here = differences.plain_outputs(problem)
-    # The gradients around only point, and differences judge.
+    # The nearby gradients may be wrong too, so they only choose moves for the differences to test.
     for move, lack in (pair for pair in ties.moves() if pair[0].any()):
         speeds = np.split(move * scales, np.cumsum(sizes)[:-1], -1)
         sides = [differences.plain_outputs(shifted(problem, speeds, x)) for x in (step, -step)]

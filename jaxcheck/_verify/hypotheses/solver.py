@@ -71,12 +71,12 @@ def _is_in_doubt(inquiry: Inquiry) -> Flags:
 def _at_limit(inquiry: Inquiry, rows: Indices, limit: convergence.Limit) -> Iterator[Trial]:
     """The finding for the converged function, and how far that is from the one as written."""
     part, leaf, before = inquiry.problem.take(rows), inquiry.finding.leaf, inquiry.finding
-    # Where terms cancel, even a change too small to count may be the whole of a slight gap.
+    # A slight gap may be the solver's even if more effort hardly moved f, as where terms cancel.
     is_slight = (before.ranks == Rank.WRONG) & (before.outcome.error < SOLVER_RTOL)
     stand_in = limit.problem if limit.has_moved.any() else limit.finer
     if not (stand_in and (is_open := limit.is_reached & (limit.has_moved | is_slight[rows])).any()):
         return
-    # A loop that stops nowhere near its limit, or short of it for want of rounds, is meant to.
+    # A loop that stops far from its limit, or runs out of rounds, is judged as it is written.
     efforts = stand_in.variant.controls.efforts
     drift, capped = (
         convergence.drift(part, leaf, x)

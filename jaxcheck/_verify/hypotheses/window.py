@@ -27,7 +27,7 @@ from jaxcheck._verify.measure.finding import Reason
 from jaxcheck._verify.measure.refine import tolerance
 from jaxcheck._verify.problem import Problem, remembered, shifted
 
-# A hair is this share of a coordinate. A guard at zero has an absolute width, of up to this.
+# A hair is the widest window that counts: this share of a coordinate, or near zero, this width.
 HAIR, LEAST_HAIR = 4e-3, 5e-4
 # The steps that seek the window's edges, as powers of their ratio times a hair.
 RUNGS = np.arange(-44, STEPS_BEYOND + 1)
@@ -44,8 +44,8 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
         return
     if whole.by_coordinate:
         # A guard that keeps the sign, as one of a divisor does, jumps in the middle of its window.
-        is_corner = whole.on_kink & np.isfinite(whole.slopes.kink)
-        is_open = (path.can_hold | (whole.slopes.value == 0)) & ~is_corner
+        is_jump = np.isinf(whole.slopes.kink)
+        is_open = is_jump | ((path.can_hold | (whole.slopes.value == 0)) & ~whole.on_kink)
         if path.can_hold and is_open.shape[1] > MOST_SUSPECTS:
             is_open &= _pointed_at(problem)[leaf]
         is_open = foremost(is_open, whole.gaps, MOST_SUSPECTS)

@@ -56,7 +56,8 @@ def raised(problem: Problem, leaf: int) -> Problem | None:
     is_possible = problem.program.is_traced and path.reference == FLOAT64
     if not (is_possible and _may_drown(problem, leaf)):
         return None
-    return _raised(problem, path.outputs, _moving(problem, leaf))
+    moving = _moving(problem, leaf)
+    return _raised(problem, path.outputs, moving, path.native == np.float16 and moving is not None)
 
 
 def _moving(problem: Problem, leaf: int) -> int | None:
@@ -78,7 +79,7 @@ def _evened(
 ) -> tuple[Flags, Problem]:
     felt, is_faint, has_scale = _responses(problem, outputs, reference, leaf)
     least = np.min(felt, -1, where=is_faint, initial=np.inf, keepdims=True)
-    # The others have been judged, and the rounding of their values must not drown anything either.
+    # A loud element is lowered by its value too, or its rounding would still hide the faint ones.
     sizes = _joined([problem.cotangent[n] * problem.wide.outputs[n] for n in sorted(outputs)])
     others = np.fmax(np.where(has_scale, felt, felt.max(-1, keepdims=True)), finite(sizes))
     factors = least / np.where(is_faint, felt, others)
@@ -87,7 +88,9 @@ def _evened(
 
 
 @remembered
-def _raised(problem: Problem, outputs: frozenset[int], leaf: int | None) -> Problem | None:
+def _raised(
+    problem: Problem, outputs: frozenset[int], leaf: int | None, may_underflow: bool
+) -> Problem | None:
     felt, is_faint, _ = _responses(problem, outputs, FLOAT64, leaf)
     sizes = np.array([problem.cotangent[n][0].size for n in sorted(outputs)])
     if not (is_faint := is_faint & np.repeat(sizes <= FEW_ELEMENTS, sizes)).any():
@@ -98,6 +101,8 @@ def _raised(problem: Problem, outputs: frozenset[int], leaf: int | None) -> Prob
         rounding = _joined([noise.between_runs(problem, n) for n in sorted(outputs)])
         is_faint &= felt / weights > CLEAR * rounding
     factors = np.where(is_faint, CLEAR * peak(felt)[:, None] / felt, 1)
+    if may_underflow:  # A larger weight would cure that, so the others are left out instead.
+        factors = np.where(is_faint.any(-1, keepdims=True), is_faint, 1.0)
     return _scaled(problem, outputs, factors) if is_faint.any() else None
 
 
@@ -160,7 +165,8 @@ def _joined(arrays: Arrays) -> Floats:
 
 def _scaled(problem: Problem, outputs: frozenset[int], factors: Floats) -> Problem:
     """Powers of two keep the weights exact in their own dtypes."""
-    factors = np.clip(np.exp2(np.round(np.log2(factors))), 1 / MOST_WEIGHT, MOST_WEIGHT)
+    powers = np.clip(np.exp2(np.round(np.log2(factors))), 1 / MOST_WEIGHT, MOST_WEIGHT)
+    factors = np.where(factors == 0, 0, powers)
     edges = np.cumsum([problem.cotangent[n][0].size for n in sorted(outputs)])[:-1]
     parts = dict(zip(sorted(outputs), np.split(factors, edges, -1), strict=True))
     weights = (

@@ -102,7 +102,7 @@ def alone(problem: Problem, leaf: int) -> Finding:
     is_gross |= now.wrong & (now.slopes.error < UNCERTAINTY_WIDE * now.gaps)
     is_on_tooth = np.isfinite(now.slopes.own_piece) & problem.program.paths[leaf].has_teeth
     is_gross |= now.has_outline & ~is_on_tooth
-    # Holding would also carry f on to where it has no value.
+    # A NaN slope is no blur: held branches would extend f beyond its domain, and hide it.
     return finding.having(is_blurred=~(is_gross | np.isnan(now.slopes.value)).any(-1))
 
 
@@ -117,7 +117,7 @@ def _real_gaps(problem: Problem, now: Comparison) -> Flags:
 def _needs_search(problem: Problem, now: Comparison, finding: Finding) -> Flags:
     is_open = (_real_gaps(problem, now) | now.on_kink).any(-1)
     is_open |= finding.ranks == Rank.INCONCLUSIVE
-    # Among many points nobody reads which element is wrong, but a tie may yet excuse it.
+    # A sweep need not find the wrong element, unless that may be on a tie which excuses it.
     is_settled = (finding.ranks == Rank.WRONG) & (len(problem) > 1)
     if is_settled.any():
         is_settled &= ~kinks.jumps(problem, finding.leaf).any(-1)
@@ -203,7 +203,7 @@ def _negligible(problem: Problem, now: Comparison, among: Flags) -> PerPoint:
         return np.inf
     others = np.maximum(variation(problem, path.outputs), peak(now.slopes.variation))
     usual = np.maximum(others / scale, 1 / np.maximum(scale, 1))
-    # It must be zero but for rounding, not real and too small to measure.
+    # A gradient vanishes if it is within its own rounding. One that is only small does not.
     vanishes = (np.abs(now.analytic) <= budget.gradient_noise + budget.model_error).all(-1)
     vanishes |= steepest <= gaps.native(problem).gaps[leaf].peak
     if (among & ~vanishes).any():

@@ -89,7 +89,7 @@ def _by_one_step(
     """A fault that single steps confirm, or None."""
     apart, claimed = lead.gaps[:, places], lead.claimed[:, places]
     slopes = _beside_pointer(problem, directions[0], lead.expected[0, places], apart[0])[None]
-    # Several kinks may cancel along one element. A live first pass leaves only tiny ones.
+    # Kinks may cancel along one element, but a first pass without holding rules out large ones.
     if problem.program.paths[directions.leaf].has_branches and (
         is_held or plan.keeps_gradients(problem)
     ):

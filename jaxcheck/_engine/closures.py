@@ -1,22 +1,20 @@
 """Whether the arrays that a function closes over are still those that it was checked with."""
 
-import hashlib
-from collections.abc import Iterable
+from collections.abc import Hashable
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxcheck._evaluate.tracing import Trace
 from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.fingerprint import contents
 
 
 class Closures:
-    """The arrays of some traces. They are not copied, since they may be a whole model."""
+    """The arrays of a trace, if there is one. They may be a whole model, so none is copied."""
 
-    def __init__(self, traces: Iterable[Trace]) -> None:
-        held = ((*trace.closure, *structure.constants(trace.pullback)) for trace in traces)
-        self._arrays = {id(x): x for arrays in held for x in arrays}.values()
+    def __init__(self, trace: Trace | None) -> None:
+        self._arrays = [*trace.closure, *structure.constants(trace.pullback)] if trace else []
         self._states = list(map(_state, self._arrays))
 
     @property
@@ -24,9 +22,8 @@ class Closures:
         return self._states != list(map(_state, self._arrays))
 
 
-def _state(array: Any) -> bytes | bool:
+def _state(array: Any) -> Hashable:
     if isinstance(array, jax.Ref):
-        array = np.asarray(array[...])
-    if isinstance(array, jax.Array):  # It can only be donated.
-        return array.is_deleted()
-    return hashlib.blake2b(np.ravel(array).view(np.uint8).data).digest()
+        return hash(contents(array[...]))
+    # A JAX array cannot be written to, but it can be donated.
+    return array.is_deleted() if isinstance(array, jax.Array) else hash(contents(array))

@@ -85,8 +85,8 @@ class Sweeper:
             worst = int(np.lexsort((-np.nan_to_num(errors), ranks))[0])
         x64, device = structure.is_x64(), devices.current().native or hardware.chosen_device()
 
-        programs = [program for _, program in self._compositions.programs(calls.example)]
-        closures = Closures(x.trace for x in programs if not isinstance(x, str))
+        _, program = next(self._compositions.programs(calls.example))
+        closures = Closures(None if isinstance(program, str) else program.trace)
 
         def explain(row: int) -> Report:
             if closures.have_changed:
@@ -95,7 +95,7 @@ class Sweeper:
                 report = self._alone(calls, row, self._compositions.check)
             # Nothing is known of what an untraced function reads, but this is its check again.
             is_ok_now = isinstance(report, Report) and report.ok
-            if isinstance(programs[0], str) and is_ok_now != is_ok(ranks[row]):
+            if isinstance(program, str) and is_ok_now != is_ok(ranks[row]):
                 raise UsageError(TOO_LATE.format(row=row, what="What f gives there"))
             if isinstance(report, Report):
                 return report

@@ -117,7 +117,7 @@ def _axes_of(items: list[Item], in_axes: Any, count: int) -> list[int | None]:
     for item in items:
         path = trees.keys(item.path)
         prefix = next((path[:n] for n in range(len(path) + 1) if path[:n] in by_path), None)
-        if prefix is None and (item.is_array or item.is_inexact):
+        if prefix is None and (item.is_array or item.is_inexact) and not item.is_setting:
             raise UsageError(
                 f"in_axes has no entry for {jax.tree_util.keystr(item.path)}. "
                 "Give it the structure of the arguments, as in jax.vmap."

@@ -133,12 +133,14 @@ def _masked(mask: Any, args: Sequence[Any], items: list[Item]) -> set[int]:
                 for length in range(len(path) + 1)
                 if path[:length] in by_path
             }
-            needed = (
-                n for n, x in enumerate(items) if x.is_inexact and not (root and x.path[0].idx)
-            )
+            floats = ((n, x) for n, x in enumerate(items) if x.is_inexact and not x.is_setting)
+            needed = (n for n, x in floats if not (root and x.path[0].idx))
             is_used = {path for path, on in by_path.items() if on} <= set(covered.values())
             if is_used and all(n in covered for n in needed):
-                return {n for n, path in covered.items() if by_path[path]}
+                chosen = {n: path for n, path in covered.items() if by_path[path]}
+                # A setting is checked only if the mask has an entry for that very float.
+                is_own = {n: len(path) == len(items[n].path) for n, path in chosen.items()}
+                return {n for n in chosen if is_own[n] or not items[n].is_setting}
     raise UsageError(
         "wrt must be argument positions, leaf names, or a pytree of booleans with the structure "
         f"of the {len(args)} arguments (or of the first), not {mask!r}."

@@ -202,7 +202,7 @@ def _flatten_dataclass(instance: Any, path: Path) -> Tree:
         for name in names
     ]
     tree = _join(parts, type(instance), build)
-    if any(item.is_array for item in tree.items):
+    if any(item.is_array or isinstance(item.value, jax.Ref) for item in tree.items):
         return tree
     if not any(item.is_inexact for item in tree.items):
         return Tree([Item(path, instance)], None, next)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxcheck
-from tests.helpers import flat, randn, scaled, wave
+from tests.helpers import flat, pasted, randn, scaled, wave
 
 X = randn(3)
 OBSERVED = np.ma.masked_equal([1.0, -999, 3], -999)
@@ -53,6 +53,18 @@ def test_the_floats_of_a_dataclass_are_named_as_unchecked_until_wrt_names_them()
     assert jaxcheck.check(f, node, X, wrt="w").verdict == "wrong"
     with pytest.raises(jaxcheck.UsageError, match=r"only if wrt names it.*'p/w'"):
         jaxcheck.check(lambda p: p.w, node)
+
+
+def test_a_configuration_stays_out_of_masks_and_sweeps():
+    def f(x, config):
+        return jnp.linalg.norm(x) ** 2 if config.w > 0 else x
+
+    for mask in ((True, True), (True, None)):
+        assert [leaf.name for leaf in jaxcheck.check(f, X, Node(0.3), wrt=mask).leaves] == ["x"]
+    assert jaxcheck.sweep(f, randn(2, 3), Node(0.3))
+    config = Node(0.3)
+    found = jaxcheck.hunt(f, X, config, points=20)
+    assert pasted(found, f=f, config=config, Node=Node).verdict == "nonfinite"
 
 
 def test_nested_dataclasses_are_walked_once():

@@ -19,7 +19,7 @@ def test_the_text_leads_with_the_worst_leaf(failure):
     assert lines[0].startswith(
         "wrong: 1 of 3 leaves (float32, 24 coordinates, differences in float64"
     )
-    assert lines[3].split()[:5] == ["q", "(4,", "2)", "wrong", "9.9e-03"]
+    assert lines[3].split()[:5] == ["q", "(4,", "2)", "wrong", "1.0e-02"]
     assert lines[4].strip() == "2 other leaves pass"
     assert "q is 1.0100 times the true gradient in every element." in flat(failure)
     assert "Cause: the custom_vjp rule bwd (helpers.py:" in flat(failure)

@@ -104,10 +104,10 @@ def test_rounding_may_choose_between_pieces_that_meet():
 @pytest.mark.parametrize("constant", [0, 1e8])
 def test_rounding_may_not_choose_a_piece_that_is_far_off(constant):
     def f(x):
-        rest = 1 - jnp.tanh(x)
+        rest = 1 - jax.nn.sigmoid(x)
         return constant + jnp.log(jnp.maximum(rest, 1e-20))
 
-    report = jaxcheck.check(f, 10.0)
+    report = jaxcheck.check(f, 18.0)
     assert (report.verdict, report.culprits[0].line) == ("imprecise", line_of(f, "rest =")), report
 
 

@@ -96,7 +96,9 @@ def classifier(w, x, labels, keep):
 
 @pytest.mark.parametrize("points", [9, None])
 @pytest.mark.slow
-def test_everything_at_once_leaves_sound_code_alone(points):
+def test_everything_at_once_leaves_sound_code_alone(points, pytestconfig):
+    if not (points or pytestconfig.getoption("optimise")):
+        pytest.skip("needs --optimise: without fused multiply-adds, tanh stops short of 1")
     args = randn(3, 5), randn(4, 3), jnp.array([0, 2, 4, 1]), jnp.ones(4, bool)
     found = jaxcheck.hunt(classifier, *args, vary="all", **({"points": points} if points else {}))
     assert found.ok and not found.unreached, found

@@ -121,10 +121,11 @@ class Hold(DeepReplay):
         is_real = bool(floats) and all(anchors[n].dtype.kind != "c" for n in floats)
         chooses = is_real and is_branch(eqn)
         if chooses and self._near:
-            for n in floats:
-                anchors[n] = jnp.where(
-                    self._is_far(eqn, n, anchors[n], moving[n]), moving[n], anchors[n]
-                )
+            is_far = [self._is_far(eqn, n, anchors[n], moving[n]) for n in floats]
+            if name == "eq":  # An exact value never equals a rounded one, so none would be chosen.
+                is_far = [functools.reduce(jnp.logical_or, is_far)] * len(floats)
+            for n, flags in zip(floats, is_far, strict=True):
+                anchors[n] = jnp.where(flags, moving[n], anchors[n])
         if is_real and name in structure.ORDERINGS:
             return structure.bind(eqn, self._untied(anchors, floats))
         anchored = (Widen() if chooses else self._anchor).primitive(eqn, anchors)

@@ -111,6 +111,14 @@ def test_rounding_may_not_choose_a_piece_that_is_far_off(constant):
     assert (report.verdict, report.culprits[0].line) == ("imprecise", line_of(f, "rest =")), report
 
 
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "pass"), (1e8, "imprecise")])
+def test_a_tie_that_an_offset_makes_is_no_near_tie(offset, verdict):
+    def f(x):
+        return (((x + offset) - offset) ** 2).min()
+
+    assert jaxcheck.check(f, array(0.23, 0.7, -0.83, dtype="bfloat16")).verdict == verdict
+
+
 def test_a_gradient_may_cancel_to_a_few_roundings_of_the_data():
     y = randn(100) - randn(100).mean()
     report = jaxcheck.check(lambda b: jnp.sum((y - b) ** 2), y.mean())

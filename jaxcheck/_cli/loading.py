@@ -48,7 +48,7 @@ def parse(text: str) -> Target:
         )
     source, _, name = text.rpartition(":")
     source = source.removesuffix(":")  # pytest's users write two colons.
-    # A script such as `train` may stand beside the module of that name.
+    # A name with no dot is a module, even if a script of that name stands beside it.
     is_file = source.endswith(".py") or ("." in source and os.path.isfile(source))
     if _is_dotted(source) and not is_file:
         return Target(source, name, None)

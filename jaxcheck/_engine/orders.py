@@ -240,7 +240,8 @@ def prepare(
         options = dataclasses.replace(options, wrt=0)  # Like jax.grad, it covers the first.
     session = Session(f, options, given, points=points)
     covered = session.arguments(args)
-    if left := [x.name for x in arguments.leaves if x not in covered.leaves]:
+    checked = set(covered.leaves)
+    if left := [x.name for x in arguments.leaves if x not in checked]:
         covered.notes.append(
             "grad returned no tuple, so it was taken for the gradient of the first argument. "
             f"Not checked: {text.listed(left, 4)}."

@@ -12,6 +12,8 @@ from jaxcheck._inputs import trees
 from jaxcheck._inputs.trees import Item
 from jaxcheck._render import text
 
+_ON_SETTINGS = "A Python float in a dataclass or a module is checked only if wrt names it."
+
 
 def selected(wrt: Any, args: Sequence[Any], items: list[Item], names: list[str]) -> list[int]:
     """The positions of the items that `wrt` selects."""
@@ -30,9 +32,7 @@ def selected(wrt: Any, args: Sequence[Any], items: list[Item], names: list[str])
         chosen = _masked(wrt, args, items)
     if any(items[n].is_inexact for n in chosen):
         return sorted(chosen)
-    cause = f"wrt={wrt!r} selects nothing differentiable."
-    if wrt is None:
-        cause = "A Python float in a dataclass or a module is checked only if wrt names it."
+    cause = _ON_SETTINGS if wrt is None else f"wrt={wrt!r} selects nothing differentiable."
     raise UsageError(f"{cause} Select some of the float leaves: {_float_names(items, names)}.")
 
 
@@ -41,11 +41,7 @@ def settings_notes(items: list[Item], names: list[str]) -> list[str]:
     checked = {item.path[0] for item in items if item.is_inexact and not item.is_setting}
     pairs = zip(items, names, strict=True)
     left = [name for item, name in pairs if item.is_setting and item.path[0] not in checked]
-    note = (
-        f"Held fixed: {text.listed(left, 4)}. A Python float in a dataclass or a module is checked "
-        "only if wrt names it."
-    )
-    return [note] if left else []
+    return [f"Held fixed: {text.listed(left, 4)}. {_ON_SETTINGS}"] if left else []
 
 
 def constrained(

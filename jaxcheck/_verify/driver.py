@@ -88,7 +88,8 @@ def examine_call(session: Session, arguments: Arguments) -> Examination:
         problem = cotangents.problem_for(program, point, session.options)
         found = examine(problem)
         # If the stand-in's value is not the user's, vmap may have been miscompiled, or the eager
-        # run in float64 may have lost a cast. The check is then repeated without that step.
+        # run in float64 may have lost a cast. The check is then repeated without that step, as it
+        # is when an eager run in float64 is inconclusive.
         narrow = program.narrow if isinstance(program, EagerProgram) else None
         is_noisy = bool(narrow and found.with_verdict(Verdict.INCONCLUSIVE))
         if narrow and (is_noisy or found.is_changed.any()):

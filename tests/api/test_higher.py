@@ -56,7 +56,11 @@ def test_a_jax_gradient_is_shaped_as_from_jax_grad():
 
     args = {"w": randn(3)}, randn(3, seed=1)
     first = jaxcheck.check(f, *args, grad=by_w)
-    assert verdicts(first) == {"p/w": "pass"} and len(first.notes) == 1
+    note = (
+        "grad returned no tuple, so it was taken for the gradient of the first argument. "
+        "Not checked: x."
+    )
+    assert (verdicts(first), first.notes) == ({"p/w": "pass"}, (note,))
     both = jaxcheck.check(f, *args, grad=lambda p, x: (by_w(p, x), p["w"]))
     assert verdicts(both) == {"p/w": "pass", "x": "wrong"}
 

@@ -75,7 +75,8 @@ def test_points_are_spread_even_if_they_do_not_divide(used):
 
     result = jaxcheck.sweep(f, x, keys, device=CPUS)
     assert [verdict == "wrong" for verdict in result.verdicts] == list((x > 1).any(axis=1))
-    assert not result.notes and frozenset(CPUS) in used
+    # The worst point's report is made at once, and its diagnosis runs on the first device.
+    assert (result.notes, used) == ((), {frozenset(CPUS), frozenset(CPUS[:1])})
     assert jaxcheck.hunt(wrong_above_one, 0.5, device=CPUS, points=30).worst_args[0] > 1
 
 

@@ -178,10 +178,12 @@ def tied_neighbours(problem: Problem, leaf: int) -> tuple[Indices, Problem]:
     if not (is_small and problem.program.paths[leaf].has_rule):
         return np.zeros(0, int), problem
     has_tie = (np.diff(np.sort(np.abs(problem.points.values[leaf]))) == 0).any(-1)
+    if not has_tie.any():
+        return np.zeros(0, int), problem
     pairs = zip(problem.points.values, problem.scales, strict=True)
     moves = [CLEAR_OF_KINK * np.where(x == 0, scale[:, None], x) for x, scale in pairs]
     beside = shifted(problem, _inward(problem, moves))
-    rows = np.flatnonzero(has_tie & (has_tie.any() and defined(beside)[0]))
+    rows = np.flatnonzero(has_tie & defined(beside)[0])
     return rows, beside.take(rows)
 
 

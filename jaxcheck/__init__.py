@@ -6,6 +6,7 @@ import typing as _typing
 if _typing.TYPE_CHECKING:
     from jaxcheck._api.check import Checker, assert_grads, check
     from jaxcheck._api.check_grads import check_grads
+    from jaxcheck._api.check_step import check_step
     from jaxcheck._api.compare import compare
     from jaxcheck._api.compare_gradients import compare_gradients
     from jaxcheck._api.hunt import hunt
@@ -16,6 +17,7 @@ if _typing.TYPE_CHECKING:
     from jaxcheck._errors import GradientError, UsageError
     from jaxcheck._inputs.options import Options
     from jaxcheck._report import Culprit, Estimate, LeafReport, Mismatch, Report, Verdict
+    from jaxcheck._step.catch import catch_nan
     from jaxcheck._sweep_report import Sweep
     from jaxcheck._watch import watch
 
@@ -32,11 +34,13 @@ __all__ = [
     "UsageError",
     "Verdict",
     "assert_grads",
+    "catch_nan",
     "check",
     "check_grads",
     "check_hessian",
     "check_jacobian",
     "check_rules",
+    "check_step",
     "compare",
     "compare_gradients",
     "hunt",
@@ -49,6 +53,7 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "_api.compare_gradients": "compare_gradients",
     "_api.check": "Checker assert_grads check",
+    "_api.check_step": "check_step",
     "_api.compare": "compare",
     "_api.jacobian": "check_hessian check_jacobian",
     "_api.check_grads": "check_grads",
@@ -58,6 +63,7 @@ _NAMES_BY_MODULE = {
     "_inputs.options": "Options",
     "_report": "Culprit Estimate LeafReport Mismatch Report Verdict",
     "_api.rules": "check_rules",
+    "_step.catch": "catch_nan",
     "_api.sweep": "sweep",
     "_sweep_report": "Sweep",
     "_watch": "watch",

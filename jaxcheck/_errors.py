@@ -1,7 +1,7 @@
 """The two exceptions, and how other errors are quoted."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxcheck._report import Report
@@ -14,11 +14,19 @@ class UsageError(ValueError):
 
 
 class GradientError(AssertionError):
-    """A gradient failed its check. `report` holds the details."""
+    """A gradient failed its check.
 
-    def __init__(self, report: Report) -> None:
+    Attributes:
+        report: The details.
+        inputs: From `catch_nan`, the positional arguments of the call that failed.
+        kwargs: Its keyword arguments. Neither is kept when the error is pickled.
+    """
+
+    def __init__(
+        self, report: Report, inputs: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> None:
         super().__init__(str(report))
-        self.report = report
+        self.report, self.inputs, self.kwargs = report, tuple(inputs), dict(kwargs or {})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.report,)

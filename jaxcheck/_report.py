@@ -21,13 +21,14 @@ FORMAT_VERSION = 1
 class Verdict(enum.StrEnum):
     """What a check found. Its members compare equal to their names in lower case.
 
-    Gravest first, they are `nonfinite`, `wrong`, `stopped`, `imprecise`, `inconclusive`,
-    `nonsmooth` and `pass`. Only the last two are `ok`.
+    Gravest first, they are `nonfinite`, `wrong`, `stopped`, `unused`, `imprecise`,
+    `inconclusive`, `nonsmooth` and `pass`. Only the last two are `ok`.
     """
 
     NONFINITE = "nonfinite"
     WRONG = "wrong"
     STOPPED = "stopped"
+    UNUSED = "unused"
     IMPRECISE = "imprecise"
     INCONCLUSIVE = "inconclusive"
     NONSMOOTH = "nonsmooth"
@@ -38,12 +39,13 @@ class Verdict(enum.StrEnum):
         return self in (Verdict.NONSMOOTH, Verdict.PASS)
 
 
-VERDICTS = tuple(Verdict)
+# Those that differences can give, in the order of `Rank`.
+VERDICTS = tuple(verdict for verdict in Verdict if verdict != Verdict.UNUSED)
 
 
 def rank(verdict: Verdict) -> int:
     """A key that sorts the gravest verdict first."""
-    return VERDICTS.index(verdict)
+    return list(Verdict).index(verdict)
 
 
 def gravest(verdicts: Iterable[Verdict]) -> Verdict:
@@ -193,6 +195,8 @@ class Report:
     notes: tuple[str, ...] = ()
     reference: str = ""
     seed: int = 0
+    # The note, if any, that says in one sentence what the wrong leaves have in common.
+    _diagnosis: str = dataclasses.field(default="", repr=False)
 
     @property
     def verdict(self) -> Verdict:

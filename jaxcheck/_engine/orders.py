@@ -20,7 +20,7 @@ from jaxcheck._evaluate.derivative import FORWARD_MODES, Function, Given, Revers
 from jaxcheck._evaluate.program import Program
 from jaxcheck._evaluate.session import Session
 from jaxcheck._evaluate.traced import TracedProgram
-from jaxcheck._explain import summary, unexercised
+from jaxcheck._explain import summary, unexercised, useless
 from jaxcheck._explain.culprits.diagnose import diagnose
 from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.call import FlatCall
@@ -62,6 +62,8 @@ class Compositions:
         reports = {}
         for composition, examination, sampled in self.examine(arguments):
             examination.notes += unexercised.notes(examination) if len(composition) == 1 else []
+            if composition == ("rev",):
+                examination.notes += useless.notes(examination, arguments)
             report = summary.report(examination, diagnose(examination), sampled)
             leaves = (
                 _along_directions(found, arguments.leaves[n]) if n in sampled else found
@@ -309,6 +311,7 @@ def _merge(reports: dict[Composition, Report]) -> Report:
         leaves=tuple(leaves.values()),
         culprits=tuple(dict.fromkeys(culprits)),
         notes=tuple(dict.fromkeys(notes)),
+        _diagnosis=reports[failed[0]]._diagnosis if failed else "",
     )
 
 

@@ -33,9 +33,13 @@ class Evaluation(NamedTuple):
 
 
 class Derivative(abc.ABC):
-    """A way to get the gradient of a weighted sum of the outputs."""
+    """A way to get the gradient of a weighted sum of the outputs.
 
-    is_autodiff = True
+    Attributes:
+        uses_rules: Whether the function's own rules and calls of `stop_gradient` went into it.
+    """
+
+    is_autodiff, uses_rules = True, True
 
     def rehearse(self, function: Callable[..., object], checked: list[Value]) -> None:
         """Call the function for the first time.
@@ -131,7 +135,7 @@ FORWARD_MODES = {"fwd": Forward(), "lin": Linearized()}
 class Absent(Derivative):
     """For differences alone: zeros, which JAX need not be able to derive."""
 
-    is_autodiff = False
+    is_autodiff, uses_rules = False, False
 
     def pull_back(self, at: Evaluation, cotangent: list[Value]) -> list[Value]:
         return [*at.function(*at.checked), *(_arrays(x).zeros_like(x) for x in at.checked)]
@@ -144,7 +148,7 @@ class Given(Derivative):
         option: The name under which the user passed it, for messages.
     """
 
-    is_autodiff = False
+    is_autodiff, uses_rules = False, False
 
     def __init__(self, derivative: Callable[..., Any], option: str) -> None:
         self._derivative = derivative

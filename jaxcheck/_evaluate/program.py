@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from jaxcheck._evaluate.copies import Copies
 from jaxcheck._evaluate.derivative import Derivative
 from jaxcheck._inputs.arguments import Arguments, Points
 from jaxcheck._inputs.coordinates import Coordinates
@@ -137,6 +138,7 @@ class Program(abc.ABC):
         is_large: Whether one evaluation is enough to keep the device busy.
         unit: The epsilon of the coarsest dtype anywhere in it, which may decide a branch.
         has_branches: Whether it makes any choice by floats, even by ones that no leaf reaches.
+        has_rules: Whether it may call a function whose derivative is not JAX's own.
         has_plain: Whether plain `jax.grad` is another run than `native`, and is affordable.
         constants: The rounded constants that the function and its gradient may not share.
         solvers: The loops and callbacks that may stop at a tolerance.
@@ -153,6 +155,7 @@ class Program(abc.ABC):
     is_large: bool = False
     has_loops: bool = False
     has_branches: bool = False
+    has_rules: bool = True
     has_plain: bool = False
     unit: float = 0.0
     constants: Sequence[literals.Key] = ()
@@ -194,6 +197,10 @@ class Program(abc.ABC):
     def uncompiled(self, points: Points, cotangent: Arrays) -> Pullback | None:
         """The native gradient without the compiler, if that is another run and can be had."""
         return None
+
+    def copies(self, points: Points, cotangent: Arrays) -> list[Copies]:
+        """At one point, each leaf's native gradient on all its devices, if those may disagree."""
+        return []
 
     def is_cut_off(self, points: Points, cotangent: Arrays) -> Flags:
         """Where the native run meets our limit on a loop's rounds, and gives NaN for that."""

@@ -181,7 +181,7 @@ class Session:
         elif (compiled := self._shared.get(key := trace.key())) is None:
             compiled = self._shared[key] = Compiled(trace, self.options)
         # A hand-written derivative owes nothing to stop_gradient.
-        freezable = self._freezable if self._derivative.is_autodiff else ()
+        freezable = self._freezable if self._derivative.uses_rules else ()
         return TracedProgram(compiled, trace.closure, freezable)
 
     def _call(self, arguments: Arguments) -> FlatCall:

@@ -13,6 +13,7 @@ from jaxcheck._evaluate import devices
 from jaxcheck._evaluate.batching import BatchedProbe
 from jaxcheck._evaluate.compiled import Compiled, Layout, WideKey
 from jaxcheck._evaluate.compiling import ReplayError, compile_guarded, guarded
+from jaxcheck._evaluate.copies import Copies, compared
 from jaxcheck._evaluate.program import (
     Branches,
     Probe,
@@ -31,7 +32,7 @@ from jaxcheck._jaxpr import hardware
 from jaxcheck._jaxpr.disturb import Controls
 from jaxcheck._jaxpr.replay import may_not_end, placed, run_deeply
 from jaxcheck._jaxpr.source import ANCHOR, Place
-from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, is_inexact
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, is_inexact, walk
 from jaxcheck._jaxpr.widen import Widen, widened
 from jaxcheck._numerics.arrays import Arrays, Flags
 from jaxcheck._numerics.draws import random_weights
@@ -58,6 +59,7 @@ class TracedProgram(Program):
         self.derivative, self.leaves, self.outputs = trace.derivative, trace.leaves, trace.outputs
         self.paths, self.constants, self.solvers = replays.paths, replays.constants, replays.solvers
         self.seconds = compiled.seconds
+        self.has_rules = any(path.has_rule for path in self.paths)
         if not trace.derivative.is_autodiff:
             self.paths = [dataclasses.replace(path, has_rule=True) for path in self.paths]
         self.is_large = compiled.batches(Variant()).is_large
@@ -129,6 +131,16 @@ class TracedProgram(Program):
         with devices.natively():
             function = self.compiled.plain(_layout(points))
             return self._run(function, self.jit_inputs(points, cotangent), points)
+
+    def copies(self, points: Points, cotangent: Arrays) -> list[Copies]:
+        # Autodiff sums over the devices itself, and so does the type check of a `shard_map`.
+        maps = (x.params for x in walk(self.trace.pullback) if x.primitive.name == "shard_map")
+        meshes = (params["mesh"] for params in maps if not params["check_vma"])
+        if self.derivative.is_autodiff or (mesh := next(meshes, None)) is None:
+            return []
+        with devices.natively():
+            results = self.compiled.native(_layout(points))(*self.jit_inputs(points, cotangent))
+        return [compared(x, mesh) for x in results[len(self.outputs) :]]
 
     def is_cut_off(self, points: Points, cotangent: Arrays) -> Flags:
         if not may_not_end(self.trace.pullback):

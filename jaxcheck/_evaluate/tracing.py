@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ from jaxcheck._jaxpr.fingerprint import contents, fingerprint
 from jaxcheck._jaxpr.replay import Replay
 from jaxcheck._jaxpr.stop_gradient import stop_places
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
+from jaxcheck._jaxpr.training import roles
 from jaxcheck._render import text
 
 
@@ -110,6 +112,7 @@ def trace(
         raise UsageError(
             "f closes over a tracer. Call jaxcheck outside jit, vmap and grad, on real arrays."
         )
+    remarks = _on_optimiser(closed)
     replaced = surrogates.replaced(closed, declared)
     if not derivative.is_autodiff:
         _require_linear(replaced, "a derivative of your own")
@@ -153,7 +156,7 @@ def trace(
     primal, drawn = samplers.at_fixed_quantiles(primal, _masks(len(avals), len(checked)))
     jaxprs = primal, pullback, closure, avals
     notes = call.notes + _on_kernels(forward + backward) + _on_surrogates(replaced)
-    notes += _on_samplers(drawn)
+    notes += _on_samplers(drawn) + remarks
     return Trace(
         arguments.leaves,
         call.outputs,
@@ -204,6 +207,18 @@ def prepared(first: Trace, declared: Sequence[str], function: Function) -> Funct
 
 def _masks(inputs: int, leaves: int) -> list[int]:
     return [0] * (inputs - leaves) + [1 << n for n in range(leaves)]
+
+
+def _on_optimiser(function: Jaxpr) -> list[str]:
+    """Warn now, as the check may take long. A lone scalar is a loss, as in meta-learning."""
+    if sum(aval.size for aval in function.out_avals) == 1 or not roles.holds_optimiser(function):
+        return []
+    note = (
+        "f runs an optax optimiser, and this check differentiates through it. To check the "
+        "gradient of a train step, call jaxcheck.check_step(step, *args)."
+    )
+    warnings.warn(note, stacklevel=1)
+    return [note]
 
 
 def _on_samplers(drawn: list[Nesting]) -> list[str]:

@@ -15,11 +15,14 @@ from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import along_vectors
 from jaxcheck._verify.measure.finding import Finding
 from jaxcheck._verify.measure.refine import refined
+from jaxcheck._verify.problem import gradient_size
 
 # Says which of some flat positions in a leaf it holds.
 Region = Callable[[Indices], Flags]
 
 NEGLIGIBLE = 1e-3
+# Only a gradient that is off by this share is searched for among the other leaves.
+GROSS = 0.1
 _DIFFERS = "differs from the true gradient along random directions."
 
 
@@ -68,17 +71,50 @@ def elements(finding: Finding) -> Elements | None:
 def pattern(finding: Finding, others: list[Finding]) -> str:
     """A sentence, less its subject, on how a leaf's gradient differs from the truth."""
     leaves, whole = finding.problem.program.leaves, elements(finding)
+    if other := twin(finding, others):
+        return f"is the one that belongs to {leaves[other.leaf].name}: the two seem to be swapped."
     if whole is None:
         return _from_samples(finding)
-    for other in others if whole.analytic.any() else ():
-        is_alike = other is not finding and leaves[other.leaf].shape == leaves[finding.leaf].shape
-        twin = elements(other) if is_alike else None
-        allowed = whole.allowed + (twin.allowed if twin else 0)
-        if twin and patterns.fits(whole.analytic, twin.numeric, whole.numeric, allowed):
-            name = leaves[other.leaf].name
-            return f"is the one that belongs to {name}: the two seem to be swapped."
     inputs = leaves[finding.leaf].unflatten(finding.problem.points.values[finding.leaf][0])
     return patterns.describe(whole.analytic, whole.numeric, whole.allowed, whole.wrong, inputs)
+
+
+def factor(finding: Finding) -> float:
+    """The constant by which the leaf's gradient is the true one times, or NaN."""
+    if finding.comparison is None:
+        return np.nan
+    now = claimed(finding, finding.comparison)
+    # The gradient's own share of the budget has grown with it, and says nothing of the slopes.
+    grown = max(1, largest(now.analytic) / (float(now.slopes.scale) or np.inf))
+    allowed = now.budget.total - now.budget.of_gradient * (1 - 1 / grown)
+    return patterns.factor(now.analytic, now.slopes.value, allowed)
+
+
+def twin(finding: Finding, others: list[Finding]) -> Finding | None:
+    """Another wrong leaf, whose true gradient this one has."""
+    problem, now = finding.problem, finding.comparison
+    if now is None or not largest(now.gaps) > GROSS * largest(now.slopes.value):
+        return None
+    leaves, size = problem.program.leaves, gradient_size(problem, finding.leaf).norm[0]
+    for other in others if size and (now.analytic.size == 1 or np.isnan(factor(finding))) else ():
+        is_alike = other is not finding and leaves[other.leaf].shape == leaves[finding.leaf].shape
+        is_alike = is_alike and other.comparison is not None and _is_near(size, other)
+        if is_alike and closes_gap(other, gradient_of(finding)):
+            return other
+    return None
+
+
+def closes_gap(finding: Finding, gradient: Floats) -> bool:
+    """Whether another gradient would be right in place of the leaf's own."""
+    assert finding.comparison is not None
+    now, other = finding.comparison, finding.comparison.directions.along(gradient)
+    allowed = now.budget.total + patterns.FIT * now.gaps
+    return bool(now.mismatched.any() and (np.abs(other - now.slopes.value) <= allowed).all())
+
+
+def _is_near(norm: float, finding: Finding) -> bool:
+    """Whether the leaf's true gradient may have this norm, as far as that is known for free."""
+    return finding.lead is None or bool(np.isclose(finding.lead.size.norm[0], norm, GROSS, 0))
 
 
 def uniformly(finding: Finding, otherwise: str = _DIFFERS) -> str:

@@ -11,6 +11,7 @@ from jaxcheck._jaxpr.solvers import Kind
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import largest
 from jaxcheck._report import Verdict
+from jaxcheck._verify.hypotheses import replicas
 from jaxcheck._verify.measure import convergence
 from jaxcheck._verify.measure.cotangents import SECOND_WEIGHT
 from jaxcheck._verify.measure.finding import Finding, Reason
@@ -71,6 +72,16 @@ def _words(finding: Finding, faulty: list[Finding], along_directions: bool) -> s
         return (
             "is that of a branch which f takes only within a hair of the point. On both sides of "
             "that window f has one steady slope, which the differences show."
+        )
+    if reason == Reason.REPLICAS:
+        apart = replicas.differing(finding.problem)[finding.leaf].share
+        return f"differs from one device to the next by {amount(apart)}."
+    if reason == Reason.STATE:
+        name = finding.problem.program.leaves[finding.leaf].name
+        return (
+            "cannot be judged: f has no slope in it, and what its rule returns is not linear in "
+            f"the cotangent, like state that travels as a gradient. If {name} is such state, "
+            "leave it out with wrt=."
         )
     if reason == Reason.TIE:
         return f"is taken on a kink, and {along_tie(finding)}"

@@ -52,21 +52,28 @@ def fits(analytic: Array, guess: Array, numeric: Array, allowed: Floats) -> bool
     return bool(np.all(np.abs(analytic - guess) <= margin, where=np.isfinite(allowed)))
 
 
-def relation(analytic: Array, numeric: Array, allowed: Floats, truth: str = TRUTH) -> str:
-    """Words for a gradient that is a constant times the truth, or an empty string."""
+def factor(analytic: Array, numeric: Array, allowed: Floats) -> float:
+    """The constant by which a gradient is the truth times, or NaN."""
     sizes = np.where(np.isfinite(allowed), np.abs(numeric), 0)
     peak = np.unravel_index(np.argmax(sizes), numeric.shape)
     if not abs(numeric[peak]) > allowed[peak]:
-        return ""
-    factor = (analytic[peak] / numeric[peak]).real
-    if not fits(analytic, factor * numeric, numeric, allowed * max(1, abs(factor))):
-        return ""
-    if factor == 0:
-        return "zero"
-    if abs(factor + 1) <= allowed[peak] / abs(numeric[peak]) + 1e-4:
-        return f"{truth} with its sign flipped"
-    digits = max(4, 2 - int(np.floor(np.log10(abs(factor - 1) or 1))))
-    return f"{factor:#.{digits}g} times {truth}"
+        return np.nan
+    ratio = float((analytic[peak] / numeric[peak]).real)
+    if not fits(analytic, ratio * numeric, numeric, allowed * max(1, abs(ratio))):
+        return np.nan
+    return -1.0 if abs(ratio + 1) <= allowed[peak] / abs(numeric[peak]) + 1e-4 else ratio
+
+
+def relation(analytic: Array, numeric: Array, allowed: Floats, truth: str = TRUTH) -> str:
+    """Words for a gradient that is a constant times the truth, or an empty string."""
+    return "" if np.isnan(ratio := factor(analytic, numeric, allowed)) else times(ratio, truth)
+
+
+def times(ratio: float, truth: str = TRUTH) -> str:
+    if ratio in (0, -1):
+        return f"{truth} with its sign flipped" if ratio else "zero"
+    digits = max(4, 2 - int(np.floor(np.log10(abs(ratio - 1) or 1))))
+    return f"{ratio:#.{digits}g}".removesuffix(".") + f" times {truth}"
 
 
 def _extent(wrong: Flags, telling: Flags, inputs: Array) -> str:

@@ -1,5 +1,6 @@
 """From findings to the plain data of a report."""
 
+import dataclasses
 import math
 from collections.abc import Collection
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxcheck._explain import describe, messages
+from jaxcheck._explain import describe, messages, shared
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.paths import Loop
 from jaxcheck._numerics.arrays import Floats, largest, relative_errors
@@ -34,7 +35,11 @@ _EXCUSES = {
 
 
 def report(
-    examination: Examination, culprits: list[Culprit], sampled: Collection[int] = ()
+    examination: Examination,
+    culprits: list[Culprit],
+    sampled: Collection[int] = (),
+    *,
+    with_unused: bool = True,
 ) -> Report:
     """The report on one point. The coordinates of `sampled` leaves stand for random directions."""
     problem = examination.problem
@@ -54,7 +59,7 @@ def report(
             value = problem.wide.outputs[n][0]
             leaves.append(of_values(output, value, plain, np.zeros(output.shape), words))
     pairs = zip(program.leaves, program.paths, strict=True)
-    if unused := [leaf.name for leaf, path in pairs if not path.outputs]:
+    if unused := [leaf.name for leaf, path in pairs if with_unused and not path.outputs]:
         notes.append(f"The output does not depend on {text.listed(unused, 3)}.")
     for excuse, words in _EXCUSES.items():
         found = (x for x in examination.findings if excuse in x.excuses and x.verdict.ok)
@@ -68,7 +73,21 @@ def report(
         )
     dtypes = " and ".join(sorted({str(path.reference) for path in program.paths}))
     reference, seed = f"differences in {dtypes}", problem.options.seed
-    return Report(tuple(leaves), tuple(culprits), tuple(dict.fromkeys(notes)), reference, seed)
+    diagnosis = shared.diagnosis(examination)
+    distinct = tuple(dict.fromkeys(filter(None, [diagnosis, *notes])))
+    return Report(tuple(leaves), tuple(culprits), distinct, reference, seed, diagnosis)
+
+
+def unmeasured(leaf: Leaf, verdict: Verdict, explanation: str) -> LeafReport:
+    """For a verdict that needed no differences."""
+    return LeafReport(
+        **_identity(leaf),
+        **_errors(np.array(np.nan), np.array(np.nan), np.array(0.0)),
+        verdict=verdict,
+        method="values",
+        resolution=math.inf,
+        explanation=explanation,
+    )
 
 
 def of_values(
@@ -118,12 +137,9 @@ def leaf_report(finding: Finding, explanation: str) -> LeafReport:
     if finding.comparison is None:
         native = leaf.unflatten_gradient(problem.native.gradients[finding.leaf][0])
         indices = [_index(leaf, n) for n in np.flatnonzero(~np.isfinite(native))[:MOST_MISMATCHES]]
-        return LeafReport(
-            **facts,
-            **_errors(np.array(np.nan), np.array(np.nan), np.array(0.0)),
-            resolution=math.inf,
-            worst=tuple(Mismatch(i, native[i].item(), math.nan, math.inf, 0.0) for i in indices),
-        )
+        worst = tuple(Mismatch(i, native[i].item(), math.nan, math.inf, 0.0) for i in indices)
+        bare = unmeasured(leaf, finding.verdict, explanation)
+        return dataclasses.replace(bare, method=facts["method"], worst=worst)
     whole, now = describe.elements(finding), describe.claimed(finding, finding.comparison)
     samples = Samples(now.analytic / problem.weight, now.slopes.value / problem.weight)
     return LeafReport(

@@ -13,6 +13,10 @@ from jaxcheck._inputs.trees import Item
 from jaxcheck._render import text
 
 _ON_SETTINGS = "A Python float in a dataclass or a module is checked only if wrt names it."
+_ON_STATE = (
+    f"Held fixed: {trees.OVERWRITTEN}, whose gradient is its next value and no derivative. "
+    "wrt= can name its leaves."
+)
 
 
 def selected(wrt: Any, args: Sequence[Any], items: list[Item], names: list[str]) -> list[int]:
@@ -25,7 +29,7 @@ def selected(wrt: Any, args: Sequence[Any], items: list[Item], names: list[str])
             + (remedy or "Pass at least one float or complex value after f, such as 1.0 for 1.")
         )
     if wrt is None:
-        chosen = {n for n, item in enumerate(items) if not item.is_setting}
+        chosen = {n for n, item in enumerate(items) if not item.is_opt_in}
     elif (selectors := _as_selectors(wrt)) is not None:
         chosen = set().union(*(_matches("wrt=", one, len(args), items, names) for one in selectors))
     else:
@@ -38,10 +42,11 @@ def selected(wrt: Any, args: Sequence[Any], items: list[Item], names: list[str])
 
 def settings_notes(items: list[Item], names: list[str]) -> list[str]:
     """A note on the arguments that go unchecked since their only floats count as settings."""
-    checked = {item.path[0] for item in items if item.is_inexact and not item.is_setting}
+    checked = {item.path[0] for item in items if item.is_inexact and not item.is_opt_in}
     pairs = zip(items, names, strict=True)
     left = [name for item, name in pairs if item.is_setting and item.path[0] not in checked]
-    return [f"Held fixed: {text.listed(left, 4)}. {_ON_SETTINGS}"] if left else []
+    notes = [f"Held fixed: {text.listed(left, 4)}. {_ON_SETTINGS}"] if left else []
+    return notes + [_ON_STATE] * any(item.is_opt_in and item.is_array for item in items)
 
 
 def constrained(
@@ -83,7 +88,7 @@ def _matches(
     any_array: bool = False,
 ) -> set[int]:
     if isinstance(selector, str):
-        found = {n for n, name in enumerate(names) if _name_matches(selector, name)}
+        found = {n for n, name in enumerate(names) if name_matches(selector, name)}
         if not found:
             known = dict.fromkeys([*names, *(run for name in names for run in _runs(name))])
             raise UsageError(
@@ -92,7 +97,7 @@ def _matches(
             )
     elif -count <= selector < count:
         position = selector % count
-        found = {n for n, x in enumerate(items) if x.path[0].idx == position and not x.is_setting}
+        found = {n for n, x in enumerate(items) if x.path[0].idx == position and not x.is_opt_in}
     else:
         raise UsageError(
             f"{option}{selector} is out of range: use a position from 0 to {count - 1}."
@@ -104,7 +109,7 @@ def _matches(
             f"The float leaves are {_float_names(items, names)}."
         )
     if isinstance(selector, str):  # A setting is checked only when it is named itself.
-        return {n for n in found if not items[n].is_setting or names[n].endswith(selector)}
+        return {n for n in found if not items[n].is_opt_in or names[n].endswith(selector)}
     return found
 
 
@@ -113,7 +118,7 @@ def _runs(name: str) -> list[str]:
     return ["/".join(parts[a:b]) for b in range(len(parts), 0, -1) for a in range(b)]
 
 
-def _name_matches(pattern: str, name: str) -> bool:
+def name_matches(pattern: str, name: str) -> bool:
     return any(run == pattern or fnmatch.fnmatchcase(run, pattern) for run in _runs(name))
 
 
@@ -129,14 +134,14 @@ def _masked(mask: Any, args: Sequence[Any], items: list[Item]) -> set[int]:
                 for length in range(len(path) + 1)
                 if path[:length] in by_path
             }
-            floats = ((n, x) for n, x in enumerate(items) if x.is_inexact and not x.is_setting)
+            floats = ((n, x) for n, x in enumerate(items) if x.is_inexact and not x.is_opt_in)
             needed = (n for n, x in floats if not (root and x.path[0].idx))
             is_used = {path for path, on in by_path.items() if on} <= set(covered.values())
             if is_used and all(n in covered for n in needed):
                 chosen = {n: path for n, path in covered.items() if by_path[path]}
                 # A setting is checked only if the mask has an entry for that very float.
                 is_own = {n: len(path) == len(items[n].path) for n, path in chosen.items()}
-                return {n for n in chosen if is_own[n] or not items[n].is_setting}
+                return {n for n in chosen if is_own[n] or not items[n].is_opt_in}
     raise UsageError(
         "wrt must be argument positions, leaf names, or a pytree of booleans with the structure "
         f"of the {len(args)} arguments (or of the first), not {mask!r}."

@@ -25,6 +25,8 @@ Path: TypeAlias = tuple[Any, ...]
 Rebuild: TypeAlias = Callable[[Iterator[Any]], Any]
 
 ALIGNMENT = 64
+# Flax keeps here the state of fp8 layers, whose rules return its next value as its gradient.
+OVERWRITTEN = "_overwrite_with_gradient"
 # An argument such as a logger may lead to every object of the program.
 MOST_OBJECTS_SEARCHED = 200
 
@@ -92,6 +94,11 @@ class Item:
     is_setting: bool = False
 
     @property
+    def is_opt_in(self) -> bool:
+        """Whether it is checked only if `wrt` names it."""
+        return self.is_setting or any(getattr(key, "key", 0) == OVERWRITTEN for key in self.path)
+
+    @property
     def is_array(self) -> bool:
         if isinstance(self.value, np.ndarray | np.generic):
             return self.value.dtype.kind in "biufc" or self.is_inexact
@@ -133,11 +140,11 @@ class Tree:
 
 
 def flatten(tree: Any, path: Path = (), *, in_module: bool = False) -> Tree:
-    if _is_instance(tree, "flax.nnx", "Module") or _is_instance(tree, "flax.nnx", "Rngs"):
+    if is_instance(tree, "flax.nnx", "Module") or is_instance(tree, "flax.nnx", "Rngs"):
         return _flatten_nnx(tree, path)
     if _is_plain_dataclass(tree):
         return _flatten_dataclass(tree, path)
-    in_module = in_module or _is_instance(tree, "equinox", "Module")
+    in_module = in_module or is_instance(tree, "equinox", "Module")
     pairs, treedef = tree_util.tree_flatten_with_path(tree, lambda node: node is not tree)
     if pairs and pairs[0][1] is tree:
         return Tree([Item(path, tree, in_module and type(tree) is float)], None, next)
@@ -177,7 +184,7 @@ def closed_notes(named: Iterable[tuple[str, Item]]) -> list[str]:
     ]
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
+def is_instance(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -185,7 +192,7 @@ def _is_plain_dataclass(value: Any) -> bool:
     """Whether this is a dataclass that is not registered as a pytree."""
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return False
-    return tree_util.all_leaves([value]) and not _is_instance(value, "flax.linen", "Module")
+    return tree_util.all_leaves([value]) and not is_instance(value, "flax.linen", "Module")
 
 
 def _flatten_dataclass(instance: Any, path: Path) -> Tree:

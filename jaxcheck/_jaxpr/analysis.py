@@ -114,6 +114,15 @@ class Dependence:
             inputs = [*inputs[:constants], *after, *inputs[constants + carries :]]
 
 
+class ControlDependence(Dependence):
+    """Dependence that also passes from the test of a branch or a loop to its results."""
+
+    def _through(self, eqn: Equation, inputs: list[int]) -> list[int]:
+        outputs = super()._through(eqn, inputs)
+        test = inputs[0] if eqn.primitive.name == "cond" else self.of_test(eqn)
+        return [mask | test for mask in outputs]
+
+
 class FloatDependence(Dependence):
     """Dependence along floats alone: a rounding does not pass through a comparison or an index."""
 

@@ -85,6 +85,9 @@ def _from_all_devices(value: Value, axes: list[str]) -> Value:
         if sharding.mesh.explicit_axes:
             value = jax.sharding.reshard(value, whole)
         return jax.lax.with_sharding_constraint(value, whole) if sharding.mesh.auto_axes else value
+    if axes and structure.is_key(value):  # JAX cannot lower a gather of keys.
+        data = _from_all_devices(jax.random.key_data(value), axes)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
     for axis in reversed(axes):
         value = jax.lax.all_gather(value, axis)
     return value

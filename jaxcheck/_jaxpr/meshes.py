@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
 
@@ -17,6 +18,13 @@ def manual_axes(nesting: Nesting) -> dict[Any, int]:
     maps = [eqn.params for eqn in shard_maps(nesting)]
     names = {name for params in maps for name in params["newly_manual_axes"]}
     return {name: size for x in maps for name, size in x["mesh"].shape.items() if name in names}
+
+
+def sizes(jaxpr: Jaxpr, *arrays: Value) -> dict[Any, int]:
+    """The number of devices along each axis of the meshes that a jaxpr or some arrays are on."""
+    found = [eqn.params["mesh"] for eqn in structure.walk(jaxpr) if "out_specs" in eqn.params]
+    found += [jax.typeof(x).sharding.mesh for x in arrays]
+    return {name: size for mesh in found for name, size in mesh.shape.items() if size > 1}
 
 
 def varying_axes(aval: Any) -> frozenset[Any]:

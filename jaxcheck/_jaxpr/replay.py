@@ -108,7 +108,7 @@ class DeepReplay(Replay):
             return inputs  # They would carry float64 back to devices that lack it.
         if self._is_untyped and name in ("pvary", "psum_invariant"):
             return inputs if name == "pvary" else list(lax.psum(inputs, eqn.params["axes"]))
-        if _is_logging(eqn):
+        if is_logging(eqn):
             return []  # Logging should not be repeated for every perturbation.
         if self.fences_extremes and name in _EXTREMES:
             inputs = jax.tree.map(_fenced, inputs)
@@ -227,7 +227,7 @@ def _fenced(value: Value) -> Value:
     return lax.optimization_barrier(value) if is_computed else value
 
 
-def _is_logging(eqn: Equation) -> bool:
+def is_logging(eqn: Equation) -> bool:
     name = eqn.primitive.name
     return name in structure.PRINTS or (name in structure.CALLBACKS and not eqn.outvars)
 
@@ -293,7 +293,7 @@ class Fenced(Bounded):
     """
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
-        if _is_logging(eqn):
+        if is_logging(eqn):
             return []
         return [
             lax.optimization_barrier(rounded(y, var) if is_half(var.aval) else y)

@@ -21,6 +21,8 @@ _MACHINERY = re.compile(
 )
 _LIBRARY = re.compile(r"[/\\](nn|scipy|numpy|ops|random|linalg|solves)\b")
 _JAXCHECK = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# Its frames stand between the user's code and a rule, so a stack goes on past them.
+_INTERCEPT = os.path.join(os.path.dirname(__file__), "intercept.py")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -89,6 +91,8 @@ def stack(eqn: Equation) -> list[Place]:
     traceback = eqn.source_info.traceback
     frames: list[Place] = []
     for frame in traceback.frames if traceback else ():
+        if frame.file_name == _INTERCEPT:
+            continue
         if frame.file_name.startswith(_JAXCHECK):
             return [ANCHOR] if frame.function_name == anchored.__name__ else frames
         name = frame.function_name.rpartition("<locals>.")[2]
@@ -165,7 +169,8 @@ def _library_call(nesting: Sequence[Equation]) -> tuple[str, Equation]:
 def trace_key(eqn: Equation) -> tuple[Any, ...]:
     """The code and the instruction of each frame up to jaxcheck's call, innermost first."""
     traceback = eqn.source_info.traceback
-    frames = zip(*traceback.raw_frames(), strict=True) if traceback else ()
+    pairs = zip(*traceback.raw_frames(), strict=True) if traceback else ()
+    frames = (pair for pair in pairs if pair[0].co_filename != _INTERCEPT)
     return tuple(itertools.takewhile(lambda x: not x[0].co_filename.startswith(_JAXCHECK), frames))
 
 

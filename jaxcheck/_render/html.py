@@ -74,7 +74,8 @@ def _report(report: Report) -> str:
     ranked = text.worst_first(report.leaves)
     flagged = [leaf for leaf in ranked if leaf.verdict != "pass"]
     shown = min(len(flagged), text.MOST_ROWS) or text.MOST_DETAILS
-    parts = [_headline(report.verdict, text.headline(report)), _leaves(ranked[:shown])]
+    parts = [_headline(report.verdict, text.headline(report))]
+    parts += [_paragraph(report._diagnosis) * bool(report._diagnosis), _leaves(ranked[:shown])]
     if rest := ranked[shown:]:
         unlisted = "".join(map(_paragraph, text.folded(rest[MOST_FOLDED_ROWS:])))
         parts.append(
@@ -88,7 +89,7 @@ def _report(report: Report) -> str:
     parts += causes[: text.MOST_CULPRITS]
     if others := causes[text.MOST_CULPRITS :]:
         parts.append(_fold(text.count(len(others), "more cause"), "".join(others)))
-    return "".join(parts) + _notes(report.notes)
+    return "".join(parts) + _notes(text.other_notes(report))
 
 
 def _headline(verdict: str, headline: str) -> str:

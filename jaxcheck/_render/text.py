@@ -27,6 +27,7 @@ COLOURS = {
     "nonfinite": "#8f4bd1",
     "wrong": "#d1242f",
     "stopped": "#bf3989",
+    "unused": "#8a6d00",
     "imprecise": "#b35900",
     "inconclusive": "#6a737d",
     "nonsmooth": "#1f6feb",
@@ -38,14 +39,20 @@ def render(report: Report) -> str:
     """The verdict, a table of the worst leaves, what is wrong with them, and why."""
     ranked = worst_first(report.leaves)
     flagged = [leaf for leaf in ranked if leaf.verdict != "pass"]
-    blocks = [headline(report), _table(ranked, len(flagged))]
-    blocks += [_details(leaf) for leaf in flagged[:MOST_DETAILS]]
+    # After a diagnosis of the whole tree, one leaf is example enough.
+    rows, details = (MOST_DETAILS, 1) if report._diagnosis else (MOST_ROWS, MOST_DETAILS)
+    blocks = [headline(report), _paragraph(report._diagnosis)]
+    blocks += [_table(ranked, min(len(flagged), rows)), *map(_details, flagged[:details])]
     for position, culprit in enumerate(report.culprits[:MOST_CULPRITS]):
         blocks.append(_paragraph(f"{'Also' if position else 'Cause'}: {culprit.explanation}"))
     if len(report.culprits) > MOST_CULPRITS:
         blocks.append(f"  {len(report.culprits) - MOST_CULPRITS} more in report.culprits.")
-    blocks.append("\n".join(_paragraph(f"Note: {note}") for note in report.notes))
+    blocks.append("\n".join(_paragraph(f"Note: {note}") for note in other_notes(report)))
     return "\n\n".join(block for block in blocks if block)
+
+
+def other_notes(report: Report) -> list[str]:
+    return [note for note in report.notes if note != report._diagnosis]
 
 
 def render_sweep(sweep: Sweep) -> str:
@@ -144,7 +151,7 @@ def headline(report: Report) -> str:
 
 
 def _table(ranked: list[LeafReport], flagged: int) -> str:
-    shown = min(flagged, MOST_ROWS) or MOST_DETAILS
+    shown = flagged or MOST_DETAILS
     rows = [COLUMNS, *map(cells, ranked[:shown])]
     return "\n".join(f"  {line}" for line in _aligned(rows) + folded(ranked[shown:]))
 

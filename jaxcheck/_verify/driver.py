@@ -15,9 +15,18 @@ from jaxcheck._numerics.arrays import Flags, Indices
 from jaxcheck._numerics.decide import Rank, is_ok
 from jaxcheck._report import Verdict
 from jaxcheck._verify import gate, plan
-from jaxcheck._verify.hypotheses import branch, cotangent, kink, solver, stop, widening, window
+from jaxcheck._verify.hypotheses import (
+    branch,
+    cotangent,
+    kink,
+    replicas,
+    solver,
+    stop,
+    widening,
+    window,
+)
 from jaxcheck._verify.hypotheses.hypothesis import Hypothesis, Inquiry
-from jaxcheck._verify.measure import cotangents, differences, formula, gaps, values
+from jaxcheck._verify.measure import cotangents, differences, first_pass, formula, gaps, values
 from jaxcheck._verify.measure.finding import Finding, Reason, joined
 from jaxcheck._verify.problem import Problem, gradient_size, users_runs
 
@@ -45,6 +54,8 @@ HYPOTHESES = (
     ),
     Hypothesis(solver.hidden, dict.fromkeys([WRONG, INCONCLUSIVE], ANY)),
     Hypothesis(cotangent.drowned, dict.fromkeys([INCONCLUSIVE, *OK], NOT_OK)),
+    Hypothesis(cotangent.state, {WRONG: [INCONCLUSIVE]}),
+    Hypothesis(replicas.disagree, dict.fromkeys(ANY, (WRONG,))),
 )
 
 
@@ -85,7 +96,7 @@ def examine_call(session: Session, arguments: Arguments) -> Examination:
 
     def check(program: Program) -> Examination:
         point = program.point(arguments, keeps_shards=plan.keeps_shards(program, session.options))
-        problem = cotangents.problem_for(program, point, session.options)
+        problem = first_pass.unpointed(cotangents.problem_for(program, point, session.options))
         found = examine(problem)
         # If the stand-in's value is not the user's, vmap may have been miscompiled, or the eager
         # run in float64 may have lost a cast. The check is then repeated without that step, as it

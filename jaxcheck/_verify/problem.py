@@ -30,6 +30,7 @@ class Problem:
         other_efforts: Where solvers are run on, efforts that show how far they still are off.
         solver_error: What was measured of hidden solvers, as a share of the largest slope.
         excuses_kinks: If not, a kink only widens the error bar.
+        doubts_rules: Whether the pointer looks for single elements that were written by hand.
         is_plain: Whether `native` is the gradient outside `jit`.
         is_evened: Whether the cotangent gives faint elements of the output an equal say.
         known: The gradients so far, by variant; the native ones are under `is_plain`.
@@ -46,6 +47,7 @@ class Problem:
     other_efforts: tuple[float, ...] = ()
     solver_error: float = 0.0
     excuses_kinks: bool = True
+    doubts_rules: bool = True
     is_plain: bool = False
     is_evened: bool = False
     known: dict[Variant | bool, Pullback] = dataclasses.field(default_factory=dict)

@@ -14,6 +14,7 @@ from jaxcheck._errors import UsageError, one_line
 from jaxcheck._inputs import trees
 from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.options import Options
+from jaxcheck._jaxpr import meshes
 from jaxcheck._jaxpr.structure import Value, is_inexact
 from jaxcheck._jaxpr.x64_call import runs_in_step
 from jaxcheck._watch.loss import Trace
@@ -36,6 +37,10 @@ class Step:
     leaves: Arrays
     updates: Arrays
     trace: Trace
+
+    @property
+    def axes(self) -> dict[Any, int]:
+        return meshes.sizes(self.trace.function, *self.updates)
 
 
 def watched_names(params: Any, wrt: Any) -> list[str]:

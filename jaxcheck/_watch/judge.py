@@ -42,11 +42,17 @@ class Outcome(enum.IntEnum):
 
 
 class Judgement(NamedTuple):
-    """For each leaf: an `Outcome`, the relative error, and clues for a warning."""
+    """For each leaf: an `Outcome`, the relative error, and clues for a warning.
+
+    Attributes:
+        marks: Rows for the norm and the sum of the true gradient, and of the received one.
+    """
 
     outcomes: Value
     errors: Value
     factors: Value
+    is_zero: Value
+    marks: Value
     is_autodiff: Value
     has_autodiff: Value
     is_conjugate: Value
@@ -91,6 +97,8 @@ def judge(loss: Loss, updates: Arrays, key: Value, options: Options) -> Judgemen
         outcomes=found,
         errors=errors,
         factors=jnp.where(is_proportional, evidence.factor, jnp.where(length == 0, 0, jnp.nan)),
+        is_zero=is_zero | (larger == 0) | (found == int(Outcome.DUST)),
+        marks=jnp.stack([quick.size, quick.totals[0], length, quick.totals[1]]),
         is_autodiff=is_autodiff,
         has_autodiff=np.bool_(loss.is_differentiable),
         is_conjugate=is_conjugate & quick.vouched,

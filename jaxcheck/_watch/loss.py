@@ -30,7 +30,7 @@ _RESTORING_PACKAGES = ("lineax", "optimistix")
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """The jaxprs of the loss, and of its value and gradient if reverse mode can give one."""
+    """The jaxprs of the loss, and if reverse mode works, of its value and its scaled gradient."""
 
     function: Jaxpr
     derivative: Jaxpr | None
@@ -42,8 +42,13 @@ class Trace:
             raise UsageError(
                 "value_fn uses a mutable Ref, which a check could change. Give it plain arrays."
             )
+
+        def scaled_gradient(leaves: Arrays, scale: Value) -> tuple[Value, Sequence[Arrays]]:
+            value, pull_back = jax.vjp(function, leaves)
+            return value, pull_back(jnp.ones_like(value) * scale.astype(value.dtype))
+
         try:
-            return cls(traced, jax.make_jaxpr(jax.value_and_grad(function))(leaves))
+            return cls(traced, jax.make_jaxpr(scaled_gradient)(leaves, np.float32(1)))
         except Exception:  # The user's gradient may be made by hand, or in forward mode.
             return cls(traced, None)
 
@@ -100,15 +105,16 @@ class Loss:
 
     def wide(self, point: Arrays) -> tuple[Value, Arrays]:
         """The value and autodiff's gradient, without their rounding."""
-        inputs = [*map(widened, self._for_derivative), *self._joined(point)]
+        inputs = [*map(widened, self._for_derivative), *self._joined(point), jnp.ones(())]
         value, *gradient = Wide().run(self._trace.derivative, inputs)
         return jnp.asarray(value), list(map(widened, as_slopes(gradient)))
 
-    def native(self, point: Arrays) -> Arrays:
-        """Autodiff's gradient in the user's dtypes."""
+    def native(self, point: Arrays, scale: Value) -> Arrays:
+        """Autodiff's gradient in the user's dtypes, with this loss scale, which is then undone."""
         leaves = [x.astype(t) for x, t in zip(self._joined(point), self._dtypes, strict=True)]
-        _, *gradient = Quiet().run(self._trace.derivative, [*self._for_derivative, *leaves])
-        return as_slopes(gradient)
+        inputs = [*self._for_derivative, *leaves, jnp.asarray(scale, np.float32)]
+        _, *gradient = Quiet().run(self._trace.derivative, inputs)
+        return [(widened(x) / scale).astype(x.dtype) for x in as_slopes(gradient)]
 
     def _value(self, replay: Wide, point: Arrays) -> Value:
         inputs = [*map(widened, self._for_function), *self._joined(point)]

@@ -51,6 +51,7 @@ class QuickCheck(NamedTuple):
         length: The norm of the received gradient.
         gap: The distance between the two.
         overlap: Their inner product.
+        totals: The sums of the elements of each, as two rows.
     """
 
     value: Value
@@ -60,6 +61,7 @@ class QuickCheck(NamedTuple):
     length: Value
     gap: Value
     overlap: Value
+    totals: Value
 
 
 class _Attempt(NamedTuple):
@@ -95,9 +97,11 @@ def quick_check(loss: Loss, received: Arrays, key: Value, rtol: float) -> QuickC
         lambda: squares(received),
         lambda: squared_gaps(received, gradient),
         lambda: products(received, gradient),
+        lambda: gradient,
+        lambda: list(map(widened, received)),
     )
     size, length, gap = jnp.sqrt(totals[:3])
-    return QuickCheck(value, gradient, vouched, size, length, gap, overlap=totals[3])
+    return QuickCheck(value, gradient, vouched, size, length, gap, totals[3], totals[4:])
 
 
 def _try(

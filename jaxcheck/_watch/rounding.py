@@ -1,5 +1,6 @@
 """What the user's own arithmetic does to the gradient, measured only while it matters."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from jax import lax
 
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.widen import widened
-from jaxcheck._numerics.budget import limits
+from jaxcheck._numerics.budget import HALF_EPSILON, limits
 from jaxcheck._watch import directions
 from jaxcheck._watch.full_check import Evidence
 from jaxcheck._watch.idle import afresh
@@ -20,6 +21,10 @@ from jaxcheck._watch.sums import Arrays, products, squared_gaps, sums
 # One sample of rounding can be small by luck, and misses a relu that falls on the other side.
 # So up to this many more are taken, in opposite pairs, a `jitter` away from the point.
 JITTERS = 8
+# A gradient with this cosine to the true one, and this many times shorter, was not lost but scaled.
+ALIGNED, SHRUNK = 0.99, 4
+# A loss scale brings the typical element this far below 1, and must itself fit into float16.
+HEADROOM, LARGEST_SCALE = 16, 2.0**15
 
 
 class Rounding(NamedTuple):
@@ -55,11 +60,11 @@ def measure_rounding(
     nothing = Rounding(*[jnp.zeros_like(guess)] * len(Rounding._fields))
     if not loss.is_differentiable:
         return nothing._replace(worst=guess, spread=guess)
-    size = quick.size
+    size, scale = quick.size, _loss_scale(loss, quick)
 
     def sample(state: tuple[Value, Rounding, Arrays]) -> tuple[Value, Rounding, Arrays]:
         number, so_far, previous = state
-        native = loss.native(_jittered(loss, number, key))
+        native = loss.native(_jittered(loss, number, key), scale)
         totals = sums(
             lambda: squared_gaps(native, quick.gradient),
             lambda: squared_gaps(native, previous),
@@ -85,6 +90,21 @@ def measure_rounding(
     # Outside a branch, the loop's copies of the gradients would be made early, and at every check.
     rounding: Rounding = lax.cond(is_open(nothing), samples, lambda: nothing)
     return rounding
+
+
+def _loss_scale(loss: Loss, quick: QuickCheck) -> Value:
+    """The scale at which to measure: 1, unless the received gradient was plainly taken at another.
+
+    Unscaled, a small gradient in float16 is lost, which would excuse any other. But one that was
+    lost does not keep its direction.
+    """
+    if loss.native_unit != HALF_EPSILON:
+        return 1.0
+    length, size = jnp.linalg.norm(quick.length), jnp.linalg.norm(quick.size)
+    is_scaled = (quick.overlap.sum() > ALIGNED * length * size) & (length < size / SHRUNK)
+    typical = size / math.sqrt(sum(x.size for x in loss.point))
+    scale = jnp.clip(jnp.exp2(jnp.round(-jnp.log2(typical))) / HEADROOM, 1, LARGEST_SCALE)
+    return jnp.where(is_scaled, scale, 1.0)
 
 
 def jitter(unit: float) -> float:

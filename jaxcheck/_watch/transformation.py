@@ -181,7 +181,9 @@ def _check(
     if warns:
         # Doubt is normal as training converges, but at the start it means that nothing is watched.
         is_news = fails | ((gravest > int(Outcome.DUST)) & (number == 0))
-        warn = functools.partial(warning.warn, step.names, bool(loss.stops) and not freeze)
+        shapes, may_be_stopped = tuple(x.shape for x in leaves), bool(loss.stops) and not freeze
+        model = warning.Model(step.names, shapes, step.axes, may_be_stopped)
+        warn = functools.partial(warning.warn, model)
         # A callback with effects would take every step off jit's fast dispatch. This one is pure,
         # and is kept alive by adding its result, zero, to a count.
         zero = jax.ShapeDtypeStruct((), np.int32)

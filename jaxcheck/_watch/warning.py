@@ -1,15 +1,19 @@
 """The warnings. `warn` runs in a callback, where running JAX could deadlock: NumPy only."""
 
+import itertools
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxcheck._explain import whole_tree
 from jaxcheck._jaxpr import hardware
 from jaxcheck._render.text import MOST_ROWS, count, printable
 from jaxcheck._watch.judge import Judgement, Outcome
 
+# Two gradients are taken for one if their norms and their sums agree to this share of the norm.
+SWAPPED = 0.02
 _DOUBTS = {
     Outcome.FLAT: "is too near zero to tell",
     Outcome.DUST: "should be zero, and nearly is",
@@ -41,14 +45,27 @@ def lacks_float64() -> None:
     )
 
 
-def warn(names: Sequence[str], may_be_stopped: bool, step: Any, judgement: Judgement) -> Any:
+class Model(NamedTuple):
+    """What is known of the leaves and the loss before any check.
+
+    Attributes:
+        axes: The number of devices along each axis of the mesh.
+    """
+
+    names: Sequence[str]
+    shapes: Sequence[tuple[int, ...]]
+    axes: Mapping[Any, int]
+    may_be_stopped: bool
+
+
+def warn(model: Model, step: Any, judgement: Judgement) -> Any:
     found = Judgement(*map(np.asarray, judgement))
-    text = _message(names, may_be_stopped, int(np.asarray(step)), found)
-    warnings.warn(text, RuntimeWarning, stacklevel=1)
+    warnings.warn(_message(model, int(np.asarray(step)), found), RuntimeWarning, stacklevel=1)
     return np.int32(0)
 
 
-def _message(names: Sequence[str], may_be_stopped: bool, step: int, found: Judgement) -> str:
+def _message(model: Model, step: int, found: Judgement) -> str:
+    names = model.names
     has_failed = found.outcomes.max() >= Outcome.WRONG
     if not found.is_loss_finite:
         head = f"jaxcheck.watch: the loss is not finite at step {step}, so no gradient can be right"
@@ -58,10 +75,33 @@ def _message(names: Sequence[str], may_be_stopped: bool, step: int, found: Judge
     flagged = np.flatnonzero(found.outcomes >= (Outcome.WRONG if has_failed else Outcome.FLAT))
     flagged = flagged[np.argsort(-found.errors[flagged], kind="stable")]
     lines = [f"{head} ({len(flagged):,} of {count(len(names), 'leaf', 'leaves')})."]
-    lines += [f"{printable(names[n])} {_describe(found, n)}." for n in flagged[:MOST_ROWS]]
-    if len(flagged) > MOST_ROWS:
-        lines.append(f"And {len(flagged) - MOST_ROWS:,} more: see errors in the state.")
-    return "\n  ".join([*lines, _advice(found, may_be_stopped)])
+    if diagnosis := _diagnosis(model, found):
+        lines.append(printable(diagnosis))
+    else:
+        lines += [f"{printable(names[n])} {_describe(found, n)}." for n in flagged[:MOST_ROWS]]
+        if len(flagged) > MOST_ROWS:
+            lines.append(f"And {len(flagged) - MOST_ROWS:,} more: see errors in the state.")
+    return "\n  ".join([*lines, _advice(found, model.may_be_stopped)])
+
+
+def _diagnosis(model: Model, found: Judgement) -> str:
+    """One sentence that accounts for every leaf that failed, or nothing."""
+    if found.outcomes.max() != Outcome.WRONG:
+        return ""
+    wrong = np.flatnonzero(found.outcomes == Outcome.WRONG)
+    others = int(np.sum((found.outcomes != Outcome.WRONG) & ~found.is_zero))
+
+    def has_gradient_of(leaf: int, other: int) -> bool:
+        gaps = np.abs(found.marks[2:, leaf] - found.marks[:2, other])
+        return bool((gaps < SWAPPED * found.marks[0, other]).all())
+
+    pairs = [
+        (model.names[a], model.names[b])
+        for a, b in itertools.combinations(wrong[np.isnan(found.factors[wrong])], 2)
+        if model.shapes[a] == model.shapes[b] and has_gradient_of(a, b) and has_gradient_of(b, a)
+    ]
+    swapped = whole_tree.swapped(pairs) if 2 * len(pairs) == len(wrong) else ""
+    return whole_tree.common_factor(found.factors[wrong], others, model.axes) or swapped
 
 
 def _describe(found: Judgement, leaf: int) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from jaxcheck._errors import one_line
 from jaxcheck._evaluate.traced import TracedProgram
+from jaxcheck._explain import describe
 from jaxcheck._explain.culprits import (
     compiler,
     loops,
@@ -18,6 +19,7 @@ from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import largest
 from jaxcheck._report import Culprit, Verdict
 from jaxcheck._verify.driver import Examination
+from jaxcheck._verify.measure import pointer
 from jaxcheck._verify.measure.finding import Reason
 from jaxcheck._verify.measure.values import PLAIN_MARGIN, uncompiled
 
@@ -65,14 +67,19 @@ def diagnose(examination: Examination) -> list[Culprit]:
 
 
 def _wrong(examination: Examination) -> list[Culprit]:
-    if not examination.problem.program.derivative.is_autodiff:
+    if not examination.problem.program.derivative.uses_rules:
         return []  # The user's own derivative is the culprit.
     if culprits := rules.blame(examination):
         return culprits
     findings = examination.with_verdict(Verdict.WRONG)
-    if not (findings := [x for x in findings if x.reason != Reason.TIE]):
+    if not (findings := [x for x in findings if x.reason not in (Reason.TIE, Reason.REPLICAS)]):
         return []
     worst, problem, leaf = findings[0].worst(), findings[0].problem, findings[0].leaf
+    if not problem.program.derivative.is_autodiff:
+        # What a step does to a right gradient afterwards is no operation of the loss.
+        own = pointer.rule_free(problem, [leaf]) if findings[0].lead is None else None
+        if own is None or describe.closes_gap(findings[0], own[leaf]):
+            return []
     if (run := uncompiled(problem)) is not None:
         plain, path = run.gradients[leaf], problem.program.paths[leaf]
         gap, compiled = (

@@ -15,7 +15,7 @@ from jaxcheck._explain.culprits.rule_calls import RuleCall, RuleChecker
 from jaxcheck._jaxpr import solvers
 from jaxcheck._jaxpr.alone import Alone
 from jaxcheck._jaxpr.replay import run_deeply
-from jaxcheck._numerics.arrays import Floats, largest
+from jaxcheck._numerics.arrays import largest
 from jaxcheck._report import Verdict
 from jaxcheck._verify.driver import Examination, judge
 from jaxcheck._verify.measure import cotangents
@@ -53,7 +53,7 @@ def _cut_short(finding: Finding) -> str:
         run = program.tried(
             functools.partial(run_deeply, longer), problem.points, problem.cotangent
         )
-        if run is not None and _is_right(finding, run.gradients[finding.leaf]):
+        if run is not None and describe.closes_gap(finding, run.gradients[finding.leaf]):
             return (
                 f"Its adjoint solve did not converge: the loop takes {rounds:,} "
                 f"round{'s' * (rounds != 1)}, and with {factor * rounds:,} the gradient is right."
@@ -69,16 +69,16 @@ def _miscounted(finding: Finding, alone: Alone) -> str:
         if (count := math.prod(alone.axes[axis] for axis in axes)) == 1:
             continue
         over = f"over {_named(axes)}"
-        if _is_right(finding, gradient / count) and alone.sums_backward():
+        if describe.closes_gap(finding, gradient / count) and alone.sums_backward():
             return (
                 f"the gradient of {name} is {count} times the true one, as many as the devices "
                 f"that it sums over. There is one psum {over} too many."
             )
-        if _is_right(finding, gradient * count) and alone.sums_backward():
+        if describe.closes_gap(finding, gradient * count) and alone.sums_backward():
             return f"the gradient of {name} is the mean {over} where a psum is needed."
         along = tuple(1 + names.index(axis) for axis in axes)
         summed = (np.broadcast_to(w.sum(along, keepdims=True), w.shape) for w in problem.cotangent)
-        if _is_right(finding, problem.weighted(summed).wide.gradients[leaf]):
+        if describe.closes_gap(finding, problem.weighted(summed).wide.gradients[leaf]):
             return (
                 f"a psum {over} is missing. The gradient of {name} is right once the cotangent "
                 "is summed over those devices."
@@ -116,14 +116,6 @@ def position_of(finding: Finding) -> int:
 
 def _named(axes: Sequence[Any]) -> str:
     return " and ".join(map(repr, axes))
-
-
-def _is_right(finding: Finding, gradient: Floats) -> bool:
-    """Whether another gradient would close the gap."""
-    assert finding.comparison is not None
-    now, other = finding.comparison, finding.comparison.directions.along(gradient)
-    allowed = now.budget.total + patterns.FIT * now.gaps
-    return bool(now.mismatched.any() and (np.abs(other - now.slopes.value) <= allowed).all())
 
 
 def _pattern(finding: Finding, others: list[Finding]) -> str:

@@ -24,6 +24,7 @@ NEARBY_STEPS = 8
 ZERO_STEPS = 64
 # Eigenvalues this many roundings of the largest apart count as repeated.
 TIE_ROUNDINGS = 16
+_FROM_TRAINING = " If training put it there, jaxcheck.catch_nan(step) finds the call and the line."
 
 
 def blame(examination: Examination) -> list[Culprit] | None:
@@ -39,27 +40,38 @@ def blame(examination: Examination) -> list[Culprit] | None:
     targets = targets or [cell for cell in gradients if _badness(cell).any()]
     if not targets:
         return None
-    names = trail.Names(trace.function)
+    names = trail.Names(structure.walk(trace.function))
     culprits: dict[Any, Culprit] = {}
     for target in targets[:MOST_TARGETS]:
-        path = list(trail.follow(trail.worst_element(target, _badness), _badness))
-        if origin := _origin(path):
-            operation = names.of(origin.step)
-            explanation = _explain(tape, operation, origin, path, is_value)
-            culprits.setdefault((operation.name, operation.place), operation.culprit(explanation))
+        path = path_to(target)
+        if found := origin_of(tape, names, path, "the value" if is_value else "the gradient"):
+            culprits.setdefault((found.name, found.file, found.line), found)
         else:
             cells = tape.inputs[: len(trace.avals)][-len(trace.leaves) :]
             given = {cell: leaf.name for cell, leaf in zip(cells, trace.leaves, strict=True)}
             holder = given.get(path[-1].cell, "a constant or fixed input")
-            examination.notes.append(f"{holder} already holds {trail.number(path[-1].value)}.")
+            note = f"{holder} already holds {trail.number(path[-1].value)}."
+            examination.notes.append(note + _FROM_TRAINING * (path[-1].cell in given))
             entry = None if is_value else _entry(tape, tape.inputs[len(trace.avals) :], target)
             if entry is not None:
                 operation = names.of(entry.step)
                 explanation = _explain_entry(operation, entry, path[-1])
-                culprits.setdefault(
-                    (operation.name, operation.place), operation.culprit(explanation)
-                )
+                found = operation.culprit(explanation)
+                culprits.setdefault((found.name, found.file, found.line), found)
     return list(culprits.values())
+
+
+def path_to(target: Cell) -> list[Element]:
+    """From the worst element of a value back to the first that was not finite."""
+    return list(trail.follow(trail.worst_element(target, _badness), _badness))
+
+
+def origin_of(tape: Tape, names: trail.Names, path: list[Element], reached: str) -> Culprit | None:
+    """The operation at which the path begins, unless it begins in an input."""
+    if (origin := _origin(path)) is None:
+        return None
+    operation = names.of(origin.step)
+    return operation.culprit(_explain(tape, operation, origin, path, reached))
 
 
 def _badness(cell: Cell) -> NDArray[Any]:
@@ -102,7 +114,7 @@ def _explain_entry(operation: Operation, entry: Element, given: Element) -> str:
 
 
 def _explain(
-    tape: Tape, operation: Operation, origin: Element, path: list[Element], is_value: bool
+    tape: Tape, operation: Operation, origin: Element, path: list[Element], reached: str
 ) -> str:
     inputs = _forward_inputs(tape, origin, operation) if operation.is_derivative else None
     shown = inputs or trail.operands(origin, _badness)
@@ -117,9 +129,9 @@ def _explain(
         cause = f"for the input {listed}" if is_elementwise else "on finite inputs"
     element = f" in element {subscript(origin.index)}" if origin.index else ""
     text = f"{operation} gives {trail.number(origin.value)} {cause}{element}"
-    text += f", which reaches the {'value' if is_value else 'gradient'}."
+    text += f", which reaches {reached}."
     causes = [_tie(tape, operation, origin), _overflow(origin), _root(operation, shown)]
-    if not is_value and any(map(_meets_masked_zero, path)):
+    if reached != "the value" and any(map(_meets_masked_zero, path)):
         causes.append(
             "It is in the untaken branch of a where, which is still differentiated, and 0 times "
             "NaN or inf is NaN. Make its input safe too: where(ok, g(where(ok, x, 1)), other)."

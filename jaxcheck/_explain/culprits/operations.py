@@ -88,7 +88,7 @@ def blame(finding: Finding) -> list[Culprit]:
         kinked = [step for step in steps if _is_on_kink(step, base, up, down)]
     steps = [step if step in kinked else next(_among(step, flipped), step) for step in steps]
     steps = list(dict.fromkeys(steps)) or [step for step in flipped if step.plumbing]
-    names, culprits = trail.Names(trace.function), []
+    names, culprits = trail.Names(structure.walk(trace.function)), []
     for step in steps:
         operation = names.of(step)
         if step.name == "stop_gradient":

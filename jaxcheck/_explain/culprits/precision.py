@@ -63,7 +63,7 @@ def blame(examination: Examination) -> list[Culprit]:
 
     if (element := _costliest(path, shares)) is None:
         return []
-    operation = trail.Names(program.trace.function).of(element.step)
+    operation = trail.Names(structure.walk(program.trace.function)).of(element.step)
     position = path.index(element)
     how = _how(element, trail.operands(element, errors), shares[position + 1], shares[position])
     # The widened run is the one remedy that has been tried.

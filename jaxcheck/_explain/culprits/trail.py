@@ -2,14 +2,14 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxcheck._jaxpr import rules, source, structure
-from jaxcheck._jaxpr.structure import Equation, Jaxpr
+from jaxcheck._jaxpr.structure import Equation
 from jaxcheck._jaxpr.tape import Cell, Step
 from jaxcheck._report import Culprit
 
@@ -125,9 +125,9 @@ class Operation:
 class Names:
     """Maps the steps of a function or of its pullback to the function's own operations."""
 
-    def __init__(self, function: Jaxpr) -> None:
+    def __init__(self, function: Iterable[Equation]) -> None:
         self._forward: dict[Any, list[Equation]] = {}
-        for eqn in structure.walk(function):
+        for eqn in function:
             self._forward.setdefault(source.origin_key(eqn), []).append(eqn)
 
     def of(self, step: Step) -> Operation:

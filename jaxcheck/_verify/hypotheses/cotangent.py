@@ -1,4 +1,7 @@
-"""That the cotangent hid a fault: one that another multiple of it shows, or a faint output's."""
+"""That the cotangent hid a fault: one that another multiple of it shows, or a faint output's.
+
+Or that what came back is no function of the cotangent that a gradient could be.
+"""
 
 from collections.abc import Iterator
 
@@ -30,6 +33,20 @@ def drowned(inquiry: Inquiry) -> Iterator[Trial]:
     is_drowned, evened = faint.evened(inquiry.problem, inquiry.finding.leaf)
     if (rows := inquiry.rows(Rank.PASS, Rank.NONSMOOTH, Rank.INCONCLUSIVE, among=is_drowned)).size:
         yield Trial(rows, inquiry.judge(evened.take(rows)))
+
+
+def state(inquiry: Inquiry) -> Iterator[Trial]:
+    """That a rule returns new state in place of a gradient, such as a cotangent's norm.
+
+    Cap: f has no slope in the leaf, and what is returned is not linear in the cotangent.
+    """
+    problem, finding, now = inquiry.problem, inquiry.finding, inquiry.finding.comparison
+    if now is None or not problem.program.derivative.is_autodiff:
+        return
+    is_flat = (np.abs(now.slopes.value) <= now.budget.total).all(-1) & ~now.on_kink.any(-1)
+    if is_flat.any():
+        unsure = finding.concluding(Rank.INCONCLUSIVE, Reason.STATE)
+        yield Trial(np.arange(len(problem)), unsure, is_flat & ~_is_linear(problem, finding.leaf))
 
 
 def _is_linear(problem: Problem, leaf: int) -> Flags:

@@ -41,6 +41,8 @@ class Reason(enum.Enum):
     CHECKPOINT = enum.auto()
     ILL_CONDITIONED = enum.auto()
     ANOTHER_FUNCTION = enum.auto()
+    REPLICAS = enum.auto()
+    STATE = enum.auto()
 
 
 class Excuse(enum.Enum):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxcheck._evaluate import reductions
-from jaxcheck._evaluate.program import Branches
+from jaxcheck._evaluate.program import Branches, all_finite
 from jaxcheck._jaxpr.paths import Loop
 from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._numerics import steps
@@ -90,6 +90,19 @@ class _Claim(NamedTuple):
         """All must agree, and two sharply, since faults may cancel along one by chance."""
         is_sharp = self.fits(measured).sum() >= plan.FEWEST_DIRECTIONS
         return bool(is_sharp and self.fits(measured, UNCERTAINTY_WIDE).all())
+
+
+def unpointed(problem: Problem) -> Problem:
+    """The problem without the pointer, if no rule made its gradient and one group clears it all.
+
+    A step's gradient may have been changed by hand, but seldom is, and the pointer is costly.
+    """
+    program = problem.program
+    if program.derivative.is_autodiff or not program.derivative.uses_rules or program.has_rules:
+        return problem
+    quiet = dataclasses.replace(problem, doubts_rules=False)
+    groups = _first_groups(quiet) if all_finite(quiet.wide.outputs).all() else {}
+    return quiet if all(_measured(quiet, group) for group in set(groups.values())) else problem
 
 
 def cleared(problem: Problem, leaf: int) -> Cleared | None:

@@ -14,6 +14,7 @@ from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches, Variant
 from jaxcheck._evaluate.reductions import Size
 from jaxcheck._inputs.coordinates import Coordinates
+from jaxcheck._jaxpr.analysis import union
 from jaxcheck._jaxpr.structure import FLOAT64, Value, epsilon
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite, unbounded
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, RANDOM_WALK
@@ -104,12 +105,12 @@ def jumps(problem: Problem) -> dict[int, Floats]:
 
 def _worth_pointing_at(problem: Problem) -> list[int]:
     program, methods = problem.program, plan.methods_of(problem)
-    is_coarse = _has_coarse_constants(problem)
+    is_coarse, stopped = _has_coarse_constants(problem), union(program.stops.values())
     return [
         n
         for n, path in enumerate(program.paths)
         if methods[n] == "directions" and problem.variant.branches == Branches.LIVE
-        if path.has_rule or is_coarse or any(mask >> n & 1 for mask in program.stops.values())
+        if (path.has_rule and problem.doubts_rules) or is_coarse or stopped >> n & 1
         if path.reference == path.formula == FLOAT64 and not (path.solver or path.is_opaque)
     ]
 

@@ -1,0 +1,1 @@
+"""Checking a train step as it is, and guarding one against NaN."""

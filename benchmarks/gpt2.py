@@ -51,8 +51,8 @@ def faulty_layer_norm(argument):
     return norm
 
 
-def loss(weights, ids, norms=None):
-    """Next-token cross-entropy. `norms` maps a layer norm's name to a replacement."""
+def logits(weights, ids, norms=None, activation=jax.nn.gelu, reach=0):
+    """`norms` maps a layer norm's name to a replacement, and the mask lets `reach` tokens leak."""
 
     def norm(name, x):
         apply = (norms or {}).get(name, layer_norm)
@@ -61,15 +61,20 @@ def loss(weights, ids, norms=None):
     def dense(name, x):
         return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
-    x = weights["wte.weight"][ids[:-1]] + weights["wpe.weight"][:TOKENS]
+    x = weights["wte.weight"][ids] + weights["wpe.weight"][:TOKENS]
     for n in range(LAYERS):
         packed = dense(f"h.{n}.attn.c_attn", norm(f"h.{n}.ln_1", x))
         q, k, v = (part.reshape(TOKENS, HEADS, -1) for part in jnp.split(packed, 3, -1))
         scores = jnp.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
-        attention = jax.nn.softmax(jnp.where(np.tri(TOKENS, dtype=bool), scores, -1e9))
+        attention = jax.nn.softmax(jnp.where(np.tri(TOKENS, k=reach, dtype=bool), scores, -1e9))
         mixed = jnp.einsum("hqk,khd->qhd", attention, v).reshape(TOKENS, -1)
         x += dense(f"h.{n}.attn.c_proj", mixed)
-        hidden = jax.nn.gelu(dense(f"h.{n}.mlp.c_fc", norm(f"h.{n}.ln_2", x)))
+        hidden = activation(dense(f"h.{n}.mlp.c_fc", norm(f"h.{n}.ln_2", x)))
         x += dense(f"h.{n}.mlp.c_proj", hidden)
-    logits = jnp.einsum("td,vd->tv", norm("ln_f", x), weights["wte.weight"])
-    return -jnp.take_along_axis(jax.nn.log_softmax(logits), ids[1:, None], 1).mean()
+    return jnp.einsum("td,vd->tv", norm("ln_f", x), weights["wte.weight"])
+
+
+def loss(weights, ids, norms=None):
+    """Next-token cross-entropy."""
+    chances = jax.nn.log_softmax(logits(weights, ids[:-1], norms))
+    return -jnp.take_along_axis(chances, ids[1:, None], 1).mean()

@@ -6,9 +6,11 @@ import typing as _typing
 if _typing.TYPE_CHECKING:
     from jaxcheck._api.check import Checker, assert_grads, check
     from jaxcheck._api.check_grads import check_grads
+    from jaxcheck._api.check_leaks import check_leaks
     from jaxcheck._api.check_step import check_step
     from jaxcheck._api.compare import compare
     from jaxcheck._api.compare_gradients import compare_gradients
+    from jaxcheck._api.from_torch import from_torch
     from jaxcheck._api.hunt import hunt
     from jaxcheck._api.jacobian import check_hessian, check_jacobian
     from jaxcheck._api.numerical_grad import numerical_grad
@@ -39,10 +41,12 @@ __all__ = [
     "check_grads",
     "check_hessian",
     "check_jacobian",
+    "check_leaks",
     "check_rules",
     "check_step",
     "compare",
     "compare_gradients",
+    "from_torch",
     "hunt",
     "numerical_grad",
     "sweep",
@@ -53,6 +57,8 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "_api.compare_gradients": "compare_gradients",
     "_api.check": "Checker assert_grads check",
+    "_api.check_leaks": "check_leaks",
+    "_api.from_torch": "from_torch",
     "_api.check_step": "check_step",
     "_api.compare": "compare",
     "_api.jacobian": "check_hessian check_jacobian",

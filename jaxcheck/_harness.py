@@ -35,6 +35,22 @@ class Recheck(NamedTuple):
     reason: str
 
 
+class RuleRow(NamedTuple):
+    """What became of one custom rule under `--jaxcheck-rules`.
+
+    Attributes:
+        calls: How often Python called it, and `checked`, how many sets of inputs were checked.
+        details: The report, if its verdict is not ok.
+    """
+
+    name: str
+    place: str
+    calls: int
+    checked: int
+    verdict: str
+    details: str
+
+
 def entry_point(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Tell the listener of a check's results, and keep our frames out of a bad call's traceback."""
     from jaxcheck._errors import UsageError

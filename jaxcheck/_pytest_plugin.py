@@ -13,6 +13,7 @@ import pytest
 
 from jaxcheck import _harness
 from jaxcheck._pytest_replace import Replacer
+from jaxcheck._pytest_rules import RuleChecks
 
 MOST_REPORTS_SHOWN = 3
 # Reports keep attributes that they do not know, and xdist carries those back from its workers.
@@ -32,6 +33,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="send calls of jax.test_util.check_grads to jaxcheck, without their tolerances",
     )
+    parser.getgroup("jaxcheck").addoption(
+        "--jaxcheck-rules",
+        action="append",
+        metavar="PACKAGE",
+        help="check this package's custom rules on the inputs that the tests give them",
+    )
+    parser.getgroup("jaxcheck").addoption(
+        "--jaxcheck-require-reached",
+        action="store_true",
+        help="with --jaxcheck-rules, fail if a rule got no inputs to be checked on",
+    )
+    parser.addini(
+        "jaxcheck_surrogates",
+        "rules that are meant to differ from the derivative, as NAME or NAME:ARGUMENT",
+        type="args",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -42,6 +59,10 @@ def pytest_configure(config: pytest.Config) -> None:
     config.add_cleanup(lambda: setattr(_harness, "current", previous))
     if config.getoption("jaxcheck_replace"):
         config.pluginmanager.register(Replacer(), "jaxcheck-replacer")
+    if config.getoption("jaxcheck_rules"):
+        config.pluginmanager.register(RuleChecks(config, recorder.seed), "jaxcheck-rules")
+    elif config.getoption("jaxcheck_require_reached"):
+        raise pytest.UsageError("--jaxcheck-require-reached needs --jaxcheck-rules=PACKAGE.")
 
 
 class Recorder:

@@ -21,12 +21,13 @@ FORMAT_VERSION = 1
 class Verdict(enum.StrEnum):
     """What a check found. Its members compare equal to their names in lower case.
 
-    Gravest first, they are `nonfinite`, `wrong`, `stopped`, `unused`, `imprecise`,
+    Gravest first, they are `nonfinite`, `wrong`, `leaks`, `stopped`, `unused`, `imprecise`,
     `inconclusive`, `nonsmooth` and `pass`. Only the last two are `ok`.
     """
 
     NONFINITE = "nonfinite"
     WRONG = "wrong"
+    LEAKS = "leaks"
     STOPPED = "stopped"
     UNUSED = "unused"
     IMPRECISE = "imprecise"
@@ -40,7 +41,7 @@ class Verdict(enum.StrEnum):
 
 
 # Those that differences can give, in the order of `Rank`.
-VERDICTS = tuple(verdict for verdict in Verdict if verdict != Verdict.UNUSED)
+VERDICTS = tuple(x for x in Verdict if x not in (Verdict.LEAKS, Verdict.UNUSED))
 
 
 def rank(verdict: Verdict) -> int:
@@ -77,14 +78,14 @@ class Culprit:
     """A likely cause of a failure, and its place in the source.
 
     Attributes:
-        kind: `"rule"`, `"operation"`, `"stop_gradient"` or `"compiler"`.
+        kind: `"rule"`, `"operation"`, `"stop_gradient"`, `"compiler"` or `"divergence"`.
         name: That of the function or the operation.
         file: The source file, if it is known.
         line: The line in that file.
         explanation: What was found, in words.
     """
 
-    kind: Literal["rule", "operation", "stop_gradient", "compiler"]
+    kind: Literal["rule", "operation", "stop_gradient", "compiler", "divergence"]
     name: str
     file: str | None
     line: int | None
@@ -112,6 +113,23 @@ class Samples:
 
     analytic: NDArray[np.float64]
     numeric: NDArray[np.float64]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reach:
+    """Which positions of an output move with which of an input, by blocks of positions.
+
+    Attributes:
+        shape: The numbers of positions in the output and in the input.
+        moved: For each pair of blocks, the largest change as a share of the output's size.
+        allowed: For each pair, the share of its positions that may depend on each other.
+        leak: A pair of positions that depend on each other and may not.
+    """
+
+    shape: tuple[int, int]
+    moved: NDArray[np.float64]
+    allowed: NDArray[np.float64]
+    leak: tuple[int, int] | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -166,6 +184,7 @@ class LeafReport:
     # For pictures only.
     _curve: StepCurve | None = dataclasses.field(default=None, repr=False)
     _samples: Samples | None = dataclasses.field(default=None, repr=False)
+    _reach: Reach | None = dataclasses.field(default=None, repr=False)
 
     @property
     def ok(self) -> bool:
@@ -220,7 +239,8 @@ class Report:
     def plot(self, leaf: str | None = None) -> "Figure":
         """Draw a leaf's error against the step, its gradient against the differences, and a map.
 
-        A panel that the check has no data for is left out, and the caption says why.
+        A panel that the check has no data for is left out, and the caption says why. For
+        `check_leaks`, it draws the dependence that was measured beside what is allowed.
 
         Args:
             leaf: The `name` or `path` of a leaf. By default, the worst.

@@ -2,13 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from jaxcheck._errors import one_line
+from jaxcheck._evaluate.foreign import Borrowed
 from jaxcheck._evaluate.program import all_finite, first
 from jaxcheck._explain import messages, patterns, summary
+from jaxcheck._explain.culprits import divergence
 from jaxcheck._explain.culprits.diagnose import diagnose
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.paths import LeafPath
@@ -24,7 +27,7 @@ from jaxcheck._numerics.budget import (
 from jaxcheck._numerics.decide import Rank, Standard, decide, is_ok
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.slopes import Slopes
-from jaxcheck._report import LeafReport, Report, Verdict
+from jaxcheck._report import Culprit, LeafReport, Report, Verdict
 from jaxcheck._verify import exceptions, gate
 from jaxcheck._verify.driver import Examination, examine
 from jaxcheck._verify.exceptions import Distance
@@ -33,7 +36,7 @@ from jaxcheck._verify.measure import cotangents, differences, formula, gaps, kin
 from jaxcheck._verify.measure.directions import coordinates
 from jaxcheck._verify.measure.finding import Finding, Reason
 from jaxcheck._verify.measure.model_error import SOLVER_RTOL
-from jaxcheck._verify.problem import Problem, users_runs, variation
+from jaxcheck._verify.problem import Problem, remembered, users_runs, variation
 
 # A kernel may lose this many times what rounding costs its reference.
 REFERENCE_MULTIPLE = 4
@@ -42,32 +45,87 @@ FREE_ROUNDINGS_FULL, FREE_ROUNDINGS_HALF = 1000, 2
 # A result that cancels to zero is left with this share of the size of its terms, in float64.
 CANCELLED = 1e-13
 
-Checks = Callable[[], tuple[Examination, Examination]]
+
+class _Checks:
+    """Each side against its own differences. That is costly, so it is done only when asked."""
+
+    def __init__(self, ours: Problem, theirs: Problem, *, have_same_values: bool) -> None:
+        self._ours, self._theirs = ours, theirs
+        self.is_foreign = not theirs.program.derivative.is_autodiff
+        # One call at a time, a model would take hours, to say of two functions that they differ.
+        self.can_check_theirs = have_same_values or not self.is_foreign
+
+    @functools.cached_property
+    def own(self) -> Examination:
+        return examine(self._ours)
+
+    @functools.cached_property
+    def other(self) -> Examination:
+        return examine(self._theirs)
 
 
 def compared(ours: Problem, theirs: Problem) -> Report:
     """A leaf for each input, and then one for each output."""
-    checks = functools.cache(lambda: (examine(ours), examine(theirs)))
-    inputs = [_gradient(ours, theirs, n, checks) for n in range(len(ours.scales))]
     outputs = [_output(ours, theirs, n) for n in range(len(ours.cotangent))]
-    notes = [*ours.program.notes]
-    notes += [f"In the reference: {note}" for note in theirs.program.notes if note not in notes]
-    culprits = []
+    checks = _Checks(ours, theirs, have_same_values=all(leaf.ok for leaf in outputs))
+    judged = _by_differences if isinstance(theirs.program.derivative, Borrowed) else _gradient
+    inputs = [judged(ours, theirs, n, checks) for n in range(len(ours.scales))]
+    culprits, notes = [], []
     if not all(leaf.ok for leaf in inputs + outputs):
-        own, other = checks()
         findings = (
             finding.concluding(Rank.IMPRECISE, finding.reason)
             if leaf.verdict == Verdict.IMPRECISE and finding.verdict.ok
             else finding
-            for leaf, finding in zip(inputs, own.findings, strict=True)
+            for leaf, finding in zip(inputs, checks.own.findings, strict=True)
         )
-        culprits = diagnose(dataclasses.replace(own, findings=list(findings))) + [
-            dataclasses.replace(culprit, explanation=f"in the reference, {culprit.explanation}")
-            for culprit in diagnose(other)
-        ]
-        notes += own.notes + other.notes
-    leaves, distinct = (*inputs, *outputs), tuple(dict.fromkeys(notes))
-    return Report(leaves, tuple(culprits), distinct, "against the reference", ours.options.seed)
+        culprits = diagnose(dataclasses.replace(checks.own, findings=list(findings)))
+        notes += checks.own.notes
+        if not checks.is_foreign:
+            culprits += [
+                dataclasses.replace(culprit, explanation=f"in the reference, {culprit.explanation}")
+                for culprit in diagnose(checks.other)
+            ]
+            notes += checks.other.notes
+    return _report(ours, theirs, inputs, outputs, culprits, notes)
+
+
+def of_values(ours: Problem, theirs: Problem) -> Report:
+    outputs = [_output(ours, theirs, n) for n in range(len(ours.cotangent))]
+    return _report(ours, theirs, [], outputs, [], [])
+
+
+def _report(
+    ours: Problem,
+    theirs: Problem,
+    inputs: list[LeafReport],
+    outputs: list[LeafReport],
+    culprits: list[Culprit],
+    notes: list[str],
+) -> Report:
+    """With the divergence, unless a rule or the like has been shown to be the cause."""
+    known = ours.program.notes
+    remarks = theirs.program.notes if theirs.program.derivative.is_autodiff else []
+    notes = known + [f"In the reference: {note}" for note in remarks if note not in known] + notes
+    for leaves in outputs, inputs:
+        if (n := _most_telling(leaves)) is not None:
+            try:
+                parted = divergence.blame(ours, theirs, n, backward=leaves is inputs)
+            except Exception as error:
+                parted = []
+                notes.append(f"The search for the divergence failed ({one_line(error)}).")
+            is_known = leaves is inputs or any(x.kind == "rule" for x in culprits)
+            culprits = culprits + parted if is_known else parted + culprits
+            break
+    leaves, distinct = [*inputs, *outputs], tuple(dict.fromkeys(notes))
+    return Report(
+        tuple(leaves), tuple(culprits), distinct, "against the reference", ours.options.seed
+    )
+
+
+def _most_telling(leaves: list[LeafReport]) -> int | None:
+    """The wrong leaf with the largest error, in which the least is lost to noise."""
+    errors = {n: x._error or 0 for n, x in enumerate(leaves) if x.verdict == Verdict.WRONG}
+    return max(errors, key=errors.__getitem__, default=None)
 
 
 def _allowed(ours: Problem, expected: Any, share: float, terms: PerPoint) -> Floats:
@@ -107,16 +165,46 @@ def _output(ours: Problem, theirs: Problem, n: int) -> LeafReport:
     return summary.of_values(output, values[1], expected, allowed, words)
 
 
-def _gradient(ours: Problem, theirs: Problem, n: int, checks: Checks) -> LeafReport:
+def _gradient(ours: Problem, theirs: Problem, n: int, checks: _Checks) -> LeafReport:
     """Gradients that are not plainly equal are each checked, and then compared as rounded."""
     # At a single cotangent, a rule that is not linear in it could agree by chance.
     pairs = [(ours, theirs), (cotangents.second(ours), cotangents.second(theirs))]
     unequal = [pair for pair in pairs if not _are_equal(*pair, n)]
     report = _as_rounded(*(unequal or pairs)[0], n)
     if unequal or takes_other_branches(ours, n).any():
-        report = _refereed(report, checks()[0].findings[n], checks()[1].findings[n], ours, theirs)
+        own = checks.own.findings[n]
+        # Gradients that agree as rounded need a word on the reference only if that of f fails.
+        if checks.can_check_theirs and not (checks.is_foreign and report.ok and own.verdict.ok):
+            report = _refereed(report, own, checks.other.findings[n], ours, theirs)
+        elif report.verdict == Verdict.WRONG:
+            report = _described(report, own, ours, theirs)
+            report = _ruled(report, Verdict.WRONG, f"{report.explanation} {_on_f(own)}")
+        elif report.ok and not own.verdict.ok:
+            report = _ruled(report, own.verdict, _words(own))
     report = dataclasses.replace(report, _is_gradient=True)
     return _with_rounding(report, ours, theirs, n, checks) if report.ok else report
+
+
+def _by_differences(ours: Problem, theirs: Problem, n: int, checks: _Checks) -> LeafReport:
+    """The gradient of `f` against the slopes of a reference that has no gradient of its own."""
+    finding = _as_inexact(theirs, _rounding(ours.program.paths)).findings[n]
+    words = _words(finding).replace(patterns.TRUTH, "the reference's slope")
+    if finding.verdict == Verdict.WRONG:
+        words += f" {_on_f(checks.own.findings[n])}"
+    report = summary.leaf_report(finding, words)
+    report = dataclasses.replace(report, dtype=str(ours.program.leaves[n].dtype))
+    return _with_rounding(report, ours, theirs, n, checks) if report.ok else report
+
+
+@remembered
+def _as_inexact(theirs: Problem, share: float) -> Examination:
+    return examine(dataclasses.replace(theirs, inexactness=share))
+
+
+def _on_f(own: Finding) -> str:
+    if own.verdict in (Verdict.WRONG, Verdict.STOPPED):
+        return "Finite differences say that f is off."
+    return "It is right for f itself, so the functions differ." if own.verdict.ok else ""
 
 
 def _are_equal(ours: Problem, theirs: Problem, n: int, *, roughly: bool = False) -> bool:
@@ -226,7 +314,7 @@ def _agree_nearby(ours: Problem, theirs: Problem, leaf: int) -> bool:
 
 
 def _with_rounding(
-    report: LeafReport, ours: Problem, theirs: Problem, n: int, checks: Checks
+    report: LeafReport, ours: Problem, theirs: Problem, n: int, checks: _Checks
 ) -> LeafReport:
     """Hold the user's gradients to the gate of `check`, and to the rounding of the reference."""
     agreed = Finding.unmeasured(ours, n, Rank.PASS, Reason.NONE)
@@ -236,11 +324,15 @@ def _with_rounding(
     if vanishes and is_finite and not gaps.native(ours).gaps[n].peak[0]:
         return report
     if not (is_finite and gate.enforce(ours, agreed).verdict.ok):
-        agreed = checks()[0].findings[n]  # Only the differences can tell a zero, or a kink.
+        agreed = checks.own.findings[n]  # Only the differences can tell a zero, or a kink.
         if agreed.verdict.ok:
             return dataclasses.replace(report, native_error=np.nan)
         if agreed.reason != Reason.NATIVE_ERROR:
             return _ruled(report, agreed.verdict, _words(agreed))
+    if checks.is_foreign:  # It ran in float64, so it sets no standard for rounding.
+        share = float(_rounded(ours, ours, n).share[0])
+        report = dataclasses.replace(report, native_error=share)
+        return report if agreed.verdict.ok else _ruled(report, agreed.verdict, _words(agreed))
     unit = theirs.program.paths[n].unit
     free = unit * (FREE_ROUNDINGS_FULL if limits(unit) is FULL_PRECISION else FREE_ROUNDINGS_HALF)
     sides = zip(
@@ -255,7 +347,7 @@ def _with_rounding(
             ours.options.atol or 0
         )
         if is_worse and norm(own.errors)[0] > REFERENCE_MULTIPLE * _errors_nearby(other.run, n):
-            if checks()[0].findings[n].outcome.is_zero[0]:  # At a minimum no slope shows the terms.
+            if checks.own.findings[n].outcome.is_zero[0]:  # At a minimum no slope shows the terms.
                 return dataclasses.replace(report, native_error=np.nan)
         elif agreed.verdict.ok:
             continue

@@ -1,6 +1,7 @@
 """The option `points`: a check at the given point, and at others drawn near it."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from jaxcheck._inputs.batch import Calls, most_at_once
 from jaxcheck._inputs.options import Options
 from jaxcheck._numerics.arrays import typical
 from jaxcheck._numerics.draws import Purpose
-from jaxcheck._report import Report
+from jaxcheck._report import LeafReport, Report
 
 # Each coordinate moves by up to the first of these shares of its size, or of its leaf's if that is
 # more. Where the function is then not finite, the point is drawn again with the next.
@@ -42,12 +43,45 @@ def with_nearby(report: Report, sweeper: Sweeper, example: Arguments, options: O
                     f"The given point passes, but {failures:,} of {checked - 1:,} drawn near it "
                     f"fail. This is the worst, where {where}",
                 )
+    return _passed(report, checked, options)
+
+
+def _passed(report: Report, checked: int, options: Options) -> Report:
     if checked == options.points:
         return _noting(report, f"Checked {checked:,} points: this one, and others near it.")
     return _noting(
         report,
         f"Checked {checked:,} of {options.points:,} points: f is not finite at the others drawn.",
     )
+
+
+def one_by_one(
+    report: Report, check: Callable[[list[Any]], Report], example: Arguments, options: Options
+) -> Report:
+    """The same for a check that takes one call at a time. It stops at the first that fails."""
+    if options.points == 1 or not report.ok:
+        return report
+    rng, checked = np.random.default_rng([options.seed, Purpose.POINTS]), 1
+    given = first(example.point().values)
+    for distance in DISTANCES:
+        for _ in range(options.points - checked):
+            calls = Calls.around(example, [_drawn(rng, x, 1, distance) for x in given])
+            found = check(calls.call(0)[0])
+            if any(map(_is_undefined, found.leaves)):
+                continue
+            if not found.ok:
+                where = " ".join(snippet.arguments(calls, 0).split())
+                return _noting(
+                    found, f"The given point passes, but one near it fails, where {where}"
+                )
+            checked += 1
+    return _passed(report, checked, options)
+
+
+def _is_undefined(output: LeafReport) -> bool:
+    """Whether neither function is finite there."""
+    arrays = output.analytic, output.numeric
+    return not output._is_gradient and not any(x is None or np.isfinite(x).all() for x in arrays)
 
 
 def _drawn(rng: np.random.Generator, values: Any, count: int, distance: float) -> Any:

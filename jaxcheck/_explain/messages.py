@@ -154,7 +154,7 @@ def _kind(array: NDArray[Any]) -> str:
 
 def _unmeasured(finding: Finding) -> str:
     problem, now = finding.problem, finding.evidence[0]
-    if problem.solver_error:
+    if problem.inexactness:
         cause = "the solver in its callback may stop that far from its solution"
     else:
         loops = convergence.on_way(problem, finding.leaf, *set(Kind) - {Kind.HIDDEN}).values()

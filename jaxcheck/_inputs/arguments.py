@@ -48,6 +48,7 @@ class Arguments:
 
     Args:
         canonical: Whether dtypes are as JAX would see them. If not, the function is NumPy code.
+        is_differentiated: If not, no leaf is checked, and none need be a float.
 
     Attributes:
         labels: The name of each item of the positional arguments, by its place in the tree.
@@ -64,6 +65,7 @@ class Arguments:
         kwargs: Mapping[str, Any] | None = None,
         constraints: Mapping[Any, Kind] | None = None,
         canonical: bool = True,
+        is_differentiated: bool = True,
     ) -> None:
         if not callable(f):
             raise UsageError(f"f must be a function, not {type(f).__name__}. Call check(f, *args).")
@@ -75,7 +77,7 @@ class Arguments:
         self.names = roots = trees.argument_names(f, len(args))
         names = [trees.name_of(roots[item.path[0].idx], item.path[1:]) for item in items]
         self.labels = dict(enumerate(names))
-        selected = selection.selected(wrt, args, items, names)
+        selected = selection.selected(wrt, args, items, names) if is_differentiated else []
         self.checked = [n for n in selected if items[n].is_inexact]
         self.notes = trees.closed_notes((names[n], items[n]) for n in selected)
         self.leaves = [items[n].as_leaf(names[n], canonical=canonical) for n in self.checked]
@@ -117,9 +119,13 @@ class Arguments:
 
     def build(self, checked: Sequence[Any], fixed: Sequence[Any]) -> tuple[list[Any], Any]:
         """Fresh positional and keyword arguments that hold these arrays."""
-        values = [_unshared(item.value) for item in self.tree.items]
-        for position, value in zip(self.checked + self.fixed, [*checked, *fixed], strict=True):
-            values[position] = value
+        return self.with_items(
+            dict(zip(self.checked + self.fixed, [*checked, *fixed], strict=True))
+        )
+
+    def with_items(self, given: Mapping[int, Any]) -> tuple[list[Any], Any]:
+        """The same with these values, by their places among the items."""
+        values = [given.get(n, _unshared(item.value)) for n, item in enumerate(self.tree.items)]
         *args, kwargs = self.tree.rebuild(values)
         return args, kwargs
 

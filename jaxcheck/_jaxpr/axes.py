@@ -14,6 +14,8 @@ _ELEMENTWISE = """
     one_minus_square real rem round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor
 """
 ELEMENTWISE = frozenset(_ELEMENTWISE.split())
+# These only lay their input's elements out anew, or repeat them.
+LAYOUTS = frozenset({"broadcast_in_dim", "copy", "reshape", "rev", "squeeze", "transpose"})
 _REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or")
 _CUMULATIVE = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 _WINDOWS = ("reduce_window_sum", "reduce_window_max", "reduce_window_min")

@@ -54,7 +54,7 @@ def _intercepted(call: Callable[..., Any]) -> Callable[..., Any]:
     return intercepted
 
 
-def defined(function: Any) -> source.Place:
+def _defined(function: Any) -> source.Place:
     """Where a function with a rule was written; or its rule, if only that is outside JAX."""
     rule = getattr(function, "bwd", None) or getattr(function, "jvp", None)
     places = [source.defined(inspect.unwrap(x)) for x in (function.fun, rule or function.fun)]
@@ -77,7 +77,7 @@ def _keeping(
     function: Any, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     result = call(*args, **kwargs)
-    if function is _joined or defined(function).package == "jax":
+    if function is _joined or _defined(function).package == "jax":
         return result
     held_args, held_kwargs = jax.tree.map(_held, (args, kwargs))
     kept = call(*held_args, **held_kwargs)

@@ -29,7 +29,7 @@ def unshared(function: Jaxpr, pullback: Jaxpr) -> list[Key]:
     keys = [key for key in _rounded(pullback, enter_rules=True) if key not in shared]
     keys += [key for eqn in structure.walk(function) for key in in_rule(eqn)]
     is_rounded = [
-        key[0].itemsize < 4 and not _looks_exact(np.frombuffer(key[1], key[0])) for key in keys
+        key[0].itemsize < 4 and not looks_exact(np.frombuffer(key[1], key[0])) for key in keys
     ]
     # A round number in half precision is doubted only beside one that was plainly rounded.
     kept = (key for key in keys if key[0].itemsize >= 4 or any(is_rounded))
@@ -69,7 +69,7 @@ def _rounded(jaxpr: Jaxpr, *, enter_rules: bool, is_wary: bool = False) -> Itera
         array = np.asarray(value, aval.dtype)
         # With so few bits, 257 and 0.999 come out as round numbers.
         is_doubtful = is_wary and is_half(aval) and rounding_error(array, aval.dtype).any()
-        if is_doubtful or not _looks_exact(array):
+        if is_doubtful or not looks_exact(array):
             yield key_of(value, aval)
 
 
@@ -82,7 +82,7 @@ def key_of(value: Value, aval: Any) -> Key:
     return aval.dtype, np.asarray(value, aval.dtype).tobytes()
 
 
-def _looks_exact(array: Any) -> bool:
+def looks_exact(array: Any) -> bool:
     """Whether every entry is a small integer, or has so few bits that it was hardly rounded."""
     info = structure.float_info(array.dtype)
     parts = np.asarray(array, structure.wide_dtype(array.dtype)).ravel().view(np.float64)

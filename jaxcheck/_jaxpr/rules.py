@@ -97,15 +97,15 @@ def _of_hijax(eqn: Equation) -> Rule:
     if "traced" in params and (is_vjp or "jvp_rule" in params):
         body = structure.opened(params["traced"].jaxpr)
         holders = [params["fwd"], params["bwd"]] if is_vjp else [params["jvp_rule"]] * 2
-        forward, derivative = (_outside(x, "jax") or source.defined(x) for x in holders)
+        forward, derivative = (outside(x, "jax") or source.defined(x) for x in holders)
         kind, names = "custom_vjp" if is_vjp else "custom_jvp", body.debug_info.arg_names or ()
         found = Rule(kind, source.origin(body), derivative, forward, tuple(names))
         return _unwrapped(found, body, *holders)
     own = type(primitive)
-    methods = [_outside(getattr(own, name, None), "jax") for name in _HIJAX_RULES]
+    methods = [outside(getattr(own, name, None), "jax") for name in _HIJAX_RULES]
     function = dataclasses.replace(source.defined(own.expand), function=own.__name__)
     derivative = next(filter(None, methods), function)
-    return Rule("derivative", function, derivative, _outside(own.vjp_fwd, "jax") or derivative)
+    return Rule("derivative", function, derivative, outside(own.vjp_fwd, "jax") or derivative)
 
 
 @functools.lru_cache(maxsize=256)
@@ -114,7 +114,7 @@ def _of_primitive(primitive: Any) -> Rule:
     tables = ad.primitive_jvps, ad.primitive_transposes
     # Equinox wraps the rules of the libraries that are built on it.
     holders = (table.get(primitive) for table in tables)
-    jvp, transpose = (_outside(x, "equinox") or _outside(x, "jax") for x in holders)
+    jvp, transpose = (outside(x, "equinox") or outside(x, "jax") for x in holders)
     derivative = transpose or jvp or source.defined(ad.primitive_jvps.get(primitive))
     function = dataclasses.replace(derivative, function=primitive.name)
     return Rule("transpose" if transpose else "derivative", function, derivative, jvp or derivative)
@@ -125,11 +125,11 @@ def _unwrapped(found: Rule, body: Jaxpr, forward: Any, backward: Any) -> Rule:
     wrapper, derivative = found.function, found.derivative
     file = os.path.basename(wrapper.file or "")
     if wrapper.package == "equinox" or (wrapper.package, file) in _WRAPPERS:
-        written = _outside(forward, wrapper.package) if wrapper.package != "equinox" else None
+        written = outside(forward, wrapper.package) if wrapper.package != "equinox" else None
         if (function := _called_by(wrapper, body) or written) is None:
             return found
         unnamed = dataclasses.replace(written or function, function="")
-        derivative = (wrapper.package == "flax" and _outside(backward, "flax")) or unnamed
+        derivative = (wrapper.package == "flax" and outside(backward, "flax")) or unnamed
         return Rule(found.kind, function, derivative, unnamed)
     if derivative.package == "jax" and wrapper.package != "jax":  # As `defjvps` does.
         unnamed = dataclasses.replace(wrapper, function="")
@@ -149,7 +149,7 @@ def _called_by(wrapper: Place, body: Jaxpr) -> Place | None:
     return None
 
 
-def _outside(holder: Any, package: str) -> Place | None:
+def outside(holder: Any, package: str) -> Place | None:
     """The nearest function that an object wraps or closes over, and that is not the package's."""
     queue = collections.deque([holder])
     for _ in range(MOST_WRAPPED):

@@ -147,8 +147,13 @@ def callee(nesting: Sequence[Equation]) -> str:
 
 def position(nesting: Sequence[Equation]) -> Any:
     """Equal for every use of the expression in the user's code that leads to an operation."""
+    return next(iter(call_key(nesting)), None)
+
+
+def call_key(nesting: Sequence[Equation]) -> tuple[Any, ...]:
+    """The same, but equal only where the user's calls that lead to it are the same too."""
     frames = trace_key(_library_call(nesting)[1])
-    return next((x for x in frames if not _package(x[0].co_filename)), None)
+    return tuple(x for x in frames if not _package(x[0].co_filename))
 
 
 def _library_call(nesting: Sequence[Equation]) -> tuple[str, Equation]:

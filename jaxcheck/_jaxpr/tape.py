@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,6 +70,7 @@ class Tape(Replay):
     def __init__(self, jaxpr: Jaxpr, inputs: Sequence[Value], *, keep_rules: bool) -> None:
         self._jaxpr, self._keep_rules = jaxpr, keep_rules
         self._nesting: tuple[Equation, ...] = ()
+        self._round: tuple[int, int | None] | None = None  # Of the outermost loop, and its length.
         self.steps: list[Step] = []
         self.inputs = [Cell(jnp.asarray(value)) for value in placed(jaxpr, inputs)]
         self.outputs: list[Cell] = self.run(jaxpr, self.inputs)
@@ -77,7 +79,7 @@ class Tape(Replay):
         return Cell(value if isinstance(value, jax.Array) else jnp.asarray(value, aval.dtype))
 
     def equation(self, eqn: Equation, inputs: list[Cell]) -> list[Cell]:
-        name, outer = eqn.primitive.name, self._nesting
+        name, outer, outer_round = eqn.primitive.name, self._nesting, self._round
         if name in structure.PRINTS:
             return []
         self._nesting = (*outer, eqn)
@@ -97,7 +99,7 @@ class Tape(Replay):
                 return self._while(eqn, inputs)
             return self._record(inputs)
         finally:
-            self._nesting = outer
+            self._nesting, self._round = outer, outer_round
 
     def twin(self, inputs: Sequence[Value], replay: Widen) -> Callable[[Cell], Value]:
         """Take the same steps from other inputs, widened. Call it under `jax.enable_x64`."""
@@ -139,18 +141,22 @@ class Tape(Replay):
     def _scan(self, eqn: Equation, inputs: list[Cell]) -> list[Cell]:
         constants, carries = structure.scan_layout(eqn)
         carry, rows = inputs[constants : constants + carries], {}
-        order = range(eqn.params["length"])
+        order, outer = range(eqn.params["length"]), self._round
         for position in reversed(order) if eqn.params["reverse"] else order:
+            self._round = outer or (position, len(order))
             take = functools.partial(_take_row, position)
             row = [self._record([xs], take)[0] for xs in inputs[constants + carries :]]
             outputs = self.run(eqn.params["jaxpr"], [*inputs[:constants], *carry, *row])
             carry, rows[position] = outputs[:carries], outputs[carries:]
+        self._round = outer
         columns = zip(*(rows[position] for position in order), strict=True)
         return carry + [self._record(list(column), _stack)[0] for column in columns]
 
     def _while(self, eqn: Equation, inputs: list[Cell]) -> list[Cell]:
         for_condition, for_body, carry = structure.split_while(eqn, inputs)
+        outer, rounds = self._round, itertools.count()
         while self._decide(self.run(eqn.params["cond_jaxpr"], for_condition + carry)[0]):
+            self._round = outer or (next(rounds), None)
             carry = self.run(eqn.params["body_jaxpr"], for_body + carry)
         return carry
 

@@ -26,6 +26,7 @@ COLUMNS = ("leaf", "shape", "verdict", "error", "resolution", "native error")
 COLOURS = {
     "nonfinite": "#8f4bd1",
     "wrong": "#d1242f",
+    "leaks": "#c2410c",
     "stopped": "#bf3989",
     "unused": "#8a6d00",
     "imprecise": "#b35900",
@@ -90,7 +91,7 @@ def render_rules(reports: Mapping[str, Report]) -> str:
             blocks.append(f"{printable(name)} is {report}")
     failed = sum(not report.ok for report in reports.values())
     head = f"{failed:,} of {count(len(reports), 'rule')} failed."
-    return "\n\n".join([head, "\n".join(f"  {line}" for line in _aligned(rows)), *blocks])
+    return "\n\n".join([head, "\n".join(f"  {line}" for line in aligned(rows)), *blocks])
 
 
 def sweep_headline(sweep: Sweep) -> str:
@@ -153,10 +154,10 @@ def headline(report: Report) -> str:
 def _table(ranked: list[LeafReport], flagged: int) -> str:
     shown = flagged or MOST_DETAILS
     rows = [COLUMNS, *map(cells, ranked[:shown])]
-    return "\n".join(f"  {line}" for line in _aligned(rows) + folded(ranked[shown:]))
+    return "\n".join(f"  {line}" for line in aligned(rows) + folded(ranked[shown:]))
 
 
-def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
+def aligned(rows: list[tuple[str, ...]]) -> list[str]:
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(_padded, row, widths)).rstrip() for row in rows]
 
@@ -203,7 +204,7 @@ def sentences(leaf: LeafReport) -> list[str]:
     """What is the matter with a leaf, and its worst element."""
     subject = f"The gradient of {_name(leaf)}" if leaf._is_gradient else _name(leaf)
     lines = [f"{subject} {leaf.explanation}"] if leaf.explanation else []
-    if not leaf.ok:
+    if not leaf.ok and leaf.verdict != "leaks":
         lines += [_element(leaf, mismatch) for mismatch in leaf.worst[:1]]
     return lines
 

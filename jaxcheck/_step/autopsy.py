@@ -32,7 +32,7 @@ def report(step: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     found = _Findings([_leaf(_RESULT)], [], [])
     try:
         with environment(Options(), args):
-            _search(step, Arguments(step, args, kwargs=kwargs), found)
+            _search(step, Arguments(step, args, kwargs=kwargs, is_differentiated=False), found)
     except UsageError as error:
         found.notes.append(f"The line could not be searched for. {error}")
     except Exception as error:

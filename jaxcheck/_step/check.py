@@ -42,8 +42,8 @@ def checked(
     parts = Parts(step, Arguments(step, args, wrt=options.wrt, kwargs=options.kwargs), loss)
     scales, notes = _scales(parts)
     own = dataclasses.replace(options, wrt=0, kwargs=None, cotangent="ones")
-    session = Session(parts, own, Received(parts, has_stand_ins=bool(options.surrogates)))
-    arguments = session.arguments((parts.parameters, parts.fixed, scales))
+    session = Session(parts, own, Received(parts, scales, has_stand_ins=bool(options.surrogates)))
+    arguments = session.arguments((parts.parameters, parts.fixed))
     arguments.leaves = [leaf for leaf, x in parts.leaves if not isinstance(x.gradient, Obstacle)]
     examination = examine_call(session, arguments)
     notes += parts.choice.notes + useless.notes(examination, arguments)
@@ -94,23 +94,23 @@ def _leaf(leaf: Leaf, update: Update, found: LeafReport | None, parts: Parts) ->
     return found or summary.unmeasured(leaf, Verdict.INCONCLUSIVE, _OBSTACLES[update.gradient])
 
 
-def _scales(parts: Parts) -> tuple[Value, list[str]]:
+def _scales(parts: Parts) -> tuple[list[float], list[str]]:
     """The constant at the head of the chain if it undoes a loss scale, and otherwise ones.
 
     It may be a learning rate too. The rough size of the gradient tells which, before any verdict.
     """
-    scales = np.array([update.scale for update in parts.checked])
-    ones, given = jnp.ones(len(scales)), (parts.parameters, parts.fixed)
+    scales = [update.scale for update in parts.checked]
+    ones, given = [1.0] * len(scales), (parts.parameters, parts.fixed)
     if (scale := np.median(scales)) == 1:
         return ones, []
 
     def true_share(parameters: list[Value], fixed: Any) -> Value:
-        gradients = parts.received(parameters, fixed, ones)[1:]
+        gradients = parts.received(parameters, fixed)[1:]
         peak = jnp.stack([jnp.abs(x).max().astype(float) for x in gradients]).max()
         moves = [
             (x.conj() / peak).astype(p.dtype) for x, p in zip(gradients, parameters, strict=True)
         ]
-        jaxpr = jax.make_jaxpr(lambda moving: parts(moving, fixed, ones))(parameters)
+        jaxpr = jax.make_jaxpr(lambda moving: parts(moving, fixed))(parameters)
         slope = jax.jvp(lambda *x: run_deeply(jaxpr, *x)[0], parameters, moves)[1]
         return slope / peak / sum(jnp.sum(jnp.abs(x).astype(float) ** 2) for x in moves)
 
@@ -120,4 +120,4 @@ def _scales(parts: Parts) -> tuple[Value, list[str]]:
     if abs(np.log(share)) < abs(np.log(share / scale)):
         return ones, []
     note = f"The gradient was taken after optax.scale({scale:.6g}), which undoes a loss scale."
-    return jnp.asarray(scales), [note]
+    return scales, [note]

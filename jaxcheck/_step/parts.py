@@ -85,10 +85,10 @@ class Parts:
         own = (x.position for x in found if x.gradient != Obstacle.AFTER_UPDATE)
         self.unused = {n for n in own if not reaching >> n & 1}
 
-    def __call__(self, parameters: list[Value], fixed: list[Fixed], scales: Value) -> Value:
+    def __call__(self, parameters: list[Value], fixed: list[Fixed]) -> Value:
         return self._reduce(self._loss(self._given(0, parameters, fixed))[0])
 
-    def received(self, parameters: list[Value], fixed: list[Fixed], scales: Value) -> list[Value]:
+    def received(self, parameters: list[Value], fixed: list[Fixed]) -> list[Value]:
         """The loss as this part of the step computes it, or None; and then the gradients."""
         results = self._gradient(self._given(1, parameters, fixed))
         value = self._reduce(results.pop(0)) if self._has_own_loss else None
@@ -97,7 +97,7 @@ class Parts:
         )
         gradients = [self._as_parameter(by_variable[x.gradient], x) for x in self.checked]
         # optax is given the conjugate of JAX's gradient.
-        return [value, *(x.conj() * scales[n].astype(x.dtype) for n, x in enumerate(gradients))]
+        return [value, *(x.conj() for x in gradients)]
 
     def _given(self, part: int, parameters: list[Value], fixed: list[Fixed]) -> Fixed:
         """The inputs of the loss's slice, or of the gradient's."""
@@ -123,7 +123,7 @@ class Parts:
             out_specs=jax.P(),
             check_vma=False,
         )
-        return first(gradient)
+        return first(gradient)  # type: ignore[no-untyped-call]
 
     def _selected(
         self, found: list[Update], traced: tracing.StepTrace, arguments: Arguments
@@ -152,17 +152,21 @@ class Parts:
 
 
 class Received(Derivative):
-    """The gradient that a step hands to its optimiser."""
+    """The gradient that a step hands to its optimiser, times a scale for each leaf.
+
+    It is that of the loss itself, so it serves only for a cotangent of 1.
+    """
 
     is_autodiff, uses_rules = False, True
 
-    def __init__(self, parts: Parts, *, has_stand_ins: bool) -> None:
-        self._parts, self._has_stand_ins = parts, has_stand_ins
+    def __init__(self, parts: Parts, scales: Sequence[float], *, has_stand_ins: bool) -> None:
+        self._parts, self._scales, self._has_stand_ins = parts, scales, has_stand_ins
 
     def pull_back(self, at: Evaluation, cotangent: list[Value]) -> list[Value]:
         value, *gradients = self._parts.received(*at.call.arguments.build(at.checked, at.fixed)[0])
         values = at.function(*at.checked) if value is None or self._has_stand_ins else [value]
-        return [*values, *(cotangent[0].astype(x.dtype) * x for x in gradients)]
+        pairs = zip(gradients, self._scales, strict=True)
+        return [*values, *(x if scale == 1 else scale * x for x, scale in pairs)]
 
 
 def _opened(step: Jaxpr) -> Jaxpr:

@@ -34,11 +34,7 @@ def trace(step: Callable[..., Any], arguments: Arguments, subject: str = "the st
     places = [n for n, item in enumerate(items) if item.is_array]
 
     def flat(*inputs: Value) -> list[Value]:
-        given = {n: item.value for n, item in enumerate(items)} | dict(
-            zip(places, inputs, strict=True)
-        )
-        parts = ([given[n] for n in part] for part in (arguments.checked, arguments.fixed))
-        args, kwargs = arguments.build(*parts)
+        args, kwargs = arguments.with_items(dict(zip(places, inputs, strict=True)))
         result = step(*args, **kwargs)
         outputs = [(trees.name_of("output", x.path), x) for x in trees.flatten(result).items]
         before = set(map(id, inputs))

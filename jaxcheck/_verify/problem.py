@@ -28,9 +28,10 @@ class Problem:
         weight: The factor between this cotangent and the one in whose terms results are reported.
         evaluations: How many each leaf is expected to need, if not those of a check.
         other_efforts: Where solvers are run on, efforts that show how far they still are off.
-        solver_error: What was measured of hidden solvers, as a share of the largest slope.
+        inexactness: The share of the largest slope by which the function may differ from the one
+            that was differentiated: through a hidden solver, or as another implementation.
         excuses_kinks: If not, a kink only widens the error bar.
-        doubts_rules: Whether the pointer looks for single elements that were written by hand.
+        doubts_rules: Whether to look for the faults of single elements that only rules have.
         is_plain: Whether `native` is the gradient outside `jit`.
         is_evened: Whether the cotangent gives faint elements of the output an equal say.
         known: The gradients so far, by variant; the native ones are under `is_plain`.
@@ -45,7 +46,7 @@ class Problem:
     weight: float = 1.0
     evaluations: Sequence[int] = ()
     other_efforts: tuple[float, ...] = ()
-    solver_error: float = 0.0
+    inexactness: float = 0.0
     excuses_kinks: bool = True
     doubts_rules: bool = True
     is_plain: bool = False

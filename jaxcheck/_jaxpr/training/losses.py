@@ -38,12 +38,14 @@ def outputs(step: Jaxpr, parameters: Collection[int]) -> list[Output]:
     differentiated: dict[Any, Place] = {}
     on_arrays: set[Any] = set()
     for nesting in roles.outermost(step, _is_one_operation):
-        eqn, position = nesting[-1], source.position(nesting)
-        if roles.is_optimiser(eqn):
+        if roles.is_optimiser(eqn := nesting[-1]):
             marks[eqn] = _OPTIMISER
-        elif any(map(roles.is_backward, nesting)):
+            continue
+        position = source.position(nesting)
+        if any(map(roles.is_backward, nesting)):
             marks[eqn] = _BACKWARD
-            differentiated.setdefault(position, source.entry(nesting)[0])
+            if position not in differentiated:
+                differentiated[position] = source.entry(nesting)[0]
         else:
             marks[eqn] = bits.setdefault(position, 1 << (_FIRST_LINE + len(bits)))
             # A loss and a multiple of it, or its exponential, differ only in scalar operations.

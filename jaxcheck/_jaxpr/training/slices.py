@@ -16,7 +16,7 @@ from jaxcheck._jaxpr.training import roles
 
 
 class Slice(NamedTuple):
-    """A jaxpr with no constants, and the positions of the inputs that it needs.
+    """A jaxpr, and the positions of the inputs that it needs.
 
     Those count the constants of the jaxpr that it was cut from, and then its arguments.
     """
@@ -31,10 +31,9 @@ class Slice(NamedTuple):
 def sliced(jaxpr: Jaxpr, outputs: Sequence[int]) -> Slice:
     """What these outputs need, which it gives in the order that they have in the jaxpr."""
     body = structure.opened(jaxpr)
-    whole = jax.make_jaxpr(lambda *x: _Named().run(body, x))(*structure.input_avals(jaxpr))
     is_used = [n in outputs for n in range(len(body.outvars))]
-    part, is_needed = partial_eval.dce_jaxpr(structure.opened(whole), is_used)
-    return Slice(part, [n for n, needed in enumerate(is_needed) if needed])
+    part, constants, inputs = partial_eval.dce_jaxpr_consts(body, is_used)
+    return Slice(part, [n for n, is_needed in enumerate([*constants, *inputs]) if is_needed])
 
 
 def opened(step: Jaxpr, exposed: Mapping[Any, Any] | None = None) -> Jaxpr:
@@ -49,22 +48,23 @@ def opened(step: Jaxpr, exposed: Mapping[Any, Any] | None = None) -> Jaxpr:
         replay = _Opening(exposed or {})
         return [*replay.run(step, inputs), *(replay.found[var] for var in exposed or ())]
 
+    if exposed and not any(exposed.values()):  # Tracing a large step again takes seconds.
+        body = structure.opened(step)
+        more = body.replace(outvars=[*body.outvars, *exposed])
+        return more if body is step else step.replace(jaxpr=more)
     return jax.make_jaxpr(run)(*(var.aval for var in structure.opened(step).invars))
 
 
-class _Named(Replay):
-    """Keeps the name stacks, which tell a backward pass from a forward one."""
+class _Opening(Replay):
+    def __init__(self, exposed: Mapping[Any, Any]) -> None:
+        self._exposed, self.found = exposed, dict[Any, Value]()
 
     @contextlib.contextmanager
     def context(self, eqn: Equation) -> Iterator[None]:
+        """With the name stack, which tells a backward pass from a forward one."""
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         with super().context(eqn), source_info_util.set_name_stack(names):
             yield
-
-
-class _Opening(_Named):
-    def __init__(self, exposed: Mapping[Any, Any]) -> None:
-        self._exposed, self.found = exposed, dict[Any, Value]()
 
     def values(self, jaxpr: Jaxpr, args: Sequence[Value]) -> dict[Any, Value]:
         values = super().values(jaxpr, args)

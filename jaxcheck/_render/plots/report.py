@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from jaxcheck._errors import UsageError, suggest
 from jaxcheck._render import text
-from jaxcheck._render.plots import canvas, error_map
+from jaxcheck._render.plots import canvas, error_map, reach
 
 if TYPE_CHECKING:
     from jaxcheck._report import LeafReport, Report
@@ -31,6 +31,11 @@ def draw(report: Report, name: str | None) -> Figure:
     headline = text.headline(report)
     if leaf is None:
         return canvas.new(LEAST_WIDTH, 0, report.verdict, headline, ["No leaf was checked."])
+    if leaf._reach is not None:
+        caption = _caption(report, leaf)
+        figure = canvas.new(LEAST_WIDTH, PANEL_HEIGHT, report.verdict, headline, caption)
+        reach.draw(figure, leaf._reach)
+        return figure
     with np.errstate(all="ignore"):
         views = (
             (_steps, _why_no_steps(leaf)),

@@ -73,7 +73,7 @@ def takes_other_branches(problem: Problem, leaf: int) -> Flags:
     path = problem.program.paths[leaf]
     is_narrow = path.native != FLOAT64 and problem.options.widen
     # A solver's rounds differ between dtypes as a matter of course.
-    if not (path.can_hold and path.has_rule and is_narrow) or path.solver:
+    if not (path.can_hold and path.has_rule and problem.doubts_rules and is_narrow) or path.solver:
         return np.zeros(len(problem), bool)
     own = gaps.of_branches(problem, problem.variant.frozen)
     # A gradient that vanishes is left with the rounding of the function's other slopes.

@@ -117,7 +117,7 @@ def hidden(inquiry: Inquiry) -> Iterator[Trial]:
         "their size, as those of a solver with a tolerance do. "
         f"{USUAL_JUMPS * jump:.0e} of the largest slope was allowed for that."
     )
-    other = inquiry.judge(dataclasses.replace(part, solver_error=USUAL_JUMPS * jump))
+    other = inquiry.judge(dataclasses.replace(part, inexactness=USUAL_JUMPS * jump))
     yield Trial(rows, other, is_small)
     is_open = np.isin(other.ranks, (Rank.WRONG, Rank.INCONCLUSIVE)) & is_small
     yield Trial(rows, other.concluding(Rank.INCONCLUSIVE, Reason.UNMEASURED_SOLVER), is_open)

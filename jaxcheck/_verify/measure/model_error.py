@@ -52,7 +52,7 @@ def of_solver(problem: Problem, directions: Directions) -> Floats:
     """The same for a solver that has not been run on."""
     is_opaque = problem.program.paths[directions.leaf].solver == Loop.OPAQUE
     share = SOLVER_RTOL * (is_opaque and not problem.variant.converges)
-    return _of_largest(problem, directions, max(share, problem.solver_error))
+    return _of_largest(problem, directions, max(share, problem.inexactness))
 
 
 def _of_largest(problem: Problem, directions: Directions, share: float) -> Floats:

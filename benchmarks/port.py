@@ -1,0 +1,61 @@
+"""distilgpt2 in JAX beside the torch model of `transformers`: `python -m benchmarks.port`."""
+
+import functools
+import linecache
+import time
+
+import jax
+import jax.numpy as jnp
+import torch
+import transformers
+
+import jaxcheck
+from benchmarks import gpt2
+from benchmarks.measure import machine, peak_bytes
+
+
+def norm_with_a_slip(x, gain, bias):
+    centred = x - x.mean(-1, keepdims=True)
+    return centred / (jnp.sqrt((centred**2).mean(-1, keepdims=True)) + 1e-5) * gain + bias
+
+
+def show(title, run, verdict, line=""):
+    start = time.perf_counter()
+    report = run()
+    print(f"{title}: {time.perf_counter() - start:.0f} s, {peak_bytes() / 1e9:.1f} GB so far")
+    print(f"{report}\n", flush=True)
+    assert report.verdict == verdict
+    assert not line or line in linecache.getline(report.culprits[0].file, report.culprits[0].line)
+
+
+def main():
+    print(f"{machine()}, torch {torch.__version__}, transformers {transformers.__version__}\n")
+    weights, ids = gpt2.load()
+    ids, model = ids[:-1], transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
+    model.eval()
+
+    def ours(ids, **changes):
+        return gpt2.logits(weights, ids, **changes)
+
+    def with_weights(given, ids):
+        named = {f"transformer.{name}": array for name, array in given.items()}
+        return torch.func.functional_call(model, named, (ids[None],)).logits[0]
+
+    exact_gelu = functools.partial(
+        ours, activation=functools.partial(jax.nn.gelu, approximate=False)
+    )
+    slipped = functools.partial(ours, norms={"h.3.ln_2": norm_with_a_slip})
+    theirs = jaxcheck.from_torch(lambda ids: model(ids[None]).logits[0])
+    compare = jaxcheck.compare
+    show("Values", lambda: compare(ours, theirs, ids), "pass")
+    show("Another GELU", lambda: compare(exact_gelu, theirs, ids), "wrong", "activation(")
+    show("An epsilon outside its root", lambda: compare(slipped, theirs, ids), "wrong", "jnp.sqrt")
+    leaks = functools.partial(jaxcheck.check_leaks, allowed="causal")
+    show("Causality", lambda: leaks(ours, ids), "pass")
+    show("A mask off by one", lambda: leaks(functools.partial(ours, reach=1), ids), "leaks")
+    theirs = jaxcheck.from_torch(with_weights)
+    show("Values and gradients", lambda: compare(gpt2.logits, theirs, weights, ids), "pass")
+
+
+if __name__ == "__main__":
+    main()

@@ -49,7 +49,8 @@ def main():
     compare = jaxcheck.compare
     show("Values", lambda: compare(ours, theirs, ids), "pass")
     show("Another GELU", lambda: compare(exact_gelu, theirs, ids), "wrong", "activation(")
-    show("An epsilon outside its root", lambda: compare(slipped, theirs, ids), "wrong", "jnp.sqrt")
+    # torch's layer norm is one operation, so this slip can only be placed within ours.
+    show("An epsilon outside its root", lambda: compare(slipped, theirs, ids), "wrong", "centred =")
     leaks = functools.partial(jaxcheck.check_leaks, allowed="causal")
     show("Causality", lambda: leaks(ours, ids), "pass")
     show("A mask off by one", lambda: leaks(functools.partial(ours, reach=1), ids), "leaks")

@@ -79,6 +79,10 @@ class RuleChecks:
         if failures := self._failures:
             listed = text.listed([f"{x.name} ({x.verdict})" for x in failures], 6)
             terminalreporter.write_line(text.printable(f"The run fails for {listed}."), red=True)
+        if any(row.verdict == "wrong" for row in rows):
+            terminalreporter.write_line(
+                "A rule that is meant to differ is declared in the setting jaxcheck_surrogates."
+            )
 
     @property
     def _failures(self) -> list[RuleRow]:

@@ -154,7 +154,9 @@ def _output(ours: Problem, theirs: Problem, n: int) -> LeafReport:
     if not np.isfinite(natives).all():
         words = f"of {'the reference' if np.isfinite(natives[0]).all() else 'f'} is not finite."
         return summary.of_values(output, natives[0], natives[1], allowed, words)
-    values = ours.wide.outputs[n][0], differences.plain_outputs(ours)[n][0]
+    is_differentiated = any(n in path.outputs for path in ours.program.paths)
+    plain = differences.plain_outputs(ours) if is_differentiated else ours.wide.outputs
+    values = ours.wide.outputs[n][0], plain[n][0]
     if ours.options.rtol is None and any((np.abs(y - expected) > allowed).any() for y in values):
         allowed = allowed + sum(noise.between_runs(side, n)[0] for side in (ours, theirs))
     words = "has another value in f than in the reference."

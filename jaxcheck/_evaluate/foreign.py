@@ -159,6 +159,7 @@ def _in_float64(torch: Any) -> Iterator[None]:
             yield
     finally:
         torch.set_default_dtype(before)
+        copies.clear()  # They are a whole model, and the class above keeps them in a cycle.
 
 
 def _listener(torch: Any, found: list[Seen]) -> contextlib.AbstractContextManager[Any]:

@@ -31,7 +31,8 @@ def test_a_port_and_its_slip(torch, dtype):
         for up, down in zip(layers["up"], layers["down"], strict=True):
             h = torch.nn.functional.rms_norm(x.float(), (6,), eps=1e-5).to(x.dtype) @ up
             h = torch.nn.functional.silu(h)
-            x += h @ down
+            h = h @ down
+            x = h.add_(x)
         return x
 
     assert compare(scanned(), from_torch(original), *weights(dtype))

@@ -23,17 +23,18 @@ from jaxcheck._jaxpr.sketching import Mark, Sketching
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._jaxpr.tape import Step
 from jaxcheck._numerics import sketches
-from jaxcheck._numerics.arrays import Floats
-from jaxcheck._numerics.budget import SINGLE_EPSILON
+from jaxcheck._numerics.arrays import Floats, largest
 from jaxcheck._render import text
 from jaxcheck._report import Culprit
 from jaxcheck._verify.problem import Problem
 
 # Two float64 runs of one formula agree to this share. Rounded constants add this many times what
-# moving them once showed, but never more than a share of the gap that is to be explained.
+# moving them once showed. A value clears all before it only within this share of the final gap.
 EXACT, MARGIN, BELOW_GAP = 1e-11, 8, 1 / 8
 # A value is the reference's, slightly off, within this share and this multiple of the final gap.
 NEAR, ABOVE_GAP = 0.05, 100
+# Sketches this close, of results that are far apart, are of the same elements.
+REORDERED = 1e-6
 # So many of the first values on each side are searched for such a pair.
 MOST_SEARCHED = 400
 
@@ -58,11 +59,15 @@ def blame(ours: Problem, theirs: Problem, position: int, *, backward: bool) -> l
     subject = ours.program.outputs[position].name if not backward else ""
     subject = subject or f"the gradient of {ours.program.leaves[position].name}"
     words = _Words(trail.Names(structure.walk(ours.program.trace.function)), run.marks, backward)
-    if gap <= min(EXACT + MARGIN * run.noise[run.marks.index(run.result)], SINGLE_EPSILON * MARGIN):
+    actual = (ours.wide.gradients if backward else ours.wide.outputs)[position][0]
+    if ABOVE_GAP * gap < largest(actual - expected) / (largest(expected) or 1) and gap < REORDERED:
         return words.reordered(run.result, subject)
-    matches = _matches(run, seen, BELOW_GAP * gap)
-    if not (region := _region(run.result, run.marks, matches)):
-        return words.unfinished(run.result, seen[matches[run.result]], subject)
+    # A value that is the reference's but for rounded constants may still hide the slip.
+    matches, clear = (_matches(run, seen, most) for most in (NEAR, BELOW_GAP * gap))
+    if run.result in clear:
+        return words.unfinished(run.result, seen[clear[run.result]], subject)
+    if not (region := [x for x in _region(run.result, run.marks, clear) if x not in matches]):
+        return []
 
     taken = set(matches.values())
     spare = [x for n, x in enumerate(seen) if n not in taken]
@@ -71,7 +76,8 @@ def blame(ours: Problem, theirs: Problem, position: int, *, backward: bool) -> l
     entries = [x for x in before if inside.isdisjoint(x.parents)]
     depths = _depths(run.marks)
     entries.sort(key=lambda mark: -depths[mark])
-    if twin is None:  # The reference's next step after the value that both still have.
+    if twin is None or _call(end) != _call(entries[0]):
+        # The reference's next step after the value that both still have.
         anchor = max(matches[x] for x in entries[0].parents)
         twin = next((x for n, x in enumerate(seen) if n > anchor and n not in taken), None)
     return words.parted(entries, end, apart or gap, twin, subject)
@@ -191,8 +197,8 @@ class _Words:
             words += f" That line's result is off by about {messages.amount(gap)}."
         else:
             words += (
-                f" The two may only be written differently there, but by {self._described(end)} "
-                f"they are about {messages.amount(gap)} apart."
+                f" That may be another way to write the same. The two part between there and "
+                f"{self._described(end)}, whose result is off by about {messages.amount(gap)}."
             )
         if twin is not None and (place := twin.place()).file:
             words += f" In the reference, see {place}."

@@ -13,6 +13,7 @@ nav:
   - verdicts.md
   - Jobs:
       - kernels.md
+      - porting.md
       - science.md
       - sweeps.md
       - hunts.md

@@ -1,6 +1,7 @@
 """The examples, and the code in the README, the docs and the docstrings, do what they say."""
 
 import doctest
+import importlib
 import pathlib
 import re
 
@@ -43,6 +44,14 @@ def test_examples(example, verdicts, culprit):
     assert [found.name for report in reports for found in report.culprits] == [culprit]
 
 
+def test_the_flax_step(capsys):
+    library("flax.linen")
+    reports = importlib.import_module("examples.flax_step").main()
+    assert [report.verdict for report in reports] == ["pass", "wrong", "nonfinite"]
+    assert reports[1].notes[0] == "Every leaf is 4.000 times the true gradient."
+    assert "Row 17 of batch" in reports[2].notes[1] and "Step 30" in capsys.readouterr().out
+
+
 def test_the_scientific_example():
     reports = gaussian_process.main()
     assert [report.verdict for report in reports] == ["wrong", "pass", "imprecise", "pass"]
@@ -62,7 +71,19 @@ def test_the_slopes_that_confirm_the_audit():
     assert [truth for _, truth in pairs] == pytest.approx(list(wanted.values()))
 
 
-@pytest.mark.parametrize("name", ["check", "Checker", "numerical_grad", "sweep", "hunt"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "check",
+        "Checker",
+        "numerical_grad",
+        "sweep",
+        "hunt",
+        "check_step",
+        "catch_nan",
+        "check_leaks",
+    ],
+)
 def test_docstrings(name):
     (test,) = [t for t in doctest.DocTestFinder().find(getattr(jaxcheck, name)) if t.examples]
     assert doctest.DocTestRunner().run(test).failed == 0
@@ -90,6 +111,8 @@ def test_the_code_in_the_manual_runs(page):
     for block in PYTHON_BLOCK.findall(page.read_text("utf-8")):
         if "import nnx" in block:
             library("flax.nnx")
+        if "import torch" in block:
+            pytest.importorskip("torch")
         exec(block, scope)
     assert set(scope) > {"__builtins__"}
 

@@ -24,6 +24,7 @@ from jaxcheck._report import Culprit, LeafReport, Report, Verdict
 from jaxcheck._step import rows, state, tracing
 from jaxcheck._step.state import Named
 
+_DIAGNOSIS = "A call of the step returned NaN or inf. Its arguments are in this error's inputs."
 _RESULT = Leaf("", "the result", (), jnp.dtype(float))
 
 
@@ -37,8 +38,8 @@ def report(step: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
         found.notes.append(f"The line could not be searched for. {error}")
     except Exception as error:
         found.notes.append(f"The search for the cause failed ({one_line(error)}).")
-    found.notes.append("The error's inputs are the arguments of this call.")
-    return Report(tuple(found.leaves), tuple(found.culprits), tuple(found.notes))
+    notes = _DIAGNOSIS, *found.notes
+    return Report(tuple(found.leaves), tuple(found.culprits), notes, _diagnosis=_DIAGNOSIS)
 
 
 @dataclasses.dataclass

@@ -122,6 +122,20 @@ def test_only_the_given_options_are_passed(run, calls):
     }
 
 
+def test_a_train_step(run, refused):
+    source = """
+from tests.step.common import arguments, step_of, times
+def sound(): return step_of(), arguments()
+def doubled(): return step_of(change=times(2)), arguments()
+"""
+    write("steps.py", source)
+    assert run("steps.py:sound", "--step", "--loss", "2")[0] == 0
+    status, out, _ = run("steps.py:doubled", "--step")
+    assert status == 1 and "Every leaf is 2.000 times" in out
+    assert "needs --step" in refused("steps.py:sound", "--loss", "2")
+    assert "cannot be combined" in refused("steps.py:sound", "--step", "--hunt")
+
+
 def test_hunt(run):
     status, out, _ = run("model.py:norm", "--hunt", "--json", "--html", "hunt.html")
     assert (status, json.loads(out)["worst"]["verdict"]) == (1, "nonfinite")

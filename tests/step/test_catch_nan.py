@@ -51,7 +51,7 @@ def test_the_first_nan_is_reported_with_its_inputs(step):
     assert np.array_equal(error.kwargs["x"], BAD) and error.report.verdict == "nonfinite"
     (culprit,) = error.report.culprits
     assert culprit.line == line_of(unit_rows, "norm") and "no slope at zero" in culprit.explanation
-    assert "Rows 2, 5 of x cause it" in flat(error.report)
+    assert "Rows 2, 5 of x cause it" in flat(error.report) and "where" not in culprit.explanation
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
 
 

@@ -55,7 +55,7 @@ def blame(examination: Examination) -> list[Culprit] | None:
             entry = None if is_value else _entry(tape, tape.inputs[len(trace.avals) :], target)
             if entry is not None:
                 operation = names.of(entry.step)
-                explanation = _explain_entry(operation, entry, path[-1])
+                explanation = _explain_entry(names, entry, path[-1])
                 found = operation.culprit(explanation)
                 culprits.setdefault((found.name, found.file, found.line), found)
     return list(culprits.values())
@@ -70,8 +70,7 @@ def origin_of(tape: Tape, names: trail.Names, path: list[Element], reached: str)
     """The operation at which the path begins, unless it begins in an input."""
     if (origin := _origin(path)) is None:
         return None
-    operation = names.of(origin.step)
-    return operation.culprit(_explain(tape, operation, origin, path, reached))
+    return names.of(origin.step).culprit(_explain(tape, names, origin, path, reached))
 
 
 def _badness(cell: Cell) -> NDArray[Any]:
@@ -102,10 +101,11 @@ def _entry(tape: Tape, cotangent: list[Cell], target: Cell) -> Element | None:
     return last if last.cell.step is not None and last.cell in backward else None
 
 
-def _explain_entry(operation: Operation, entry: Element, given: Element) -> str:
+def _explain_entry(names: trail.Names, entry: Element, given: Element) -> str:
+    operation = names.of(entry.step)
     kind = "NaN" if np.isnan(given.value) else "inf"
     text = f"{operation} lets {kind} from the data into the gradient, though the value is finite."
-    if _meets_masked_zero(entry):
+    if _meets_masked_zero(names, entry):
         text += (
             f" A where masks its result, but 0 times {kind} is NaN. Replace the {kind} in the data "
             "before this line as well."
@@ -114,8 +114,9 @@ def _explain_entry(operation: Operation, entry: Element, given: Element) -> str:
 
 
 def _explain(
-    tape: Tape, operation: Operation, origin: Element, path: list[Element], reached: str
+    tape: Tape, names: trail.Names, origin: Element, path: list[Element], reached: str
 ) -> str:
+    operation = names.of(origin.step)
     inputs = _forward_inputs(tape, origin, operation) if operation.is_derivative else None
     shown = inputs or trail.operands(origin, _badness)
     listed = ", ".join(trail.number(element.value) for element in shown)
@@ -131,7 +132,7 @@ def _explain(
     text = f"{operation} gives {trail.number(origin.value)} {cause}{element}"
     text += f", which reaches {reached}."
     causes = [_tie(tape, operation, origin), _overflow(origin), _root(operation, shown)]
-    if reached != "the value" and any(map(_meets_masked_zero, path)):
+    if reached != "the value" and any(_meets_masked_zero(names, x) for x in path):
         causes.append(
             "It is in the untaken branch of a where, which is still differentiated, and 0 times "
             "NaN or inf is NaN. Make its input safe too: where(ok, g(where(ok, x, 1)), other)."
@@ -206,14 +207,16 @@ def _overflows(origin: Element) -> bool:
     return bool(is_finite) or step.name in ("exp", "exp2", "expm1", "cosh", "sinh")
 
 
-def _meets_masked_zero(element: Element) -> bool:
+def _meets_masked_zero(names: trail.Names, element: Element) -> bool:
     """Whether this NaN is a product or quotient with a zero that a `where` supplied."""
     step = element.cell.step
     if step is None or step.name not in ("mul", "div") or not np.isnan(element.value):
         return False
     zeros = [other for other in trail.operands(element, _is_zero) if other.value == 0]
     paths = (itertools.islice(trail.follow(zero, _is_zero), ZERO_STEPS) for zero in zeros)
-    return any(x.cell.step and x.step.name == "select_n" for path in paths for x in path)
+    selects = (x.step for path in paths for x in path if x.cell.step and x.step.name == "select_n")
+    # The derivative of a maximum has one too.
+    return any(names.of(select).forward not in ("max", "min") for select in selects)
 
 
 def _is_zero(cell: Cell) -> NDArray[Any]:

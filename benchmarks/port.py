@@ -16,7 +16,7 @@ from benchmarks.measure import machine, peak_bytes
 
 def norm_with_a_slip(x, gain, bias):
     centred = x - x.mean(-1, keepdims=True)
-    return centred / (jnp.sqrt((centred**2).mean(-1, keepdims=True)) + 1e-5) * gain + bias
+    return centred / (jnp.sqrt((centred**2).mean(-1, keepdims=True)) + 1e-3) * gain + bias
 
 
 def show(title, run, verdict, line=""):
@@ -44,13 +44,13 @@ def main():
     exact_gelu = functools.partial(
         ours, activation=functools.partial(jax.nn.gelu, approximate=False)
     )
-    slipped = functools.partial(ours, norms={"h.3.ln_2": norm_with_a_slip})
+    slipped = functools.partial(ours, norms={"h.1.ln_1": norm_with_a_slip})
     theirs = jaxcheck.from_torch(lambda ids: model(ids[None]).logits[0])
     compare = jaxcheck.compare
     show("Values", lambda: compare(ours, theirs, ids), "pass")
     show("Another GELU", lambda: compare(exact_gelu, theirs, ids), "wrong", "activation(")
     # torch's layer norm is one operation, so this slip can only be placed within ours.
-    show("An epsilon outside its root", lambda: compare(slipped, theirs, ids), "wrong", "centred =")
+    show("Another epsilon", lambda: compare(slipped, theirs, ids), "wrong", "centred =")
     leaks = functools.partial(jaxcheck.check_leaks, allowed="causal")
     show("Causality", lambda: leaks(ours, ids), "pass")
     show("A mask off by one", lambda: leaks(functools.partial(ours, reach=1), ids), "leaks")

@@ -150,7 +150,9 @@ def _output(ours: Problem, theirs: Problem, n: int) -> LeafReport:
     natives = first([ours.native.outputs[n], theirs.native.outputs[n]])
     expected = theirs.wide.outputs[n][0]
     paths = (path for side in (ours, theirs) for path in side.program.paths if n in path.outputs)
-    allowed = _allowed(ours, expected, _rounding(paths), variation(theirs, frozenset({n})))
+    # With no leaf on its way, the output still has the rounded constants of its dtype.
+    paths_or_own = list(paths) or [LeafPath(output.dtype, output.dtype, frozenset({n}))]
+    allowed = _allowed(ours, expected, _rounding(paths_or_own), variation(theirs, frozenset({n})))
     if not np.isfinite(natives).all():
         words = f"of {'the reference' if np.isfinite(natives[0]).all() else 'f'} is not finite."
         return summary.of_values(output, natives[0], natives[1], allowed, words)

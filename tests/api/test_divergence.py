@@ -166,6 +166,14 @@ def test_without_floats_only_values_are_compared():
     assert report.verdict == "wrong" and report.culprits[0].name == "mul"
 
 
+@pytest.mark.parametrize(("third", "verdict"), [(1 / 3, "pass"), (0.35, "wrong")])
+def test_without_floats_a_rounded_constant_is_no_difference(third, verdict):
+    table, ids = randn(5, 4, dtype="bfloat16"), jnp.array([3, 1])
+    assert (
+        compare(lambda ids: table[ids] * third, lambda ids: table[ids] / 3, ids).verdict == verdict
+    )
+
+
 def test_an_erratic_reference_is_refused():
     rng = np.random.default_rng(0)
     with pytest.raises(UsageError, match="another value each time"):

@@ -246,3 +246,18 @@ def test_a_solver_behind_a_faint_output_is_run_on_too(factor, verdict):
     solve = with_rule(lambda p: iterate(p, 1e-4), backward)
     report = jaxcheck.check(lambda p, y: jnp.stack([1e-10 * solve(p), jnp.sin(y)]), 0.5, 0.7)
     assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize(("threshold", "is_ok"), [(0.75, False), (1.05, True)])
+def test_a_gradient_and_a_slope_on_either_side_of_the_converged_ones(threshold, is_ok):
+    """At 0.75, each is within bfloat16's limit of the converged slope, but not of the other."""
+
+    @jax.custom_jvp
+    def relaxed(x):
+        def advance(y):
+            return y + (x + jnp.tanh(y) / 2 - y) / 4
+
+        return jax.lax.while_loop(lambda y: y < threshold, advance, jnp.zeros_like(x))
+
+    relaxed.defjvps(lambda tangent, y, x: tangent / (1 - (1 - jnp.tanh(y) ** 2) / 2))
+    assert jaxcheck.check(relaxed, jnp.bfloat16(0.7)).ok == is_ok

@@ -256,3 +256,13 @@ def test_flat_treads_in_tiny_units_are_not_taken_for_a_zero():
         return 1e-10 * jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x / 1e-6 + 18), 1e-12))
 
     assert not jaxcheck.check(f, -1.2e-7).ok
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0.0, "wrong"), (0.5, "pass")])
+def test_a_window_beside_a_far_steeper_output(slope, verdict):
+    def f(x):
+        z = x + 1.125
+        safe = jnp.where(is_near := z * z < 4e-12, 1, z)
+        return jnp.where(is_near, 1 + slope * z, jnp.expm1(safe) / safe), 1e8 * x**2
+
+    assert jaxcheck.check(f, jnp.bfloat16(-1.125)).verdict == verdict

@@ -213,10 +213,18 @@ def _meets_masked_zero(names: trail.Names, element: Element) -> bool:
     if step is None or step.name not in ("mul", "div") or not np.isnan(element.value):
         return False
     zeros = [other for other in trail.operands(element, _is_zero) if other.value == 0]
-    paths = (itertools.islice(trail.follow(zero, _is_zero), ZERO_STEPS) for zero in zeros)
+    trails = (itertools.islice(trail.follow(zero, _is_zero), ZERO_STEPS) for zero in zeros)
+    paths = (itertools.takewhile(_has_one_zero, x) for x in trails)
     selects = (x.step for path in paths for x in path if x.cell.step and x.step.name == "select_n")
     # The derivative of a maximum has one too.
     return any(names.of(select).forward not in ("max", "min") for select in selects)
+
+
+def _has_one_zero(element: Element) -> bool:
+    """A product of two zeros would be zero without the one that a `where` supplied."""
+    if element.cell.step is None or element.step.name != "mul":
+        return True
+    return sum(x.value == 0 for x in trail.operands(element, _is_zero)) < 2
 
 
 def _is_zero(cell: Cell) -> NDArray[Any]:

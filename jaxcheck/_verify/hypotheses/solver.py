@@ -78,12 +78,11 @@ def _at_limit(inquiry: Inquiry, rows: Indices, limit: convergence.Limit) -> Iter
         return
     # A loop that stops far from its limit, or runs out of rounds, is judged as it is written.
     efforts = stand_in.variant.controls.efforts
-    drift, capped = (
-        convergence.drift(part, leaf, x)
-        for x in (efforts, convergence.unfinished(part, efforts, adjoints=False))
-    )
+    drift = convergence.drift(part, leaf, efforts)
+    capped = convergence.drift(part, leaf, convergence.unfinished(part, efforts, adjoints=False))
     if not (is_open := is_open & (drift < FAR) & (capped <= formula.limit(part, leaf))).any():
         return
+    drift = convergence.drift(part, leaf, efforts, with_gradient=True)
     other = inquiry.judge(stand_in)
     # A bisection that has settled is still a staircase to the shortest steps.
     if (unsure := np.flatnonzero(other.ranks == Rank.INCONCLUSIVE)).size and limit.finer:

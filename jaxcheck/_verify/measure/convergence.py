@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Pullback, weighted_sizes
+from jaxcheck._jaxpr.paths import Loop
 from jaxcheck._jaxpr.replay import MOST_ITERATIONS
 from jaxcheck._jaxpr.solvers import Kind, Solver
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, peak, unbounded
@@ -85,8 +86,15 @@ def unfinished(problem: Problem, efforts: Efforts, *, adjoints: bool) -> Efforts
     return tuple(-n * (x.is_adjoint == adjoints and x.kind == Kind.ITERATIVE) for x, n in pairs)
 
 
-def drift(problem: Problem, leaf: int, efforts: Efforts) -> PerPoint:
-    """The larger of the shares by which these efforts move the function's value and its slope."""
+def drift(
+    problem: Problem, leaf: int, efforts: Efforts, *, with_gradient: bool = False
+) -> PerPoint:
+    """The larger of the shares by which these efforts move the function's value and its slope.
+
+    Args:
+        with_gradient: Whether the gradient's distance from the slope as written counts too. The
+            efforts may move the two towards each other, each by less than the limit.
+    """
     if not any(efforts):
         return np.zeros(len(problem))
     outputs, given = problem.program.paths[leaf].outputs, _given(problem, efforts)
@@ -104,6 +112,14 @@ def drift(problem: Problem, leaf: int, efforts: Efforts) -> PerPoint:
     # Short steps see a staircase, and long ones blur it. A slope that vanishes has no size.
     sizes = np.maximum(np.abs(theirs).max(1), whole[:, None] / CLEAR)
     of_slope = unbounded(np.abs(ours - theirs).max(1) / sizes).min(-1)
+    if with_gradient and problem.program.paths[leaf].solver == Loop.RUNS_ON:
+        # With no choice in its body, a loop is smooth wherever its rounds do not change. So the
+        # shortest step gives its slope, unless that meets such a change or finds it flat.
+        own = np.abs(ours[..., 0]).max(1)
+        is_smooth = (sizes[:, 0] / CLEAR < own) & (own < CLEAR * sizes[:, 0])
+        claimed = grid.along(problem.wide.gradients[leaf]) * grid.scales
+        apart = np.abs(claimed - ours[..., 0]).max(1) / np.maximum(sizes[:, 0], own)
+        of_slope = np.fmax(of_slope, np.where(is_smooth, apart, 0))
     return np.fmax(
         finite(of_slope),
         finite(cost(problem, efforts).values[sorted(outputs)].sum(0) / (2 * whole)),

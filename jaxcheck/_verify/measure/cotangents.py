@@ -1,5 +1,6 @@
 """The weights that turn a function's outputs into one number."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._verify.problem import Problem, attempted, nudged, remembered
 
 # An output that responds this much more than another is weighted down, so as not to drown it.
-IMBALANCE, LEAST_WEIGHT = 2.0**7, 2.0**-20
+IMBALANCE, LEAST_WEIGHT = 2.0**7, 2.0**-40
 # The second is for a response that rounding hides, or mimics, at the first.
 RESPONSE_NUDGE, LONG_NUDGE = 1e-6, 1e-3
 # A power of two keeps a linear rule exact to the last bit, and the sign shows one that clips its
@@ -83,12 +84,16 @@ def _balance(problem: Problem) -> Sequence[PerPoint]:
     if shares_leaf.sum() == count:
         return [1.0] * count
 
+    @functools.cache
     def responses_to(share: float) -> Floats:
         moved = attempted(nudged(problem, share, Purpose.NUDGE)) or problem.wide
         pairs = zip(moved.outputs, problem.wide.outputs, strict=True)
         return np.array(list(map(peak, flattened([y - z for y, z in pairs]))))
 
     responses = responses_to(RESPONSE_NUDGE)
+    if not responses.all():  # The short nudge may not leave the window of a guard.
+        beyond = responses_to(LONG_NUDGE) * (RESPONSE_NUDGE / LONG_NUDGE)
+        responses = np.where(responses == 0, beyond, responses)
     is_felt = responses > 0
     if (responses.max(0) > IMBALANCE * np.where(is_felt, responses, np.inf)).any():
         # An output whose terms cancel moves by its rounding, however long the nudge.

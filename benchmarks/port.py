@@ -37,6 +37,9 @@ def main():
     def ours(ids, **changes):
         return gpt2.logits(weights, ids, **changes)
 
+    def ours_with_weights(given, ids):
+        return gpt2.logits(weights | given, ids)
+
     def with_weights(given, ids):
         named = {f"transformer.{name}": array for name, array in given.items()}
         return torch.func.functional_call(model, named, (ids[None],)).logits[0]
@@ -54,8 +57,10 @@ def main():
     leaks = functools.partial(jaxcheck.check_leaks, allowed="causal")
     show("Causality", lambda: leaks(ours, ids), "pass")
     show("A mask off by one", lambda: leaks(functools.partial(ours, reach=1), ids), "leaks")
+    # The first block's gradients pass through all the others. The whole model's need over 14 GB.
+    block = {name: array for name, array in weights.items() if name.startswith("h.0.")}
     theirs = jaxcheck.from_torch(with_weights)
-    show("Values and gradients", lambda: compare(gpt2.logits, theirs, weights, ids), "pass")
+    show("Gradients", lambda: compare(ours_with_weights, theirs, block, ids), "pass")
 
 
 if __name__ == "__main__":

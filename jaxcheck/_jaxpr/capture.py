@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -50,7 +51,9 @@ class _Capture(DeepReplay):
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         if (axes := self._axes.get(eqn)) is not None:
             # Gathered, so that one record holds what all the devices saw in the same call.
-            gathered = [_from_all_devices(x, list(axes)) for x in inputs]
+            # Keys travel as their data, since neither a gather nor a callback on a mesh takes them.
+            plain = (jax.random.key_data(x) if structure.is_key(x) else x for x in inputs)
+            gathered = [_from_all_devices(x, list(axes)) for x in plain]
             record = functools.partial(
                 jax.debug.callback, functools.partial(self._record, eqn), *gathered
             )
@@ -61,7 +64,9 @@ class _Capture(DeepReplay):
         return super().equation(eqn, inputs)
 
     def seen(self, eqn: Equation) -> Seen:
-        return Seen([list(map(_uncommitted, x)) for x in self._calls[eqn]], self._counts[eqn])
+        avals = [atom.aval for atom in eqn.invars]
+        calls = [list(map(_uncommitted, inputs, avals)) for inputs in self._calls[eqn]]
+        return Seen(calls, self._counts[eqn])
 
     def _record(self, eqn: Equation, *inputs: Value) -> None:
         """It must not read the arrays: waiting for one inside a callback can hang every device."""
@@ -70,12 +75,10 @@ class _Capture(DeepReplay):
             self._calls[eqn].append(inputs)
 
 
-def _uncommitted(value: Value) -> Value:
+def _uncommitted(value: Value, aval: Any) -> Value:
     """A callback's arrays are bound to one device, and could not be used on a mesh."""
-    if structure.is_key(value):
-        data = _uncommitted(jax.random.key_data(value))
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
-    return np.asarray(value)
+    array = np.asarray(value)
+    return jax.random.wrap_key_data(array, dtype=aval.dtype) if structure.is_key(aval) else array
 
 
 def _from_all_devices(value: Value, axes: list[str]) -> Value:
@@ -85,9 +88,6 @@ def _from_all_devices(value: Value, axes: list[str]) -> Value:
         if sharding.mesh.explicit_axes:
             value = jax.sharding.reshard(value, whole)
         return jax.lax.with_sharding_constraint(value, whole) if sharding.mesh.auto_axes else value
-    if axes and structure.is_key(value):  # JAX cannot lower a gather of keys.
-        data = _from_all_devices(jax.random.key_data(value), axes)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
     for axis in reversed(axes):
         value = jax.lax.all_gather(value, axis)
     return value

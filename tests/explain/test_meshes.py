@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxcheck
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr import capture, structure
 from jaxcheck._jaxpr.unmapped import unmapped
 from tests.helpers import flat, line_of, randn, scaled, wave, with_rule
 
@@ -200,3 +200,16 @@ def test_an_operation_is_named_under_an_explicit_mesh(f, name):
         x, local = jax.device_put(randn(4).at[2].set(0), P("d")), jax.shard_map(f, out_specs=P("d"))
         (culprit,) = jaxcheck.check(lambda x: jnp.exp(local(x)), x).culprits
     assert (culprit.name, culprit.line) == (name, line_of(f, name))
+
+
+@pytest.mark.parametrize("is_looped", [False, True])
+def test_a_key_on_a_mesh_is_captured_as_a_key(is_looped):
+    def draw(x):
+        key = jax.random.fold_in(jax.random.key(0), lax.axis_index("d"))
+        return x * jax.random.uniform(key, x.shape)
+
+    f = mapped(in_scan(draw) if is_looped else draw, P("d"), P("d"), check_vma=False)
+    jaxpr = jax.make_jaxpr(f)(x := randn(8)).jaxpr
+    (nesting,) = (x for x in structure.nestings(jaxpr) if x[-1].primitive.name == "random_bits")
+    (keys,) = capture.inputs_seen(jaxpr, [x], [nesting])[nesting[-1]].inputs[0]
+    assert (keys == jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(0), jnp.arange(4))).all()

@@ -41,7 +41,8 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 def test_examples(example, verdicts, culprit):
     reports = example.main()
     assert [report.verdict for report in reports] == verdicts
-    assert [found.name for report in reports for found in report.culprits] == [culprit]
+    causes = (found for report in reports for found in report.culprits)
+    assert [found.name for found in causes if found.kind != "divergence"] == [culprit]
 
 
 def test_the_flax_step(capsys):

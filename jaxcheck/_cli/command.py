@@ -82,7 +82,12 @@ def _parser() -> argparse.ArgumentParser:
         help="path/to/file.py:name or package.module:name, where name() returns (f, args)",
     )
     add("--version", action="version", version=f"jaxcheck {_version()}")
-    add("--step", action="store_true", help="f is a train step: check what it hands to optax")
+    add(
+        "--step",
+        action="store_true",
+        dest="is_step",
+        help="f is a train step: check what it hands to optax",
+    )
     add("--loss", metavar="OUTPUT", help="with --step, the name or position of its loss")
     add("--hunt", action="store_true", help="look for a point where the gradient fails")
     add(
@@ -172,9 +177,9 @@ def _parse(argv: Sequence[str] | None, flags: argparse.Namespace) -> None:
         flags.target, flags.json = flags.json, STDOUT  # As in `jaxcheck --json model.py:case`.
     if flags.target is None:
         parser.error("Name what to check, as path/to/file.py:name or package.module:name")
-    if flags.step and (flags.hunt or flags.vary):
+    if flags.is_step and (flags.hunt or flags.vary):
         parser.error("--step checks one call, and cannot be combined with --hunt or --vary")
-    if flags.loss is not None and not flags.step:
+    if flags.loss is not None and not flags.is_step:
         parser.error("--loss names an output of a train step, so it needs --step")
 
 
@@ -207,7 +212,7 @@ def _run(flags: argparse.Namespace, *, owns_process: bool) -> int:
 def _check(target: loading.Target, flags: argparse.Namespace) -> tuple[Report | Sweep, str]:
     with loading.loaded(target) as (f, args), loading.blaming("The check"):
         result: Report | Sweep
-        if flags.step:
+        if flags.is_step:
             result = jaxcheck.check_step(f, *args, loss=flags.loss, **_options(flags))
         elif flags.hunt or flags.vary:
             result = jaxcheck.hunt(f, *args, vary=flags.vary or "values", **_options(flags))

@@ -102,7 +102,7 @@ def _report(
     culprits: list[Culprit],
     notes: list[str],
 ) -> Report:
-    """With the divergence, unless a rule or the like has been shown to be the cause."""
+    """With the divergence, which comes after a cause that has been proved."""
     known = ours.program.notes
     remarks = theirs.program.notes if theirs.program.derivative.is_autodiff else []
     notes = known + [f"In the reference: {note}" for note in remarks if note not in known] + notes

@@ -132,8 +132,9 @@ def _error(leaf: LeafReport) -> float:
 
 
 def _rank(leaf: LeafReport) -> tuple[int, float]:
+    """Errors that are equal but for rounding keep the order of the tree."""
     error = math.inf if math.isnan(_error(leaf)) else _error(leaf)
-    return list(type(leaf.verdict)).index(leaf.verdict), -error
+    return list(type(leaf.verdict)).index(leaf.verdict), -float(f"{error:.4g}")
 
 
 def headline(report: Report) -> str:

@@ -95,7 +95,9 @@ def test_where_the_values_agree_the_backward_pass_is_searched():
 
     report = compare(model(scaled(wave, 1.1)), model(wave), randn(12))
     assert [x.kind for x in report.culprits] == ["rule", "divergence"]
-    assert report.culprits[1].line == line_of(model, "activation(h)")
+    # Newer versions of JAX keep the line inside the rule.
+    lines = line_of(model, "activation(h)"), line_of(scaled, "factor * gradient")
+    assert report.culprits[1].line in lines
     assert "the gradient of x" in report.culprits[1].explanation
 
 

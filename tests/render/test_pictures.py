@@ -280,7 +280,7 @@ def test_one_failure_in_ten_thousand_points(failure):
     [
         ([Verdict.PASS], [0]),
         ([Verdict.NONFINITE], [np.nan]),
-        (list(Verdict), [np.nan, np.inf, 1, 0.1, np.nan, 0, 1e-320]),
+        (list(Verdict), [np.nan, np.inf, 1, 1, np.nan, 0.1, np.nan, 0, 1e-320]),
     ],
 )
 def test_small_sweeps(failure, verdicts, errors):

@@ -245,7 +245,10 @@ class _Words:
     def _described(self, mark: Mark) -> str:
         number, count = mark.round or self._python_round(mark)
         rounds = f" in round {number + 1}{f' of {count:,}' if count else ''}" * (count != 1)
-        return f"{self._operation(mark)}{rounds}"
+        operation = self._operation(mark)
+        # By JAX's version, the place of a step in a rule is its own line or that of the call.
+        where = f" at {operation.place}" if operation.place.file else ""
+        return f"{dataclasses.replace(operation, place=Place(''))}{where}{rounds}"
 
     def _python_round(self, mark: Mark) -> tuple[int, int]:
         """How often the run has come to the same expression, from the same calls."""

@@ -23,7 +23,9 @@ MOST_LARGE_MARKERS = 300
 MARKERS = {
     "nonfinite": "P",
     "wrong": "X",
+    "leaks": ">",
     "stopped": "s",
+    "unused": "v",
     "imprecise": "D",
     "inconclusive": "p",
     "nonsmooth": "^",

@@ -133,7 +133,9 @@ def test_true_zeros_pass(dtype):
     p = {name: randn(4, seed=n, dtype=dtype) for n, name in enumerate(names)}
     report = jaxcheck.check(loss, p | {"w": randn(3, 4, dtype=dtype)})
     assert report.verdict == "pass", report
-    assert report.notes == ("The output does not depend on p/unused.",)
+    zeros, unused = report.notes
+    assert zeros.startswith("The gradient of p/bias, p/dead, p/stairs is zero or only rounding")
+    assert unused == "The output does not depend on p/unused."
 
 
 @table(

@@ -52,7 +52,10 @@ class _Capture(DeepReplay):
         if (axes := self._axes.get(eqn)) is not None:
             # Gathered, so that one record holds what all the devices saw in the same call.
             # Keys travel as their data, since neither a gather nor a callback on a mesh takes them.
-            plain = (jax.random.key_data(x) if structure.is_key(x) else x for x in inputs)
+            plain = (
+                jax.random.key_data(x) if structure.is_key(atom.aval) else x
+                for x, atom in zip(inputs, eqn.invars, strict=True)
+            )
             gathered = [_from_all_devices(x, list(axes)) for x in plain]
             record = functools.partial(
                 jax.debug.callback, functools.partial(self._record, eqn), *gathered
@@ -65,8 +68,8 @@ class _Capture(DeepReplay):
 
     def seen(self, eqn: Equation) -> Seen:
         avals = [atom.aval for atom in eqn.invars]
-        calls = [list(map(_uncommitted, inputs, avals)) for inputs in self._calls[eqn]]
-        return Seen(calls, self._counts[eqn])
+        calls, count = self._calls[eqn], self._counts[eqn]
+        return Seen([list(map(_uncommitted, inputs, avals)) for inputs in calls], count)
 
     def _record(self, eqn: Equation, *inputs: Value) -> None:
         """It must not read the arrays: waiting for one inside a callback can hang every device."""
@@ -77,7 +80,7 @@ class _Capture(DeepReplay):
 
 def _uncommitted(value: Value, aval: Any) -> Value:
     """A callback's arrays are bound to one device, and could not be used on a mesh."""
-    array = np.asarray(value)
+    array: Value = np.asarray(value)
     return jax.random.wrap_key_data(array, dtype=aval.dtype) if structure.is_key(aval) else array
 
 

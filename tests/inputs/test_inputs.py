@@ -271,7 +271,8 @@ def test_five_hundred_leaves_give_a_short_report():
     report = jaxcheck.check(lambda p: op(jnp.stack(p[:40])).sum() + jnp.stack(p[40:]).var(), params)
     assert [leaf.ok for leaf in report.leaves] == [False] * 40 + [True] * 460
     assert len(str(report).splitlines()) < 40
-    assert "28 more leaves are wrong" in str(report) and "460 other leaves pass" in str(report)
+    assert "37 more leaves are wrong" in str(report) and "460 other leaves pass" in str(report)
+    assert "Each of the 40 wrong leaves is 2.000 times" in str(report)
 
 
 class Params(dict):

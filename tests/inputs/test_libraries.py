@@ -30,7 +30,9 @@ def test_linen_with_convolution_batch_norm_and_dropout(compute):
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), state
 
     report = jaxcheck.check(loss, variables["params"], jnp.arange(4) % 3, has_aux=True)
-    assert (report.verdict, report.notes) == ("pass", ()), report
+    assert report.verdict == "pass", report
+    (note,) = report.notes  # Batch norm takes the mean out, and the bias with it.
+    assert note.startswith("The gradient of params/Conv_0/bias is zero or only rounding")
 
 
 def test_nnx_state_is_not_changed():

@@ -9,6 +9,7 @@ import numpy as np
 from jaxcheck._evaluate import reductions
 from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.trees import to_host
+from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics.arrays import stride
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._render import text
@@ -77,8 +78,9 @@ def _copies(problem: Problem, arguments: Arguments) -> list[tuple[int, int]]:
         (a, b)
         for members in groups.values()
         for a, b in itertools.pairwise(members)
-        if any(
-            np.array_equal(to_host(arrays[a]), x)
-            for x in (to_host(arrays[b]), to_host(arrays[b]).T)
-        )
+        if _are_copies(to_host(arrays[a]), to_host(arrays[b]))
     ]
+
+
+def _are_copies(first: Value, second: Value) -> bool:
+    return np.array_equal(first, second) or np.array_equal(first, second.T)

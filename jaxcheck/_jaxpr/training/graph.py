@@ -10,10 +10,11 @@ from jaxcheck._jaxpr.replay import Replay
 from jaxcheck._jaxpr.structure import Equation, Jaxpr
 from jaxcheck._jaxpr.training import roles
 
-_COPIES = """
+_COPY_NAMES = """
     broadcast_in_dim convert_element_type copy device_put pvary reshape reshard
     sharding_constraint squeeze stop_gradient
 """
+_COPIES = frozenset(_COPY_NAMES.split())
 
 
 @dataclasses.dataclass(eq=False)
@@ -67,7 +68,7 @@ class Graph(Replay):
         parents = self._inner(eqn, inputs)
         self._is_optimiser, self._is_inside, self._is_exposed = outer
 
-        is_copy = parents is not None or eqn.primitive.name in _COPIES.split()
+        is_copy = parents is not None or eqn.primitive.name in _COPIES
         specs = eqn.params["out_specs"] if is_mapped else [None] * len(eqn.outvars)
         triples = zip(eqn.outvars, parents or [inputs] * len(specs), specs, strict=True)
         nodes = [self._node(eqn, *triple, is_copy=is_copy) for triple in triples]

@@ -22,7 +22,8 @@ from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._jaxpr import capture, meshes, structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, epsilon
 from jaxcheck._jaxpr.widen import Widen, widened
-from jaxcheck._numerics.arrays import Floats
+from jaxcheck._numerics.arrays import Floats, finite, largest
+from jaxcheck._numerics.budget import FULL_PRECISION
 from jaxcheck._numerics.draws import random_weights
 
 DTYPES = np.dtype(np.float32), np.dtype(np.float16), np.dtype(jnp.bfloat16)
@@ -102,7 +103,7 @@ def _as_noisy(eqn: Equation, inputs: list[Value]) -> np.dtype[Any] | None:
     for spacing in SPACINGS if coarser else ():
         # The first point comes twice, since an erratic operation has no precision to measure.
         outputs = run(spacing * np.array([1, *range(1, POINTS + 1)]))
-        if not all(np.array_equal(y[0], y[1], equal_nan=True) for y in outputs):
+        if not all(_are_alike(y[0], y[1], epsilon(structure.rounding_of(eqn))) for y in outputs):
             return None
         noise = max(_noise(y[1:], spacing) for y in outputs)
         if not noise > FAINT * epsilon(coarser[0]):
@@ -112,6 +113,12 @@ def _as_noisy(eqn: Equation, inputs: list[Value]) -> np.dtype[Any] | None:
             return next((dtype for dtype in coarser if before <= epsilon(dtype) / 2), None)
         before = noise
     return None
+
+
+def _are_alike(first: Floats, second: Floats, unit: float) -> bool:
+    """Whether two runs differ by no more than another order of summing explains."""
+    allowed = FULL_PRECISION.opaque * unit * largest(finite(np.abs(first)))
+    return np.allclose(first, second, 0, allowed, equal_nan=True)
 
 
 def _noise(values: Any, spacing: float) -> float:

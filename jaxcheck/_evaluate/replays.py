@@ -201,6 +201,12 @@ def _notes(trace: Trace, lossy: Collection[Equation]) -> list[str]:
             for x in structure.nestings(jaxpr)
             if x[-1] in trace.hidden
         ]
+    found += [
+        f"jaxcheck does not know the primitive {x[-1].primitive.name} at {source.entry(x)[0]}, so "
+        "the code inside it is not widened, and its branches and solvers are not examined."
+        for x in structure.nestings(trace.function)
+        if structure.is_unknown(x[-1])
+    ]
     for nesting in structure.nestings(trace.function) if lossy else ():
         if (eqn := nesting[-1]) not in lossy:
             continue

@@ -162,8 +162,8 @@ class Session:
             except Exception as error:
                 reason = f"f cannot be traced ({type(error).__name__})"
                 continue
-            if hardware.is_standing_in() and hosting.needs_its_mesh(trace.pullback):
-                return "f cannot leave its mesh, which has no usable float64"
+            if hardware.is_standing_in() and (obstacle := hosting.obstacle(trace.pullback)):
+                return obstacle
             if not faithful.is_faithful(trace, self._call(arguments)):
                 return (
                     "f or its gradient gives other results when it is called than when it is traced"

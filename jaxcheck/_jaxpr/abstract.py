@@ -5,18 +5,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from jaxcheck._jaxpr import pallas, structure
+from jaxcheck._jaxpr import grids, structure
+from jaxcheck._jaxpr.primitives import Trait, named
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
 Facts = frozenset[Any]
 NOTHING: Facts = frozenset()
 
-# Their results hold the values of their first input, in other places or types.
-_LAYOUTS = """
-    broadcast_in_dim convert_element_type copy dynamic_slice gather get masked_load name pvary
-    reshape reshard rev sharding_constraint slice split squeeze stop_gradient tile transpose unstack
-"""
-LAYOUTS = frozenset(_LAYOUTS.split())
+LAYOUTS = named(Trait.COPIES)
 
 
 def joined(values: Sequence[Facts]) -> Facts:
@@ -65,13 +61,13 @@ class Abstract(abc.ABC):
             case "while":
                 _, for_body, carry = structure.split_while(eqn, inputs)
                 return run(eqn.params["body_jaxpr"], for_body + carry)
-            case "pallas_call":
-                run(eqn.params["jaxpr"], _of_refs(eqn, inputs))
+            case name if name in structure.KERNELS:
+                run(grids.body(eqn), _of_refs(eqn, inputs))
                 return [NOTHING] * len(eqn.outvars)
         return [self.primitive(nesting, inputs)] * len(eqn.outvars)
 
 
 def _of_refs(kernel: Equation, inputs: list[Facts]) -> list[Facts]:
-    given = inputs[len(inputs) - pallas.operand_count(kernel) :]
-    refs = structure.opened(kernel.params["jaxpr"]).invars
+    given = inputs[len(inputs) - grids.of(kernel).operands :]
+    refs = structure.opened(grids.body(kernel)).invars
     return given + [NOTHING] * (len(refs) - len(given))

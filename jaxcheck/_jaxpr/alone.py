@@ -9,10 +9,11 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxcheck._jaxpr import meshes, structure
+from jaxcheck._jaxpr import meshes, rules, structure
+from jaxcheck._jaxpr.primitives import Trait, named
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
-_SUMS = frozenset({"psum", "psum_invariant", "reduce_scatter"})
+_SUMS = named(Trait.SUMS_DEVICES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +55,16 @@ class Alone:
     @functools.cached_property
     def axes(self) -> dict[Any, int]:
         return meshes.manual_axes(self.nesting)
+
+    @functools.cached_property
+    def firsts(self) -> list[int]:
+        """For each input, the one that it moves with: itself, or an earlier copy.
+
+        `custom_root` is handed a value once for each of its functions that closes over it, and
+        its rule is right only for the copies together.
+        """
+        atoms, is_root = list(map(id, self.eqn.invars)), rules.is_root(self.eqn)
+        return [atoms.index(atom) if is_root else n for n, atom in enumerate(atoms)]
 
     def arguments(self, captured: Sequence[Value]) -> Sequence[Value]:
         """The captured inputs of one call, with one copy of what the devices share."""
@@ -108,8 +119,12 @@ class Alone:
         return meshes.traced_in_place(self.nesting, pull_back)
 
     def _apply(self, inputs: list[Value]) -> list[Value]:
+        apply = functools.partial(structure.bind, self.eqn)
+        inputs = [inputs[n] for n in self.firsts]
         with self.eqn.ctx.manager:
-            outputs = structure.bind(self.eqn, inputs)
+            outputs = (jax.checkpoint(apply) if rules.recomputation(self.nesting) else apply)(
+                inputs
+            )
         return [outputs[n] for n in self.outputs]
 
     def _on_device(self, *inputs: Value) -> list[Value]:

@@ -8,7 +8,8 @@ import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr import grids, structure
+from jaxcheck._jaxpr.primitives import Trait, named
 from jaxcheck._jaxpr.structure import Equation, Jaxpr
 
 # Rough times on one CPU core. They only choose between methods that are all correct.
@@ -16,8 +17,7 @@ SECONDS_PER_ELEMENT = 1e-9
 SECONDS_PER_MULTIPLY_ADD = 1e-10
 SECONDS_PER_CALLBACK = 2e-4
 ASSUMED_ITERATIONS = 50
-_SLOW_PER_ELEMENT = frozenset({"exp", "log", "tanh", "sin", "cos", "erf", "logistic", "pow"})
-_CUBIC = frozenset({"eigh", "eig", "svd", "qr", "lu", "cholesky", "triangular_solve", "schur"})
+_SLOW, _SORTS, _CUBIC = map(named, (Trait.SLOW, Trait.SORTS, Trait.CUBIC))
 
 
 class Dependence:
@@ -200,8 +200,8 @@ def _elements(atoms: Iterable[Any]) -> int:
 
 def _repeats(eqn: Equation) -> int:
     name = eqn.primitive.name
-    if name == "pallas_call":
-        return 10 * math.prod(n for n in eqn.params["grid_mapping"].grid if isinstance(n, int))
+    if name in structure.KERNELS:
+        return 10 * math.prod(n for n in grids.of(eqn).sizes if isinstance(n, int))
     if name == "scan":
         return int(eqn.params["length"])
     return ASSUMED_ITERATIONS if name == "while" else 1
@@ -220,7 +220,7 @@ def _seconds(eqn: Equation) -> float:
         terms = 10 * math.prod(kernel) // max(1, kernel[spec[0]])
     elif name in _CUBIC:
         terms = 500 + 30 * eqn.invars[0].aval.shape[-1]
-    elif name in _SLOW_PER_ELEMENT or name in ("sort", "fft"):
-        terms = 50 if name in _SLOW_PER_ELEMENT else 500
+    elif name in _SLOW or name in _SORTS:
+        terms = 50 if name in _SLOW else 500
     touched = max(outputs, _elements(eqn.invars) if name.startswith("reduce") else 0)
     return (touched + 1) * SECONDS_PER_ELEMENT + outputs * terms * SECONDS_PER_MULTIPLY_ADD

@@ -5,20 +5,11 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from jaxcheck._jaxpr.primitives import Trait, named
 from jaxcheck._jaxpr.structure import Equation
 
-_ELEMENTWISE = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
-    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
-    imag integer_pow is_finite le lgamma log log1p logistic lt max min mul name ne neg not or pow
-    one_minus_square real rem round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor
-"""
-ELEMENTWISE = frozenset(_ELEMENTWISE.split())
-# These only lay their input's elements out anew, or repeat them.
-LAYOUTS = frozenset({"broadcast_in_dim", "copy", "reshape", "rev", "squeeze", "transpose"})
-_REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or")
-_CUMULATIVE = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
-_WINDOWS = ("reduce_window_sum", "reduce_window_max", "reduce_window_min")
+ELEMENTWISE, LAYOUTS = named(Trait.ELEMENTWISE), named(Trait.LAYOUT)
+_REDUCTIONS, _CUMULATIVE, _WINDOWS = map(named, (Trait.REDUCTION, Trait.CUMULATIVE, Trait.WINDOW))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from jaxcheck._jaxpr.abstract import LAYOUTS, NOTHING, Abstract, Facts, joined
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._jaxpr.structure import Jaxpr, Nesting
 
-COMPARISONS = structure.ORDERINGS | {"eq", "ne"}
+COMPARISONS = structure.COMPARISONS
 # Those that choose by a hidden comparison of two values, or of one with zero.
 CORNERS = frozenset({"max", "min", "abs", "sign"})
 WHOLE_PARTS = frozenset({"ceil", "floor", "rem", "round"})
@@ -93,7 +93,7 @@ class Branches(Abstract):
         eqn = nesting[-1]
         name, site = eqn.primitive.name, self._site(nesting)
         is_promise = "PROMISE_IN_BOUNDS" in str(eqn.params.get("mode")) and self._part == 0
-        if is_promise and not any(x.primitive.name == "pallas_call" for x in nesting):
+        if is_promise and not any(x.primitive.name in structure.KERNELS for x in nesting):
             self.promises.append(Site(0, nesting, source.entry(nesting)[0], None))
         if name in WHOLE_PARTS and self._part == 0 and structure.is_inexact(eqn.outvars[0].aval):
             self.wholes.append(Site(0, nesting, source.entry(nesting)[0], None))

@@ -1,15 +1,19 @@
 """Workarounds for particular versions of JAX and XLA: what to delete as they move on."""
 
 import functools
+import math
 import re
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.extend import linear_util, source_info_util
 
 from jaxcheck._jaxpr.hardware import current_device
 from jaxcheck._jaxpr.rewrite import rewritten
-from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, is_literal, walk
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value, is_literal, walk
 
 _NO_SUMS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 MOST_FUSED_CALLBACKS = 32
@@ -64,6 +68,36 @@ def quick_compiler_options() -> dict[str, Any]:
     }
 
 
+def rounds_pooled_tangents() -> bool:
+    """Whether a GPU keeps only 20 bits of the float64 tangent of a max or min pool."""
+    return bool(jax.__version_info__ < (0, 12))
+
+
+def pooled_tangents(tangents: Value, operand: Value, *, select_prim: Any, **window: Any) -> Value:
+    """What `select_and_gather_add` gives, by way of the place of each window's extreme."""
+
+    def choose(first: tuple[Value, Value], second: tuple[Value, Value]) -> tuple[Value, ...]:
+        wins = select_prim.bind(first[0], second[0])
+        return tuple(lax.select(wins, x, y) for x, y in zip(first, second, strict=True))
+
+    size, worst = math.prod(operand.shape), -np.inf if select_prim.name == "ge" else np.inf
+    numbered = lax.stop_gradient(operand), jnp.arange(size, dtype=int).reshape(operand.shape)
+    _, places = lax.reduce_window(numbered, (np.float64(worst), np.int64(size)), choose, **window)
+    return tangents.ravel().at[places].get(mode="fill", fill_value=0)
+
+
+def compiles_plain_kernels_for_gpus() -> bool:
+    """Whether a `pallas_call` that names no backend has a lowering for a GPU."""
+    return bool(jax.__version_info__ < (0, 12))
+
+
+def gpu_interpreter() -> Any:
+    """The setting that interprets a Mosaic GPU kernel, where JAX has made that public."""
+    from jax.experimental.pallas import mosaic_gpu
+
+    return getattr(mosaic_gpu, "InterpretGPUParams", lambda: None)()
+
+
 def hides_backward_frames() -> bool:
     """Whether the equations of a `bwd` rule get only the traceback of the rule's call."""
     return bool(jax.__version_info__ < (0, 12, 2))
@@ -96,7 +130,7 @@ def _with_frames(eqn: Equation, key: str) -> Equation:
 
 
 def is_checkpoint(eqn: Equation) -> bool:
-    return eqn.primitive.name in ("remat2", "checkpoint")
+    return eqn.primitive.name == "remat2"
 
 
 def saving_everything(nesting: Nesting) -> Equation | None:
@@ -117,8 +151,11 @@ def remedies() -> list[dict[str, Any]]:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """XLA has one class for all its errors, and gives their status only in their first line."""
-    status = str(error).partition("\n")[0].lower()
+    """XLA has one class for all its errors, and gives their status in the first line.
+
+    The search for a convolution's algorithm gives it further on, as the original error.
+    """
+    status = " ".join(re.findall(r"(?:\A|^Original error: )(.*)", str(error), re.MULTILINE)).lower()
     is_exhausted = "resource_exhausted" in status or "out of memory" in status
     return isinstance(error, MemoryError) or is_exhausted
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxcheck._jaxpr import literals, pallas, source, structure
+from jaxcheck._jaxpr import grids, literals, pallas, source, structure
 from jaxcheck._jaxpr.replay import MOST_ITERATIONS
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import Widen
@@ -97,7 +97,7 @@ class Disturb(Widen):
         def body(refs: list[Value], vector: Value) -> None:
             inner = Disturb(vector, self._unshared, self._frozen, enabled=self._enabled)
             inner.narrow = self.narrow
-            inner.run(eqn.params["jaxpr"], refs)
+            inner.run(grids.body(eqn), refs)
 
         return pallas.widen_kernel(eqn, inputs, body, [self._vector])
 

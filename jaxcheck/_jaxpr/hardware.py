@@ -50,10 +50,11 @@ def host() -> Any:
 
 
 def platform(device: Any) -> str:
-    """The name that JAX lowers for. A device calls both CUDA and ROCm "gpu"."""
+    """The name that JAX lowers for. A device calls CUDA, ROCm and oneAPI all "gpu"."""
     if device.platform != "gpu":
         return str(device.platform)
-    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+    version = device.client.platform_version.lower()
+    return next((name for name in ("rocm", "oneapi") if name in version), "cuda")
 
 
 def has_float64(device: Any) -> bool:

@@ -17,7 +17,7 @@ from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 Key = tuple[Any, bytes]
 
 # Constants of these choose a branch or a direction, and never enter a slope.
-THRESHOLDS = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "nextafter"})
+THRESHOLDS = structure.COMPARISONS | {"nextafter"}
 
 
 def unshared(function: Jaxpr, pullback: Jaxpr) -> list[Key]:

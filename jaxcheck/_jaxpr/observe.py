@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcheck._jaxpr import pallas, structure, widen
+from jaxcheck._jaxpr import grids, pallas, structure, widen
 from jaxcheck._jaxpr.branches import COMPARISONS, WHOLE_PARTS, Site
-from jaxcheck._jaxpr.replay import DeepReplay, placed
+from jaxcheck._jaxpr.replay import placed
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
 # A row of the table: whether the site's test was ever true, and ever false; the largest margin
@@ -27,7 +27,7 @@ def sampled(size: int) -> np.typing.NDArray[np.intp]:
 
 
 def can_observe(site: Site) -> bool:
-    kernels = [eqn for eqn in site.nesting if eqn.primitive.name == "pallas_call"]
+    kernels = [eqn for eqn in site.nesting if eqn.primitive.name in structure.KERNELS]
     return all(map(pallas.can_interpret, kernels))
 
 
@@ -47,7 +47,7 @@ def observed(jaxprs: Sequence[Jaxpr], sites: Sequence[Site], inputs: Sequence[Va
     return table
 
 
-class _Observe(DeepReplay):
+class _Observe(pallas.InKernel):
     def __init__(self, rows: dict[Nesting, list[tuple[int, Site]]], table: Value) -> None:
         self._rows, self.table = rows, table
         self._enclosing = {nesting[:n] for nesting in rows for n in range(len(nesting))}
@@ -59,7 +59,7 @@ class _Observe(DeepReplay):
         try:
             for row, site in self._rows.get(self._nesting, ()):
                 self._note(row, *_test(site, inputs))
-            if self._nesting in self._enclosing and eqn.primitive.name == "pallas_call":
+            if self._nesting in self._enclosing and eqn.primitive.name in structure.KERNELS:
                 return self._kernel(eqn, inputs)
             if self._nesting in self._enclosing and eqn.primitive.name == "shard_map":
                 return self._on_mesh(eqn, inputs)
@@ -68,8 +68,6 @@ class _Observe(DeepReplay):
             self._nesting = outer
 
     def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
-        if eqn.primitive.name in pallas.GRID_QUERIES:
-            return pallas.query_grid(eqn)
         if structure.is_error_callback(eqn):
             return [widen.failed(var.aval, jnp) for var in eqn.outvars]
         if eqn.primitive.name in structure.CALLBACKS:
@@ -95,9 +93,9 @@ class _Observe(DeepReplay):
 
     def _kernel(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         def body(refs: list[Value], table: Value) -> None:
-            self._run_with(table, eqn.params["jaxpr"], refs)
+            self._run_with(table, grids.body(eqn), refs)
 
-        *outputs, self.table[...] = pallas.with_tally(eqn, inputs, body, self.table[...])
+        *outputs, self.table[...] = pallas.with_tallies(eqn, inputs, body, [self.table[...]])
         return outputs
 
     def _on_mesh(self, eqn: Equation, inputs: list[Value]) -> list[Value]:

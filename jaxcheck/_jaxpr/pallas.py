@@ -2,18 +2,29 @@
 
 import contextvars
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from jaxcheck._jaxpr import hardware, rewrite, structure
+from jaxcheck._jaxpr import compat, grids, hardware, rewrite, structure
+from jaxcheck._jaxpr.grids import Grid
+from jaxcheck._jaxpr.replay import DeepReplay
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
-GRID_QUERIES = frozenset({"program_id", "num_programs"})
-# The axes of the grid being traced that the kernel's author knows of. `vmap` added the others.
-_own_axes: contextvars.ContextVar[list[int]] = contextvars.ContextVar("jaxcheck_grid_axes")
+# The grid of the kernel that is being traced.
+_grid: contextvars.ContextVar[Grid | None] = contextvars.ContextVar("jaxcheck_grid", default=None)
+
+
+class InKernel(DeepReplay):
+    """Replays the body of a kernel that is being issued again, in its own dtypes."""
+
+    def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        if eqn.primitive.name == "run_scoped":
+            return in_scope(eqn, inputs, functools.partial(self.run, eqn.params["jaxpr"]))
+        return query_grid(eqn) or super().primitive(eqn, inputs)
 
 
 def widen_kernel(
@@ -25,99 +36,114 @@ def widen_kernel(
         body: Is given the kernel's refs, and then the values of `extras`, which a kernel may not
             close over.
     """
-    given = operand_count(eqn)
+    given = grids.of(eqn).operands
     added = given + len(extras)
 
     def kernel(*refs: Value) -> None:
         body([*refs[:given], *refs[added:]], *(ref[...] for ref in refs[given:added]))
 
-    wide = (structure.wide_aval(x.aval) for x in eqn.outvars)
-    outputs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in wide]
-    scratch = _wide_scratch(eqn.params["grid_mapping"].scratch_avals)
-    return _reissued(eqn, kernel, inputs, extras, outputs, scratch, {})
+    return _reissued(eqn, kernel, [*inputs, *extras], [None] * len(extras), is_wide=True)
 
 
-def with_tally(
-    eqn: Equation, inputs: list[Value], body: Callable[[list[Value], Value], object], tally: Value
+def with_tallies(
+    eqn: Equation,
+    inputs: list[Value],
+    body: Callable[..., object],
+    tallies: Sequence[Value] = (),
+    specs: Sequence[Any] = (),
 ) -> list[Value]:
-    """Interpret the kernel in its own dtypes. Its body can update `tally`, which comes out last."""
-    given, count = operand_count(eqn), len(eqn.outvars)
-    last = given + 1 + count
+    """Interpret the kernel in its own dtypes. Its body can update `tallies`, which come out last.
+
+    Args:
+        body: Is given the kernel's refs, and then one for each tally.
+        specs: The blocks of the first tallies. The others are seen whole.
+    """
+    given, count = grids.of(eqn).operands, len(tallies)
+    last = given + count + len(eqn.outvars)
 
     def kernel(*refs: Value) -> None:
-        body([*refs[:given], *refs[given + 1 : last], *refs[last + 1 :]], refs[last])
+        own = [*refs[:given], *refs[given + count : last], *refs[last + count :]]
+        body(own, *refs[last : last + count])
 
-    avals = [*(x.aval for x in eqn.outvars), tally]
-    outputs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-    scratch = list(map(_Scratch, eqn.params["grid_mapping"].scratch_avals))
-    aliases = {given: count}
-    return _reissued(eqn, kernel, inputs, [tally], outputs, scratch, aliases)
+    specs = [*specs, *[None] * (count - len(specs))]
+    return _reissued(eqn, kernel, [*inputs, *tallies], specs, tallies=tallies)
 
 
 def _reissued(
     eqn: Equation,
     kernel: Callable[..., None],
     inputs: list[Value],
-    extras: Sequence[Value],
-    outputs: list[Any],
-    scratch: list[Any],
-    aliases: dict[int, int],
+    added: Sequence[Any],
+    *,
+    is_wide: bool = False,
+    tallies: Sequence[Value] = (),
 ) -> list[Value]:
-    """Interpret another kernel over the same grid. Added inputs and outputs are seen whole."""
+    """Interpret another kernel over the same grid.
+
+    Args:
+        added: For each input that the original lacks, its blocks, or None if it is seen whole.
+        tallies: The same inputs, if they are outputs too.
+    """
     from jax.experimental import pallas  # Slow to import, and loaded by now if it is needed.
     from jax.experimental.pallas import tpu
 
     if not can_interpret(eqn):
         raise NotImplementedError("the plain interpreter may not know every operation")
-    grid, remaining = eqn.params["grid_mapping"], iter(inputs)
-    sizes = [n if isinstance(n, int) else next(remaining) for n in grid.grid]
+    grid, remaining = grids.of(eqn), iter(inputs)
+    sizes = [n if isinstance(n, int) else next(remaining) for n in grid.sizes]
 
-    def on_own_axes(*refs: Value) -> None:
-        token = _own_axes.set([n for n in range(len(sizes)) if n not in grid.vmapped_dims])
+    def on_grid(*refs: Value) -> None:
+        token = _grid.set(grid)
         try:
             kernel(*refs)
         finally:
-            _own_axes.reset(token)
+            _grid.reset(token)
 
-    specs, whole = [block.to_block_spec() for block in grid.block_mappings], pallas.BlockSpec()
+    added = [spec or pallas.BlockSpec() for spec in added]
     layout = tpu.PrefetchScalarGridSpec(
-        num_scalar_prefetch=grid.num_index_operands,
+        num_scalar_prefetch=grid.prefetched,
         grid=tuple(sizes),
-        in_specs=specs[: grid.num_inputs] + [whole] * len(extras),
-        out_specs=specs[grid.num_inputs :] + [whole] * (len(outputs) - len(eqn.outvars)),
-        scratch_shapes=scratch,
+        in_specs=grid.specs[: grid.inputs] + added,
+        out_specs=grid.specs[grid.inputs :] + added[: len(tallies)],
+        scratch_shapes=_scratch(grid.scratch, is_wide),
     )
+    avals = [structure.wide_aval(x.aval) if is_wide else x.aval for x in eqn.outvars]
+    aliases = {grid.operands + n: len(avals) + n for n in range(len(tallies))}
     call = pallas.pallas_call(
-        on_own_axes,
-        outputs,
+        on_grid,
+        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*avals, *tallies)],
         grid_spec=layout,
-        input_output_aliases=dict(eqn.params["input_output_aliases"]) | aliases,
+        input_output_aliases=grid.aliases | aliases,
         interpret=True,
     )
-    return list(call(*remaining, *extras))
-
-
-def operand_count(kernel: Equation) -> int:
-    """How many of its inputs the kernel sees. Those before them are sizes of its grid."""
-    grid = kernel.params["grid_mapping"]
-    return int(grid.num_index_operands + grid.num_inputs)
+    return list(call(*remaining))
 
 
 def block_sizes(kernel: Equation) -> set[int]:
-    avals = structure.input_avals(kernel.params["jaxpr"])
+    avals = structure.input_avals(grids.body(kernel))
     return {size for aval in avals for size in aval.shape if isinstance(size, int)}
 
 
-def widen_scope(eqn: Equation, inputs: list[Value], body: Callable[..., Any]) -> list[Value]:
-    """The same for `run_scoped`, whose body is given the inputs and then its own wide memory."""
+def in_scope(
+    eqn: Equation, inputs: list[Value], body: Callable[..., Any], *, is_wide: bool = False
+) -> list[Value]:
+    """`run_scoped` again, whose body is given the inputs and then its own memory."""
     from jax.experimental import pallas
 
-    memory = _wide_scratch(structure.input_avals(eqn.params["jaxpr"])[len(inputs) :])
+    memory = _scratch(structure.input_avals(eqn.params["jaxpr"])[len(inputs) :], is_wide)
     return list(pallas.run_scoped(lambda *refs: body([*inputs, *refs]), *memory))
 
 
 def query_grid(eqn: Equation) -> list[Value]:
-    return structure.bind(eqn, [], axis=_own_axes.get()[eqn.params["axis"]])
+    """The answer, if the equation asks about the grid of the kernel that is being issued again."""
+    from_name = eqn.params.get("axis_name") if eqn.primitive.name == "axis_index" else None
+    if (grid := _grid.get()) and eqn.primitive.name in ("program_id", "num_programs"):
+        return structure.bind(eqn, [], axis=grid.own[eqn.params["axis"]])
+    if grid and from_name is not None and from_name in grid.names:
+        from jax.experimental import pallas
+
+        return [pallas.program_id(grid.own[grid.names.index(from_name)])]
+    return []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,13 +154,18 @@ class _Scratch:
         return self.aval
 
 
-def _wide_scratch(avals: Sequence[Any]) -> list[Any]:
-    return [_Scratch(x.update(inner_aval=structure.wide_aval(x.inner_aval))) for x in avals]
+def _scratch(avals: Sequence[Any], is_wide: bool) -> list[Any]:
+    wide = (x.update(inner_aval=structure.wide_aval(x.inner_aval)) for x in avals)
+    return list(map(_Scratch, wide if is_wide else avals))
 
 
 def can_interpret(kernel: Equation) -> bool:
-    eqns = structure.walk(kernel.params["jaxpr"])
-    return kernel.params["interpret"] is True or all(map(structure.is_builtin, eqns))
+    """Whether Pallas's plain interpreter can run it, one step of the grid after another."""
+    if len(structure.bodies(kernel)) > 1 or any(map(structure.is_ref, structure.avals(kernel))):
+        return False
+    eqns = structure.walk(grids.body(kernel))
+    is_plain = (structure.is_builtin(x) and x.primitive.name not in structure.KERNELS for x in eqns)
+    return kernel.params["interpret"] is True or all(is_plain)
 
 
 def interpreted(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Nesting]]:
@@ -143,21 +174,32 @@ def interpreted(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Nesting]]:
 
     def interpret(nesting: Nesting) -> Equation | None:
         eqn = nesting[-1]
-        if eqn.primitive.name != "pallas_call" or eqn.params["interpret"]:
+        if eqn.primitive.name not in structure.KERNELS:
             return None
-        if can_compile(eqn, hardware.current_device().platform):
-            return None
+        if eqn.params["interpret"] or can_compile(eqn, hardware.current_device().platform):
+            return eqn
         found.append(nesting)
+        if not can_interpret(eqn):
+            is_for_gpu = "mosaic_gpu" in grids.backends(eqn)
+            mode = (is_for_gpu and compat.gpu_interpreter()) or True
+            return eqn.replace(params=eqn.params | {"interpret": mode})
+        if grids.of(eqn).names or eqn.primitive.name == "mpmd_map":
+            # The plain interpreter knows no axis by name, so the kernel is issued without them.
+            return rewrite.calling(nesting, functools.partial(_unnamed, eqn), "jaxcheck_kernel")
         return eqn.replace(params=eqn.params | {"interpret": True})
 
     is_in_use = "jax.experimental.pallas" in sys.modules
     return rewrite.rewritten(jaxpr, interpret) if is_in_use else jaxpr, found
 
 
+def _unnamed(kernel: Equation, *inputs: Value) -> list[Value]:
+    return with_tallies(kernel, list(inputs), functools.partial(InKernel().run, grids.body(kernel)))
+
+
 def can_compile(kernel: Equation, platform: str) -> bool:
     """Whether the platform has a compiler for Pallas, and the kernel asks for no other one."""
-    spaces = (aval.memory_space for aval in structure.input_avals(kernel.params["jaxpr"]))
-    settings = kernel.params["compiler_params"], *spaces
-    modules = {part for x in settings for part in type(x).__module__.split(".")}
-    others = {"gpu": {"mosaic"}, "tpu": {"triton", "mosaic_gpu"}}
-    return platform in others and not modules & others[platform]
+    backends = grids.backends(kernel)
+    if platform == "tpu":
+        return backends <= {"mosaic"}
+    is_lowered = bool(backends) or compat.compiles_plain_kernels_for_gpus()
+    return platform == "gpu" and "mosaic" not in backends and is_lowered

@@ -9,16 +9,12 @@ import numpy as np
 from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.analysis import FloatDependence
 from jaxcheck._jaxpr.disturb import angles
+from jaxcheck._jaxpr.primitives import Trait, named
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import Widen
 from jaxcheck._numerics.budget import limits
 
-# Operations whose result may dwarf, and so absorb, a small change of an input.
-_ABSORBING = frozenset({"add", "exp", "cos", "cosh", "dot_general", "reduce_sum"})
-# Those whose terms may cancel. A solver is exact for a matrix that is off by a rounding.
-_CANCELLING = frozenset(
-    {"add", "add_any", "sub", "one_minus_square", "reduce_sum", "fft", "triangular_solve"}
-)
+_ABSORBING, _CANCELLING = named(Trait.ABSORBS), named(Trait.CANCELS)
 # XLA's tanh is a ratio of polynomials, which stays this many roundings short of 1.
 TANH_ROUNDINGS = 4
 

@@ -13,13 +13,14 @@ from jax import lax
 from jax.extend import source_info_util
 
 from jaxcheck._jaxpr import hardware, meshes, structure
+from jaxcheck._jaxpr.primitives import Trait, named
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 
 # At a perturbed point a loop may never meet its condition, and compiled code cannot be
 # interrupted. So a replayed loop gives NaN after this many rounds.
 MOST_ITERATIONS = 2**20
 _most_iterations = contextvars.ContextVar("jaxcheck_iterations", default=MOST_ITERATIONS)
-_GAMMA_SERIES = "igamma", "igammac", "igamma_grad_a"
+_GAMMA_SERIES = named(Trait.SERIES)
 _LOOPS = "while", *_GAMMA_SERIES
 _EXTREMES = "max", "min", "reduce_max", "reduce_min", "eq"
 

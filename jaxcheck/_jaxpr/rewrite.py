@@ -1,5 +1,6 @@
 """Changing some equations of a jaxpr, and leaving the rest, with their custom rules, alone."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ class LeakError(Exception):
 def rewritten(jaxpr: Jaxpr, change: Change, enclosing: Nesting = ()) -> Jaxpr:
     """The changed jaxpr. Whatever holds no change is the same object as before.
 
-    What another library's primitive or a hijax one expands to cannot be changed.
+    What another library's primitive expands to cannot be changed.
     """
     body = structure.opened(jaxpr)
     eqns = [_equation((*enclosing, eqn), change) for eqn in body.eqns]
@@ -68,8 +69,23 @@ def _equation(nesting: Nesting, change: Change) -> Equation:
         if (body := inside(old.jaxpr)) is old.jaxpr:
             return eqn
         return eqn.replace(params=eqn.params | {"_prim": type(old)(**old.params | {"jaxpr": body})})
+    if "_prim" in eqn.params and (call := structure.as_call(eqn)):
+        return eqn if (body := inside(call.jaxpr)) is call.jaxpr else _expanding_to(eqn, body)
     params = {key: inside(value) for key, value in eqn.params.items()}
     return eqn if _are_same(params.values(), eqn.params.values()) else eqn.replace(params=params)
+
+
+def _expanding_to(eqn: Equation, body: Jaxpr) -> Equation:
+    """A hijax primitive with the same rules, and another implementation."""
+    primitive = copy.copy(eqn.params["_prim"])
+
+    def expand(*args: Any) -> Any:
+        outputs = structure.evaluate(body, primitive.in_tree.flatten_up_to(args))
+        return primitive.out_tree.unflatten(outputs)
+
+    # JAX's caches tell two such primitives apart by their parameters.
+    primitive.expand, primitive.params = expand, primitive.params | {"expansion": expand}
+    return eqn.replace(params=eqn.params | {"_prim": primitive})
 
 
 def _are_same(first: Any, second: Any) -> bool:

@@ -10,7 +10,8 @@ from typing import Any
 
 from jax.interpreters import ad
 
-from jaxcheck._jaxpr import source, structure
+from jaxcheck._jaxpr import primitives, source, structure
+from jaxcheck._jaxpr.primitives import Trait
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting
 
@@ -53,15 +54,36 @@ def calls(jaxpr: Jaxpr) -> Iterator[Nesting]:
     for nesting in structure.nestings(jaxpr):
         *outer, eqn = nesting
         is_differentiable = structure.is_custom(eqn) or eqn.primitive in ad.primitive_jvps
-        is_in_kernel = (x.primitive.name == "pallas_call" for x in outer)
+        is_in_kernel = (x.primitive.name in structure.KERNELS for x in outer)
         if structure.has_rule(eqn) and is_differentiable and not any(is_in_kernel):
             yield nesting
 
 
 def rule(eqn: Equation) -> Rule:
+    if is_root(eqn):
+        call = source.user_place(eqn)
+        derivative = dataclasses.replace(call, function="tangent_solve")
+        function = dataclasses.replace(call, function="custom_root")
+        return Rule("custom_jvp", function, derivative, function)
     if eqn.primitive.name in structure.RULES:
         return _of_function(eqn)
     return _of_hijax(eqn) if "_prim" in eqn.params else _of_primitive(eqn.primitive)
+
+
+def is_root(eqn: Equation) -> bool:
+    """Whether it is a call of `lax.custom_root`, whose rule runs the caller's `tangent_solve`."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return structure.operation_name(eqn) == "customroot"
+    written = source.origin(structure.opened(eqn.params["call_jaxpr"]))
+    return (written.package, written.function) == ("jax", "_custom_root")
+
+
+def recomputation(nesting: Nesting) -> Place | None:
+    """The `rem` that was given to `defremat`, if a checkpoint around the call puts it to use."""
+    given = getattr(nesting[-1].params.get("_prim"), "remat_rules", None)
+    if not (given and any(map(structure.is_new_checkpoint, nesting[:-1]))):
+        return None
+    return outside(given[1], "jax") or source.defined(given[1])
 
 
 def has_outside_rule(eqn: Equation) -> bool:
@@ -69,7 +91,7 @@ def has_outside_rule(eqn: Equation) -> bool:
     if eqn.primitive.name in structure.RULES:
         found = rule(eqn)
         return not {found.function.package, found.derivative.package} <= {"jax", "jaxcheck"}
-    return not structure.is_builtin(eqn) and not structure.is_plain_call(eqn)
+    return structure.has_rule(eqn) or Trait.OVERRIDDEN in primitives.entry(eqn).traits
 
 
 def is_special_function(eqn: Equation) -> bool:

@@ -182,8 +182,8 @@ def trace_key(eqn: Equation) -> tuple[Any, ...]:
 def _caller(nesting: Sequence[Equation], operation: Equation) -> Place:
     """JAX cuts the stack short in a trace that it keeps, so an enclosing call may know more."""
     places = [found for found in map(user_place, reversed(nesting)) if found.file]
-    if operation.primitive.name == "pallas_call":
-        places.append(origin(operation.params["jaxpr"]))
+    if operation.primitive.name in structure.KERNELS:
+        places.append(origin(structure.bodies(operation)[0]))
     if callback := getattr(operation.params.get("callback"), "callback_func", None):
         places.append(defined(callback))
     return next((found for found in places if found.is_users), [*places, Place("")][0])
@@ -209,9 +209,16 @@ def is_in_special(place: Place) -> bool:
 
 
 def kernel(eqn: Equation) -> str:
-    """The name and the place of the function that a `pallas_call` runs."""
-    place = origin(eqn.params["jaxpr"])
+    """The name and the place of the function that a Pallas kernel runs."""
+    place = origin(structure.bodies(eqn)[0])
+    if place.package in ("jax", "jaxcheck") and (inner := _written_in(eqn)):  # It was wrapped.
+        place = inner
     return f"{place.function} ({place})"
+
+
+def _written_in(kernel: Equation) -> Place | None:
+    places = map(user_place, structure.walk(structure.bodies(kernel)[0]))
+    return next((found for found in places if found.is_users), None)
 
 
 def defined(function: Any) -> Place:

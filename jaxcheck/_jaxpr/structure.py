@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxcheck._jaxpr import hardware
+from jaxcheck._jaxpr import hardware, primitives, twins
 from jaxcheck._jaxpr.memo import per_equation
+from jaxcheck._jaxpr.primitives import Kind, Trait, named
 
 # JAX's own classes for these change between versions: from 0.11 a ClosedJaxpr is a Jaxpr.
 Jaxpr: TypeAlias = Any
@@ -21,42 +22,12 @@ Value: TypeAlias = Any
 Nesting: TypeAlias = tuple[Equation, ...]
 
 FLOAT64 = np.dtype(np.float64)
-RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
-CALLBACKS = frozenset({"pure_callback", "io_callback"})
-MATMULS = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"})
-ORDERINGS = frozenset({"lt", "le", "gt", "ge"})
-PRINTS = frozenset({"debug_callback", "debug_print"})
+RULES, KERNELS = named(Kind.RULE), named(Kind.KERNEL)
+CALLBACKS, PRINTS = named(Trait.CALLBACK), named(Trait.PRINTS)
+MATMULS, ORDERINGS = named(Trait.MATMUL), named(Trait.ORDERING)
+COMPARISONS = named(Trait.COMPARISON)
 
 _SINGLE = np.dtype(np.float32), np.dtype(np.complex64)
-_COARSE_ALGORITHMS = {
-    **dict.fromkeys(("BF16_BF16_F32", "BF16_BF16_BF16"), "bfloat16"),
-    **dict.fromkeys(("TF32_TF32_F32", "F16_F16_F32", "F16_F16_F16"), "float16"),
-}
-# Primitives that only call a jaxpr, and the parameter that holds it.
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
-    "eval_jaxpr": "jaxpr",
-    "composite": "jaxpr",
-    "xla_metadata_call": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-    "custom_partitioning": "call",
-}
-# JAX's own primitives that its public modules do not list.
-_UNLISTED = """
-    addupdate all_gather_invariant bitcast_convert_type cond debug_callback debug_print empty
-    empty_ref ffi_call free_ref freeze get io_callback layout_constraint masked_load masked_swap
-    name new_ref num_programs ormqr pallas_call platform_index program_id psum_invariant
-    pure_callback pvary ragged_dot_general random_clone random_unwrap random_wrap reshard scan
-    shard_map sharding_constraint stack stop_gradient swap symmetric_product tile unstack while
-    accum_grad_in_ref broadcast_to geqp3 geqrf multiple_of pbroadcast random_gamma_grad reciprocal
-    reduce_scatter tie zeros_like atomic_cas atomic_rmw dma_start dma_wait repeat roll run_scoped
-"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +87,8 @@ def epsilon(dtype: Any) -> float:
 
 def coarsest(dtypes: Iterable[Any]) -> np.dtype[Any]:
     """The real dtype with the least precision among these; float64 if there are none."""
-    dtype = np.dtype(max([FLOAT64, *dtypes], key=epsilon))
+    # A block's scale is a power of two, which has no digits to lose.
+    dtype = np.dtype(max([FLOAT64, *(x for x in dtypes if epsilon(x) < 1)], key=epsilon))
     return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
@@ -154,9 +126,8 @@ def is_new_checkpoint(eqn: Equation) -> bool:
 
 def has_rule(eqn: Equation) -> bool:
     """Whether it is a custom function, or a primitive from elsewhere that gives floats."""
-    name = eqn.primitive.name
-    if name in RULES or name in _CALLS or is_builtin(eqn):
-        return name in RULES
+    if is_builtin(eqn) or eqn.primitive.name == "ffi_call":
+        return eqn.primitive.name in RULES
     return any(is_inexact(var.aval) for var in eqn.outvars) and not is_new_checkpoint(eqn)
 
 
@@ -196,27 +167,26 @@ def operation_name(eqn: Equation) -> str:
     return str(eqn.primitive.name if hijax is None else type(hijax).__name__.lower())
 
 
-@functools.cache
-def _builtin_names() -> frozenset[str]:
-    listed = (
-        value.name
-        for module in (core.primitives, jax.lax, jax.lax.linalg)
-        for value in vars(module).values()
-        if isinstance(value, core.Primitive)
-    )
-    return frozenset([*listed, *_UNLISTED.split()])
-
-
 def is_builtin(eqn: Equation) -> bool:
-    return eqn.primitive.name in _builtin_names()
+    """Whether it is one of JAX's own operations, that any backend and interpreter can run."""
+    kind = primitives.kind(eqn)
+    if kind in (Kind.CALL, Kind.RULE, Kind.TWIN):  # JAX may have moved its parameters.
+        return as_call(eqn) is not None
+    is_portable = kind not in (Kind.FOREIGN, Kind.HARDWARE, Kind.CLOSED)
+    return is_portable or eqn.primitive.name in CALLBACKS
 
 
 def is_opaque(eqn: Equation) -> bool:
     """Whether the equation stands for a whole computation that is not an ordinary jaxpr."""
     if eqn.primitive.name in CALLBACKS:
         return not is_error_callback(eqn)
-    is_foreign = not is_builtin(eqn) and as_call(eqn) is None
-    return is_foreign or eqn.primitive.name in ("ffi_call", "pallas_call")
+    return eqn.primitive.name in KERNELS or not (is_builtin(eqn) or as_call(eqn))
+
+
+def is_unknown(eqn: Equation) -> bool:
+    """Whether it carries code that we can neither enter nor account for."""
+    is_listed = primitives.kind(eqn) not in (Kind.FOREIGN, Kind.CALL, Kind.RULE)
+    return not (is_listed or as_call(eqn)) and bool(bodies(eqn))
 
 
 def is_closed(eqn: Equation) -> bool:
@@ -231,8 +201,12 @@ def is_closed(eqn: Equation) -> bool:
 def as_call(eqn: Equation) -> Call | None:
     """The jaxpr that an equation stands for, unless it is control flow or a true primitive."""
     name, everything = eqn.primitive.name, range(len(eqn.invars))
-    if name in _CALLS and is_jaxpr(eqn.params.get(_CALLS[name])):
-        return Call(eqn.params[_CALLS[name]], everything)
+    entry = primitives.entry(eqn)
+    if entry.kind == Kind.PLAIN:
+        return None
+    for key in entry.bodies:
+        if is_jaxpr(eqn.params.get(key)):
+            return Call(eqn.params[key], everything)
     if name == "custom_linear_solve":
         lengths = eqn.params["const_lengths"]
         start = lengths.matvec + lengths.vecmat
@@ -244,7 +218,7 @@ def as_call(eqn: Equation) -> Call | None:
         for branch, platforms in pairs:
             if platforms is None or platform in platforms:
                 return Call(branch, everything[1:])
-    if is_builtin(eqn) or not eqn.outvars:
+    if entry.kind not in (Kind.FOREIGN, Kind.HARDWARE, Kind.TWIN) or not eqn.outvars:
         return None
     expansion = eqn.params["_prim"].jaxpr if is_new_checkpoint(eqn) else _expand(eqn)
     return None if expansion is None else Call(expansion, everything)
@@ -253,9 +227,10 @@ def as_call(eqn: Equation) -> Call | None:
 # Analyses tell equations apart by identity, so one must expand to the same jaxpr every time.
 @per_equation
 def _expand(eqn: Equation) -> Jaxpr | None:
-    """Trace the implementation of another library's primitive, or of a hijax one."""
+    """Trace a twin, or the implementation of another library's primitive or of a hijax one."""
     primitive, avals = eqn.primitive, [atom.aval for atom in eqn.invars]
     implementation = primitive.to_lojax if "_prim" in eqn.params else primitive.impl
+    implementation = twins.FORMULAS.get(primitive.name, implementation)
     wanted = [(var.aval.shape, var.aval.dtype) for var in eqn.outvars if hasattr(var.aval, "dtype")]
     # It may hide jaxprs traced under either setting, and only that one gives the same types.
     has_64_bits = any(str(aval.dtype).endswith(("t64", "128")) for aval in avals)
@@ -373,20 +348,37 @@ def matmul_dtype(eqn: Equation, default: np.dtype[Any]) -> np.dtype[Any] | None:
     """A dtype as precise as a float32 matmul or convolution runs, if it may run coarser."""
     if eqn.primitive.name not in MATMULS or eqn.outvars[0].aval.dtype not in _SINGLE:
         return None
-    asked = str(eqn.params.get("precision"))
-    return None if default in _SINGLE or "HIGHEST" in asked or asked == "F32_F32_F32" else default
+    asked = eqn.params.get("precision")
+    is_chosen = "HIGHEST" in str(asked) or _operand_types(asked) is not None
+    return None if default in _SINGLE or is_chosen else default
 
 
 def algorithm_dtype(eqn: Equation) -> np.dtype[Any] | None:
     """The same for a matmul that names a coarse algorithm, and so runs it on any device."""
-    name = _COARSE_ALGORITHMS.get(str(eqn.params.get("precision")))
-    return np.dtype(name) if name and eqn.primitive.name in MATMULS else None
+    asked = eqn.params.get("precision")
+    types = _operand_types(asked) if eqn.primitive.name in MATMULS else None
+    dtype = coarsest(types or ())
+    return dtype if epsilon(dtype) > epsilon(np.float32) else None
+
+
+def _operand_types(precision: Any) -> list[Any] | None:
+    """Dtypes as precise as a dot algorithm takes its operands; None if it names no algorithm."""
+    if isinstance(precision, jax.lax.DotAlgorithm):
+        is_split = precision.num_primitive_operations > 1
+        return [] if is_split else [precision.lhs_precision_type, precision.rhs_precision_type]
+    if not isinstance(precision, jax.lax.DotAlgorithmPreset) or precision.name == "DEFAULT":
+        return None
+    if precision.name.endswith(("_X3", "_X6", "_X9")):  # Several passes, over parts of each.
+        return []
+    coarse = {"ANY": jnp.float8_e5m2, "BF16": jnp.bfloat16, "F16": np.float16, "TF32": np.float16}
+    return [coarse.get(precision.name.partition("_")[0], np.float32)]
 
 
 def is_plain_call(eqn: Equation) -> bool:
     """Whether the equation is a call whose derivative is simply that of its body."""
-    names = "jit", "remat2", "checkpoint", "closed_call", "call", "cond"
-    return eqn.primitive.name in names or is_new_checkpoint(eqn)
+    entry = primitives.entry(eqn)
+    is_call = entry.kind == Kind.CALL and Trait.OVERRIDDEN not in entry.traits
+    return is_call or eqn.primitive.name == "cond" or is_new_checkpoint(eqn)
 
 
 def is_elementwise(eqn: Equation) -> bool:

@@ -9,13 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxcheck._jaxpr import pallas, snap, source, structure
+from jaxcheck._jaxpr import compat, grids, pallas, primitives, snap, source, structure
 from jaxcheck._jaxpr.analysis import FloatDependence
 from jaxcheck._jaxpr.replay import DeepReplay, placed, rounded
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, wide_aval
 
-# Their results depend on the bits or on the dtype of their inputs.
-_ALWAYS_NARROW = frozenset({"bitcast_convert_type", "rng_uniform", "ffi_call"})
 _DTYPE_PARAMETERS = ("new_dtype", "dtype", "out_dtype", "preferred_element_type")
 
 
@@ -61,10 +59,11 @@ class Widen(DeepReplay):
             return [first_lane(lax.stop_gradient(inputs[0]))] if is_frozen else inputs
         if eqn in self.coarse:
             return structure.bind(eqn, list(map(rounded, inputs, eqn.invars)))
-        if name in pallas.GRID_QUERIES:
-            return pallas.query_grid(eqn)
+        if answer := pallas.query_grid(eqn):
+            return answer
         if name == "run_scoped":
-            return pallas.widen_scope(eqn, inputs, functools.partial(self.run, eqn.params["jaxpr"]))
+            body = functools.partial(self.run, eqn.params["jaxpr"])
+            return pallas.in_scope(eqn, inputs, body, is_wide=True)
         if name == "random_gamma":  # The draw is the user's own, and `samplers` moves it.
             return list(map(widened, structure.bind(eqn, _narrowed(eqn, inputs))))
         if structure.is_error_callback(eqn):
@@ -74,7 +73,7 @@ class Widen(DeepReplay):
         if not any(structure.is_inexact(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
             return structure.bind(eqn, inputs)
         holds_refs = any(structure.is_ref(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
-        can_widen = structure.is_builtin(eqn) and name not in _ALWAYS_NARROW
+        can_widen = structure.is_builtin(eqn) and primitives.kind(eqn) != primitives.Kind.NARROW
         if can_widen and (self._enabled or holds_refs):
             try:
                 return self._widely(eqn, inputs)
@@ -93,8 +92,10 @@ class Widen(DeepReplay):
             start, goal = _narrowed(eqn, inputs)
             after = widened(lax.nextafter(start, goal))
             return [jnp.where(jnp.isinf(start), after, inputs[0] + (after - widened(start)))]
-        if name == "pallas_call":
+        if name in structure.KERNELS:
             return self._kernel(eqn, inputs)
+        if name == "select_and_gather_add" and compat.rounds_pooled_tangents():
+            return [compat.pooled_tangents(*inputs, **eqn.params)]
         changes = {key: self._parameter(key, value) for key, value in eqn.params.items()}
         outputs = structure.bind(eqn, inputs, **changes)
         for output in filter(structure.is_inexact, outputs):
@@ -103,9 +104,7 @@ class Widen(DeepReplay):
         return outputs
 
     def _kernel(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
-        return pallas.widen_kernel(
-            eqn, inputs, functools.partial(self._inside, eqn.params["jaxpr"])
-        )
+        return pallas.widen_kernel(eqn, inputs, functools.partial(self._inside, grids.body(eqn)))
 
     def _inside(self, jaxpr: Jaxpr, args: Sequence[Value]) -> list[Value]:
         """Run the body of a single kernel, which cannot hold a fence."""
@@ -148,7 +147,7 @@ def coarse_comparisons(jaxpr: Jaxpr) -> set[Equation]:
     return {
         eqn
         for eqn in structure.walk(jaxpr)
-        if dependence and eqn.primitive.name in structure.ORDERINGS | {"eq", "ne"}
+        if dependence and eqn.primitive.name in structure.COMPARISONS
         if dependence.of(eqn) and eqn.invars[0].aval.dtype.kind != "c"
     }
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain import describe, messages, patterns
-from jaxcheck._explain.culprits.rule_calls import RuleCall, RuleChecker
+from jaxcheck._explain.culprits.rule_calls import RuleCall, RuleChecker, position_of
 from jaxcheck._jaxpr import solvers
 from jaxcheck._jaxpr.alone import Alone
 from jaxcheck._jaxpr.replay import run_deeply
@@ -107,11 +107,6 @@ def _unsummed(checker: RuleChecker, call: RuleCall, finding: Finding) -> str:
         f"a psum over {_named(shared)} is missing. The devices share {name}, and its gradient is "
         "right once theirs are summed."
     )
-
-
-def position_of(finding: Finding) -> int:
-    """Which input of the rule's equation a finding is about."""
-    return int(finding.problem.program.leaves[finding.leaf].path[1:-1])
 
 
 def _named(axes: Sequence[Any]) -> str:

@@ -122,7 +122,7 @@ def _explain(
     listed = ", ".join(trail.number(element.value) for element in shown)
     step = origin.step
     is_elementwise = structure.is_elementwise(step.eqn)
-    if step.name == "pallas_call":
+    if step.name in structure.KERNELS:
         cause = f"from the kernel {source.kernel(step.eqn)} on finite inputs"
     elif operation.is_derivative and not inputs:
         cause = f"from {step.name}" + (f"({listed})" if is_elementwise else " on finite inputs")

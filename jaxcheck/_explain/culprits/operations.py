@@ -18,6 +18,7 @@ from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain.culprits import trail
 from jaxcheck._jaxpr import pallas, source, structure
 from jaxcheck._jaxpr.hold import STAIRCASES
+from jaxcheck._jaxpr.primitives import Trait, named
 from jaxcheck._jaxpr.replay import placed
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.tape import Cell, Step, Tape
@@ -35,7 +36,7 @@ _KINKED = frozenset({"abs", "max", "min", "clamp", "sign", "sort", "reduce_max",
 _DECISIONS = frozenset({"select_n", "cond", "while"})
 # Their derivatives are exact. A residual there is the distance between the user's run, which gives
 # the weights, and the float64 one, which gives the changes.
-_PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
+_PRODUCTS = named(Trait.PRODUCT)
 _CUTS = "It cuts off a part of this derivative."
 _CUTS_RULE = "It cuts a value that a rule needs, so the rule is right once and wrong twice."
 _FLIPS = (

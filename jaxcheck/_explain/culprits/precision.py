@@ -13,6 +13,7 @@ from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain.culprits import trail
 from jaxcheck._explain.culprits.trail import Element
 from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.primitives import Trait, named
 from jaxcheck._jaxpr.random_rounding import RandomRounding
 from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._jaxpr.tape import Cell, Tape
@@ -22,7 +23,7 @@ from jaxcheck._report import Culprit, Verdict
 from jaxcheck._verify.driver import Examination
 from jaxcheck._verify.measure.noise import PHASES
 
-_SUMS = frozenset({"add", "add_any", "sub", "reduce_sum", "cumsum", "dot_general", "scatter-add"})
+_SUMS = named(Trait.SUM)
 _CASTS = frozenset({"convert_element_type", "reduce_precision"})
 # A step that multiplies the relative error by this much cancels; less, and it only accumulates.
 CANCELLATION = 8

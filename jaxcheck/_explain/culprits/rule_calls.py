@@ -20,9 +20,11 @@ from jaxcheck._jaxpr import analysis, capture, rewrite, rules, source, structure
 from jaxcheck._jaxpr.alone import Alone
 from jaxcheck._jaxpr.structure import Equation, Nesting, Value
 from jaxcheck._numerics.decide import Rank
+from jaxcheck._report import Verdict
 from jaxcheck._verify import plan
 from jaxcheck._verify.driver import Examination, examine, examine_call
 from jaxcheck._verify.measure import cotangents
+from jaxcheck._verify.measure.finding import Finding
 
 # More calls of one rule than this are checked as a batch, if that takes no longer than this.
 # Otherwise this many are sampled, beside those with extreme inputs.
@@ -110,6 +112,7 @@ class RuleChecker:
         """The gravest result among the rule's calls, or None if it never ran on a float."""
         avals, alone = structure.rule_arguments(call.eqn), alone or self.alone(call)
         floats = [n for n, aval in avals.items() if structure.is_inexact(aval) and aval.size]
+        floats = [n for n in floats if alone.firsts[n] == n]
         # A rule owes nothing to an input that is never differentiated, such as a label.
         active = [n for n in floats if call.sources[n]] or floats
         if not (active and alone.outputs):
@@ -130,6 +133,7 @@ class RuleChecker:
                 within = Session(alone.__call__, dataclasses.replace(options, constraints=kept))
                 results[-1] = _examined(within, call, inputs)
             if is_faulty(results[-1]):
+                _require_own_inputs(alone, results[-1])
                 return results[-1]
         result = min(results, key=lambda result: result.ranks.min(), default=None)
         if result is not None and checked < seen.count:
@@ -154,6 +158,20 @@ def _examined(session: Session, call: RuleCall, inputs: Sequence[Value]) -> Exam
     arguments = session.arguments(inputs)
     _rename(arguments, call)
     return examine_call(session, arguments)
+
+
+def _require_own_inputs(alone: Alone, result: Examination) -> None:
+    """A root is no function of its equation's inputs alone, if the solver has one of its own."""
+    for finding in result.with_verdict(Verdict.WRONG) if rules.is_root(alone.eqn) else ():
+        position = position_of(finding)
+        is_own = alone.firsts.count(position) == 1
+        if is_own and not finding.problem.wide.gradients[finding.leaf].any():
+            raise ValueError("its solver depends on a value that its equation does not")
+
+
+def position_of(finding: Finding) -> int:
+    """Which input of the rule's equation a finding is about."""
+    return int(finding.problem.program.leaves[finding.leaf].path[1:-1])
 
 
 def is_faulty(examination: Examination) -> bool:

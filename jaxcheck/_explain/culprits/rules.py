@@ -5,7 +5,7 @@ import functools
 from jaxcheck._evaluate import tracing
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain.culprits import mechanisms
-from jaxcheck._explain.culprits.rule_calls import RuleCall, RuleChecker, is_faulty
+from jaxcheck._explain.culprits.rule_calls import RuleCall, RuleChecker, is_faulty, position_of
 from jaxcheck._jaxpr import analysis, rewrite, rules, structure
 from jaxcheck._jaxpr.hold import is_branch
 from jaxcheck._jaxpr.replay import Replay
@@ -130,7 +130,7 @@ class _Search:
 
 def _unexplained(wrong: int, call: RuleCall, result: Examination) -> tuple[int, int]:
     """How many wrong leaves the rule cannot explain, and how many right ones it should hurt."""
-    positions = map(mechanisms.position_of, result.with_verdict(Verdict.WRONG))
+    positions = map(position_of, result.with_verdict(Verdict.WRONG))
     hurt = analysis.union(call.sources[n] for n in positions)
     return (wrong & ~hurt).bit_count(), (hurt & ~wrong).bit_count()
 
@@ -142,6 +142,8 @@ def culprit(checker: RuleChecker, call: RuleCall, result: Examination) -> Culpri
     named = f"{place.function} " if place.function else ""
     text = f"the {rule.kind} {label} {named}({place}) of {call.name}"
     text += f", called at {call.caller}. " if call.caller.file else ". "
+    if rem := rules.recomputation(call.nesting):
+        text += f"Under its checkpoint, {rem.function} ({rem}) recomputes its residuals. "
     if is_changed:
         text += f"The value that it returns differs from that of {call.name} itself."
     elif words := mechanisms.over_devices(checker, call, result):

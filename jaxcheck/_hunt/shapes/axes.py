@@ -184,7 +184,9 @@ def _parted(given: Jaxpr, other: Jaxpr) -> tuple[tuple[int, int], ...]:
 
 
 def _kernel_operands(jaxpr: Jaxpr) -> Iterator[list[tuple[int, ...]]]:
-    kernels = (x for x in structure.walk(jaxpr) if x.primitive.name in ("pallas_call", "ffi_call"))
+    kernels = (
+        x for x in structure.walk(jaxpr) if x.primitive.name in (*structure.KERNELS, "ffi_call")
+    )
     return ([atom.aval.shape for atom in eqn.invars] for eqn in kernels)
 
 

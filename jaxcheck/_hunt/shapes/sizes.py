@@ -99,7 +99,7 @@ class Planner:
     def _blocks(self, group: Group) -> list[int]:
         """Lengths into which the gradient's program cuts the axis, or else its own length."""
         eqns, size = list(structure.walk(self._pullback)), group.size
-        kernels = (x for x in eqns if x.primitive.name == "pallas_call")
+        kernels = (x for x in eqns if x.primitive.name in structure.KERNELS)
         inner = {n for x in eqns for var in x.outvars for n in getattr(var.aval, "shape", ())}
         inner -= {n for shape in self._tracer.given.values() for n in shape}
         lengths = inner.union(*map(pallas.block_sizes, kernels))

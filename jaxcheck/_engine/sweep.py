@@ -158,6 +158,8 @@ class Sweeper:
                 reason = single
             elif single.trace.holds_fixed and any(calls.points.mapped):
                 reason = "f can be traced only for fixed values of an array that is swept"
+            elif single.sites:
+                reason = "f has a kernel that is judged apart from the rest at each point"
             elif single.is_large or plan.seconds_per_point(single, options) > LONG_POINT_SECONDS:
                 reason = "Each point fills the device by itself"
             else:

@@ -37,11 +37,16 @@ FAINT = 2.0**-8
 
 def measured(trace: Trace, arguments: Arguments) -> Trace:
     """The trace, with its closed operations measured on the inputs that they see here."""
+    checked, fixed = arguments.arrays
+    closure = [x[...] if isinstance(x, jax.Ref) else x for x in trace.closure]
+    return measured_at(trace, [*closure, *([] if trace.holds_fixed else fixed), *checked])
+
+
+def measured_at(trace: Trace, given: Sequence[Value]) -> Trace:
+    """The same from the inputs of its function."""
     if not any(map(structure.is_closed, structure.walk(trace.pullback))):
         return trace
-    (checked, fixed), rng = arguments.arrays, np.random.default_rng(0)
-    closure = [x[...] if isinstance(x, jax.Ref) else x for x in trace.closure]
-    given = [*closure, *([] if trace.holds_fixed else fixed), *checked]
+    rng = np.random.default_rng(0)
     weights = [y.cast(random_weights(rng, y.coordinates)) for y in trace.outputs]
     hidden = _inside(trace.function, given)
     hidden |= _inside(trace.pullback, [*given, *weights])
@@ -97,16 +102,17 @@ def _inside(jaxpr: Jaxpr, inputs: Sequence[Value]) -> dict[Equation, np.dtype[An
 
 
 def _as_noisy(eqn: Equation, inputs: list[Value]) -> np.dtype[Any] | None:
-    coarser = [x for x in DTYPES if epsilon(x) > epsilon(structure.rounding_of(eqn))]
+    unit = epsilon(structure.rounding_of(eqn))
+    coarser = [x for x in DTYPES if epsilon(x) > unit]
     draw = functools.partial(random_weights, np.random.default_rng(0))
     run, before = line(eqn, inputs, draw), math.nan
     for spacing in SPACINGS if coarser else ():
         # The first point comes twice, since an erratic operation has no precision to measure.
         outputs = run(spacing * np.array([1, *range(1, POINTS + 1)]))
-        if not all(_are_alike(y[0], y[1], epsilon(structure.rounding_of(eqn))) for y in outputs):
+        if not all(_are_alike(y[0], y[1], unit) for y in outputs):
             return None
         noise = max(_noise(y[1:], spacing) for y in outputs)
-        if not noise > FAINT * epsilon(coarser[0]):
+        if not noise > max(FAINT * epsilon(coarser[0]), unit):
             return None
         if FALL * noise > before:
             # Anything coarser than bfloat16 is a real staircase, such as a quantiser's.

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxcheck._evaluate.derivative import Absent, Forward
 from jaxcheck._evaluate.program import Branches, Variant
 from jaxcheck._evaluate.tracing import Trace
-from jaxcheck._jaxpr import hardware, literals, paths, solvers, source, structure
+from jaxcheck._jaxpr import cut, hardware, literals, paths, solvers, source, structure
 from jaxcheck._jaxpr.converge import Converge
 from jaxcheck._jaxpr.disturb import Controls, Disturb
 from jaxcheck._jaxpr.hold import Hold, is_branch
@@ -21,6 +22,7 @@ from jaxcheck._jaxpr.replay import Bounded, DeepReplay, Fenced, placed
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, Value, wide_aval
 from jaxcheck._jaxpr.widen import Widen, coarse_comparisons, run_widened, widened
+from jaxcheck._numerics.budget import SINGLE_EPSILON
 
 Replayed = Callable[..., list[Value]]
 Interpreter = TypeVar("Interpreter", bound=DeepReplay)
@@ -58,7 +60,9 @@ class Replays:
             structure.coarsest([*narrow_dtypes, *(x.matmuls for x in self.paths)])
         )
         self.has_branches = any(map(is_branch, structure.walk(trace.function)))
-        self.notes = _notes(trace, set(paths.lossy(in_function, trace.dependence))) if widen else []
+        lossy = set(paths.lossy(in_function, trace.dependence)) if widen else set()
+        self.sites = _sites(trace, lossy)
+        self.notes = _notes(trace, lossy, self.sites) if widen else []
 
     def function(self, variant: Variant) -> Jaxpr:
         """The widened function. With held branches, the point itself precedes the moved one."""
@@ -191,8 +195,18 @@ class Replays:
             return jax.make_jaxpr(replay)(vector, *map(wide_aval, avals))
 
 
-def _notes(trace: Trace, lossy: Collection[Equation]) -> list[str]:
+def _sites(trace: Trace, lossy: Collection[Equation]) -> list[cut.Site]:
+    """The kernels that are judged apart from the rest, which takes reverse mode."""
+    if trace.is_cut or isinstance(trace.derivative, Forward | Absent):
+        return []
+    dtypes = {x: structure.rounding_of(x, trace.hidden) for x in filter(structure.is_opaque, lossy)}
+    coarse = {eqn: x for eqn, x in dtypes.items() if structure.epsilon(x) > SINGLE_EPSILON}
+    return cut.sites(trace.function, trace.masks, coarse)
+
+
+def _notes(trace: Trace, lossy: Collection[Equation], sites: list[cut.Site]) -> list[str]:
     """What the user should know about the operations that stayed narrow."""
+    apart = {site.eqn for site in sites}
     found = []
     for jaxpr in (trace.function, trace.pullback) if trace.hidden else ():
         found += [
@@ -208,7 +222,7 @@ def _notes(trace: Trace, lossy: Collection[Equation]) -> list[str]:
         if structure.is_unknown(x[-1])
     ]
     for nesting in structure.nestings(trace.function) if lossy else ():
-        if (eqn := nesting[-1]) not in lossy:
+        if (eqn := nesting[-1]) not in lossy or not apart.isdisjoint(nesting):
             continue
         what = f"{structure.operation_name(eqn)} at {source.entry(nesting)[0]}"
         if (dtype := structure.rounding_of(eqn, trace.hidden)) != FLOAT64:

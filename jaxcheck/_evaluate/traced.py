@@ -58,7 +58,7 @@ class TracedProgram(Program):
         trace, replays = self.trace, compiled.replays
         self.derivative, self.leaves, self.outputs = trace.derivative, trace.leaves, trace.outputs
         self.paths, self.constants, self.solvers = replays.paths, replays.constants, replays.solvers
-        self.seconds = compiled.seconds
+        self.seconds, self.sites = compiled.seconds, replays.sites
         self.has_rules = any(path.has_rule for path in self.paths)
         if not trace.derivative.is_autodiff:
             self.paths = [dataclasses.replace(path, has_rule=True) for path in self.paths]

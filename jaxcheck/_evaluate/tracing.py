@@ -50,6 +50,7 @@ class Trace:
         is_interpreted: Whether it has kernels for other hardware, so that the function cannot run.
         constraints: What the user declared of each leaf that has a set.
         hidden: For each operation that proved noisier than its types, a dtype that is as noisy.
+        is_cut: Whether linear maps have taken the place of its closed kernels.
     """
 
     leaves: list[Leaf]
@@ -65,6 +66,7 @@ class Trace:
     is_interpreted: bool
     constraints: Mapping[int, Kind]
     hidden: Mapping[Equation, Any] = dataclasses.field(default_factory=dict)
+    is_cut: bool = False
 
     @functools.cached_property
     def dependence(self) -> Dependence:
@@ -127,7 +129,7 @@ def trace(
         pairs = zip(inputs, are_refs, strict=True)
         return Replay().run(closed, [jax.new_ref(x) if is_ref else x for x, is_ref in pairs])
 
-    def pullback_of(primal: Callable[..., list[Value]]) -> Jaxpr:
+    def differentiated(primal: Callable[..., list[Value]]) -> Jaxpr:
         def pullback(*inputs: Value) -> list[Value]:
             split = len(avals) - len(checked)
             bound = functools.partial(primal, *inputs[:split])
@@ -139,7 +141,7 @@ def trace(
         return jax.make_jaxpr(pullback)(*avals, *cotangent)
 
     try:
-        pullback, is_replayed = pullback_of(replay), True
+        pullback, is_replayed = differentiated(replay), True
     except UsageError:
         raise
     except Exception as error:
@@ -147,7 +149,7 @@ def trace(
         # Differentiating f itself either works, or shows that the error is not the replay's.
         if any(are_refs):
             raise ReplayError(one_line(error)) from error
-        pullback = pullback_of(lambda *inputs: function(*inputs[len(closure) :]))
+        pullback = differentiated(lambda *inputs: function(*inputs[len(closure) :]))
         is_replayed = False
         _require_linear(replaced, "a rule that closes over an array computed in f")
     primal = jax.make_jaxpr(replay)(*avals) if any(are_refs) else closed
@@ -172,17 +174,21 @@ def trace(
 
 def changed_pullback(trace: Trace, change: rewrite.Change) -> Jaxpr:
     """For an experiment, the pullback of the function with some of its equations changed."""
-    function, count = rewrite.rewritten(trace.function, change), len(trace.avals)
+    function = rewrite.rewritten(trace.function, change)
+    return pullback_of(trace, lambda *inputs: Replay().run(function, inputs))
+
+
+def pullback_of(trace: Trace, function: Function, before: Sequence[Any] = ()) -> Jaxpr:
+    """Of another function of the trace's inputs, and of some inputs of the types `before` them."""
+    count = len(before) + len(trace.avals)
     split = count - len(trace.leaves)
 
     def pullback(*inputs: Value) -> list[Value]:
-        outputs, pull_back = jax.vjp(
-            lambda *checked: Replay().run(function, [*inputs[:split], *checked]),
-            *inputs[split:count],
-        )
+        moving = functools.partial(function, *inputs[:split])
+        outputs, pull_back = jax.vjp(moving, *inputs[split:count])
         return [*outputs, *pull_back(list(inputs[count:]))]
 
-    return jax.make_jaxpr(pullback)(*trace.pullback.in_avals)
+    return pallas.interpreted(jax.make_jaxpr(pullback)(*before, *trace.pullback.in_avals))[0]
 
 
 def prepared(first: Trace, declared: Sequence[str], function: Function) -> Function:
@@ -250,7 +256,8 @@ def _on_surrogates(replaced: surrogates.Replaced) -> list[str]:
 
 
 def _on_kernels(interpreted: list[Nesting]) -> list[str]:
-    places = list(dict.fromkeys(source.kernel(nesting[-1]) for nesting in interpreted))
+    kernels = (source.kernel(nesting[-1]) for nesting in interpreted)
+    places = list(dict.fromkeys(f"{place.function} ({place})" for place in kernels))
     platform = hardware.current_device().platform.upper()
     note = (
         f"Pallas kernels that cannot be compiled for this {platform} were interpreted: "

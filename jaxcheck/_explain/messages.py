@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxcheck._explain import describe
+from jaxcheck._explain import describe, kernel_words
 from jaxcheck._jaxpr.replay import MOST_ITERATIONS
 from jaxcheck._jaxpr.solvers import Kind
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
@@ -29,6 +29,8 @@ _SENTENCES = {
     "but f leaves that piece within the shortest step.",
     Reason.BROKEN_BY_WIDENING: "cannot be judged: in your dtypes it fits the differences, but its "
     "formula does not in float64, so it rests on how values round.",
+    Reason.NOT_SEPARABLE: "cannot be judged: it comes through a kernel that cannot be widened, "
+    "and jaxcheck's stand-in for that kernel does not give the same gradient.",
     Reason.ANOTHER_FUNCTION: "cannot be judged: it is right for f without rounding, but in your "
     "dtypes f has quite another value.",
 }
@@ -62,6 +64,14 @@ def _words(finding: Finding, faulty: list[Finding], along_directions: bool) -> s
     verdict, reason = finding.verdict, finding.reason
     if verdict == Verdict.NONFINITE:
         return _nonfinite(finding)
+    if reason == Reason.KERNEL:
+        return kernel_words.explanation(finding)
+    if reason == Reason.RACE:
+        share = finding.outcome.error[0]
+        by = f"by {amount(share)}" if np.isfinite(share) else "and is not always finite"
+        return f"differs from one run to the next {by}, which no order of summing explains."
+    if reason == Reason.PARALLEL_STEPS:
+        return "depends on the order of the steps that a kernel declares parallel."
     if finding.blames_solver:
         start = "has the right formula for the converged solution, but"
         share = amount(finding.outcome.excess[0])

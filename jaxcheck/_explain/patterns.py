@@ -92,7 +92,7 @@ def _extent(wrong: Flags, telling: Flags, inputs: Array) -> str:
             region = np.broadcast_to(np.expand_dims(hit, others), wrong.shape)
             if (seen & ~hit).any() and _is_exactly(wrong, region, telling):
                 noun = {wrong.ndim - 1: "column", wrong.ndim - 2: "row"}.get(axis)
-                where = _positions(hit, noun or "slice")
+                where = positions(hit, noun or "slice")
                 return f"only in {where}" if noun else f"only in {where} of axis {axis}"
     flat = wrong.ravel()
     first = int(np.argmax(flat))
@@ -113,7 +113,7 @@ def _is_exactly(wrong: Flags, region: Flags, telling: Flags) -> bool:
     return bool(is_inside and wrong.sum() >= 0.8 * (region & telling).sum())
 
 
-def _positions(hit: Flags, noun: str) -> str:
+def positions(hit: Flags, noun: str) -> str:
     found = np.flatnonzero(hit)
     if found.size == 1:
         return f"{noun} {found[0]}" + (", the last" if hit[-1] else "")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxcheck._explain import describe, messages, shared
+from jaxcheck._explain import describe, kernel_words, messages, shared
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.paths import Loop
 from jaxcheck._numerics.arrays import Floats, largest, relative_errors
@@ -50,6 +50,7 @@ def report(
         for x in examination.findings
     ]
     notes, wrong = program.notes + examination.notes, examination.with_verdict(Verdict.WRONG)
+    notes += kernel_words.notes(examination.parts) if examination.parts else []
     for n in np.flatnonzero(examination.is_changed):
         output, plain = program.outputs[n], differences.plain_outputs(problem)[n][0]
         words = "has another value under autodiff than without it, as when a fwd rule is wrong."
@@ -71,7 +72,9 @@ def report(
             "f runs a loop to a tolerance, whose own error could not be measured. "
             f"{model_error.SOLVER_RTOL:.0e} of the largest slope was allowed for it."
         )
-    dtypes = " and ".join(sorted({str(path.reference) for path in program.paths}))
+    around = examination.parts.around.program if examination.parts else program
+    paths = [*program.paths, *around.paths]
+    dtypes = " and ".join(sorted({str(path.reference) for path in paths}))
     reference, seed = f"differences in {dtypes}", problem.options.seed
     diagnosis = shared.diagnosis(examination)
     distinct = tuple(dict.fromkeys(filter(None, [diagnosis, *notes])))
@@ -139,13 +142,18 @@ def leaf_report(finding: Finding, explanation: str) -> LeafReport:
         indices = [_index(leaf, n) for n in np.flatnonzero(~np.isfinite(native))[:MOST_MISMATCHES]]
         worst = tuple(Mismatch(i, native[i].item(), math.nan, math.inf, 0.0) for i in indices)
         bare = unmeasured(leaf, finding.verdict, explanation)
-        return dataclasses.replace(bare, method=facts["method"], worst=worst)
+        error = None if np.isnan(finding.outcome.error[0]) else float(finding.outcome.error[0])
+        bars = max((max(x.bars) for x in finding.kernels), default=math.inf)
+        return dataclasses.replace(
+            bare, method=facts["method"], worst=worst, resolution=bars, _error=error
+        )
     whole, now = describe.elements(finding), describe.claimed(finding, finding.comparison)
+    resolution = _resolution(finding, finding.comparison[0])
     samples = Samples(now.analytic / problem.weight, now.slopes.value / problem.weight)
     return LeafReport(
         **facts,
         **_measured_errors(finding),
-        resolution=_resolution(finding, finding.comparison[0]),
+        resolution=max([resolution, *(max(x.bars) for x in finding.kernels)]),
         native_error=float(finding.outcome.native_error[0]),
         worst=_worst(finding, leaf, whole),
         analytic=whole.analytic if whole else None,
@@ -200,7 +208,9 @@ def _measured_errors(finding: Finding) -> dict[str, Any]:
     is_known = np.concatenate([now.mismatched | ~now.on_kink for now in parts])
     arrays = np.hstack([[now.analytic, now.slopes.value, noise_of(now)] for now in parts])
     errors = _errors(*arrays[:, is_known] / abs(finding.problem.weight))
-    return errors | {"_error": _share_of_largest(finding, parts)}
+    if (share := _share_of_largest(finding, parts)) is not None and finding.verdict.ok:
+        share = max([share, *(x.share for x in finding.kernels)])
+    return errors | {"_error": share}
 
 
 def _share_of_largest(finding: Finding, parts: list[Comparison]) -> float | None:

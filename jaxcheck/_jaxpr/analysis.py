@@ -160,6 +160,24 @@ class Flow(FloatDependence):
         return [mask | union(inputs) for mask in outputs] if is_outermost else outputs
 
 
+def flows_through(
+    function: Jaxpr, masks: Sequence[int], eqns: Collection[Equation]
+) -> dict[Equation, tuple[list[int], list[int]]]:
+    """The leaves whose derivative flows into each input, and the outputs that pass one on."""
+    leaves = sum(map(bool, masks))
+    outputs = (var for eqn in eqns for var in structure.float_outputs(eqn).values())
+    marks = {var: 1 << (leaves + n) for n, var in enumerate(outputs)}
+    flow = Flow(function, masks, marks)
+    reached = union(flow.outputs)
+    return {
+        eqn: (
+            [mask % (1 << leaves) for mask in flow.of_inputs(eqn)],
+            [n for n, var in structure.float_outputs(eqn).items() if reached & marks[var]],
+        )
+        for eqn in eqns
+    }
+
+
 def union(masks: Iterable[int]) -> int:
     return functools.reduce(operator.or_, masks, 0)
 

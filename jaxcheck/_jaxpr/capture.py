@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import threading
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from jaxcheck._jaxpr import compat, meshes, structure
 from jaxcheck._jaxpr.replay import DeepReplay, placed
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
+from jaxcheck._jaxpr.widen import Widen, widened
 
 MOST_CALLS_KEPT = 4096
 
@@ -31,19 +33,32 @@ def inputs_seen(
     jaxpr: Jaxpr, inputs: Sequence[Value], wanted: Collection[Nesting]
 ) -> dict[Equation, Seen]:
     """Run the jaxpr in its own dtypes, and record the calls of each wanted equation."""
-    capture = _Capture(wanted)
+    return Recorder(jaxpr, wanted)(inputs)
 
-    def run(*args: Value) -> None:
-        capture.run(jaxpr, placed(jaxpr, args))
 
-    options = compat.safe_compiler_options() | compat.observing_compiler_options(len(wanted))
-    jax.jit(run, compiler_options=options, keep_unused=True)(*inputs)
-    jax.effects_barrier()
-    return {nesting[-1]: capture.seen(nesting[-1]) for nesting in wanted}
+class Recorder:
+    """The same, compiled once for many runs. If it `is_wide`, floats are recorded in float32."""
+
+    def __init__(self, jaxpr: Jaxpr, wanted: Collection[Nesting], *, is_wide: bool = False) -> None:
+        self._wanted, self._is_wide, self._lock = list(wanted), is_wide, threading.Lock()
+        self._capture = capture = (_WideCapture if is_wide else _Capture)(wanted)
+
+        def run(*args: Value) -> None:
+            capture.run(jaxpr, placed(jaxpr, list(map(widened, args)) if is_wide else args))
+
+        options = compat.safe_compiler_options() | compat.observing_compiler_options(len(wanted))
+        self._run = jax.jit(run, compiler_options=options, keep_unused=True)
+
+    def __call__(self, inputs: Sequence[Value]) -> dict[Equation, Seen]:
+        with self._lock, jax.enable_x64(self._is_wide or structure.is_x64()):
+            self._run(*inputs)
+            jax.effects_barrier()
+            return {nesting[-1]: self._capture.taken(nesting[-1]) for nesting in self._wanted}
 
 
 class _Capture(DeepReplay):
     def __init__(self, wanted: Collection[Nesting]) -> None:
+        super().__init__()
         self._axes = {nesting[-1]: meshes.manual_axes(nesting) for nesting in wanted}
         self._calls: dict[Equation, list[Sequence[Value]]] = collections.defaultdict(list)
         self._counts: collections.Counter[Equation] = collections.Counter()
@@ -53,7 +68,7 @@ class _Capture(DeepReplay):
             # Gathered, so that one record holds what all the devices saw in the same call.
             # Keys travel as their data, since neither a gather nor a callback on a mesh takes them.
             plain = (
-                jax.random.key_data(x) if structure.is_key(atom.aval) else x
+                jax.random.key_data(x) if structure.is_key(atom.aval) else self._kept(x)
                 for x, atom in zip(inputs, eqn.invars, strict=True)
             )
             gathered = [_from_all_devices(x, list(axes)) for x in plain]
@@ -66,9 +81,13 @@ class _Capture(DeepReplay):
                 record()
         return super().equation(eqn, inputs)
 
-    def seen(self, eqn: Equation) -> Seen:
+    def _kept(self, value: Value) -> Value:
+        return value
+
+    def taken(self, eqn: Equation) -> Seen:
+        """The calls since they were last taken."""
         avals = [atom.aval for atom in eqn.invars]
-        calls, count = self._calls[eqn], self._counts[eqn]
+        calls, count = self._calls.pop(eqn, []), self._counts.pop(eqn, 0)
         return Seen([list(map(_uncommitted, inputs, avals)) for inputs in calls], count)
 
     def _record(self, eqn: Equation, *inputs: Value) -> None:
@@ -76,6 +95,12 @@ class _Capture(DeepReplay):
         self._counts[eqn] += 1
         if self._counts[eqn] <= MOST_CALLS_KEPT:
             self._calls[eqn].append(inputs)
+
+
+class _WideCapture(_Capture, Widen):
+    def _kept(self, value: Value) -> Value:
+        # A callback may run on a thread that has x64 off.
+        return value.astype(np.float32) if structure.is_inexact(value) else value
 
 
 def _uncommitted(value: Value, aval: Any) -> Value:

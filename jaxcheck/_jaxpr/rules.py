@@ -70,6 +70,16 @@ def rule(eqn: Equation) -> Rule:
     return _of_hijax(eqn) if "_prim" in eqn.params else _of_primitive(eqn.primitive)
 
 
+def input_name(eqn: Equation, position: int) -> str:
+    """The name of the decorated function's parameter that is this input of its equation."""
+    positions = list(structure.rule_arguments(eqn))
+    # JAX lists a keyword argument again after the positional ones.
+    names = [name for name in rule(eqn).arguments if not name.startswith("kwargs[")]
+    number = positions.index(position)
+    name = names[number - len(positions)] if len(positions) <= len(names) else ""
+    return name if name and not name.startswith("args[") else f"argument {number}"
+
+
 def is_root(eqn: Equation) -> bool:
     """Whether it is a call of `lax.custom_root`, whose rule runs the caller's `tangent_solve`."""
     if eqn.primitive.name != "custom_jvp_call":

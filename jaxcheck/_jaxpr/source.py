@@ -208,12 +208,11 @@ def is_in_special(place: Place) -> bool:
     return is_in_scipy(place) and os.path.basename(place.file or "") == "special.py"
 
 
-def kernel(eqn: Equation) -> str:
-    """The name and the place of the function that a Pallas kernel runs."""
+def kernel(eqn: Equation) -> Place:
+    """The function that a Pallas kernel runs."""
     place = origin(structure.bodies(eqn)[0])
-    if place.package in ("jax", "jaxcheck") and (inner := _written_in(eqn)):  # It was wrapped.
-        place = inner
-    return f"{place.function} ({place})"
+    is_wrapped = place.package in ("jax", "jaxcheck")
+    return (_written_in(eqn) if is_wrapped else None) or place
 
 
 def _written_in(kernel: Equation) -> Place | None:

@@ -8,6 +8,7 @@ map is the rule's own if that is linear in its cotangent, and the gradient is th
 import dataclasses
 import fnmatch
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -19,6 +20,9 @@ from jaxcheck._errors import UsageError, suggest
 from jaxcheck._jaxpr import meshes, rewrite, rules, source, structure
 from jaxcheck._jaxpr.rewrite import STAND_IN
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
+
+# About the size of the weights in `folded`.
+FOLD_GAIN = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,11 +109,17 @@ def _spread(move: Value, output: Value) -> Value:
     if not (move.size and output.size):
         return jnp.zeros_like(output)
     if move.shape != output.shape:
-        size = max(move.size, output.size)
-        # Small whole numbers are exact in every dtype.
-        flat = jnp.resize(move, size) * (1 + jnp.arange(size) % 7).astype(move.dtype)
-        move = jnp.pad(flat, (0, -size % output.size)).reshape(-1, *output.shape).sum(0)
+        move = folded(move, output.shape)
     if jnp.iscomplexobj(move) and not jnp.iscomplexobj(output):
         move = move.real + move.imag
     axes = meshes.varying_axes(jax.typeof(move)) - meshes.varying_axes(jax.typeof(output))
     return (lax.psum(move, tuple(axes)) if axes else move).astype(output.dtype)
+
+
+def folded(move: Value, shape: tuple[int, ...]) -> Value:
+    """Weighted sums of its elements, or repeats of them, in another shape."""
+    count = math.prod(shape)
+    size = max(move.size, count)
+    # Small whole numbers are exact in every dtype.
+    flat = jnp.resize(move, size) * (1 + jnp.arange(size) % 7).astype(move.dtype)
+    return jnp.pad(flat, (0, -size % count)).reshape(-1, *shape).sum(0)

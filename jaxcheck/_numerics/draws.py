@@ -15,7 +15,7 @@ _GOLDEN, _FIRST, _SECOND = np.uint32(0x9E3779B9), np.uint32(0x85EBCA6B), np.uint
 class Purpose:
     """Keys of the random streams."""
 
-    COTANGENT, NUDGE, DIRECTION, NEARBY, TIES, POINTS, CONSTANTS, SPREAD, JOINT = range(9)
+    COTANGENT, NUDGE, DIRECTION, NEARBY, TIES, POINTS, CONSTANTS, SPREAD, JOINT, KERNEL = range(10)
 
 
 def random_weights(rng: np.random.Generator, size: int | tuple[int, ...]) -> Floats:

@@ -8,6 +8,7 @@ from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain import describe
 from jaxcheck._explain.culprits import (
     compiler,
+    kernels,
     loops,
     nonfinite,
     operations,
@@ -33,12 +34,15 @@ def diagnose(examination: Examination) -> list[Culprit]:
         examination,
         [x for x in examination.findings if x.reason in compiler.REASONS],
     )
-    others = [
-        x for x in examination.findings if not (x.blames_solver or x.reason in compiler.REASONS)
-    ]
+    apart = *compiler.REASONS, *kernels.REASONS
+    others = [x for x in examination.findings if not (x.blames_solver or x.reason in apart)]
     examination = dataclasses.replace(examination, findings=others)
     if examination.with_verdict(Verdict.NONFINITE):
         wanted.append(_nonfinite)
+    if racing := [x for x in everything.findings if x.reason in kernels.RACES]:
+        wanted.append(lambda _: kernels.blame_race(racing))
+    if in_kernels := [x for x in everything.findings if x.kernels and not x.verdict.ok]:
+        wanted.append(lambda _: kernels.blame_rules(in_kernels))
     if compiled:
         wanted.append(lambda _: compiler.blame(compiled))
     if examination.with_verdict(Verdict.WRONG) or examination.is_changed.any():

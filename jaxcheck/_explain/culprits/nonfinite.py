@@ -123,7 +123,8 @@ def _explain(
     step = origin.step
     is_elementwise = structure.is_elementwise(step.eqn)
     if step.name in structure.KERNELS:
-        cause = f"from the kernel {source.kernel(step.eqn)} on finite inputs"
+        kernel = source.kernel(step.eqn)
+        cause = f"from the kernel {kernel.function} ({kernel}) on finite inputs"
     elif operation.is_derivative and not inputs:
         cause = f"from {step.name}" + (f"({listed})" if is_elementwise else " on finite inputs")
     else:

@@ -74,18 +74,8 @@ class RuleCall:
 def rule_calls(trace: Trace) -> list[RuleCall]:
     """All but the declared surrogates. Outer ones come before those inside them."""
     nestings = {x[-1]: x for x in rules.calls(trace.function) if not rewrite.is_inserted(x)}
-    leaves, outputs = (
-        len(trace.leaves),
-        (var for eqn in nestings for var in structure.float_outputs(eqn).values()),
-    )
-    marks = {var: 1 << (leaves + n) for n, var in enumerate(outputs)}
-    flow = analysis.Flow(trace.function, trace.masks, marks)
-    reached, calls = analysis.union(flow.outputs), []
-    for eqn, nesting in nestings.items():
-        sources = [mask % (1 << leaves) for mask in flow.of_inputs(eqn)]
-        used = [n for n, var in structure.float_outputs(eqn).items() if reached & marks[var]]
-        calls.append(RuleCall(nesting, sources, used))
-    return calls
+    flows = analysis.flows_through(trace.function, trace.masks, nestings)
+    return [RuleCall(nesting, *flows[eqn]) for eqn, nesting in nestings.items()]
 
 
 class RuleChecker:
@@ -182,7 +172,7 @@ def _worst_of_batch(session: Session, calls: list[Sequence[Value]]) -> Sequence[
     """The call with the gravest verdict, or None if they cannot all be checked together."""
     example = session.arguments(calls[0])
     program = session.traced(example)
-    if isinstance(program, str) or program.is_large or program.trace.holds_fixed:
+    if isinstance(program, str) or program.is_large or program.trace.holds_fixed or program.sites:
         return None
     seconds = plan.seconds_per_point(program, session.options)
     if seconds * len(calls) > ALL_CALLS_SECONDS:
@@ -212,15 +202,6 @@ def _sample(calls: list[Sequence[Value]], active: list[int]) -> list[Sequence[Va
 def _rename(arguments: Arguments, call: RuleCall) -> None:
     """Give the flat inputs the names of the decorated function's parameters."""
     arguments.leaves = [
-        dataclasses.replace(leaf, name=_input_name(call, position))
+        dataclasses.replace(leaf, name=rules.input_name(call.eqn, position))
         for leaf, position in zip(arguments.leaves, arguments.checked, strict=True)
     ]
-
-
-def _input_name(call: RuleCall, position: int) -> str:
-    positions = list(structure.rule_arguments(call.eqn))
-    # JAX lists a keyword argument again after the positional ones.
-    names = [name for name in call.rule.arguments if not name.startswith("kwargs[")]
-    number = positions.index(position)
-    name = names[number - len(positions)] if len(positions) <= len(names) else ""
-    return name if name and not name.startswith("args[") else f"argument {number}"

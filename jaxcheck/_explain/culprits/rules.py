@@ -4,6 +4,7 @@ import functools
 
 from jaxcheck._evaluate import tracing
 from jaxcheck._evaluate.traced import TracedProgram
+from jaxcheck._explain import kernel_words, messages
 from jaxcheck._explain.culprits import mechanisms
 from jaxcheck._explain.culprits.rule_calls import RuleCall, RuleChecker, is_faulty, position_of
 from jaxcheck._jaxpr import analysis, rewrite, rules, structure
@@ -139,13 +140,17 @@ def culprit(checker: RuleChecker, call: RuleCall, result: Examination) -> Culpri
     rule, is_changed = call.rule, result.is_changed.any()
     place = rule.forward if is_changed else rule.derivative
     label = "fwd rule" if is_changed and rule.kind == "custom_vjp" else "rule"
-    named = f"{place.function} " if place.function else ""
-    text = f"the {rule.kind} {label} {named}({place}) of {call.name}"
+    text = kernel_words.rule(rule, label, place)
     text += f", called at {call.caller}. " if call.caller.file else ". "
     if rem := rules.recomputation(call.nesting):
         text += f"Under its checkpoint, {rem.function} ({rem}) recomputes its residuals. "
     if is_changed:
         text += f"The value that it returns differs from that of {call.name} itself."
+    elif (first := result.with_verdict(Verdict.WRONG)[0]).reason == Reason.KERNEL:
+        text += _ALONE + kernel_words.fault(min(first.kernels, key=lambda x: x.rank))
+    elif first.comparison is None:
+        words = messages.explanation(first, [], along_directions=False)
+        text += f"{_ALONE}its gradient {words}"
     elif words := mechanisms.over_devices(checker, call, result):
         text += _ALONE + words
     else:

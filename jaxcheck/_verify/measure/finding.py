@@ -11,6 +11,7 @@ from jaxcheck._evaluate.program import Variant
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, Table
 from jaxcheck._report import VERDICTS, Verdict
+from jaxcheck._verify.kernels.alone import KernelFinding
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.pointer import Lead
 from jaxcheck._verify.problem import Problem
@@ -43,6 +44,10 @@ class Reason(enum.Enum):
     ANOTHER_FUNCTION = enum.auto()
     REPLICAS = enum.auto()
     STATE = enum.auto()
+    KERNEL = enum.auto()
+    NOT_SEPARABLE = enum.auto()
+    RACE = enum.auto()
+    PARALLEL_STEPS = enum.auto()
 
 
 class Excuse(enum.Enum):
@@ -100,6 +105,7 @@ class Finding:
         converged: How the solvers were run on, at the points that have a `drift`.
         along_tie: The slope that the gradient claims along a move that keeps a tie, and f's own.
         excuses: The exceptions that the gate made.
+        kernels: What was found of the closed kernels on the leaf's way, each alone.
     """
 
     leaf: int
@@ -114,6 +120,7 @@ class Finding:
     converged: Variant | None = None
     along_tie: tuple[float, float] | None = None
     excuses: frozenset[Excuse] = frozenset()
+    kernels: tuple[KernelFinding, ...] = ()
 
     @classmethod
     def unmeasured(cls, problem: Problem, leaf: int, rank: Any, reason: Reason) -> "Finding":

@@ -20,8 +20,8 @@ from jaxcheck._numerics.draws import hashed, random_weights
 from jaxcheck._numerics.long_steps import Steps
 
 DIRECTIONS_AT_ONCE = 4
-# The gradient's rounding is sampled this many times, with the inputs this many roundings away.
-DITHERS, DITHER_ROUNDINGS = 4, 2
+# The gradient's rounding is sampled this many times, with the inputs about one rounding away.
+DITHERS = 4
 
 
 class At(NamedTuple):
@@ -60,7 +60,7 @@ class LoneKernel:
 
     def with_roundings(self, at: At, rng: np.random.Generator) -> At:
         """The mean of the gradients on both sides of the point has its slope, not its rounding."""
-        share, samples = DITHER_ROUNDINGS * structure.epsilon(self._site.dtype), []
+        share, samples = structure.epsilon(self._site.dtype), []
         starts = {n: np.asarray(at.inputs[n], np.float32) for n in self._site.moving}
         for _ in range(DITHERS):
             shifts = {n: share * random_weights(rng, x.shape) for n, x in starts.items()}

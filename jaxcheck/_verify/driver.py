@@ -26,6 +26,8 @@ from jaxcheck._verify.hypotheses import (
     window,
 )
 from jaxcheck._verify.hypotheses.hypothesis import Hypothesis, Inquiry
+from jaxcheck._verify.kernels import parts, races
+from jaxcheck._verify.kernels.parts import Parts
 from jaxcheck._verify.measure import cotangents, differences, first_pass, formula, gaps, values
 from jaxcheck._verify.measure.finding import Finding, Reason, joined
 from jaxcheck._verify.problem import Problem, gradient_size, users_runs
@@ -67,6 +69,7 @@ class Examination:
         is_defined: Whether the function's value is finite, at each point.
         is_changed: For each output at each point, whether it has another value under autodiff.
         is_erratic: Whether two runs at a point gave different values.
+        parts: The closed kernels and the code around them, if anything was measured.
     """
 
     problem: Problem
@@ -75,6 +78,7 @@ class Examination:
     is_changed: Flags
     is_erratic: Flags
     notes: list[str]
+    parts: Parts | None = None
 
     def with_verdict(self, *verdicts: Verdict) -> list[Finding]:
         return [finding for finding in self.findings if finding.verdict in verdicts]
@@ -136,18 +140,21 @@ def examine(problem: Problem) -> Examination:
     reason = Reason.ERRATIC if is_erratic.any() else reason
     findings = [Finding.unmeasured(undefined, n, ranks, reason) for n in range(len(problem.scales))]
     is_changed = np.zeros((len(problem.cotangent), len(problem)), bool)
+    divided = None
     if (rows := np.flatnonzero(is_defined & ~is_erratic)).size:
         problem = problem.under(rounds=values.rounds_allowed(problem.take(rows)))
         part = problem.take(rows)
         progress.expect(sum(plan.evaluations_of(part)))
         findings = [joined(x, rows, _examine_leaf(part, x.leaf, notes)) for x in findings]
-        is_changed[:, rows] = values.differ(part, differences.plain_outputs(part))
+        divided = parts.split(part)
+        as_is = part.under(sequential=True) if divided.kernels else part
+        is_changed[:, rows] = values.differ(part, differences.plain_outputs(as_is))
         if values.is_miscompiled(part):
             notes.append(
                 "The value of f under jit differs from a plain run by more than rounding. "
                 "That is the compiler's doing, not the gradient's."
             )
-    return Examination(problem, findings, is_defined, is_changed, is_erratic, notes)
+    return Examination(problem, findings, is_defined, is_changed, is_erratic, notes, divided)
 
 
 def _examine_leaf(problem: Problem, leaf: int, notes: list[str]) -> Finding:
@@ -158,7 +165,10 @@ def _examine_leaf(problem: Problem, leaf: int, notes: list[str]) -> Finding:
             bad = Finding.unmeasured(run, leaf, Rank.NONFINITE, Reason.GRADIENT_NOT_FINITE)
             rest = _examine_leaf(problem.take(rows), leaf, notes) if rows.size else bad
             return joined(bad, rows, rest)
-    return gate.enforce(problem, judge(stop.as_declared(problem, leaf, notes), leaf, notes))
+    if racing := races.found(problem, leaf):
+        return racing
+    finding = judge(stop.as_declared(parts.split(problem).around, leaf, notes), leaf, notes)
+    return gate.enforce(problem, parts.whole(problem, finding))
 
 
 def judge(

@@ -13,17 +13,18 @@ from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._jaxpr import isolate, rewrite, structure
 from jaxcheck._jaxpr.replay import Bounded
 from jaxcheck._jaxpr.structure import Equation, Nesting
-from jaxcheck._numerics.arrays import norm
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._numerics.decide import Rank
-from jaxcheck._verify import exceptions
+from jaxcheck._numerics.draws import Purpose
 from jaxcheck._verify.measure.finding import Finding, Reason
-from jaxcheck._verify.problem import Problem, remembered
+from jaxcheck._verify.problem import Problem, nudged, remembered
 
 # The gradient is taken this many more times, since a race need not show in every run.
 REPEATS = 3
 # Atomic additions in another order may move a sum by this many roundings.
 REORDERED_FULL, REORDERED_HALF = 1000, 8
+# A move by this share of each coordinate leaves a minimum behind.
+FAR = 0.1
 
 
 def found(problem: Problem, leaf: int) -> Finding | None:
@@ -31,22 +32,31 @@ def found(problem: Problem, leaf: int) -> Finding | None:
     if not problem.program.paths[leaf].is_opaque:
         return None
     first = _first_point(problem)
+    path = first.program.paths[leaf]
+    allowed = reordering(max(structure.epsilon(path.native), path.unit))
     for reason, run in _other_runs(first):
-        unit = structure.epsilon(first.program.paths[leaf].native)
         own = reductions.size(first.native.gradients, leaf)
         gap = reductions.size(run.gradients, leaf, first.native.gradients)
-        allowed = reordering(max(unit, first.program.paths[leaf].unit)) * own.norm[0]
-        if not own.is_finite[0] or (gap.is_finite[0] and gap.norm[0] <= allowed):
-            continue
-        # Where terms cancel, their order counts for as much as their rounding does.
-        if not gap.is_finite[0] or gap.norm[0] > allowed + norm(
-            exceptions.conditioning(first, leaf)
+        apart = gap.norm[0] if gap.is_finite[0] else np.inf
+        if (
+            own.is_finite[0]
+            and apart > allowed * own.norm[0]
+            and apart > allowed * _terms(first, leaf)
         ):
-            share = gap.norm[0] / own.norm[0] if gap.is_finite[0] else np.inf
-            return Finding.unmeasured(problem, leaf, Rank.WRONG, reason).having(
-                error=np.full(len(problem), share)
-            )
+            share = np.full(len(problem), apart / own.norm[0])
+            return Finding.unmeasured(problem, leaf, Rank.WRONG, reason).having(error=share)
     return None
+
+
+def _terms(problem: Problem, leaf: int) -> float:
+    """Where a gradient's terms cancel, their size shows in the gradient some way off."""
+    size = reductions.size(_some_way_off(problem).gradients, leaf)
+    return float(size.norm[0]) if size.is_finite[0] else 0.0
+
+
+@remembered
+def _some_way_off(problem: Problem) -> Pullback:
+    return nudged(problem, FAR, Purpose.NUDGE).native
 
 
 def reordering(unit: float) -> float:

@@ -1,0 +1,215 @@
+"""Half-precision kernels whose inside cannot be read. NumPy in a callback stands in for one."""
+
+import functools
+import re
+import shutil
+import subprocess
+from ctypes import cdll
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxcheck
+
+
+def normal(*shape, seed=0, scale=1.0, dtype="bfloat16"):
+    return jnp.asarray(scale * np.random.default_rng(seed).standard_normal(shape), dtype)
+
+
+def on_host(function, likes, *args):
+    def run(*arrays):
+        results = function(*(np.asarray(x, "float32") for x in arrays))
+        return [y.astype(like.dtype) for y, like in zip(results, likes, strict=True)]
+
+    return jax.pure_callback(run, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in likes], *args)
+
+
+def closed(forward, backward):
+    @jax.custom_vjp
+    def fused(*args):
+        return on_host(lambda *x: [forward(*x)], args[:1], *args)[0]
+
+    fused.defvjp(
+        lambda *args: (fused(*args), args), lambda args, g: tuple(on_host(backward, args, g, *args))
+    )
+    return fused
+
+
+def norm(spoil=lambda d: d, projection=1):
+    def size(x):
+        return np.sqrt((x * x).mean(-1, keepdims=True))
+
+    def backward(g, x):
+        y = x / size(x)
+        return [spoil((g - projection * y * (g * y).mean(-1, keepdims=True)) / size(x))]
+
+    return closed(lambda x: x / size(x), backward)
+
+
+def off_by(factor):
+    @jax.custom_vjp
+    def planted(x):
+        return x
+
+    planted.defvjp(lambda x: (x, None), lambda _, g: ((factor * g.astype("f4")).astype(g.dtype),))
+    return planted
+
+
+def in_rows(rows, factor):
+    return lambda d: d * np.where(np.isin(np.arange(len(d)), rows), factor, 1)[:, None]
+
+
+X, WEIGHTS = normal(128, 32), normal(2, 32, 32, seed=1, scale=0.2)
+
+
+def network(kernel):
+    def layer(h, w):
+        return h + jnp.tanh(kernel(h @ w)), None
+
+    return lambda w: jnp.mean(jax.lax.scan(jax.checkpoint(layer), X, w)[0].astype("f4") ** 2)
+
+
+def test_a_sound_kernel_in_a_loop_passes_and_the_note_gives_what_would_have_shown():
+    report = jaxcheck.check(network(norm()), WEIGHTS)
+    assert report.verdict == "pass"
+    along, across = map(float, re.findall(r"([\d.]+)%", report.notes[0]))
+    assert along < 1 and across < 5
+    assert report.leaves[0].resolution == pytest.approx(across / 100, abs=1e-3)
+
+
+def test_a_factor_of_one_percent_is_measured():
+    (culprit,) = jaxcheck.check(norm(lambda d: 0.99 * d), X).culprits
+    assert culprit.name == "fused"
+    assert "is 0.990 ± 0.00" in culprit.explanation
+
+
+def test_a_missing_term_at_right_angles_to_the_gradient_is_found():
+    # It is 1 / sqrt(256) of the gradient, and changes the slope along that by only 0.4%.
+    assert jaxcheck.check(norm(projection=0), normal(32, 256)).verdict == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("rows", "factor", "words"),
+    [
+        (range(120, 128), 0, "is zero in rows 120 to 127, the last 8"),
+        (range(32, 48), 1.3, "is off in rows 32 to 47, and fits elsewhere"),
+        ([127], 1.1, "is off in row 127, the last"),
+    ],
+)
+def test_a_fault_is_located(rows, factor, words):
+    (culprit,) = jaxcheck.check(norm(in_rows(rows, factor)), X).culprits
+    assert words in culprit.explanation
+
+
+def test_faults_on_both_sides_of_a_kernel_are_judged_far_below_its_rounding():
+    kernel, before, after = norm(), off_by(1.0001), off_by(0.9999)
+    report = jaxcheck.check(
+        lambda a, b, c: kernel(before(a)) + after(kernel(b)) + kernel(c), *[X[:16]] * 3
+    )
+    assert [leaf.verdict for leaf in report.leaves] == ["wrong", "wrong", "pass"]
+    assert "1.00010 times" in report.leaves[0].explanation
+    assert report.culprits[0].name == "planted"
+
+
+def test_a_rule_before_a_kernel_is_not_blamed_where_the_kernel_gives_it_no_cotangent():
+    mask = np.arange(32) < 16
+    kernel = closed(lambda x: np.tanh(x) * mask, lambda g, x: [g * mask / np.cosh(x) ** 2])
+    for wrong_in, verdict in [(~mask, "pass"), (mask, "wrong")]:
+        rule = off_by(jnp.where(wrong_in, 2.0, 1.0))
+        assert jaxcheck.check(lambda x, rule=rule: kernel(rule(x)), X[:16]).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.5, "wrong")])
+def test_rounding_in_a_few_terms_of_the_gradient_is_no_fault(factor, verdict):
+    # The last row is a small difference of terms that the rule rounds, as attention's does.
+    levels = np.where(np.arange(16) == 15, 12.0, 0.0)[:, None]
+
+    def backward(g, x, w):
+        rounded = (levels * w + np.cos(x)).astype(jnp.bfloat16).astype("f4")
+        return [in_rows([15], factor)(g * (rounded - levels * w)), g]
+
+    kernel = closed(lambda x, w: np.sin(x) + w, backward)
+    assert jaxcheck.check(kernel, normal(16, 8), normal(16, 8, seed=1)).verdict == verdict
+
+
+def test_a_term_that_rounding_absorbs_in_the_kernel_is_not_called_wrong():
+    def backward(g, x, w):
+        return [g + g @ w.T, x.T @ g]
+
+    kernel, tiny = closed(lambda x, w: x + x @ w, backward), WEIGHTS[0] * 1e-4
+    assert jaxcheck.check(functools.partial(kernel, X), tiny).verdict == "inconclusive"
+
+
+def test_a_rule_that_is_wrong_only_at_the_point_does_not_pass():
+    kernel = closed(np.sin, lambda g, x: [g * np.cos(x) * (x != 1)])
+    assert not jaxcheck.check(kernel, jnp.ones(64, "bfloat16")).ok
+
+
+def test_a_cotangent_that_underflows_on_its_way_into_the_kernel_is_imprecise():
+    kernel, weights = norm(), 3e-8 * normal(16, 32, seed=2, dtype="f4")
+    report = jaxcheck.check(lambda x: (kernel(x) * weights).sum(), X[:16].astype("float16"))
+    assert report.verdict == "imprecise"
+    assert "once the cotangent is scaled up" in report.culprits[0].explanation
+
+
+def test_a_kernel_that_ignores_its_cotangent_is_wrong():
+    kernel = closed(np.sin, lambda g, x: [np.cos(x)])
+    (culprit,) = jaxcheck.check(lambda x: kernel(x).astype("f4").sum(), X).culprits
+    assert "not linear in its cotangent" in culprit.explanation
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.02, "wrong")])
+def test_a_train_step_is_judged_through_its_kernel(factor, verdict):
+    optimiser, loss = optax.sgd(0.1), network(norm(lambda d: factor * d))
+
+    def step(w, state):
+        value, gradient = jax.value_and_grad(loss)(w)
+        updates, state = optimiser.update(gradient, state)
+        return optax.apply_updates(w, updates), state, value
+
+    assert jaxcheck.check_step(step, WEIGHTS, optimiser.init(WEIGHTS)).verdict == verdict
+
+
+def test_check_rules_and_a_sweep_judge_a_kernel_in_the_same_way():
+    kernel = norm(lambda d: 1.03 * d)
+    assert "times the true gradient" in str(jaxcheck.check_rules(kernel, X[:32])["fused"])
+    assert jaxcheck.sweep(kernel, X.reshape(2, 64, 32)).verdicts == ("wrong", "wrong")
+
+
+@pytest.fixture(scope="module")
+def foreign_cube(tmp_path_factory):
+    if not (compiler := shutil.which("c++")):
+        pytest.skip("there is no C++ compiler")
+    library = tmp_path_factory.mktemp("ffi") / "cube.so"
+    options = ["-std=c++17", "-shared", "-fPIC", "-w", "-I", jax.ffi.include_dir()]
+    subprocess.run(
+        [compiler, *options, Path(__file__).with_name("cube.cc"), "-o", library], check=True
+    )
+    loaded = cdll.LoadLibrary(str(library))
+    for name in ("Cube", "CubeBackward"):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(loaded, name)), platform="cpu")
+
+    def having(skipped):
+        @jax.custom_vjp
+        def cube(x):
+            return jax.ffi.ffi_call("Cube", jax.typeof(x))(x)
+
+        def backward(x, g):
+            return (
+                jax.ffi.ffi_call("CubeBackward", jax.typeof(x))(x, g, skipped=np.int64(skipped)),
+            )
+
+        cube.defvjp(lambda x: (cube(x), x), backward)
+        return cube
+
+    return having
+
+
+def test_a_compiled_foreign_kernel_is_judged_and_its_skipped_rows_are_found(foreign_cube):
+    assert jaxcheck.check(lambda x: jnp.tanh(foreign_cube(0)(x)), X).verdict == "pass"
+    (culprit,) = jaxcheck.check(foreign_cube(8 * 32), X).culprits
+    assert "the gradient of x is zero in rows 120 to 127, the last 8" in culprit.explanation

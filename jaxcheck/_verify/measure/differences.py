@@ -246,15 +246,18 @@ def error_in_noise(problem: Problem, directions: Directions, slopes: Slopes) -> 
 
     Where a sum absorbs a part of each short step, the steps agree and show no noise themselves.
     """
-    # Only the noise that is also found away from the point reaches every step.
+    # Only the noise that is also found away from the point reaches every step. At a minimum it
+    # grows with the step instead, as the function's slope does.
     near, far = (noise.of_function(problem, directions, x) for x in (noise.BESIDE, REACH))
-    extra = finite(np.minimum(near, far))
+    extra, growth = finite(np.minimum(near, far)), np.maximum(finite(far / near), 1)
     errors = np.zeros(len(directions))
     for sequence in {id(x): x for x in slopes.sequence if x is not None}.values():
         own = np.flatnonzero([x is sequence for x in slopes.sequence])
         rows = StepSequence(*(x[slopes.row[own]] for x in vars(sequence).values()))
-        noisy = dataclasses.replace(rows, rounding=rows.rounding + extra[own, None])
-        reading = richardson.read(noisy)
+        shares = np.clip(rows.steps / directions.scales[own, None], noise.BESIDE, REACH)
+        way = np.log(shares / noise.BESIDE) / np.log(REACH / noise.BESIDE)
+        rounding = rows.rounding + extra[own, None] * growth[own, None] ** way
+        reading = richardson.read(dataclasses.replace(rows, rounding=rounding))
         errors[own] = finite(np.abs(reading.slope - slopes.value[own]) + reading.error)
     return errors
 

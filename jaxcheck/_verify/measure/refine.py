@@ -9,7 +9,13 @@ from jaxcheck._evaluate.program import Branches
 from jaxcheck._jaxpr import rules
 from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._numerics.arrays import Flags, Floats, foremost
-from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, PROOF, ErrorBudget
+from jaxcheck._numerics.budget import (
+    DOUBLE_EPSILON,
+    FORMULA_RTOL,
+    FULL_PRECISION,
+    PROOF,
+    ErrorBudget,
+)
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.slopes import WORTH_REFINING, Depth
 from jaxcheck._verify import plan
@@ -228,7 +234,7 @@ class _Refinement:
         is_unclear = ~(np.abs(self._slopes.value) > CLEAR * self._slopes.error)
         is_wide = self._path.reference == FLOAT64
         can_hide = (is_unclear | (not self._path.is_elementwise)) & is_wide
-        if (rows := among(can_hide)).any():
+        if (rows := np.asarray((chosen & can_hide & self._accused()).any(-1))).any():
             self._measure_function_noise(rows[:, None] & can_hide, is_unclear)
         if (rows := among()).any() and not plan.keeps_gradients(problem):
             moving = problem.program.leaves[leaf].coordinates if directions.vectors else 1
@@ -236,6 +242,13 @@ class _Refinement:
         if rows.any():
             roughness = noise.roughness(problem, leaf, noise.UNRESOLVED)
             self._roughness[rows] = directions[rows].bound(roughness)
+
+    def _accused(self) -> Flags:
+        """The mismatches, and the gaps that would have the gradient called imprecise."""
+        now = self.comparison()
+        most = FULL_PRECISION.native * now.slopes.scale[:, None]
+        is_spoiled = (now.gaps > now.budget.total - now.budget.gradient_noise + most) & (most > 0)
+        return np.asarray(now.mismatched | is_spoiled)
 
     def _measure_function_noise(self, rows: Flags, is_unclear: Flags) -> None:
         """A change that rounding swallows, in a large term or a large output, looks like none."""
@@ -249,7 +262,7 @@ class _Refinement:
         self._function_noise[rows] = (swallowed / np.maximum(scales, 1))[rows]
         unresolved = np.where(rows & is_unclear, swallowed / scales, 0)
         np.maximum(self._slopes.unresolved, unresolved, out=self._slopes.unresolved)
-        left = rows & self.comparison().mismatched & (self._slopes.depth == Depth.FULL_SEQUENCE)
+        left = rows & self._accused() & (self._slopes.depth == Depth.FULL_SEQUENCE)
         if left.any() and problem.program.is_traced:
             own = differences.error_in_noise(problem, self._directions[left], self._slopes[left])
             self._function_noise[left] = np.fmax(self._function_noise[left], own)

@@ -98,7 +98,7 @@ def decide(analytic: Floats, slopes: Slopes, budget: ErrorBudget, standard: Stan
     is_resolved = (scale > 0) & (error <= standard.uncertainty * scale + standard.absolute)
     is_uncertain = agrees & ~(is_resolved | is_excused.all(-1))
     is_null = is_uncertain & (error <= xp.maximum(standard.negligible, standard.absolute or -1))
-    is_zero = is_null & ~(xp.abs(slopes.value) > PROOF * errors).any(-1)
+    is_zero = is_null & ~(xp.abs(slopes.value) > PROOF * errors + budget.kink).any(-1)
 
     # The budget excuses a gap as no fault of the formula, but a large one is still no pass.
     gaps = xp.abs(analytic - slopes.value) - budget.differences - budget.function_noise

@@ -30,6 +30,7 @@ class Window:
     Attributes:
         own: Those of the piece, up and then down.
         sizes: Of the outputs that changed, and `unit`, the epsilon of their arithmetic.
+        slack: The slope by which the function may depart from `own`, and still be on that piece.
     """
 
     steps: Floats
@@ -38,12 +39,20 @@ class Window:
     own: Floats
     sizes: Floats
     unit: float
+    slack: Floats | float = 0.0
+
+    def tilted(self, slopes: Floats) -> "Window":
+        """With these slopes added to the point's piece, which then lacks their curvature."""
+        own = self.own + np.outer([1, -1], slopes)[..., None] * self.steps
+        apart = np.abs(self.up - self.down - own[0] + own[1]) / (2 * self.steps)
+        slack = np.where(slopes == 0, 0, STEADY * apart[:, -STEPS_BEYOND - 1])
+        return dataclasses.replace(self, own=own, slack=slack[:, None])
 
     @functools.cached_property
     def _own_edge(self) -> Indices:
         """The first step from which on the function has left the piece, on both sides."""
         apart = np.abs([self.up, self.down] - self.own).min(0)
-        has_left = apart > FAR_ABOVE_ROUNDING * self.unit * self.sizes
+        has_left = apart > FAR_ABOVE_ROUNDING * self.unit * self.sizes + self.slack * self.steps
         has_left[:, -STEPS_BEYOND:] = True
         return np.asarray(np.logical_and.accumulate(has_left[:, ::-1], -1)[:, ::-1].argmax(-1))
 

@@ -266,3 +266,29 @@ def test_a_window_beside_a_far_steeper_output(slope, verdict):
         return jnp.where(is_near, 1 + slope * z, jnp.expm1(safe) / safe), 1e8 * x**2
 
     assert jaxcheck.check(f, jnp.bfloat16(-1.125)).verdict == verdict
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (0.5, "pass")])
+@pytest.mark.parametrize("beside", ["bisection", "callback"])
+def test_a_window_beside_a_slope_that_cannot_be_held(x64, beside, slope, verdict):
+    def hosted_root(x):
+        return jax.pure_callback(np.sqrt, x, x, vmap_method="expand_dims")
+
+    op = with_rule(root if beside == "bisection" else hosted_root, lambda g, x: g / (2 * x**0.5))
+
+    def f(x):
+        z = jnp.where(is_near := abs(x - 1) < 1e-4, 1, x - 1)
+        return 20 * op(x) + jnp.where(is_near, 1 + slope * (x - 1), jnp.expm1(z) / z)
+
+    report = jaxcheck.check(f, 1.0)
+    assert report.verdict == verdict, report
+    assert report.ok or report.leaves[0].worst[0].numeric == pytest.approx(10.5, 1e-4)
+
+
+@pytest.mark.parametrize(("ceiling", "verdict"), [(2, "wrong"), (1, "nonsmooth")])
+def test_a_window_under_a_clip_may_be_as_flat_as_the_clipped_side(ceiling, verdict):
+    def f(x):
+        z = jnp.copysign(jnp.maximum(jnp.abs(x), 1e-5), x)
+        return jnp.minimum(jnp.log1p(z) / z, ceiling)
+
+    assert jaxcheck.check(f, 0.0).verdict == verdict

@@ -45,7 +45,9 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
     if whole.by_coordinate:
         # A guard that keeps the sign, as one of a divisor does, jumps in the middle of its window.
         is_jump = np.isinf(whole.slopes.kink)
-        is_open = is_jump | ((path.can_hold | (whole.slopes.value == 0)) & ~whole.on_kink)
+        # Of the guards that we cannot see, only flat ones count.
+        is_seen = path.can_hold or (path.has_branches and path.has_guards)
+        is_open = is_jump | ((is_seen | (whole.slopes.value == 0)) & ~whole.on_kink)
         if path.can_hold and is_open.shape[1] > MOST_SUSPECTS:
             is_open &= _pointed_at(problem)[leaf]
         is_open = foremost(is_open, whole.gaps, MOST_SUSPECTS)
@@ -55,7 +57,8 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
         is_open = _pointed_at(problem)[leaf] if path.has_guards else np.zeros(1, bool)
     if not is_open.any():
         return
-    found, is_window, is_slight = _around(problem, coordinates(problem, leaf)[is_open])
+    here = whole.slopes[is_open] if whole.by_coordinate else None
+    found, is_window, is_slight = _around(problem, coordinates(problem, leaf)[is_open], here)
     # Where curvature explains what the window takes, the slope on either side of its edge is right.
     is_window &= ~is_slight | (whole.mismatched[is_open] if whole.by_coordinate else False)
     points = found.directions.points
@@ -148,30 +151,40 @@ def _pointed_at(problem: Problem) -> list[Flags]:
     return found
 
 
-def _around(problem: Problem, directions: Directions) -> tuple[Comparison, Flags, Flags]:
+def _around(
+    problem: Problem, directions: Directions, here: Slopes | None
+) -> tuple[Comparison, Flags, Flags]:
     """For a list of coordinates, the slopes beyond the edges of the point's own piece.
+
+    Args:
+        here: Their slopes at the point, if those were measured.
 
     Returns:
         Those, whether the piece is a window, and whether curvature explains what it takes.
     """
     lengths = np.outer(_hair(directions.scales), NARROW_RATIO**RUNGS)
     up, down, sizes = differences.measure(problem, directions, lengths, plainly=True)
-    own = np.zeros((2, *lengths.shape))  # Of the guards that we cannot see, only flat ones count.
+    own = np.zeros((2, *lengths.shape))
     if problem.program.paths[directions.leaf].can_hold:
         own[:] = differences.measure(problem.under(branches=Branches.WIDE), directions, lengths)[:2]
     window = Window(lengths, up, down, own, sizes, differences.unit_of(problem, directions.leaf))
+    lost = np.zeros(len(up))
+    if here is not None:  # Holding flattens a bisection, and a callback cannot be held at all.
+        lost = finite(here.value - window.inside.slope)
+        lost *= (here.kink == 0) & (np.abs(lost) > PROOF * (here.error + window.inside.error))
+        window = window.tilted(lost)
     outside, taken, width, bend = window.outside, window.taken, window.width, window.bend
     known = {"step": NARROW_RATIO * width, "sequence": window.sequence, "row": np.arange(len(up))}
     found = _beside(problem, directions, Slopes.of(outside.slope, outside.error, **known))
     is_window = window.is_hole & (taken > found.budget.total + PROOF * window.inside.error)
     for n in np.flatnonzero(is_window):  # On a staircase the next piece is as flat as this one.
-        beyond = _slopes_beyond(problem, directions[[n]], width[n], window.own_width[n])
+        beyond = _slopes_beyond(problem, directions[[n]], width[n], window.own_width[n], lost[n])
         is_window[n] = any(abs(x - outside.slope[n]) <= taken[n] / 2 + 2 * bend[n] for x in beyond)
     return found, is_window, taken <= bend
 
 
 def _slopes_beyond(
-    problem: Problem, direction: Directions, width: float, own_width: float
+    problem: Problem, direction: Directions, width: float, own_width: float, lost: float
 ) -> Iterator[float]:
     """That of the next piece; and as it may be a tread of a far finer staircase, that of f."""
     part, distance = problem.take(direction.points), max(2 * width, kinks.NEAR)
@@ -179,11 +192,12 @@ def _slopes_beyond(
     values[direction.leaf][0, direction.starts] += distance
     moved = part.moved(values)
     direction = dataclasses.replace(direction, points=0 * direction.points)
-    runs = [(moved, distance / 8)]
+    runs = [(moved, distance / 8, 0.0)]
     if problem.program.paths[direction.leaf].can_hold:
-        runs = [(moved.under(branches=Branches.WIDE), distance / 8), (moved, own_width / 16)]
-    for run, length in runs:
-        yield float(differences.by_one_step(run, direction, np.array([length])).value[0])
+        held = moved.under(branches=Branches.WIDE)
+        runs = [(held, distance / 8, lost), (moved, own_width / 16, 0.0)]
+    for run, length, rest in runs:
+        yield rest + float(differences.by_one_step(run, direction, np.array([length])).value[0])
 
 
 def _merged(whole: Comparison, places: Any, part: Comparison) -> Comparison:

@@ -45,6 +45,12 @@ def test_what_a_tolerance_costs_counts_though_the_rule_ignores_the_result(tolera
     assert report.ok or "More rounds move f or its slope" in flat(report)
 
 
+@pytest.mark.parametrize(("slope", "verdict"), [(1 - 0.9**9, "nonsmooth"), (0.5, "wrong")])
+def test_a_kink_elsewhere_does_not_make_a_solver_of_a_loop_that_waits_for_an_event(slope, verdict):
+    op = with_rule(lambda a: settle(a, lambda state: state[2] < 1.2), lambda g, a: slope * g)
+    assert jaxcheck.check(lambda a: op(a) + jnp.abs(a - 2), 2.0).verdict == verdict
+
+
 def count_to(last):
     return lax.while_loop(lambda n: n < last, lambda n: n + 1, 0)
 

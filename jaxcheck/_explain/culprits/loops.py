@@ -36,7 +36,7 @@ def _costliest(finding: Finding) -> dict[int, Culprit]:
         alone = tuple(effort * (m == n) for m, effort in enumerate(efforts))
         costs[n] = convergence.cost(as_is, alone).gaps[finding.leaf].peak[0] / steepest.peak[0]
         if finding.outcome.excess[0] == finding.outcome.drift[0]:
-            costs[n] = convergence.drift(as_is, finding.leaf, alone)[0]
+            costs[n] = convergence.drift(as_is, finding.leaf, alone).of_function[0]
     worst = sorted(costs, key=lambda n: -costs[n])
     named = (n for n in worst if costs[n] >= SIGNIFICANT * costs[worst[0]])
     return {n: _culprit(finding, problem.program.solvers[n], costs[n]) for n in named}

@@ -20,8 +20,10 @@ from jaxcheck._render import text
 from jaxcheck._verify import plan
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import convergence, formula
+from jaxcheck._verify.measure.directions import planned
 from jaxcheck._verify.measure.finding import Finding, Reason, joined
 from jaxcheck._verify.measure.model_error import SOLVER_RTOL
+from jaxcheck._verify.measure.refine import refined
 from jaxcheck._verify.problem import Problem, gradient_size, remembered
 
 # A solver's error, and its slope's, are usually within this many of its last rounds' changes; and
@@ -55,17 +57,23 @@ def unconverged(inquiry: Inquiry) -> Iterator[Trial]:
         yield Trial(np.arange(len(problem)), unsure, is_unmeasured)
 
 
+def _is_blurred(inquiry: Inquiry) -> Flags:
+    """Long steps change the number of rounds, so even a pass may rest on blurred differences."""
+    outcome, steepest = (
+        inquiry.finding.outcome,
+        gradient_size(inquiry.problem, inquiry.finding.leaf),
+    )
+    return np.asarray(~(outcome.error_bar <= SOLVER_RTOL * steepest.peak) & ~outcome.is_zero)
+
+
 def _is_in_doubt(inquiry: Inquiry) -> Flags:
     problem, finding = inquiry.problem, inquiry.finding
-    # Long steps change the number of rounds, so even a pass may rest on blurred differences.
-    steepest = gradient_size(problem, finding.leaf).peak
-    is_blurred = ~(finding.outcome.error_bar <= SOLVER_RTOL * steepest) & ~finding.outcome.is_zero
     has_failed = np.isin(finding.ranks, (Rank.WRONG, Rank.INCONCLUSIVE, Rank.NONSMOOTH))
     # A solution that is stopped on purpose costs nothing once it is optimal (the envelope theorem).
     # An adaptive solver's stopped steps would vanish too, but the user's run does not take so many.
     if not convergence.on_way(problem, finding.leaf, Kind.ADAPTIVE):
         has_failed |= finding.ranks == Rank.STOPPED
-    return np.asarray(has_failed | (is_blurred & (finding.ranks == Rank.PASS)))
+    return np.asarray(has_failed | (_is_blurred(inquiry) & (finding.ranks == Rank.PASS)))
 
 
 def _at_limit(inquiry: Inquiry, rows: Indices, limit: convergence.Limit) -> Iterator[Trial]:
@@ -78,11 +86,16 @@ def _at_limit(inquiry: Inquiry, rows: Indices, limit: convergence.Limit) -> Iter
         return
     # A loop that stops far from its limit, or runs out of rounds, is judged as it is written.
     efforts = stand_in.variant.controls.efforts
-    drift = convergence.drift(part, leaf, efforts)
+    moved, drift = convergence.drift(part, leaf, efforts)
     capped = convergence.drift(part, leaf, convergence.unfinished(part, efforts, adjoints=False))
-    if not (is_open := is_open & (drift < FAR) & (capped <= formula.limit(part, leaf))).any():
+    is_open &= (moved < FAR) & (capped.of_function <= formula.limit(part, leaf))
+    # So is one whose gradient was in doubt only for a kink, if that kink is not the loop's.
+    is_kinked = ((before.ranks == Rank.NONSMOOTH) & ~_is_blurred(inquiry))[rows]
+    if (is_open & is_kinked).any():
+        written, solved = (refined(x, planned(part, leaf)).on_kink for x in (part, stand_in))
+        is_open &= ~is_kinked | (written & ~solved).any(-1)
+    if not is_open.any():
         return
-    drift = convergence.drift(part, leaf, efforts, with_gradient=True)
     other = inquiry.judge(stand_in)
     # A bisection that has settled is still a staircase to the shortest steps.
     if (unsure := np.flatnonzero(other.ranks == Rank.INCONCLUSIVE)).size and limit.finer:

@@ -57,6 +57,19 @@ class Change(NamedTuple):
     gaps: list[reductions.Size]
 
 
+class Drift(NamedTuple):
+    """Shares of the function's value or of its slope, whichever is the larger.
+
+    Attributes:
+        of_function: How far more effort moves them.
+        of_gradient: The same, or the gradient's distance from the slope as written if that is more.
+            The efforts may move the two towards each other, each by less than the limit.
+    """
+
+    of_function: PerPoint
+    of_gradient: PerPoint
+
+
 def on_way(problem: Problem, leaf: int, *kinds: Kind) -> dict[int, Solver]:
     solvers = enumerate(problem.program.solvers)
     return {n: x for n, x in solvers if x.kind in kinds and x.leaves >> leaf & 1}
@@ -86,17 +99,9 @@ def unfinished(problem: Problem, efforts: Efforts, *, adjoints: bool) -> Efforts
     return tuple(-n * (x.is_adjoint == adjoints and x.kind == Kind.ITERATIVE) for x, n in pairs)
 
 
-def drift(
-    problem: Problem, leaf: int, efforts: Efforts, *, with_gradient: bool = False
-) -> PerPoint:
-    """The larger of the shares by which these efforts move the function's value and its slope.
-
-    Args:
-        with_gradient: Whether the gradient's distance from the slope as written counts too. The
-            efforts may move the two towards each other, each by less than the limit.
-    """
+def drift(problem: Problem, leaf: int, efforts: Efforts) -> Drift:
     if not any(efforts):
-        return np.zeros(len(problem))
+        return Drift(*np.zeros((2, len(problem))))
     outputs, given = problem.program.paths[leaf].outputs, _given(problem, efforts)
     whole = size(given, outputs) + variation(given, outputs)
     grid = at_random(problem, leaf)
@@ -112,18 +117,17 @@ def drift(
     # Short steps see a staircase, and long ones blur it. A slope that vanishes has no size.
     sizes = np.maximum(np.abs(theirs).max(1), whole[:, None] / CLEAR)
     of_slope = unbounded(np.abs(ours - theirs).max(1) / sizes).min(-1)
-    if with_gradient and problem.program.paths[leaf].solver == Loop.RUNS_ON:
+    of_value = cost(problem, efforts).values[sorted(outputs)].sum(0) / (2 * whole)
+    of_function = of_gradient = np.fmax(finite(of_slope), finite(of_value))
+    if problem.program.paths[leaf].solver == Loop.RUNS_ON:
         # With no choice in its body, a loop is smooth wherever its rounds do not change. So the
         # shortest step gives its slope, unless that meets such a change or finds it flat.
         own = np.abs(ours[..., 0]).max(1)
         is_smooth = (sizes[:, 0] / CLEAR < own) & (own < CLEAR * sizes[:, 0])
         claimed = grid.along(problem.wide.gradients[leaf]) * grid.scales
         apart = np.abs(claimed - ours[..., 0]).max(1) / np.maximum(sizes[:, 0], own)
-        of_slope = np.fmax(of_slope, np.where(is_smooth, apart, 0))
-    return np.fmax(
-        finite(of_slope),
-        finite(cost(problem, efforts).values[sorted(outputs)].sum(0) / (2 * whole)),
-    )
+        of_gradient = np.fmax(of_function, finite(np.where(is_smooth, apart, 0)))
+    return Drift(of_function, of_gradient)
 
 
 def _limit(problem: Problem, leaf: int, chosen: Collection[int]) -> Limit:

@@ -265,7 +265,10 @@ class Run:
         # The slope of any point in a narrow window is fair, so its two edges count as pieces.
         edge = width * self.choose(lambda: self.random.choice((-1, 1)))
         slope = (quotient(edge + STEP) - quotient(edge)) / STEP
-        return self.apply(lambda z: patch(centre) + slope * (z - centre), x)
+        # A floor has another value on each side, so what follows may choose otherwise there.
+        is_floored = node.spelling == "floor" and self.first and self.held is None
+        level = quotient(edge) if is_floored else patch(centre)
+        return self.apply(lambda z: level + slope * (z - centre), x)
 
     def loop(self, node: g.Loop, xs: Vector) -> Vector:
         if node.stop == "tolerance" and node.derivative == "implicit" and self.reading.is_converged:

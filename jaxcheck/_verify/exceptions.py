@@ -175,10 +175,9 @@ def by_cancelling(distance: Distance) -> Distance:
     limit = limits(unit).native
     excused = np.minimum(conditioning(run, leaf), conditioning(run, leaf, 4 / limit) * limit / 2)
     if is_zero.any():  # Terms that cancel everywhere show only in the noise of their sum.
-        ordinary = np.maximum(_borrowed(run, distance.finding), 1 / np.maximum(run.scales[leaf], 1))
         noise_unit = epsilon(run.program.paths[leaf].formula)
         roundings = noise.VALUE_ROUNDINGS * noise.of_gradient(run, leaf) * max(unit / noise_unit, 1)
-        excused = np.maximum(excused, np.minimum(roundings, (is_zero * limit * ordinary)[:, None]))
+        excused = np.maximum(excused, np.where(is_zero[:, None], finite(roundings), 0))
     return dataclasses.replace(distance, excused=excused)
 
 

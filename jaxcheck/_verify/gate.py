@@ -17,7 +17,7 @@ from jaxcheck._numerics.budget import COARSER, FULL_PRECISION
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._verify import causes, exceptions
 from jaxcheck._verify.exceptions import Distance
-from jaxcheck._verify.measure import cotangents, faint, formula, gaps, values
+from jaxcheck._verify.measure import cotangents, differences, faint, formula, gaps, noise, values
 from jaxcheck._verify.measure.finding import Excuse, Finding, Reason, joined
 from jaxcheck._verify.problem import Problem, users_runs
 
@@ -53,16 +53,21 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
     leaf, outcome, path = finding.leaf, finding.outcome, problem.program.paths[finding.leaf]
     is_open = is_ok(outcome.ranks) | (outcome.agrees & (outcome.ranks == Rank.INCONCLUSIVE))
     weighted = weightings(problem, leaf)
-    if is_open.any() and path.native != FLOAT64 and (raised := faint.raised(problem, leaf)):
+    if is_open.any() and (raised := faint.raised(problem, leaf)):
         weighted.append(raised)
-    runs = [run for each in weighted for run in users_runs(each)]
-    shares, distances = [np.nan_to_num(outcome.drift)], []
-    for run in runs if is_open.any() else runs[:1]:
-        share, is_within = exceptions.by_sizes(problem, run, finding)
+    runs = [(run, finding) for each in weighted for run in users_runs(each)]
+    if is_open.any():
+        zero = finding.having(is_zero=np.ones_like(is_open), variation=np.zeros(len(problem)))
+        runs += [(run, zero) for each in faint.silent(problem, leaf) for run in users_runs(each)]
+    # Where float64 itself is imprecise, the native gradient shares the wide one's error.
+    of_wide = np.where(outcome.ranks == Rank.IMPRECISE, finite(outcome.excess), 0)
+    shares, distances = [np.nan_to_num(outcome.drift), of_wide], []
+    for run, found in runs if is_open.any() else runs[:1]:
+        share, is_within = exceptions.by_sizes(problem, run, found)
         if (is_open & ~is_within).any():
-            distances.append(_excused(Distance.of(problem, run, finding, is_open & ~is_within)))
+            distances.append(_excused(Distance.of(problem, run, found, is_open & ~is_within)))
             share, is_open = distances[-1].share, is_open & ~distances[-1].is_beyond
-        shares.append(share)
+        shares += [share] if found is finding else []
 
     # The first objection to a point stands.
     result, is_refused = finding, np.zeros(len(problem), bool)
@@ -136,10 +141,13 @@ def _spoiled(distance: Distance) -> Finding:
 def _is_another_function(problem: Problem, leaf: int) -> Flags:
     """Whether the user's value has no digit of ours, as where rounding is the purpose of f."""
     outputs = gaps.native(users_runs(problem)[-1]).outputs
-    apart = flattened([y - z for y, z in zip(outputs, problem.wide.outputs, strict=True)])
-    # A value that cancels to zero is left with a few roundings of its inputs.
+    # A value that cancels to zero is left with a few roundings of its terms. Without a trace those
+    # cannot be measured, and are taken to be as large as the inputs.
     unit = FULL_PRECISION.inputs * epsilon(problem.program.leaves[leaf].dtype)
-    is_far = np.array(list(map(peak, apart))) > unit * np.maximum(problem.scales[leaf], 1)
-    is_far &= values.differ(problem, outputs, COARSER.native, coarser=0)
+    coarser = unit / (noise.VALUE_ROUNDINGS * differences.unit_of(problem, leaf))
+    is_far = values.differ(problem, outputs, COARSER.native, coarser)
+    if not problem.program.is_traced:
+        apart = flattened([y - z for y, z in zip(outputs, problem.wide.outputs, strict=True)])
+        is_far &= np.array(list(map(peak, apart))) > unit * np.maximum(problem.scales[leaf], 1)
     is_other = is_far[sorted(problem.program.paths[leaf].outputs)].any(0)
     return np.asarray(is_other & (is_other.any() and not values.is_miscompiled(problem)))

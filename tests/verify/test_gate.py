@@ -137,8 +137,9 @@ def test_conditioning_is_no_excuse_for_a_gradient_without_a_digit():
     assert jaxcheck.check(lambda t: jnp.sin(1.7 * t), 123.45678).verdict == "pass"
 
 
-def test_a_function_that_rounds_on_purpose_does_not_pass_as_one_that_does_not():
-    report = jaxcheck.check(lambda x: x - x.astype("bfloat16").astype("float32"), 0.7)
+@pytest.mark.parametrize("factor", [1, 1e-10])
+def test_a_function_that_rounds_on_purpose_does_not_pass_as_one_that_does_not(factor):
+    report = jaxcheck.check(lambda x: factor * (x - x.astype("bfloat16").astype("float32")), 0.7)
     assert report.verdict == "inconclusive" and "another value" in flat(report), report
     assert jaxcheck.check(lambda x: jax.nn.softmax(x).sum() - 1, randn(7)).verdict == "pass"
 
@@ -208,3 +209,43 @@ def test_a_solver_beside_a_large_constant_does_not_bring_pieces_together():
         return floored * with_rule(settle, lambda g, a: g)(x) + 1e5
 
     assert not jaxcheck.check(f, 1.45).ok
+
+
+def nothing(x, dtype):
+    """Zero on paper. One term of its slope is rounded to this dtype."""
+    half_sine = with_rule(
+        lambda x: jnp.sin(2 * x) / 2, lambda g, x: g * jnp.cos(2 * x).astype(dtype).astype(g.dtype)
+    )
+    return (jnp.sin(x) * jnp.cos(x) - half_sine(x)).sum()
+
+
+@pytest.mark.parametrize(("dtype", "is_ok"), [("float32", True), ("bfloat16", False)])
+@pytest.mark.parametrize(
+    ("f", "unit"),
+    [
+        (lambda x, dtype: nothing(x / 1e-6, dtype), 1e-6),
+        (lambda x, dtype: 1e8 * nothing(x, dtype), 1),
+        (lambda x, dtype: jnp.append(1e-10 * nothing(x, dtype), 1e4 * (x - x)), 1),
+        (lambda x, dtype: jnp.append(1e-10 * nothing(x, dtype), jnp.sin(x)), 1),
+    ],
+    ids=["tiny inputs", "large output", "beside larger terms", "beside a slope"],
+)
+def test_a_zero_may_lose_a_few_roundings_of_its_own_terms(f, unit, dtype, is_ok):
+    report = jaxcheck.check(lambda x: f(x, dtype), unit * array(-0.12, 0.55, 1.3))
+    assert report.ok if is_ok else report.verdict == "imprecise", report
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0, "pass"), (1e-15, "wrong")])
+def test_the_noise_of_the_differences_at_a_minimum_is_not_the_gradients(x64, slope, verdict):
+    def f(x):
+        y = x / 1000 + 8
+        return 1.15 * ((y - y.mean()) ** 2).max()
+
+    op = with_rule(f, lambda g, x: g * (jax.grad(f)(x) + slope))
+    assert jaxcheck.check(op, jnp.full(4, -400.0)).verdict == verdict
+
+
+def test_an_error_that_float64_makes_too_counts_as_native_error(x64):
+    op = with_rule(jnp.sin, lambda g, x: g * (jnp.cos(x) + 1e15 * x - 1e15 * x))
+    report = jaxcheck.check(op, 1.0)
+    assert report.verdict == "imprecise" and report.leaves[0].native_error > 0.01, report

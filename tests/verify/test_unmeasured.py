@@ -171,3 +171,24 @@ def test_a_window_that_jumps_before_a_callback(x64, slope, is_ok):
         return with_rule(lambda y: hosted(np.sin, y), lambda g, y: g * jnp.cos(y))(ratio)
 
     assert jaxcheck.check(f, 0.25).ok == is_ok
+
+
+@FACTORS
+def test_rounding_that_grows_with_the_nudge_by_luck_is_no_faint_slope(factor, verdict):
+    def f(x):
+        y = x + 8
+        variance = jnp.maximum((y**2).mean() - y.mean() ** 2, 0)
+        nothing = ((y - y.mean()) * lax.rsqrt(variance + 1e-6)).sum()
+        return jnp.append(1e-10 * nothing, jax.nn.swish(tap(lambda g: factor * g)(x)).sum())
+
+    assert jaxcheck.check(f, array(1.45, -1.7, 0.31)).verdict == verdict
+
+
+@pytest.mark.parametrize(("claimed", "verdict"), [(0, "pass"), (1, "wrong")])
+def test_an_output_with_no_slope_is_lowered_by_the_size_of_its_terms(claimed, verdict):
+    flat_op = with_rule(lambda x: 0 * x, lambda g, x: claimed * g)
+
+    def f(x):
+        return 1e-10 * jnp.exp(x), 1e8 * (x - x), flat_op(x), 1e8 * jnp.sin(x).sum()
+
+    assert jaxcheck.check(f, array(0.31, -0.83, dtype="bfloat16")).verdict == verdict

@@ -13,9 +13,11 @@ from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.options import Options
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.structure import FLOAT64
-from jaxcheck._numerics.arrays import Arrays, Floats, PerPoint, peak
+from jaxcheck._numerics.arrays import Arrays, Floats, PerPoint, finite, peak
+from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose, random_weights
+from jaxcheck._verify.measure import noise
 from jaxcheck._verify.problem import Problem, attempted, nudged, remembered
 
 # An output that responds this much more than another is weighted down, so as not to drown it.
@@ -25,6 +27,8 @@ RESPONSE_NUDGE, LONG_NUDGE = 1e-6, 1e-3
 # A power of two keeps a linear rule exact to the last bit, and the sign shows one that clips its
 # cotangent or takes its absolute value.
 SECOND_WEIGHT = -0.5
+# The terms of up to this many outputs that do not respond are measured, at several runs each.
+MOST_SILENT = 8
 
 
 def problem_for(program: Program, points: Points, options: Options) -> Problem:
@@ -100,8 +104,21 @@ def _balance(problem: Problem) -> Sequence[PerPoint]:
         is_felt &= responses_to(LONG_NUDGE) > CLEAR * responses
     felt = np.where(is_felt, responses, np.inf)
     least = np.array([felt[others].min(axis=0) for others in shares_leaf])
+    # If such an output kept its weight, the rounding of its terms would swamp the lowered ones.
+    loudest = np.array([(responses * is_felt)[others].max(axis=0) for others in shares_leaf])
+    is_silent = ~is_felt & (loudest > IMBALANCE * least) & problem.program.is_traced
+    for n in np.flatnonzero(is_silent.any(-1))[:MOST_SILENT]:
+        terms = np.minimum(RESPONSE_NUDGE * _terms(problem, n), loudest[n])
+        responses[n] = np.where(is_silent[n], np.fmax(responses[n], terms), responses[n])
     evened = np.maximum(np.exp2(np.round(np.log2(least / responses))), LEAST_WEIGHT)
     return list(np.where(responses > IMBALANCE * least, evened, 1.0))
+
+
+def _terms(problem: Problem, output: int) -> PerPoint:
+    """How far an output would move with its leaves if the terms of its slope did not cancel."""
+    alone = problem.weighted(w * (n == output) for n, w in enumerate(problem.cotangent))
+    sizes = [peak(noise.of_gradient(alone, n)) * scale for n, scale in enumerate(problem.scales)]
+    return finite(np.max(sizes, 0) / DOUBLE_EPSILON)
 
 
 def _given(cotangent: Any, outputs: list[Leaf]) -> Arrays:

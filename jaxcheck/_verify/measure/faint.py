@@ -11,7 +11,7 @@ from jaxcheck._numerics.arrays import Arrays, Flags, Floats, finite, peak
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import WIDE_RATIO
-from jaxcheck._verify.measure import cotangents, differences, noise
+from jaxcheck._verify.measure import cotangents, differences
 from jaxcheck._verify.measure.cotangents import LONG_NUDGE, RESPONSE_NUDGE
 from jaxcheck._verify.problem import Problem, attempted, nudged, remembered, shifted, shifts
 
@@ -52,12 +52,26 @@ def raised(problem: Problem, leaf: int) -> Problem | None:
     The tail of a saturating function is left as it is. It is faint only here, and rounds as
     coarsely as the rest does.
     """
-    path = problem.program.paths[leaf]
-    is_possible = problem.program.is_traced and path.reference == FLOAT64
-    if not (is_possible and _may_drown(problem, leaf)):
+    if not _may_hide_rounding(problem, leaf):
         return None
-    moving = _moving(problem, leaf)
+    path, moving = problem.program.paths[leaf], _moving(problem, leaf)
     return _raised(problem, path.outputs, moving, path.native == np.float16 and moving is not None)
+
+
+def silent(problem: Problem, leaf: int) -> list[Problem]:
+    """Weights for each element alone that has no slope here, and hardly moves anywhere.
+
+    No weight can give it a say among the others, yet rounding may have given it a gradient.
+    """
+    if not _may_hide_rounding(problem, leaf):
+        return []
+    return _silent(problem, problem.program.paths[leaf].outputs, _moving(problem, leaf))
+
+
+def _may_hide_rounding(problem: Problem, leaf: int) -> bool:
+    path = problem.program.paths[leaf]
+    is_widened = problem.program.is_traced and path.reference == FLOAT64 != path.native
+    return is_widened and _may_drown(problem, leaf)
 
 
 def _moving(problem: Problem, leaf: int) -> int | None:
@@ -92,18 +106,32 @@ def _raised(
     problem: Problem, outputs: frozenset[int], leaf: int | None, may_underflow: bool
 ) -> Problem | None:
     felt, is_faint, _ = _responses(problem, outputs, FLOAT64, leaf)
-    sizes = np.array([problem.cotangent[n][0].size for n in sorted(outputs)])
-    if not (is_faint := is_faint & np.repeat(sizes <= FEW_ELEMENTS, sizes)).any():
+    if not (is_faint := is_faint & _is_quantity(problem, outputs)).any():
         return None
     weights = _joined([problem.cotangent[n] for n in sorted(outputs)])
     is_faint &= _far_changes(problem, outputs) < FAINT * peak(felt / weights)[:, None]
-    if is_faint.any():  # A multiple of a term that cancels responds, but only with its rounding.
-        rounding = _joined([noise.between_runs(problem, n) for n in sorted(outputs)])
-        is_faint &= felt / weights > CLEAR * rounding
     factors = np.where(is_faint, CLEAR * peak(felt)[:, None] / felt, 1)
     if may_underflow:  # A larger weight would cure that, so the others are left out instead.
         factors = np.where(is_faint.any(-1, keepdims=True), is_faint, 1.0)
     return _scaled(problem, outputs, factors) if is_faint.any() else None
+
+
+@remembered
+def _silent(problem: Problem, outputs: frozenset[int], leaf: int | None) -> list[Problem]:
+    felt, _, has_scale = _responses(problem, outputs, FLOAT64, leaf)
+    if not (~has_scale & (is_quantity := _is_quantity(problem, outputs))).any():
+        return []
+    own = felt / _joined([problem.cotangent[n] for n in sorted(outputs)])
+    # What moves less over a long way than a short nudge promised has only shown its rounding.
+    far, most = _far_changes(problem, outputs), np.where(has_scale, own, peak(own)[:, None])
+    is_silent = is_quantity & (far > 0) & (far < FAINT * most)
+    columns, chosen = np.arange(far.shape[1]), np.flatnonzero(is_silent.any(0))[:FEW_ELEMENTS]
+    return [_scaled(problem, outputs, 1.0 * is_silent * (columns == n)) for n in chosen]
+
+
+def _is_quantity(problem: Problem, outputs: frozenset[int]) -> Flags:
+    sizes = np.array([problem.cotangent[n][0].size for n in sorted(outputs)])
+    return np.repeat(sizes <= FEW_ELEMENTS, sizes)
 
 
 @remembered
@@ -141,9 +169,11 @@ def _responses(
     has_scale = is_loud = felt >= least
     for share in shares[: 1 if problem.program.is_large else None]:
         near = felt if share == shares[0] or has_scale.all() else responses(share)
-        if (is_open := ~has_scale & (near > 0) & (near < least)).any():
-            is_open &= np.abs(responses(WIDE_RATIO * share) - near) < near / CLEAR
-            felt, has_scale = np.where(is_open, near, felt), has_scale | is_open
+        is_open = ~has_scale & (near > 0) & (near < least)
+        for longer in WIDE_RATIO, WIDE_RATIO**2:  # Rounding may grow with the nudge once, by luck.
+            if is_open.any():
+                is_open &= np.abs(responses(longer * share) - near) < near / CLEAR
+        felt, has_scale = np.where(is_open, near, felt), has_scale | is_open
     return _Responses(felt, has_scale & ~is_loud, has_scale)
 
 

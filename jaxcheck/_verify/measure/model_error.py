@@ -86,10 +86,19 @@ def measured(problem: Problem, directions: Directions, lengths: Floats, excess: 
     path, gradient = program.paths[leaf], problem.wide.gradients[leaf]
     plain = functools.cache(lambda: differences.by_one_step(problem, directions, lengths).value)
 
-    @functools.cache
-    def change_of_slope(variant: Variant) -> Floats:
+    def slope_less_plain(variant: Variant) -> Floats:
         disturbed = dataclasses.replace(problem, variant=variant)
         return np.asarray(differences.by_one_step(disturbed, directions, lengths).value - plain())
+
+    @functools.cache
+    def change_of_slope(variant: Variant) -> Floats:
+        change, shares = slope_less_plain(variant), variant.controls.constants
+        if not (path.has_branches and any(shares) and change.any()):
+            return change
+        # Rounding acts in proportion. A constant that must be exact, as the 2 of a bisection's
+        # midpoint must, breaks the function whichever way it is moved.
+        opposite = slope_less_plain(variant.having(constants=tuple(-float(x) for x in shares)))
+        return np.where(2 * np.abs(change + opposite) < np.abs(change), change, 0)
 
     def change_of_gap(variant: Variant, *, is_in_function: bool) -> Floats:
         change = directions.along(_pullback(problem, variant).gradients[leaf] - gradient)

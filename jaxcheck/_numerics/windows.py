@@ -21,6 +21,8 @@ STEADY = 0.25
 JUMP = 1e-3
 # This many of the longest steps are beyond any window.
 STEPS_BEYOND = 5
+# Over two steps, the error of a smooth function's central difference grows only 13 times.
+ABRUPT = 40
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +47,14 @@ class Window:
         """With these slopes added to the point's piece, which then lacks their curvature."""
         own = self.own + np.outer([1, -1], slopes)[..., None] * self.steps
         apart = np.abs(self.up - self.down - own[0] + own[1]) / (2 * self.steps)
-        slack = np.where(slopes == 0, 0, STEADY * apart[:, -STEPS_BEYOND - 1])
-        return dataclasses.replace(self, own=own, slack=slack[:, None])
+        slack = STEADY * apart[:, [-STEPS_BEYOND - 1]]
+        # Curvature also leads away from such a piece, but only a guard does so all at once.
+        edge = _first_of_last(apart[:, :-STEPS_BEYOND] > slack)[:, None]
+        inner = np.take_along_axis(apart - self.unit * self.sizes / self.steps, edge - 2, -1)
+        is_abrupt = (edge > 1) & (ABRUPT * inner < np.take_along_axis(apart, edge, -1))
+        return dataclasses.replace(
+            self, own=own, slack=slack * (is_abrupt & (slopes != 0)[:, None])
+        )
 
     @functools.cached_property
     def _own_edge(self) -> Indices:
@@ -54,7 +62,7 @@ class Window:
         apart = np.abs([self.up, self.down] - self.own).min(0)
         has_left = apart > FAR_ABOVE_ROUNDING * self.unit * self.sizes + self.slack * self.steps
         has_left[:, -STEPS_BEYOND:] = True
-        return np.asarray(np.logical_and.accumulate(has_left[:, ::-1], -1)[:, ::-1].argmax(-1))
+        return _first_of_last(has_left)
 
     @functools.cached_property
     def edge(self) -> Indices:
@@ -134,6 +142,11 @@ class Window:
         """A sequence that owes nothing to the value at the point itself."""
         arrays = steps, (up - down) / 2, (down - up) / 2, self.unit * self.sizes
         return StepSequence(*(x[:, ::-1] for x in arrays))
+
+
+def _first_of_last(flags: Flags) -> Indices:
+    """The first step from which on all the flags are set."""
+    return np.asarray(np.logical_and.accumulate(flags[:, ::-1], -1)[:, ::-1].argmax(-1))
 
 
 def _steadily_least(values: Floats) -> Floats:

@@ -292,3 +292,25 @@ def test_a_window_under_a_clip_may_be_as_flat_as_the_clipped_side(ceiling, verdi
         return jnp.minimum(jnp.log1p(z) / z, ceiling)
 
     assert jaxcheck.check(f, 0.0).verdict == verdict
+
+
+def test_a_smooth_feature_in_tiny_units_is_no_window_though_it_cannot_be_held():
+    op = with_rule(root, lambda g, x: g / (2 * jnp.sqrt(x)))
+    assert jaxcheck.check(lambda x: op(x / 1e-6) + x / 1e-6, 5.5e-7).verdict == "pass"
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (0.5, "pass")])
+@pytest.mark.parametrize("curvature", [1, 1e6])
+def test_a_window_beside_an_output_at_its_minimum(curvature, slope, verdict):
+    def f(x):
+        z = jnp.where(is_near := abs(x - 1) < 1e-5, 1, x - 1)
+        ratio = jnp.where(is_near, 1 + slope * (x - 1), jnp.expm1(z) / z)
+        return curvature * (x - 1) ** 2, ratio
+
+    assert jaxcheck.check(f, 1.0).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.2, "wrong")])
+def test_the_midpoint_of_a_bisection_is_no_rounded_constant(factor, verdict):
+    op = with_rule(lambda x: root(0.9 * x), lambda g, x: factor * g * 0.45 / jnp.sqrt(0.9 * x))
+    assert jaxcheck.check(op, jnp.bfloat16(1.3)).verdict == verdict

@@ -99,9 +99,13 @@ def _balance(problem: Problem) -> Sequence[PerPoint]:
         beyond = responses_to(LONG_NUDGE) * (RESPONSE_NUDGE / LONG_NUDGE)
         responses = np.where(responses == 0, beyond, responses)
     is_felt = responses > 0
-    if (responses.max(0) > IMBALANCE * np.where(is_felt, responses, np.inf)).any():
+    is_uneven = responses.max(0) > IMBALANCE * np.where(is_felt, responses, np.inf)
+    if is_uneven.any() or not problem.program.is_large:
         # An output whose terms cancel moves by its rounding, however long the nudge.
-        is_felt &= responses_to(LONG_NUDGE) > CLEAR * responses
+        is_felt &= (long := responses_to(LONG_NUDGE)) > CLEAR * responses
+        # One at an extremum moves by its curvature, which drowns the others just as a slope does.
+        linear = long * (RESPONSE_NUDGE / LONG_NUDGE)
+        responses = np.where(linear > IMBALANCE * responses, IMBALANCE * linear, responses)
     felt = np.where(is_felt, responses, np.inf)
     least = np.array([felt[others].min(axis=0) for others in shares_leaf])
     # If such an output kept its weight, the rounding of its terms would swamp the lowered ones.

@@ -141,13 +141,13 @@ def _spoiled(distance: Distance) -> Finding:
 def _is_another_function(problem: Problem, leaf: int) -> Flags:
     """Whether the user's value has no digit of ours, as where rounding is the purpose of f."""
     outputs = gaps.native(users_runs(problem)[-1]).outputs
-    # A value that cancels to zero is left with a few roundings of its terms. Without a trace those
-    # cannot be measured, and are taken to be as large as the inputs.
+    apart = flattened([y - z for y, z in zip(outputs, problem.wide.outputs, strict=True)])
+    # A value that cancels to zero is left with a few roundings of its inputs.
     unit = FULL_PRECISION.inputs * epsilon(problem.program.leaves[leaf].dtype)
-    coarser = unit / (noise.VALUE_ROUNDINGS * differences.unit_of(problem, leaf))
-    is_far = values.differ(problem, outputs, COARSER.native, coarser)
-    if not problem.program.is_traced:
-        apart = flattened([y - z for y, z in zip(outputs, problem.wide.outputs, strict=True)])
-        is_far &= np.array(list(map(peak, apart))) > unit * np.maximum(problem.scales[leaf], 1)
+    is_far = np.array(list(map(peak, apart))) > unit * np.maximum(problem.scales[leaf], 1)
+    is_far &= values.differ(problem, outputs, COARSER.native, coarser=0)
+    if problem.program.is_traced:  # In small units that is too much, and its terms say how much.
+        coarser = unit / (noise.VALUE_ROUNDINGS * differences.unit_of(problem, leaf))
+        is_far |= values.differ(problem, outputs, COARSER.native, coarser)
     is_other = is_far[sorted(problem.program.paths[leaf].outputs)].any(0)
     return np.asarray(is_other & (is_other.any() and not values.is_miscompiled(problem)))

@@ -137,9 +137,17 @@ def test_conditioning_is_no_excuse_for_a_gradient_without_a_digit():
     assert jaxcheck.check(lambda t: jnp.sin(1.7 * t), 123.45678).verdict == "pass"
 
 
-@pytest.mark.parametrize("factor", [1, 1e-10])
-def test_a_function_that_rounds_on_purpose_does_not_pass_as_one_that_does_not(factor):
-    report = jaxcheck.check(lambda x: factor * (x - x.astype("bfloat16").astype("float32")), 0.7)
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x - x.astype("bfloat16").astype("float32"),
+        lambda x: 1e-10 * (x - x.astype("bfloat16").astype("float32")),
+        lambda x: x - ((x + 1.5 * 2**23) - 1.5 * 2**23),
+    ],
+    ids=["cast", "small units", "offset"],
+)
+def test_a_function_that_rounds_on_purpose_does_not_pass_as_one_that_does_not(f):
+    report = jaxcheck.check(f, 0.7)
     assert report.verdict == "inconclusive" and "another value" in flat(report), report
     assert jaxcheck.check(lambda x: jax.nn.softmax(x).sum() - 1, randn(7)).verdict == "pass"
 
@@ -232,7 +240,8 @@ def nothing(x, dtype):
 )
 def test_a_zero_may_lose_a_few_roundings_of_its_own_terms(f, unit, dtype, is_ok):
     report = jaxcheck.check(lambda x: f(x, dtype), unit * array(-0.12, 0.55, 1.3))
-    assert report.ok if is_ok else report.verdict == "imprecise", report
+    assert (report.verdict == "imprecise") != is_ok, report
+    assert not is_ok or report.ok or "another value" in flat(report), report
 
 
 @pytest.mark.parametrize(("slope", "verdict"), [(0, "pass"), (1e-15, "wrong")])

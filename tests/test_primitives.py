@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import compute_on, xla_metadata
+from jax.experimental import compute_on, scheduling_groups, xla_metadata
 from jax.experimental import pallas as pl
 from jax.extend import core
 from jax.interpreters import ad, mlir
@@ -96,7 +96,7 @@ CALLERS = {
     "custom_vmap": jax.custom_batching.sequential_vmap,
     "composite": lambda f: lax.composite(f, "test.sine"),
     "compute_on": offloaded,
-    "xla_metadata_call": lambda f: xla_metadata.xla_metadata_call(f, label="sine"),
+    "xla_metadata_call": lambda f: scheduling_groups.xla_metadata_call(f, label="sine"),
     "traced": lambda f: jax.jit(f).trace(X) if jax.__version_info__ >= (0, 12) else jax.jit(f),
     "custom_root": lambda f: lambda x: lax.custom_root(lambda y: y - x, x, lambda *_: f(x), solved),
     "linear_solve": lambda f: lambda x: lax.custom_linear_solve(lambda v: v, x, lambda _, b: f(b)),

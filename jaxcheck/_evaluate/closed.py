@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,13 +42,14 @@ def recorded(program: TracedProgram, points: Points, cotangent: Arrays) -> list[
     if "recorder" not in kept:
         kept["recorder"] = guarded(recorder)()
     record, nestings = kept["recorder"]
-    seen = guarded(record)([*program.observed_inputs(points), *first(cotangent)])
+    given = [*program.observed_inputs(points), *first(cotangent)]
+    seen = dict(zip(nestings, guarded(record)(given), strict=True))
     found = []
     for n, site in enumerate(sites):
         if n not in nestings:
             raise ReplayError("no cotangent reaches it")
         eqn, devices = nestings[n][-1], tuple(meshes.manual_axes(site.nesting).values())
-        if (calls := seen[eqn]).count > len(calls.inputs):
+        if (calls := seen[n]).count > len(calls.inputs):
             raise ReplayError(f"it is called over {capture.MOST_CALLS_KEPT:,} times")
         # A branch that is not taken still needs a map.
         blank = [jnp.zeros((*devices, *x.aval.shape), x.aval.dtype) for x in eqn.invars]
@@ -92,13 +94,12 @@ def around(
 def _stacked(arrays: Sequence[Value]) -> Value:
     if structure.is_key(arrays[0]):
         return jnp.stack(arrays)
-    return np.stack(arrays).astype(
-        np.float32 if structure.is_inexact(arrays[0]) else arrays[0].dtype
-    )
+    return np.stack(arrays, dtype=float if structure.is_inexact(arrays[0]) else None)
 
 
 def _over_devices(site: Site, calls: Calls) -> Calls:
     """What each device saw, as a call of its own."""
     leading = 1 + len(meshes.manual_axes(site.nesting))
-    flat: Calls = jax.tree.map(lambda x: x.reshape(-1, *x.shape[leading:]), calls)
+    count = math.prod(calls.inputs[0].shape[:leading])
+    flat: Calls = jax.tree.map(lambda x: x.reshape(count, *x.shape[leading:]), calls)
     return flat

@@ -33,11 +33,11 @@ def inputs_seen(
     jaxpr: Jaxpr, inputs: Sequence[Value], wanted: Collection[Nesting]
 ) -> dict[Equation, Seen]:
     """Run the jaxpr in its own dtypes, and record the calls of each wanted equation."""
-    return Recorder(jaxpr, wanted)(inputs)
+    return dict(zip((x[-1] for x in wanted), Recorder(jaxpr, wanted)(inputs), strict=True))
 
 
 class Recorder:
-    """The same, compiled once for many runs. If it `is_wide`, floats are recorded in float32."""
+    """The same, compiled once for many runs. If it `is_wide`, it runs in float64."""
 
     def __init__(self, jaxpr: Jaxpr, wanted: Collection[Nesting], *, is_wide: bool = False) -> None:
         self._wanted, self._is_wide, self._lock = list(wanted), is_wide, threading.Lock()
@@ -49,11 +49,11 @@ class Recorder:
         options = compat.safe_compiler_options() | compat.observing_compiler_options(len(wanted))
         self._run = jax.jit(run, compiler_options=options, keep_unused=True)
 
-    def __call__(self, inputs: Sequence[Value]) -> dict[Equation, Seen]:
+    def __call__(self, inputs: Sequence[Value]) -> list[Seen]:
         with self._lock, jax.enable_x64(self._is_wide or structure.is_x64()):
             self._run(*inputs)
             jax.effects_barrier()
-            return {nesting[-1]: self._capture.taken(nesting[-1]) for nesting in self._wanted}
+            return [self._capture.taken(nesting[-1]) for nesting in self._wanted]
 
 
 class _Capture(DeepReplay):
@@ -100,7 +100,17 @@ class _Capture(DeepReplay):
 class _WideCapture(_Capture, Widen):
     def _kept(self, value: Value) -> Value:
         # A callback may run on a thread that has x64 off.
-        return value.astype(np.float32) if structure.is_inexact(value) else value
+        if not structure.is_inexact(value):
+            return value
+        return jax.lax.bitcast_convert_type(value.astype(np.float64), np.uint32)
+
+    def taken(self, eqn: Equation) -> Seen:
+        def restored(value: Value, atom: Any) -> Value:
+            is_bits = structure.is_inexact(atom.aval)
+            return np.ascontiguousarray(value).view(np.float64)[..., 0] if is_bits else value
+
+        seen = super().taken(eqn)
+        return Seen([list(map(restored, x, eqn.invars)) for x in seen.inputs], seen.count)
 
 
 def _uncommitted(value: Value, aval: Any) -> Value:

@@ -50,7 +50,7 @@ class Site:
 
 
 class Calls(NamedTuple):
-    """What the calls of one kernel saw, along a first axis. Floats are in float32."""
+    """What the calls of one kernel saw, along a first axis. Floats are in float64."""
 
     inputs: list[Value]
     outputs: list[Value]
@@ -62,7 +62,9 @@ class Map(NamedTuple):
     """The linear map that stands in for each of those calls.
 
     Attributes:
-        cotangents: With `gradients`, divided by the norm of the call's cotangents.
+        starts: With `cotangents`, each as two float32 terms. One alone would let 1e-7 of the fixed
+            part into elements that have no gradient.
+        cotangents: With `gradients`, divided by a power of two near the norm of the cotangents.
         gains: For each moving input, the factor on the fixed part of the map.
         scales: For each input, its typical size over all the calls.
     """
@@ -197,7 +199,10 @@ def map_of(site: Site, calls: Calls) -> Map:
         return np.where(sizes > 0, sizes, 1)
 
     def per_cotangent(array: Any) -> Any:
-        return (_finite(array).T / np.where(length > 0, length, np.inf)).T.astype(np.float32)
+        return (_finite(array).T / np.exp2(np.frexp(length)[1], dtype=float)).T
+
+    def in_two_terms(array: Any) -> Any:
+        return np.stack([np.float32(array), _finite(array) - _finite(np.float32(array))], 1)
 
     length, starts = norms(calls.cotangents), [calls.inputs[n] for n in site.moving]
     cotangents = list(map(per_cotangent, calls.cotangents))
@@ -209,8 +214,10 @@ def map_of(site: Site, calls: Calls) -> Map:
     numbers = list(map(_as_numbers, calls.inputs))
     scales = np.array([typical([np.asarray(x)]).mean() for x in numbers], np.float32)
     prints = jax.vmap(_print, (0, None))(calls.inputs, scales) if len(length) > 1 else np.zeros(1)
-    gains = np.transpose(gains).astype(np.float32)
-    return Map(np.float32(prints), starts, calls.outputs, cotangents, gradients, gains, scales)
+    starts, cotangents = (list(map(in_two_terms, x)) for x in (starts, cotangents))
+    table = Map(prints, starts, calls.outputs, cotangents, gradients, np.transpose(gains), scales)
+    single: Map = jax.tree.map(lambda x: x.astype(np.float32) if _is_float(x) else x, table)
+    return single
 
 
 def _stand_in(site: Site, table: Map, inputs: list[Value]) -> list[Value]:
@@ -219,8 +226,8 @@ def _stand_in(site: Site, table: Map, inputs: list[Value]) -> list[Value]:
         number = jnp.argmin(jnp.square(table.prints - _print(inputs, table.scales)).sum(1))
     call: Map = jax.tree.map(lambda x: x[number], table._replace(scales=None))
     moves = [
-        jnp.where(jnp.isfinite(start), inputs[n].astype(start.dtype) - start, 0)
-        for n, start in zip(site.moving, call.starts, strict=True)
+        jnp.where(jnp.isfinite(high), inputs[n].astype(high.dtype) - high - low, 0)
+        for n, (high, low) in zip(site.moving, call.starts, strict=True)
     ]
 
     def fixed_part(shape: tuple[int, ...]) -> Value:
@@ -232,9 +239,11 @@ def _stand_in(site: Site, table: Map, inputs: list[Value]) -> list[Value]:
 
     floats = {n: x.aval for n, x in structure.float_outputs(site.eqn).items() if x.aval.size}
     changes = {n: fixed_part(aval.shape) for n, aval in floats.items()}
-    weights = {n: c for n, c in zip(site.used, call.cotangents, strict=True) if n in floats}
+    weights = {n: c.sum(0) for n, c in zip(site.used, call.cotangents, strict=True) if n in floats}
     missing = sum(jnp.vdot(g, move) for g, move in zip(call.gradients, moves, strict=True))
     missing -= sum(jnp.vdot(c, changes[n]) for n, c in weights.items())
+    square = sum(jnp.vdot(c, c) for c in weights.values())
+    missing /= jnp.where(square > 0, square, np.inf)
     changes |= {n: changes[n] + missing * c for n, c in weights.items()}
     return [
         (y + changes[n] if n in changes else y).astype(var.aval.dtype)

@@ -14,8 +14,8 @@ from jaxcheck._jaxpr.grids import Grid
 from jaxcheck._jaxpr.replay import DeepReplay
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
-# The grid of the kernel that is being traced.
-_grid: contextvars.ContextVar[Grid | None] = contextvars.ContextVar("jaxcheck_grid", default=None)
+# The grid of the kernel that is being traced, and the step's position along each of its axes.
+_grid: contextvars.ContextVar[tuple[Grid, list[Value]]] = contextvars.ContextVar("jaxcheck_grid")
 
 
 class InKernel(DeepReplay):
@@ -93,7 +93,8 @@ def _reissued(
     sizes = [n if isinstance(n, int) else next(remaining) for n in grid.sizes]
 
     def on_grid(*refs: Value) -> None:
-        token = _grid.set(grid)
+        # The interpreter cannot answer `program_id` inside `run_scoped`, so it is asked here.
+        token = _grid.set((grid, [pallas.program_id(axis) for axis in grid.own]))
         try:
             kernel(*refs)
         finally:
@@ -136,14 +137,14 @@ def in_scope(
 
 def query_grid(eqn: Equation) -> list[Value]:
     """The answer, if the equation asks about the grid of the kernel that is being issued again."""
-    from_name = eqn.params.get("axis_name") if eqn.primitive.name == "axis_index" else None
-    if (grid := _grid.get()) and eqn.primitive.name in ("program_id", "num_programs"):
+    if (current := _grid.get(None)) is None:
+        return []
+    (grid, position), name = current, eqn.primitive.name
+    if name == "axis_index" and eqn.params["axis_name"] in grid.names:
+        return [position[grid.names.index(eqn.params["axis_name"])]]
+    if name == "num_programs":
         return structure.bind(eqn, [], axis=grid.own[eqn.params["axis"]])
-    if grid and from_name is not None and from_name in grid.names:
-        from jax.experimental import pallas
-
-        return [pallas.program_id(grid.own[grid.names.index(from_name)])]
-    return []
+    return [position[eqn.params["axis"]]] if name == "program_id" else []
 
 
 @dataclasses.dataclass(frozen=True)

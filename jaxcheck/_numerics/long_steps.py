@@ -18,6 +18,8 @@ from jaxcheck._numerics.arrays import Floats
 DEVIATIONS = 4.5
 # The root mean square of a rounding error, over the epsilon times the value.
 ROUNDING_NOISE = 0.21
+# A kernel's inner rounding seldom makes its noise this many times that of its outputs alone.
+INNER_ROUNDINGS = 8
 # A gradient may be off as a whole by the rounding of one constant, to bfloat16 at the coarsest.
 COARSEST_CONSTANT = 2.0**-7
 
@@ -87,8 +89,11 @@ def read(steps: Steps, unit: float, factor: float = 1.0, planned: int = 0) -> Re
     bend = (there - here) / 3
     # The sum of both changes has the same rounding as their difference, and none of the slope.
     curvature = (steps.change - sum(claims) / 2).sum(1)
-    noise = max(np.std(curvature, ddof=1), ROUNDING_NOISE * np.sqrt(steps.exposed.sum(1).mean()))
-    noise *= math.exp(DEVIATIONS / math.sqrt(planned or len(measured)))
+    scatter, least = (
+        np.std(curvature, ddof=1),
+        ROUNDING_NOISE * np.sqrt(steps.exposed.sum(1).mean()),
+    )
+    noise = max(scatter, least) * math.exp(DEVIATIONS / math.sqrt(planned or len(measured)))
     # Changes of less than a rounding may all be lost, as a small term is in a sum.
     is_absorbed = steps.moved.sum() <= steps.touched.sum() * steps.spacing.mean()
     lost = is_absorbed * steps.idle.sum(1).mean() / 2
@@ -96,7 +101,8 @@ def read(steps: Steps, unit: float, factor: float = 1.0, planned: int = 0) -> Re
     bar = math.hypot(2 * _rms(bend), noise, doubt) + lost
     bar += min(unit, COARSEST_CONSTANT) / 2 * _rms(here)
     ratio = (here + bend) @ measured / (measured @ measured) if measured.any() else math.inf
-    is_long = 2 * _rms(bend) > noise + lost
+    # A wrong gradient leaves curvature in the scatter, which a shorter step takes out.
+    is_long = 2 * _rms(bend) > noise + lost or scatter > INNER_ROUNDINGS * least
     return Reading(_rms(here + bend - measured) / scale, bar / scale, float(ratio), bool(is_long))
 
 

@@ -112,6 +112,7 @@ class _Input:
         self, kernel: LoneKernel, site: Site, at: At, number: int, rng: np.random.Generator
     ) -> None:
         self._site, self._number, self._unit = site, number, epsilon(site.dtype)
+        self._coarsest = limits(self._unit).native
         self._steps = functools.partial(kernel.steps, at, number)
         self._values = np.asarray(at.inputs[site.moving[number]], np.float32)
         self._gradient = np.asarray(at.gradients[number], np.float32)
@@ -123,7 +124,7 @@ class _Input:
         if across.is_flat:
             along = across = self._read(tests[1]._replace(step=VERY_LONG_STEP), count=PILOTS)
             along = across = along if along.is_flat else Reading(0.0, np.inf, 1.0, is_long=True)
-        is_resolved = along.bar <= UNCERTAINTY_NARROW and across.bar <= limits(self._unit).native
+        is_resolved = along.bar <= UNCERTAINTY_NARROW and across.bar <= self._coarsest
         finding = KernelFinding(
             self._site,
             self._number,
@@ -145,7 +146,14 @@ class _Input:
     def _read(
         self, test: _Test, region: Flags | None = None, count: int = FEW, factor: float = 1.0
     ) -> Reading:
-        reach = test.step * test.sizes * (True if region is None else region)
+        reading = self._once(test, region, count, factor)
+        # The step was chosen for the whole, and may be too long for a part to show anything.
+        if region is not None and reading.is_long and reading.gap <= reading.bar > self._coarsest:
+            return self._once(self._shortened(test, region)[1], region, count, factor)
+        return reading
+
+    def _once(self, test: _Test, region: Flags | None, count: int, factor: float) -> Reading:
+        reach = test.step * test.sizes * (region is None or region)
         steps = self._steps(reach, is_aligned=test.is_aligned, keys=self._keys[:count])
         return long_steps.read(steps, self._unit, factor)
 
@@ -156,15 +164,22 @@ class _Input:
         found: list[tuple[float, _Test]] = []
         # Small elements move as far as the others, unless f turns out to mind.
         for scale in (np.maximum(sizes, usual), np.where(sizes > 0, sizes, usual)):
-            step, is_long = LONGEST_STEP, True
-            while is_long and step >= min(self._unit, LONGEST_STEP):
-                steps = self._steps(step * scale, is_aligned=is_aligned, keys=self._keys[-PILOTS:])
-                reading = long_steps.read(steps, self._unit, planned=FEW if is_aligned else MANY)
-                found.append((reading.bar, _Test(is_aligned, scale, step)))
-                step, is_long = step / 2, reading.is_long
-            if min(bar for bar, _ in found) <= UNCERTAINTY_NARROW:
+            found.append(self._shortened(_Test(is_aligned, scale, LONGEST_STEP), None))
+            if found[-1][0] <= UNCERTAINTY_NARROW:
                 break
         return min(found, key=lambda pair: pair[0])[1]
+
+    def _shortened(self, test: _Test, region: Flags | None) -> tuple[float, _Test]:
+        """The smallest error bar that halving the step gives, and the test that has it."""
+        found, is_long = [], True
+        sizes, planned = test.sizes * (region is None or region), FEW if test.is_aligned else MANY
+        while is_long and test.step >= min(self._unit, LONGEST_STEP):
+            keys = self._keys[-PILOTS:]
+            steps = self._steps(test.step * sizes, is_aligned=test.is_aligned, keys=keys)
+            reading = long_steps.read(steps, self._unit, planned=planned)
+            found.append((reading.bar, test))
+            test, is_long = test._replace(step=test.step / 2), reading.is_long
+        return min(found, key=lambda pair: pair[0])
 
     def _edges(self) -> Iterator[Flags]:
         """Parts that the whole may drown: the zeros of the gradient, and the end of each axis."""

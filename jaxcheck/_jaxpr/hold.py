@@ -14,18 +14,14 @@ import jax.numpy as jnp
 
 from jaxcheck._jaxpr import source, structure
 from jaxcheck._jaxpr.disturb import Disturb, angles
+from jaxcheck._jaxpr.primitives import Trait, named
 from jaxcheck._jaxpr.replay import DeepReplay, is_half, rounded
 from jaxcheck._jaxpr.snap import is_snap
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import Widen
 
 # Each is linear on every piece, so its Jacobian at the point gives the whole piece.
-_SELECTIONS = """
-    abs clamp cummax cummin max min reduce_max reduce_min reduce_window_max reduce_window_min
-    rem scatter-max scatter-min sort top_k
-"""
-SELECTIONS = frozenset(_SELECTIONS.split())
-STAIRCASES = frozenset({"ceil", "floor", "round", "sign"})
+SELECTIONS, STAIRCASES = named(Trait.SELECTION), named(Trait.STAIRCASE)
 # The derivatives of pooling, whose second input only chooses.
 _SELECTED_BY_SECOND = frozenset({"select_and_gather_add", "select_and_scatter_add"})
 # Ties are broken by a nudge far below any narrow dtype's rounding, or by this much at zero.
@@ -168,7 +164,12 @@ class Hold(DeepReplay):
         untied = self._untied(anchors, floats)
         # A mask of -inf does not move.
         moves = [jnp.where(jnp.isfinite(anchors[n]), moving[n] - anchors[n], 0) for n in floats]
-        _, changes = jax.jvp(select, [untied[n] for n in floats], moves)
+        starts = [untied[n] for n in floats]
+        if eqn.primitive.name in named(Trait.WINDOW):  # A GPU may drop digits of its tangent.
+            linear = jax.make_jaxpr(lambda *both: jax.jvp(select, *both)[1])(starts, moves)
+            changes = Widen().run(linear, [*starts, *moves])
+        else:
+            _, changes = jax.jvp(select, starts, moves)
         # An overflow in the deciding run is an error to be seen, not a choice to follow.
         triples = zip(anchored, changes, self._moving.primitive(eqn, moving), strict=True)
         return [

@@ -183,7 +183,9 @@ def interpreted(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Nesting]]:
         if not can_interpret(eqn):
             is_for_gpu = "mosaic_gpu" in grids.backends(eqn)
             mode = (is_for_gpu and compat.gpu_interpreter()) or True
-            return eqn.replace(params=eqn.params | {"interpret": mode})
+            params = eqn.params | {"interpret": mode}
+            _, effects = eqn.primitive.abstract_eval(*(x.aval for x in eqn.invars), **params)
+            return eqn.replace(params=params, effects=eqn.effects | effects)
         if grids.of(eqn).names or eqn.primitive.name == "mpmd_map":
             # The plain interpreter knows no axis by name, so the kernel is issued without them.
             return rewrite.calling(nesting, functools.partial(_unnamed, eqn), "jaxcheck_kernel")

@@ -140,7 +140,7 @@ ROWS = {
         compute_on cudnn_fusion fused_call jit remat2 xla_metadata_call""",
     Entry(Kind.CALL, bodies=("call_jaxpr",)): "call closed_call program_order",
     Entry(Kind.CALL, bodies=("call_jaxpr", "jaxpr")): "eval_jaxpr",
-    Entry(Kind.CALL, Trait.OVERRIDDEN, ("jaxpr",)): "composite",
+    Entry(Kind.CALL, Trait.OVERRIDDEN, ("call_jaxpr", "jaxpr")): "composite",
     Entry(Kind.CALL, Trait.OVERRIDDEN, ("call",)): "custom_partitioning custom_vmap_call",
     Entry(Kind.RULE, bodies=("call_jaxpr",)): "custom_jvp_call custom_vjp_call",
     Entry(Kind.CONTROL): "cond custom_linear_solve scan shard_map while",

@@ -239,7 +239,7 @@ def _defies_types(eqn: Equation) -> bool:
 
 
 def _is_varying_kernel(eqn: Equation) -> bool:
-    is_kernel = eqn.primitive.name == "pallas_call"
+    is_kernel = eqn.primitive.name in structure.KERNELS
     return is_kernel and any(meshes.varying_axes(var.aval) for var in eqn.outvars)
 
 

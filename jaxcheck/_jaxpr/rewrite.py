@@ -28,7 +28,7 @@ def rewritten(jaxpr: Jaxpr, change: Change, enclosing: Nesting = ()) -> Jaxpr:
     eqns = [_equation((*enclosing, eqn), change) for eqn in body.eqns]
     if _are_same(eqns, body.eqns):
         return jaxpr
-    changed = body.replace(eqns=eqns)
+    changed = body.replace(eqns=eqns, effects=body.effects | _gained(eqns, body.eqns))
     return changed if body is jaxpr else jaxpr.replace(jaxpr=changed)
 
 
@@ -72,7 +72,16 @@ def _equation(nesting: Nesting, change: Change) -> Equation:
     if "_prim" in eqn.params and (call := structure.as_call(eqn)):
         return eqn if (body := inside(call.jaxpr)) is call.jaxpr else _expanding_to(eqn, body)
     params = {key: inside(value) for key, value in eqn.params.items()}
-    return eqn if _are_same(params.values(), eqn.params.values()) else eqn.replace(params=params)
+    if _are_same(params.values(), eqn.params.values()):
+        return eqn
+    changed = eqn.replace(params=params)
+    return changed.replace(effects=eqn.effects | _gained(*map(structure.bodies, (changed, eqn))))
+
+
+def _gained(after: Sequence[Any], before: Sequence[Any]) -> set[Any]:
+    """The new effects of equations or jaxprs, such as the callbacks of a kernel's interpreter."""
+    pairs = zip(after, before, strict=True)
+    return {x for new, old in pairs for x in new.effects - old.effects}
 
 
 def _expanding_to(eqn: Equation, body: Jaxpr) -> Equation:

@@ -94,7 +94,7 @@ def counted_adjoints(pullback: Jaxpr, cotangents: int) -> Iterator[Nesting]:
     dependence = Dependence(pullback, [1] * cotangents)
     for nesting in structure.nestings(pullback):
         *outer, eqn = nesting
-        is_inner = any(x.primitive.name in ("scan", "while", "pallas_call") for x in outer)
+        is_inner = any(x.primitive.name in ("scan", "while", *structure.KERNELS) for x in outer)
         if eqn.primitive.name == "scan" and not is_inner and dependence.of(eqn) and _repeats(eqn):
             yield nesting
 
@@ -126,7 +126,7 @@ def _outermost(jaxpr: Jaxpr) -> Iterator[Nesting]:
         *outer, eqn = nesting
         if eqn.primitive.name == "while":
             loops = (x for x in outer if x.primitive.name == "while")
-            is_in_kernel = any(x.primitive.name == "pallas_call" for x in outer)
+            is_in_kernel = any(x.primitive.name in structure.KERNELS for x in outer)
             if not (is_in_kernel or any(map(_tests_floats, loops))):
                 yield nesting
         elif structure.is_closed(eqn):

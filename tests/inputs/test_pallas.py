@@ -144,7 +144,8 @@ def test_a_kernel_is_compiled_only_for_its_own_hardware():
         return [name for name in ("cpu", "gpu", "tpu") if pallas.can_compile(eqn, name)]
 
     plain = functools.partial(pl.pallas_call, by_rows, like(half(4, 8)), grid=(4,))
-    assert platforms(plain()) == ["gpu", "tpu"]
+    # JAX 0.12 has dropped Triton, which compiled such a kernel for a GPU.
+    assert platforms(plain()) == ["gpu"] * (jax.__version_info__ < (0, 12)) + ["tpu"]
     assert platforms(plain(compiler_params=pltpu.CompilerParams())) == ["tpu"]
     assert platforms(lambda x: with_scratch(x, False)) == ["tpu"]
     norm, *args = layer_norm()

@@ -34,7 +34,9 @@ class GradientError(AssertionError):
 
 def one_line(error: Exception) -> str:
     """An error's type and the start of its message, short enough for a note."""
-    line = f"{type(error).__name__}: {error}".partition("\n")[0]
+    line, *rest = f"{type(error).__name__}: {error}".splitlines()
+    if line.endswith("Traceback (most recent call last):"):  # From a callback, whose error follows.
+        line = next((x for x in rest if x[:1].strip()), line)
     sentences, _, _ = line[:LONGEST_LINE].rpartition(". ")
     return line if len(line) <= LONGEST_LINE else sentences or line[:LONGEST_LINE]
 

@@ -140,10 +140,14 @@ def _sums(at: At, moves: list[Value], outputs: list[Value], gradients: list[Valu
         return jnp.concatenate([_single(x).ravel() for x in arrays])
 
     weights, values = joined(at.cotangents), joined(at.outputs)
-    spacings = joined([structure.epsilon(y.dtype) * jnp.abs(_single(y)) for y in at.outputs])
+    spacings = joined(list(map(_spacing, at.outputs)))
     counts = (weights != 0) & jnp.isfinite(values)
     changes = jnp.where(counts, joined(outputs) - values, 0)
     sizes, is_touched = jnp.where(counts, jnp.abs(weights) * spacings, 0), changes != 0
+    # An element that moves by less than a spacing mostly stays, and now and then jumps by a whole
+    # one. That shows as more jumps of one spacing than of two.
+    jumps = jnp.round(jnp.abs(changes) / spacings)
+    rare = jnp.sum(sizes**2, where=jumps == 1) - jnp.sum(sizes**2, where=jumps == 2)
     sums = Steps(
         change=jnp.sum(weights * changes),
         claimed=claim(at.gradients),
@@ -151,11 +155,18 @@ def _sums(at: At, moves: list[Value], outputs: list[Value], gradients: list[Valu
         doubt=jnp.sqrt(jnp.mean(jax.vmap(claim)(list(at.roundings)) ** 2)),
         touched=_single(is_touched).sum(),
         moved=jnp.sum(changes**2),
-        exposed=jnp.sum(sizes**2, where=is_touched),
+        variance=jnp.sum(sizes**2, where=is_touched) / 12 + jnp.maximum(rare, 0),
         idle=jnp.sum(sizes, where=~is_touched),
         spacing=jnp.sum(spacings**2, where=counts) / jnp.maximum(_single(counts).sum(), 1),
     )
     return jnp.stack(sums)
+
+
+def _spacing(values: Value) -> Value:
+    """From each of them to the next number of its dtype."""
+    smallest = np.float32(structure.float_info(values.dtype).tiny)
+    _, exponents = jnp.frexp(jnp.maximum(jnp.abs(_single(values)), smallest))
+    return jnp.ldexp(np.float32(structure.epsilon(values.dtype)), exponents - 1)
 
 
 def _single(array: Value) -> Value:

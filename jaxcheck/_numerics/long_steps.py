@@ -16,8 +16,6 @@ from jaxcheck._numerics.arrays import Floats
 # The logarithm of the ratio of two estimates of one noise, from n directions each, has a standard
 # deviation of about 1 / sqrt(n). The error bar allows this many of those.
 DEVIATIONS = 4.5
-# The root mean square of a rounding error, over the epsilon times the value.
-ROUNDING_NOISE = 0.21
 # A kernel's inner rounding seldom makes its noise this many times that of its outputs alone.
 INNER_ROUNDINGS = 8
 # A gradient may be off as a whole by the rounding of one constant, to bfloat16 at the coarsest.
@@ -34,9 +32,9 @@ class Steps(NamedTuple):
         doubt: How much of the first claim may be the gradient's own rounding.
         touched: How many output elements with a weight changed.
         moved: The sum of the squares of their changes.
-        exposed: The sum of the squares of their weighted values, each times its epsilon.
-        idle: The sum of the sizes of the other weighted values, each times its epsilon.
-        spacing: The mean square of all the values, each times its epsilon.
+        variance: What the rounding of those elements alone adds to the change.
+        idle: The sum of the weighted spacings of the other elements, in their dtype.
+        spacing: The mean square of the spacings of all of them.
     """
 
     change: Floats
@@ -45,7 +43,7 @@ class Steps(NamedTuple):
     doubt: Floats
     touched: Floats
     moved: Floats
-    exposed: Floats
+    variance: Floats
     idle: Floats
     spacing: Floats
 
@@ -89,13 +87,10 @@ def read(steps: Steps, unit: float, factor: float = 1.0, planned: int = 0) -> Re
     bend = (there - here) / 3
     # The sum of both changes has the same rounding as their difference, and none of the slope.
     curvature = (steps.change - sum(claims) / 2).sum(1)
-    scatter, least = (
-        np.std(curvature, ddof=1),
-        ROUNDING_NOISE * np.sqrt(steps.exposed.sum(1).mean()),
-    )
+    scatter, least = np.std(curvature, ddof=1), np.sqrt(steps.variance.sum(1).mean())
     noise = max(scatter, least) * math.exp(DEVIATIONS / math.sqrt(planned or len(measured)))
     # Changes of less than a rounding may all be lost, as a small term is in a sum.
-    is_absorbed = steps.moved.sum() <= steps.touched.sum() * steps.spacing.mean()
+    is_absorbed = steps.moved.sum() <= 2 * steps.touched.sum() * steps.spacing.mean()
     lost = is_absorbed * steps.idle.sum(1).mean() / 2
     doubt = 2 * _rms(steps.doubt.sum(1)) / abs(factor)
     bar = math.hypot(2 * _rms(bend), noise, doubt) + lost

@@ -136,6 +136,13 @@ def test_rounding_in_a_few_terms_of_the_gradient_is_no_fault(factor, verdict):
     assert jaxcheck.check(kernel, normal(16, 8), normal(16, 8, seed=1)).verdict == verdict
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.3, "wrong")])
+def test_outputs_that_seldom_move_jump_by_a_whole_rounding(factor, verdict):
+    # A step in the last column moves each other output of its row by far less than a rounding.
+    kernel = norm(lambda d: in_rows([1023], factor)(d.T).T)
+    assert jaxcheck.check(kernel, normal(8, 1024, seed=1, dtype="float16")).verdict == verdict
+
+
 def test_a_term_that_rounding_absorbs_in_the_kernel_is_not_called_wrong():
     def backward(g, x, w):
         return [g + g @ w.T, x.T @ g]

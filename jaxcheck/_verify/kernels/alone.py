@@ -201,12 +201,10 @@ class _Input:
             readings = (self._read(test, region, MANY, factor) for test in tests)
             return all(np.isfinite(x.bar) and not x.is_wrong for x in readings)
 
-        axes = range(self._values.ndim)
-        extent = tuple((axis, found) for axis in axes if (found := self._extent(tests, axis)))
-        slabs = (self._slab(*x) for x in extent)
-        region = functools.reduce(np.logical_and, slabs, np.ones(self._values.shape, bool))
-        if extent and fits(~region):
-            is_zero = not self._gradient[region].any()
+        runs = ((axis, self._extent(tests, axis)) for axis in range(self._values.ndim))
+        if extent := tuple((n, run) for n, run in runs if run and fits(~self._slab(n, run))):
+            region = functools.reduce(np.logical_and, (self._slab(*x) for x in extent))
+            is_zero = not (self._gradient * region).any()
             return dataclasses.replace(finding, extent=extent, is_zero_there=is_zero)
         if np.isfinite(ratio) and ratio and fits(None, ratio):
             return dataclasses.replace(finding, ratio=ratio)

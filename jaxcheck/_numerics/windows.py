@@ -32,6 +32,7 @@ class Window:
     Attributes:
         own: Those of the piece, up and then down.
         sizes: Of the outputs that changed, and `unit`, the epsilon of their arithmetic.
+        own_size: That of the outputs that the piece changes, even if a short step is lost in them.
         slack: The slope by which the function may depart from `own`, and still be on that piece.
     """
 
@@ -41,6 +42,7 @@ class Window:
     own: Floats
     sizes: Floats
     unit: float
+    own_size: Floats | float = 0.0
     slack: Floats | float = 0.0
 
     def tilted(self, slopes: Floats) -> "Window":
@@ -48,13 +50,14 @@ class Window:
         own = self.own + np.outer([1, -1], slopes)[..., None] * self.steps
         apart = np.abs(self.up - self.down - own[0] + own[1]) / (2 * self.steps)
         slack = STEADY * apart[:, [-STEPS_BEYOND - 1]]
-        # Curvature also leads away from such a piece, but only a guard does so all at once.
-        edge = _first_of_last(apart[:, :-STEPS_BEYOND] > slack)[:, None]
+        is_abrupt = self._is_abrupt(apart, slack) & (slopes != 0)
+        return dataclasses.replace(self, own=own, slack=slack * is_abrupt[:, None])
+
+    def _is_abrupt(self, apart: Floats, least: Floats) -> Flags:
+        """Curvature also leads the slope away by that much, but only a guard does so at once."""
+        edge = _first_of_last(apart[:, :-STEPS_BEYOND] > least)[:, None]
         inner = np.take_along_axis(apart - self.unit * self.sizes / self.steps, edge - 2, -1)
-        is_abrupt = (edge > 1) & (ABRUPT * inner < np.take_along_axis(apart, edge, -1))
-        return dataclasses.replace(
-            self, own=own, slack=slack * (is_abrupt & (slopes != 0)[:, None])
-        )
+        return np.asarray((edge > 1) & (ABRUPT * inner < np.take_along_axis(apart, edge, -1)))[:, 0]
 
     @functools.cached_property
     def _own_edge(self) -> Indices:
@@ -67,8 +70,13 @@ class Window:
     @functools.cached_property
     def edge(self) -> Indices:
         """The same, or if that window lies in a wider one, the first step that clears both."""
-        slope = richardson.read(self._central(self._from(self._own_edge), self.up, self.down)).slope
-        apart = np.abs((self.up - self.down) / (2 * self.steps) - slope[:, None])
+        near = richardson.read(self._central(self._from(self._own_edge), self.up, self.down))
+        # An inner window that takes nothing must not hide the slope beyond a wider one.
+        inner, outer = (np.abs(x - self.inside.slope) for x in (near.slope, near.rival))
+        slopes, least = (self.up - self.down) / (2 * self.steps), STEADY * outer
+        is_wider = self._is_abrupt(np.abs(slopes - self.inside.slope[:, None]), least[:, None])
+        slope = np.where(near.contested & (inner < least) & is_wider, near.rival, near.slope)
+        apart = np.abs(slopes - slope[:, None])
         is_off = apart > STEADY * np.abs(slope - self.inside.slope)[:, None]
         clears = (is_off[:, :-2] & ~is_off[:, 1:-1] & ~is_off[:, 2:])[:, : 2 - STEPS_BEYOND]
         last: Indices = (clears * (1 + np.arange(clears.shape[1]))).max(-1)
@@ -89,7 +97,9 @@ class Window:
 
     @functools.cached_property
     def inside(self) -> Reading:
-        return richardson.read(self._central(self.steps, self.own[0], self.own[1]))
+        sequence = self._central(self.steps, self.own[0], self.own[1])
+        rounding = np.maximum(sequence.rounding, self.unit * self.own_size)
+        return richardson.read(dataclasses.replace(sequence, rounding=rounding))
 
     @functools.cached_property
     def outside(self) -> Reading:

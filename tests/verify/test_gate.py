@@ -258,3 +258,13 @@ def test_an_error_that_float64_makes_too_counts_as_native_error(x64):
     op = with_rule(jnp.sin, lambda g, x: g * (jnp.cos(x) + 1e15 * x - 1e15 * x))
     report = jaxcheck.check(op, 1.0)
     assert report.verdict == "imprecise" and report.leaves[0].native_error > 0.01, report
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(25.0, "imprecise"), (2.0, "pass")])
+def test_a_faint_output_beside_a_callback_is_held_to_the_limit_alone(offset, verdict):
+    hosted = with_rule(lambda x: jax.pure_callback(np.sin, x, x), lambda g, x: g * jnp.cos(x))
+
+    def f(x):
+        return hosted(x), 1e-10 * jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x + offset), 1e-12))
+
+    assert jaxcheck.check(f, array(-0.4)).verdict == verdict

@@ -314,3 +314,22 @@ def test_a_window_beside_an_output_at_its_minimum(curvature, slope, verdict):
 def test_the_midpoint_of_a_bisection_is_no_rounded_constant(factor, verdict):
     op = with_rule(lambda x: root(0.9 * x), lambda g, x: factor * g * 0.45 / jnp.sqrt(0.9 * x))
     assert jaxcheck.check(op, jnp.bfloat16(1.3)).verdict == verdict
+
+
+def exprel(z, slope, width):
+    safe = jnp.where(is_near := abs(z) < width, 1, z)
+    return jnp.where(is_near, 1 + slope * z, jnp.expm1(safe) / safe)
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (0.5, "pass")])
+def test_a_window_beside_an_output_that_absorbs_short_steps(x64, slope, verdict):
+    assert jaxcheck.check(lambda x: (exprel(x - 0.7, slope, 1e-4), x + 1e8), 0.7).verdict == verdict
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (0.5, "pass")])
+def test_a_window_around_a_narrower_one_that_takes_nothing(slope, verdict):
+    def f(x):
+        safe = jnp.where(is_near := abs(x) < 1e-6, 1, x)
+        return jnp.where(is_near, 1, jnp.sin(safe) / safe) + exprel(x, slope, 1e-4)
+
+    assert jaxcheck.check(f, 0.0).verdict == verdict

@@ -164,10 +164,11 @@ def _around(
     """
     lengths = np.outer(_hair(directions.scales), NARROW_RATIO**RUNGS)
     up, down, sizes = differences.measure(problem, directions, lengths, plainly=True)
-    own = np.zeros((2, *lengths.shape))
+    own = np.zeros((3, *lengths.shape))
     if problem.program.paths[directions.leaf].can_hold:
-        own[:] = differences.measure(problem.under(branches=Branches.WIDE), directions, lengths)[:2]
-    window = Window(lengths, up, down, own, sizes, differences.unit_of(problem, directions.leaf))
+        own[:] = differences.measure(problem.under(branches=Branches.WIDE), directions, lengths)
+    unit = differences.unit_of(problem, directions.leaf)
+    window = Window(lengths, up, down, own[:2], sizes, unit, finite(own[2][:, RUNGS == 0]))
     lost = np.zeros(len(up))
     if here is not None:  # Holding flattens a bisection, and a callback cannot be held at all.
         lost = finite(here.value - window.inside.slope)

@@ -55,7 +55,8 @@ def raised(problem: Problem, leaf: int) -> Problem | None:
     if not _may_hide_rounding(problem, leaf):
         return None
     path, moving = problem.program.paths[leaf], _moving(problem, leaf)
-    return _raised(problem, path.outputs, moving, path.native == np.float16 and moving is not None)
+    may_underflow = path.native == np.float16 and moving is not None
+    return _raised(problem, path.outputs, path.reference, moving, may_underflow)
 
 
 def silent(problem: Problem, leaf: int) -> list[Problem]:
@@ -63,15 +64,16 @@ def silent(problem: Problem, leaf: int) -> list[Problem]:
 
     No weight can give it a say among the others, yet rounding may have given it a gradient.
     """
-    if not _may_hide_rounding(problem, leaf):
+    if problem.program.paths[leaf].reference != FLOAT64 or not _may_hide_rounding(problem, leaf):
         return []
     return _silent(problem, problem.program.paths[leaf].outputs, _moving(problem, leaf))
 
 
 def _may_hide_rounding(problem: Problem, leaf: int) -> bool:
     path = problem.program.paths[leaf]
-    is_widened = problem.program.is_traced and path.reference == FLOAT64 != path.native
-    return is_widened and _may_drown(problem, leaf)
+    # A float32 callback keeps its arithmetic, but the code around it is widened all the same.
+    is_widened = path.native != FLOAT64 and path.reference in (FLOAT64, np.float32)
+    return is_widened and problem.program.is_traced and _may_drown(problem, leaf)
 
 
 def _moving(problem: Problem, leaf: int) -> int | None:
@@ -103,9 +105,9 @@ def _evened(
 
 @remembered
 def _raised(
-    problem: Problem, outputs: frozenset[int], leaf: int | None, may_underflow: bool
+    problem: Problem, outputs: frozenset[int], reference: Any, leaf: int | None, may_underflow: bool
 ) -> Problem | None:
-    felt, is_faint, _ = _responses(problem, outputs, FLOAT64, leaf)
+    felt, is_faint, _ = _responses(problem, outputs, reference, leaf)
     if not (is_faint := is_faint & _is_quantity(problem, outputs)).any():
         return None
     weights = _joined([problem.cotangent[n] for n in sorted(outputs)])

@@ -69,7 +69,7 @@ def around(
     closure, avals = [*arrays, *program.closure], list(map(jax.typeof, arrays))
 
     def function(*inputs: Value) -> list[Value]:
-        maps = tree.unflatten(inputs[: len(avals)])
+        maps = jax.tree.unflatten(tree, inputs[: len(avals)])
         return cut.with_maps(trace.function, sites, maps, *inputs[len(avals) :])
 
     def own_gradient(*inputs: Value) -> list[Value]:

@@ -42,7 +42,7 @@ class LoneKernel:
     """Compiled for one site, and for the shapes of its calls."""
 
     def __init__(self, site: Site, calls: Calls) -> None:
-        captured = list(zip(*calls.inputs, strict=True))
+        captured: list[Sequence[Value]] = list(zip(*calls.inputs, strict=True))
         self._site, self._alone = site, Alone.of(site.nesting, site.used, captured)
         self._at = compile_guarded(functools.partial(lax.map, self._pull_back), np.inf)
         self._steps = compile_guarded(self._along, np.inf)

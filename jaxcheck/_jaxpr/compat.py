@@ -130,7 +130,7 @@ def _with_frames(eqn: Equation, key: str) -> Equation:
 
 
 def is_checkpoint(eqn: Equation) -> bool:
-    return eqn.primitive.name == "remat2"
+    return bool(eqn.primitive.name == "remat2")
 
 
 def saving_everything(nesting: Nesting) -> Equation | None:

@@ -240,7 +240,7 @@ def _stand_in(site: Site, table: Map, inputs: list[Value]) -> list[Value]:
     floats = {n: x.aval for n, x in structure.float_outputs(site.eqn).items() if x.aval.size}
     changes = {n: fixed_part(aval.shape) for n, aval in floats.items()}
     weights = {n: c.sum(0) for n, c in zip(site.used, call.cotangents, strict=True) if n in floats}
-    missing = sum(jnp.vdot(g, move) for g, move in zip(call.gradients, moves, strict=True))
+    missing: Value = sum(jnp.vdot(g, move) for g, move in zip(call.gradients, moves, strict=True))
     missing -= sum(jnp.vdot(c, changes[n]) for n, c in weights.items())
     square = sum(jnp.vdot(c, c) for c in weights.values())
     missing /= jnp.where(square > 0, square, np.inf)

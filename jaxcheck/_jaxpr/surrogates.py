@@ -121,5 +121,5 @@ def folded(move: Value, shape: tuple[int, ...]) -> Value:
     count = math.prod(shape)
     size = max(move.size, count)
     # Small whole numbers are exact in every dtype.
-    flat = jnp.resize(move, size) * (1 + jnp.arange(size) % 7).astype(move.dtype)
+    flat = jnp.resize(move, (size,)) * (1 + jnp.arange(size) % 7).astype(move.dtype)
     return jnp.pad(flat, (0, -size % count)).reshape(-1, *shape).sum(0)

@@ -11,8 +11,8 @@ def _scaled_dot(
     lhs: Any, rhs: Any, *scales: Any, dimension_numbers: Any, preferred_element_type: Any
 ) -> list[Any]:
     """A product of operands whose blocks, along the summed axes, each have a scale."""
-    operands = map(_scaled, (lhs, rhs), scales, dimension_numbers[0])
-    product = lax.dot_general(*operands, dimension_numbers, precision=lax.Precision.HIGHEST)
+    lhs, rhs = map(_scaled, (lhs, rhs), scales, dimension_numbers[0])
+    product = lax.dot_general(lhs, rhs, dimension_numbers, precision=lax.Precision.HIGHEST)
     return [product.astype(preferred_element_type or jnp.bfloat16)]
 
 

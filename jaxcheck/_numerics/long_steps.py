@@ -7,7 +7,7 @@ bend, which counts twice over as uncertainty, so a verdict is always about the p
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,15 +37,15 @@ class Steps(NamedTuple):
         spacing: The mean square of the spacings of all of them.
     """
 
-    change: Floats
-    claimed: Floats
-    claimed_there: Floats
-    doubt: Floats
-    touched: Floats
-    moved: Floats
-    variance: Floats
-    idle: Floats
-    spacing: Floats
+    change: Any
+    claimed: Any
+    claimed_there: Any
+    doubt: Any
+    touched: Any
+    moved: Any
+    variance: Any
+    idle: Any
+    spacing: Any
 
 
 @dataclasses.dataclass(frozen=True)

@@ -119,5 +119,6 @@ def _scales(parts: Parts) -> tuple[list[float], list[str]]:
         share = abs(float(compile_guarded(true_share, 0)(*given)))
     if abs(np.log(share)) < abs(np.log(share / scale)):
         return ones, []
-    note = f"The gradient was taken after optax.scale({scale:.6g}), which undoes a loss scale."
+    does = "undoes" if np.isfinite(share) else "is assumed to undo"
+    note = f"The gradient was taken after optax.scale({scale:.6g}), which {does} a loss scale."
     return scales, [note]

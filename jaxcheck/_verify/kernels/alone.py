@@ -94,8 +94,8 @@ def _at_another_size(finding: KernelFinding, scaled: At, other: At, times: Any) 
     """The gradient must scale with the cotangent, above all to the size that it really has."""
     dtype, unit = scaled.gradients[finding.number].dtype, epsilon(finding.site.dtype)
     expected, actual = (np.asarray(x.gradients[finding.number], float) for x in (scaled, other))
-    share = np.linalg.norm(finite((actual.T / times).T - expected))
-    share /= np.linalg.norm(finite(expected)) or share or 1
+    share = float(np.linalg.norm(finite((actual.T / times).T - expected)))
+    share /= float(np.linalg.norm(finite(expected))) or share or 1
     smallest = float(max(float_info(x).tiny for x in (dtype, finding.site.dtype)))
     sizes = [typical(np.asarray(x, float).reshape(1, -1))[0] for x in other.cotangents]
     sizes.append(typical((expected.T * times).reshape(1, -1))[0])

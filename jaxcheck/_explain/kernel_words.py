@@ -70,7 +70,8 @@ def notes(found: Parts) -> list[str]:
     words = []
     for name in dict.fromkeys(names.values()):
         own = [x for x in found.kernels if names[x.site] == name]
-        if own and all(x.rank == Rank.PASS for x in own):
+        # With no cotangent there is no slope for the error bars to be a share of.
+        if all(x.rank == Rank.PASS for x in own) and any(any(x.bars) for x in own):
             along, across = np.max([x.bars for x in own], 0)
             words.append(
                 f"{name} cannot be widened, so it was judged alone by long steps in "

@@ -81,6 +81,13 @@ def test_a_sound_kernel_in_a_loop_passes_and_the_note_gives_what_would_have_show
     assert report.leaves[0].resolution == pytest.approx(across / 100, abs=1e-3)
 
 
+def test_a_kernel_that_gets_no_cotangent_is_not_said_to_be_right():
+    kernel = norm(lambda d: 2 * d)
+    report = jaxcheck.check(lambda x, w: kernel(x) @ w, X[:16], 0 * WEIGHTS[0])
+    assert report.ok and "would show" not in " ".join(report.notes)
+    assert "check_rules" in " ".join(report.notes), report
+
+
 def test_a_factor_of_one_percent_is_measured():
     (culprit,) = jaxcheck.check(norm(lambda d: 0.99 * d), X).culprits
     assert culprit.name == "fused"

@@ -12,6 +12,7 @@ from jaxcheck._explain.culprits import diagnose, rules
 from jaxcheck._explain.culprits.rule_calls import RuleCall, RuleChecker, is_faulty
 from jaxcheck._harness import entry_point
 from jaxcheck._inputs.options import ONE_DERIVATIVE, OptionKeywords, parse_options
+from jaxcheck._jaxpr import hardware
 from jaxcheck._report import Report, RuleReports, rank
 
 
@@ -31,9 +32,15 @@ def check_rules(
         It prints as a table, and a report says if only some of its rule's calls were checked.
 
     Raises:
-        UsageError: If `f` cannot be traced, since its rules cannot then be found.
+        UsageError: If `f` cannot be traced, since its rules cannot then be found, or if
+            `JAX_PLATFORMS` leaves out the CPU.
     """
     parsed = parse_options(options, "check_rules", without=ONE_DERIVATIVE)
+    if hardware.host() is None:
+        raise UsageError(
+            "check_rules records the inputs of each rule on the CPU, which JAX_PLATFORMS leaves "
+            "out. Add cpu to it."
+        )
     with environment(parsed, args):
         session = Session(f, parsed)
         arguments = session.arguments(args)

@@ -14,6 +14,7 @@ from jax import tree_util
 from jaxcheck._errors import UsageError
 from jaxcheck._inputs.arguments import Arguments, copied
 from jaxcheck._inputs.call import FlatCall
+from jaxcheck._jaxpr import meshes
 from jaxcheck._jaxpr.structure import Value
 
 Function = Callable[..., list[Value]]
@@ -66,7 +67,8 @@ class Derivative(abc.ABC):
 class Reverse(Derivative):
     def pull_back(self, at: Evaluation, cotangent: list[Value]) -> list[Value]:
         outputs, pull_back = jax.vjp(at.function, *at.checked)
-        return [*outputs, *pull_back(cotangent)]
+        weights = map(meshes.resharded, cotangent, (jax.typeof(y).sharding for y in outputs))
+        return [*outputs, *pull_back(list(weights))]
 
 
 class Forward(Derivative):

@@ -18,7 +18,7 @@ from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._jaxpr import hardware, hosting, structure
+from jaxcheck._jaxpr import hardware, hosting, meshes, structure
 from jaxcheck._jaxpr.paths import LeafPath
 from jaxcheck._jaxpr.structure import FLOAT64, Equation, coarsest
 from jaxcheck._numerics.arrays import Arrays, Floats
@@ -148,7 +148,7 @@ class EagerProgram(Program):
         pairs = zip(cotangent, self.outputs, strict=True)
         weights = [arrays.asarray(c if self._is_wide else c.astype(y.dtype)) for c, y in pairs]
         at = Evaluation(function, self._call, checked, fixed)
-        results = self.derivative.pull_back(at, weights)
+        results = list(map(meshes.readable, self.derivative.pull_back(at, weights)))
         return results[: len(weights)], results[len(weights) :]
 
     def _inputs(self, point: Points) -> tuple[list[Any], list[Any]]:

@@ -28,7 +28,7 @@ from jaxcheck._evaluate.replays import Replayed
 from jaxcheck._inputs.arguments import Arguments, Points
 from jaxcheck._inputs.coordinates import Coordinates, is_sharded
 from jaxcheck._inputs.trees import Leaf, to_host
-from jaxcheck._jaxpr import hardware
+from jaxcheck._jaxpr import hardware, meshes
 from jaxcheck._jaxpr.disturb import Controls
 from jaxcheck._jaxpr.replay import may_not_end, placed, run_deeply
 from jaxcheck._jaxpr.source import ANCHOR, Place
@@ -88,7 +88,7 @@ class TracedProgram(Program):
             chosen = {}
         avals = self.trace.avals[-len(checked) :]
         placed = {n: devices.put(_on_chosen_device(x, avals[n])) for n, x in chosen.items()}
-        return arguments.point(placed)
+        return arguments.point({n: meshes.in_device_memory(x) for n, x in placed.items()})
 
     def native(self, points: Points, cotangent: Arrays) -> Pullback:
         with devices.natively():

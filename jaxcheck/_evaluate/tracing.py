@@ -18,6 +18,7 @@ from jaxcheck._jaxpr import (
     compat,
     hardware,
     hosting,
+    meshes,
     pallas,
     rewrite,
     rules,
@@ -135,7 +136,8 @@ def trace(
             bound = functools.partial(primal, *inputs[:split])
             held = fixed if hold_fixed else list(inputs[len(closure) : split])
             moving, cotangent = list(inputs[split : len(avals)]), list(inputs[len(avals) :])
-            return derivative.pull_back(Evaluation(bound, call, moving, held), cotangent)
+            results = derivative.pull_back(Evaluation(bound, call, moving, held), cotangent)
+            return list(map(meshes.readable, results))
 
         cotangent = [aval.update(weak_type=False) for aval in closed.out_avals]
         return jax.make_jaxpr(pullback)(*avals, *cotangent)

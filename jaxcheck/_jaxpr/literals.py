@@ -5,7 +5,7 @@ harm, since both are then exact for the rounded value. One that only the derivat
 2 / sqrt(pi) in the rule for erf, limits how well the two can agree.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,13 @@ def unshared(function: Jaxpr, pullback: Jaxpr) -> list[Key]:
 
     Those of a function with a custom rule count too, since the rule need not share them.
     """
-    shared = set(_rounded(function, enter_rules=False))
-    keys = [key for key in _rounded(pullback, enter_rules=True) if key not in shared]
+    # A constant may be a model's frozen weights, so it is read only if it has to be.
+    own = {(id(x), aval.dtype): (x, aval) for x, aval in _constants(function, enter_rules=False)}
+    others = _constants(pullback, enter_rules=True)
+    keys = list(_rounded((x, aval) for x, aval in others if (id(x), aval.dtype) not in own))
+    kinds = {(dtype, len(data) // dtype.itemsize) for dtype, data in keys}
+    shared = set(_rounded(x for x in own.values() if (x[1].dtype, np.size(x[0])) in kinds))
+    keys = [key for key in keys if key not in shared]
     keys += [key for eqn in structure.walk(function) for key in in_rule(eqn)]
     is_rounded = [
         key[0].itemsize < 4 and not looks_exact(np.frombuffer(key[1], key[0])) for key in keys
@@ -40,7 +45,8 @@ def in_rule(eqn: Equation) -> list[Key]:
     """The rounded constants of the equation's function, if that has a custom rule."""
     bodies = structure.bodies(eqn)[:1] if structure.is_custom(eqn) else []
     is_wary = bool(bodies) and rules.has_outside_rule(eqn)
-    return [key for body in bodies for key in _rounded(body, enter_rules=True, is_wary=is_wary)]
+    constants = (x for body in bodies for x in _constants(body, enter_rules=True))
+    return list(_rounded(constants, is_wary=is_wary))
 
 
 def is_scalar(key: Key) -> bool:
@@ -54,7 +60,8 @@ def rounding_error(value: Value, dtype: Any) -> Value:
     return np.ldexp(is_rounded * structure.epsilon(dtype) / 4, np.frexp(sizes)[1])
 
 
-def _rounded(jaxpr: Jaxpr, *, enter_rules: bool, is_wary: bool = False) -> Iterator[Key]:
+def _constants(jaxpr: Jaxpr, *, enter_rules: bool) -> Iterator[tuple[Value, Any]]:
+    """The narrow ones, each with its type."""
     body = structure.opened(jaxpr)
     pairs = list(zip(structure.constants(jaxpr), (x.aval for x in body.constvars), strict=False))
     for eqn in body.eqns:
@@ -62,10 +69,12 @@ def _rounded(jaxpr: Jaxpr, *, enter_rules: bool, is_wary: bool = False) -> Itera
             pairs += [(atom.val, atom.aval) for atom in eqn.invars if structure.is_literal(atom)]
         if enter_rules or not structure.is_custom(eqn):
             for inner in structure.bodies(eqn):
-                yield from _rounded(inner, enter_rules=enter_rules, is_wary=is_wary)
-    for value, aval in pairs:
-        if not is_narrow(aval):
-            continue
+                yield from _constants(inner, enter_rules=enter_rules)
+    yield from (pair for pair in pairs if is_narrow(pair[1]))
+
+
+def _rounded(constants: Iterable[tuple[Value, Any]], *, is_wary: bool = False) -> Iterator[Key]:
+    for value, aval in constants:
         array = np.asarray(value, aval.dtype)
         # With so few bits, 257 and 0.999 come out as round numbers.
         is_doubtful = is_wary and is_half(aval) and rounding_error(array, aval.dtype).any()

@@ -37,6 +37,21 @@ def resharded(value: Value, sharding: jax.NamedSharding) -> Value:
     return jax.sharding.reshard(value, sharding) if sharding.mesh.explicit_axes else value
 
 
+def in_device_memory(value: Value) -> Value:
+    """No operation takes an array that is offloaded to the host."""
+    is_offloaded = jax.typeof(value).memory_space == jax.memory.Space.Host
+    return jax.device_put(value, jax.memory.Space.Device) if is_offloaded else value
+
+
+def readable(value: Value) -> Value:
+    """The same, and summed if each device has a term, as of a `reduced` parameter's gradient."""
+    if not isinstance(value, jax.Array):
+        return value
+    if (sharding := jax.typeof(value).sharding).spec.unreduced:
+        value = resharded(value, sharding.update(spec=jax.P(*sharding.spec.partitions)))
+    return in_device_memory(value)
+
+
 def traced_in_place(nesting: Nesting, function: Callable[..., Any]) -> Jaxpr:
     """A function of the last equation's inputs, traced on the mesh that it runs on."""
     eqn, traced = nesting[-1], []

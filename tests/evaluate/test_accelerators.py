@@ -142,6 +142,8 @@ def test_no_float64_and_no_cpu_backend(tpus, monkeypatch):
     monkeypatch.setattr(hardware, "host", lambda: None)
     with pytest.raises(jaxcheck.UsageError, match="JAX_PLATFORMS"):
         jaxcheck.check(wave, X, device=tpus[0])
+    with pytest.raises(jaxcheck.UsageError, match=r"check_rules records.*JAX_PLATFORMS"):
+        jaxcheck.check_rules(wave, X)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import pytest
 import jaxcheck
 from jaxcheck._evaluate import reductions
 from jaxcheck._inputs.coordinates import Coordinates
+from jaxcheck._jaxpr import hardware
 from jaxcheck._numerics.draws import hashed_weights
 from jaxcheck._verify import plan
 from tests.helpers import randn, tap, verdicts
@@ -161,3 +162,48 @@ def test_single_elements_move_under_an_explicit_mesh(factor, verdict):
     assert [leaf.verdict for leaf in report.leaves] == ["pass", verdict, "pass"]
     assert report.leaves[2].method == "coordinates"
     assert not any("eagerly" in note for note in report.notes)
+
+
+BOTH = pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "wrong")])
+
+
+def is_replayed(report):
+    return not any("eagerly" in note for note in report.notes)
+
+
+@BOTH
+@pytest.mark.parametrize("width", [4, 2 * WIDTH])
+def test_a_reduced_parameter_has_the_sum_of_the_devices_gradients(width, factor, verdict):
+    planted = tap(lambda g: factor * g)
+    with jax.set_mesh(mesh_of("Explicit")):
+        w = jax.device_put(randn(width, width, scale=0.05), jax.P(reduced={"i"}))
+        x = jax.device_put(randn(4, width), jax.P("i"))
+        report = jaxcheck.check(jax.jit(lambda w, x: jnp.tanh(planted(x @ w)).sum()), w, x, wrt="w")
+    assert is_replayed(report) and report.verdict == verdict, report
+
+
+@BOTH
+def test_a_large_leaf_that_is_offloaded_to_the_host_is_replayed(factor, verdict):
+    @jax.jit
+    def f(w):
+        w = tap(lambda g: factor * g)(jax.device_put(w, jax.memory.Space.Device))
+        return jnp.tanh(jnp.tanh(np.tile(X, (4, 2)) @ w) @ w).sum()
+
+    host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    report = jaxcheck.check(f, jax.device_put(randn(2 * WIDTH, 2 * WIDTH, scale=0.05), host))
+    assert is_replayed(report) and report.verdict == verdict, report
+
+
+def test_sharded_weights_that_are_closed_over_stay_where_they_are():
+    layers = layers_on(mesh_of("Auto"))
+    with gathered() as found:
+        assert jaxcheck.check(lambda x: jnp.tanh(x @ layers[0] @ layers[1]).sum(), X[0])
+    assert not found
+
+
+@BOTH
+def test_a_sharded_output_is_checked_on_devices_without_float64(monkeypatch, factor, verdict):
+    monkeypatch.setattr(hardware, "PLATFORMS_WITH_FLOAT64", ())
+    f = jax.jit(lambda x: jnp.sin(tap(lambda g: factor * g)(x)))
+    with jax.set_mesh(mesh_of("Explicit")):
+        assert jaxcheck.check(f, jax.device_put(randn(4), jax.P("i"))).verdict == verdict

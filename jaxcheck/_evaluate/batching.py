@@ -128,7 +128,7 @@ class Batches:
             if leaf is not None:
                 cost = self._cost_of(1 << leaf)
                 seconds = INCREMENTAL_SHARE * cost.seconds + 1e-9
-                lanes = self._lanes(seconds, cost.bytes + 8, FEWEST_LANES)
+                lanes = self._lanes(seconds, cost.bytes + 8, FEWEST_LANES, self.speedup)
                 blocks = CHUNK_SECONDS * self.speedup / (seconds * lanes)
                 blocks = int(np.clip(blocks, 1, MOST_BLOCKS))
                 kernel = Incremental(*common, lanes, blocks, leaf=leaf, all_values=self._all_values)
@@ -139,10 +139,12 @@ class Batches:
                 fewest = FEWEST_LANES_FOR_DIRECTIONS if is_few else FEWEST_LANES
                 if has_many := len(self.leaves) > MOST_JOINED_LEAVES:
                     fewest = FEWEST_LANES_FOR_MANY_LEAVES
-                lanes = self._lanes(self.seconds, self.bytes, fewest)
                 if has_many or (work < STACKED_SECONDS and not self.spread.devices):
+                    # The host makes these lanes, and an accelerator does not speed that up.
+                    lanes = self._lanes(self.seconds, self.bytes, fewest, speedup=1)
                     kernel = Stacked(*common, lanes, is_stepwise=self._is_stepwise)
                 else:
+                    lanes = self._lanes(self.seconds, self.bytes, fewest, self.speedup)
                     kernel = Joined(*common, lanes)
             self._kernels[leaf] = kernel
         return self._kernels[leaf]
@@ -166,7 +168,7 @@ class Batches:
             raise error
         self._kernels = {}
 
-    def _lanes(self, seconds: float, lane_bytes: int, fewest: int) -> int:
+    def _lanes(self, seconds: float, lane_bytes: int, fewest: int, speedup: int) -> int:
         """How many perturbations a block holds, beside the unperturbed point in lane 0."""
         lanes = min(max(BLOCK_SECONDS / seconds, fewest), MOST_LANES, CHUNK_SECONDS / seconds)
         if self._max_memory and self._max_memory < 2 * lane_bytes:
@@ -174,7 +176,7 @@ class Batches:
                 f"max_memory is below the {2 * lane_bytes:,} bytes that the smallest batch "
                 "may need, so perturbations ran one at a time."
             )
-        return max(1, int(min(lanes * self.speedup, self.memory // lane_bytes - 1)))
+        return max(1, int(min(lanes * speedup, self.memory // lane_bytes - 1)))
 
 
 class BatchedProbe:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxcheck._errors import UsageError, one_line
 from jaxcheck._evaluate import callbacks, devices, faithful, hidden_rounding, progress, tracing
 from jaxcheck._evaluate.compiled import Compiled, Family
-from jaxcheck._evaluate.compiling import ReplayError
+from jaxcheck._evaluate.compiling import OutOfMemory, ReplayError
 from jaxcheck._evaluate.derivative import Derivative, Reverse
 from jaxcheck._evaluate.eager import EagerProgram
 from jaxcheck._evaluate.program import Program
@@ -109,6 +109,8 @@ class Session:
         if isinstance(traced, TracedProgram):
             try:
                 return job(traced)
+            except OutOfMemory as error:  # An eager run would need no less, and take hours.
+                raise UsageError(_too_large(traced, error)) from error
             except ReplayError as error:
                 if traced.trace.is_interpreted:
                     raise UsageError(
@@ -186,3 +188,12 @@ class Session:
 
     def _call(self, arguments: Arguments) -> FlatCall:
         return FlatCall(self._f, arguments, has_aux=self.options.has_aux)
+
+
+def _too_large(program: TracedProgram, error: OutOfMemory) -> str:
+    size = 3 * 8 * sum(leaf.coordinates for leaf in program.leaves)
+    return (
+        f"The device ran out of memory ({error}). A check holds the checked leaves and two "
+        f"gradients in float64, which is {size / 1e9:.2g} GB here, and runs f in float64. Give f a "
+        "smaller batch, check fewer leaves at a time with wrt=, or shard them over more devices."
+    )

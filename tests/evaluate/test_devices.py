@@ -181,11 +181,11 @@ def test_the_error_that_xla_raises_for_too_much_memory_is_recognised():
 
 @pytest.fixture
 def scarce_memory(monkeypatch):
-    """Makes a batch fail as XLA's would if any of its arrays has more than 60 elements."""
+    """Makes a batch fail as XLA's would if any of its arrays has more than 80 elements."""
 
     def compile_limited(function, *options):
         def limited(common, part):
-            if max(x.size for x in jax.tree.leaves(part)) > 60:
+            if max(x.size for x in jax.tree.leaves(part)) > 80:
                 raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating")
             return function(common, part)
 
@@ -194,6 +194,28 @@ def scarce_memory(monkeypatch):
     compile_guarded = kernels.compile_guarded
     monkeypatch.setattr(kernels, "compile_guarded", compile_limited)
     monkeypatch.setattr(vmapped, "compile_guarded", compile_limited)
+
+
+def test_a_gradient_that_does_not_fit_is_refused_with_the_size(monkeypatch):
+    def exhausted(*args):
+        raise OutOfMemory("RESOURCE_EXHAUSTED")
+
+    monkeypatch.setattr(traced.TracedProgram, "wide", exhausted)
+    with pytest.raises(jaxcheck.UsageError, match=r"out of memory.* 0.0024 GB here"):
+        jaxcheck.check(lambda x: jnp.sin(x).sum(), randn(100_000))
+
+
+def test_the_host_stacks_no_more_lanes_for_an_accelerator(monkeypatch):
+    counts, stack, start = [], kernels.Inputs.stacked, batching.Batches.__init__
+
+    def faster(self, *args, **kwargs):
+        start(self, *args, **kwargs)
+        self.speedup = batching.ACCELERATOR_SPEEDUP
+
+    monkeypatch.setattr(batching.Batches, "__init__", faster)
+    monkeypatch.setattr(kernels.Inputs, "stacked", lambda x, n: counts.append(n) or stack(x, n))
+    assert jaxcheck.check(lambda xs: sum(map(jnp.sin, xs)), [randn(3)] * 40)
+    assert 1 < max(counts) <= batching.MOST_LANES + 1
 
 
 def test_chunks_are_halved_until_they_fit(scarce_memory):

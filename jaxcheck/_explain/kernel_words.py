@@ -11,6 +11,11 @@ from jaxcheck._verify.kernels.alone import Fault, KernelFinding
 from jaxcheck._verify.kernels.parts import Parts
 from jaxcheck._verify.measure.finding import Finding
 
+THROUGH_MAP = (
+    "For a leaf that reaches a closed kernel, the differences went through a linear map in its "
+    "place. They show that the gradient is off, but not its true value."
+)
+
 
 def rule(found: rules.Rule, label: str = "rule", place: source.Place | None = None) -> str:
     place = place or found.derivative

@@ -51,6 +51,7 @@ def report(
     ]
     notes, wrong = program.notes + examination.notes, examination.with_verdict(Verdict.WRONG)
     notes += kernel_words.notes(examination.parts) if examination.parts else []
+    notes += [kernel_words.THROUGH_MAP] * any(x.kernels and x.comparison for x in faulty)
     for n in np.flatnonzero(examination.is_changed):
         output, plain = program.outputs[n], differences.plain_outputs(problem)[n][0]
         words = "has another value under autodiff than without it, as when a fwd rule is wrong."
@@ -149,11 +150,13 @@ def leaf_report(finding: Finding, explanation: str) -> LeafReport:
         )
     whole, now = describe.elements(finding), describe.claimed(finding, finding.comparison)
     resolution = _resolution(finding, finding.comparison[0])
+    if finding.verdict != Verdict.WRONG:  # A fault around the kernels was measured without them.
+        resolution = max([resolution, *(max(x.bars) for x in finding.kernels)])
     samples = Samples(now.analytic / problem.weight, now.slopes.value / problem.weight)
     return LeafReport(
         **facts,
         **_measured_errors(finding),
-        resolution=max([resolution, *(max(x.bars) for x in finding.kernels)]),
+        resolution=resolution,
         native_error=float(finding.outcome.native_error[0]),
         worst=_worst(finding, leaf, whole),
         analytic=whole.analytic if whole else None,

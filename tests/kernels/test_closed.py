@@ -120,6 +120,8 @@ def test_faults_on_both_sides_of_a_kernel_are_judged_far_below_its_rounding():
     assert [leaf.verdict for leaf in report.leaves] == ["wrong", "wrong", "pass"]
     assert "1.00010 times" in report.leaves[0].explanation
     assert report.culprits[0].name == "planted"
+    assert report.leaves[0].resolution < 1e-4 < report.leaves[2].resolution
+    assert "through a linear map" in report.notes[-1]
 
 
 def test_a_rule_before_a_kernel_is_not_blamed_where_the_kernel_gives_it_no_cotangent():

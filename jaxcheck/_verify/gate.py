@@ -52,12 +52,15 @@ def weightings(problem: Problem, leaf: int) -> list[Problem]:
 def _gated(problem: Problem, finding: Finding) -> Finding:
     leaf, outcome, path = finding.leaf, finding.outcome, problem.program.paths[finding.leaf]
     is_open = is_ok(outcome.ranks) | (outcome.agrees & (outcome.ranks == Rank.INCONCLUSIVE))
-    weighted = weightings(problem, leaf)
+    runs = [(run, finding) for each in weightings(problem, leaf) for run in users_runs(each)]
+    zero = finding.having(is_zero=np.ones_like(is_open), variation=np.zeros(len(problem)))
     if is_open.any() and (raised := faint.raised(problem, leaf)):
-        weighted.append(raised)
-    runs = [(run, finding) for each in weighted for run in users_runs(each)]
+        # A faint element has a slope of its own, even if the noise of the others hid it.
+        pairs = zip(raised.cotangent, problem.cotangent, strict=True)
+        is_raised = np.hstack(flattened([new != old for new, old in pairs])).any(-1)
+        sloped = finding.having(is_zero=outcome.is_zero & ~is_raised)
+        runs += [(run, sloped) for run in users_runs(raised)]
     if is_open.any():
-        zero = finding.having(is_zero=np.ones_like(is_open), variation=np.zeros(len(problem)))
         runs += [(run, zero) for each in faint.silent(problem, leaf) for run in users_runs(each)]
     # Where float64 itself is imprecise, the native gradient shares the wide one's error.
     of_wide = np.where(outcome.ranks == Rank.IMPRECISE, finite(outcome.excess), 0)
@@ -67,7 +70,7 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
         if (is_open & ~is_within).any():
             distances.append(_excused(Distance.of(problem, run, found, is_open & ~is_within)))
             share, is_open = distances[-1].share, is_open & ~distances[-1].is_beyond
-        shares += [share] if found is finding else []
+        shares += [share] if found is not zero else []
 
     # The first objection to a point stands.
     result, is_refused = finding, np.zeros(len(problem), bool)

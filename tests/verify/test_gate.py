@@ -268,3 +268,13 @@ def test_a_faint_output_beside_a_callback_is_held_to_the_limit_alone(offset, ver
         return hosted(x), 1e-10 * jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x + offset), 1e-12))
 
     assert jaxcheck.check(f, array(-0.4)).verdict == verdict
+
+
+@pytest.mark.parametrize(("dtype", "verdict"), [("float16", "imprecise"), ("float64", "pass")])
+def test_a_faint_slope_is_no_zero_though_another_outputs_noise_hides_it(x64, dtype, verdict):
+    def f(x):
+        y = x + 1e6
+        noisy = ((y - y.mean()) * lax.rsqrt(jnp.maximum((y**2).mean() - y.mean() ** 2, 0))).sum()
+        return noisy, 1e-10 * jnp.sin((x + 300).astype(dtype)).astype(x.dtype)
+
+    assert jaxcheck.check(f, jnp.array([-0.83, 1.3, -0.4])).verdict == verdict

@@ -4,15 +4,19 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxcheck._errors import UsageError, one_line
+from jaxcheck._evaluate import reductions
 from jaxcheck._inputs.arguments import Arguments, copied
 from jaxcheck._inputs.call import FlatCall
-from jaxcheck._inputs.constraints import Kind
+from jaxcheck._inputs.constraints import Constraint, Kind
+from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.options import Options
 from jaxcheck._inputs.sets import SETS
 from jaxcheck._inputs.trees import to_host
+from jaxcheck._jaxpr import meshes
 from jaxcheck._numerics.arrays import largest
 from jaxcheck._numerics.draws import random_weights
 from jaxcheck._report import Report, Verdict
@@ -24,6 +28,7 @@ MATRICES = "hermitian", "symmetric", "lower", "upper"
 CURVED = "orthogonal", "unit", "simplex"
 # A share of the leaf's largest element that every dtype feels.
 OFF_THE_SET = 2.0**-5
+CORNER = 32
 
 
 def with_hints(
@@ -78,7 +83,22 @@ def _may_be_meant(
     if kind in CURVED and verdict == Verdict.WRONG and options.grad is None:
         return False
     has_room = min(leaf.shape[-SETS[kind].axes :], default=0) > 1
-    return has_room and arguments.is_on(n, kind) and bool(to_host(arguments.arrays[0][n]).any())
+    if not has_room or (kind in MATRICES and _is_off_in_a_corner(arguments, n, kind)):
+        return False
+    return arguments.is_on(n, kind) and bool(to_host(arguments.arrays[0][n]).any())
+
+
+def _is_off_in_a_corner(arguments: Arguments, n: int, kind: str) -> bool:
+    """A few elements show this of nearly every large leaf, which can then stay on its devices."""
+    leaf, array = arguments.leaves[n], arguments.arrays[0][n]
+    if len(leaf.shape) < 2 or (SETS[kind].is_square and leaf.shape[-1] != leaf.shape[-2]):
+        return True
+    if leaf.is_complex or min(leaf.shape[-2:]) <= CORNER or not isinstance(array, jax.Array):
+        return False
+    places = np.add.outer(leaf.shape[-1] * np.arange(CORNER), np.arange(CORNER)).reshape(1, -1)
+    corner = reductions.picked(Coordinates([meshes.in_device_memory(array)]), 0, places)
+    part = dataclasses.replace(leaf, shape=(CORNER, CORNER))
+    return not Constraint(kind, part, part.cast(corner)[0], canonical=True).holds(corner)[0]
 
 
 def _off_the_set(call: FlatCall, n: int) -> str:

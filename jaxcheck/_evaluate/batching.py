@@ -189,10 +189,13 @@ class BatchedProbe:
         values: Coordinates,
         cotangent: Arrays,
         evaluations: Sequence[int],
+        is_streamed: bool,
     ) -> None:
         self._batches, self._evaluations = batches, evaluations
-        self._inputs = Inputs(batches.spread, held, batches.leaves, values, first(cotangent))
-        self._incremental = batches.incremental_leaves(evaluations)
+        weights = first(cotangent)
+        self._inputs = Inputs(batches.spread, held, batches.leaves, values, weights, is_streamed)
+        # An incremental kernel keeps every intermediate value.
+        self._incremental = [] if is_streamed else batches.incremental_leaves(evaluations)
         self.bases: Arrays = []
 
     def changes(

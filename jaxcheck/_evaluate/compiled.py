@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxcheck._evaluate import digests
 from jaxcheck._evaluate.batching import Batches
 from jaxcheck._evaluate.compiling import compile_guarded, guarded, options_for
 from jaxcheck._evaluate.program import Branches, Variant
@@ -145,19 +146,26 @@ class Compiled:
     def wide(self, key: Hashable, replay: Replayed, layout: Layout) -> Replayed:
         if (key, layout) in self._functions:
             return self._functions[key, layout]
-        variant = key.variant if isinstance(key, WideKey) else None
         if self._is_stepwise(layout):
-            function = guarded(
-                self._stepwise_pullback() if variant == Variant() else stepwise(replay)
-            )
+            is_traced = isinstance(key, WideKey) and key.variant == Variant()
+            function = guarded(self._stepwise_pullback() if is_traced else stepwise(replay))
         else:
-            seconds = self._forced_seconds(variant) if variant else None
-            function = compile_guarded(
-                _laid_out(replay, layout),
-                seconds or self._gradient_seconds,
-                compat.fenced_compiler_options() if self.replays.has_equality else None,
-            )
+            function = self._compiled(key, replay, layout)
         return self._functions.setdefault((key, layout), function)
+
+    def streamed(self, key: Hashable, replay: Replayed, layout: Layout) -> Replayed:
+        """The same, storing nothing wide: see `digests.streamed`."""
+        if (name := ("streamed", key, layout)) not in self._functions:
+            self._functions[name] = self._compiled(key, digests.streamed(replay), layout)
+        return self._functions[name]
+
+    def _compiled(self, key: Hashable, replay: Replayed, layout: Layout) -> Replayed:
+        seconds = self._forced_seconds(key.variant) if isinstance(key, WideKey) else None
+        return compile_guarded(
+            _laid_out(replay, layout),
+            seconds or self._gradient_seconds,
+            compat.fenced_compiler_options() if self.replays.has_equality else None,
+        )
 
     def _forced_seconds(self, variant: Variant) -> float | None:
         """Optimised code rounds otherwise. To take the native run's branches, compile as it was."""

@@ -51,9 +51,10 @@ class Inputs:
     leaves: list[Leaf]
     values: Coordinates
     cotangent: Arrays
+    is_streamed: bool = False
     # At the point itself, for the kernels that keep them: the outputs, and all that leads to them.
     intermediates: list[Value] = dataclasses.field(default_factory=list, init=False)
-    outputs: list[Value] = dataclasses.field(default_factory=list, init=False)
+    outputs: dict[bool, list[Value]] = dataclasses.field(default_factory=dict, init=False)
     _stacks: dict[int, list[Value]] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property

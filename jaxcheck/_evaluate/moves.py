@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcheck._evaluate import reductions
+from jaxcheck._evaluate import shifts
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics.arrays import Floats
@@ -25,7 +25,7 @@ def shape_of(leaf: Leaf) -> tuple[int, ...]:
 
 
 def moved(origin: Value, speeds: Value, start: Value, stop: Value, step: Value) -> Value:
-    positions = reductions.positions(origin, start.dtype)
+    positions = shifts.positions(origin, start.dtype)
     return jnp.where((start <= positions) & (positions < stop), origin + step * speeds, origin)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from jaxcheck._evaluate.copies import Copies
 from jaxcheck._evaluate.derivative import Derivative
 from jaxcheck._inputs.arguments import Arguments, Points
-from jaxcheck._inputs.coordinates import Coordinates
+from jaxcheck._inputs.coordinates import Coordinates, Reading
 from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr import literals
 from jaxcheck._jaxpr.disturb import Controls
@@ -180,7 +180,7 @@ class Program(abc.ABC):
     ) -> Probe:
         """Prepare for about this many evaluations in each leaf."""
 
-    def point(self, arguments: Arguments, *, keeps_shards: bool) -> Points:
+    def point(self, arguments: Arguments, *, keeps_shards: bool, reading: Reading | None) -> Points:
         """The point of a call, with large leaves, and perhaps sharded ones, left where they are."""
         return arguments.point()
 
@@ -205,6 +205,10 @@ class Program(abc.ABC):
     def is_cut_off(self, points: Points, cotangent: Arrays) -> Flags:
         """Where the native run meets our limit on a loop's rounds, and gives NaN for that."""
         return np.zeros(len(points), bool)
+
+    def may_be_in_window(self, points: Points, sides: Sequence[Points]) -> bool:
+        """At one point: whether guards choose otherwise on both sides of it, for all we know."""
+        return True
 
     def compiled_alone(self, points: Points) -> Arrays | None:
         """The outputs as `jax.jit(f)` gives them, where there is reason to doubt those."""

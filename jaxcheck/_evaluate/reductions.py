@@ -5,8 +5,7 @@ its sums, so a sharded leaf is never gathered.
 """
 
 import functools
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,18 +14,14 @@ import numpy as np
 from jax import lax
 
 from jaxcheck._evaluate.compiling import guarded
+from jaxcheck._evaluate.digests import ON_HOST, Digested, Term, gathered, reduced, row_rank
+from jaxcheck._evaluate.shifts import positions, speeds
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import to_host
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics import arrays
 from jaxcheck._numerics.arrays import SAFE_NORM, Flags, Floats, Indices, PerPoint
-from jaxcheck._numerics.draws import hashed_weights
-
-# An operation, and the array to reduce with it.
-Term = tuple[Any, Value]
-
-_NEUTRAL = {lax.add: 0.0, lax.max: -np.inf, lax.min: np.inf}
-_ON_HOST: dict[Any, Any] = {lax.add: np.sum, lax.max: np.max, lax.min: np.min}
+from jaxcheck._numerics.draws import SLOWEST, hashed_weights
 
 
 class Size(NamedTuple):
@@ -60,19 +55,41 @@ def size(
 ) -> Size:
     """The size of a leaf of `first`, less `factor` times that of `second` if there is one."""
     if first.is_resident(leaf) and (second or first).is_resident(leaf):
-        pair = first.stored[leaf], (second or first).stored[leaf]
-        squares, peak = _run(_size, *pair, float(factor if second else 0))[:, None]
+        squares, peak = _resident_size(first, leaf, second, factor)[:, None]
         if np.isfinite(squares) and (peak == 0 or 1 / SAFE_NORM < peak < SAFE_NORM):
             return Size(np.sqrt(squares), peak, np.ones(1, bool))
     values = first[leaf] - factor * second[leaf] if second else first[leaf]
     return Size(arrays.norm(values), arrays.peak(values), np.asarray(np.isfinite(values).all(-1)))
 
 
+def _resident_size(
+    first: Coordinates, leaf: int, second: Coordinates | None, factor: float
+) -> Floats:
+    ours, theirs = _digested(first, leaf), second and _digested(second, leaf)
+    if ours and not second:
+        return ours.digest.own
+    is_native = theirs and first.stored[leaf] is first.like(leaf)
+    if theirs and is_native and factor == 1 and first.like(leaf).dtype == theirs.like.dtype:
+        return theirs.gap_to(first)
+    pair = first.array(leaf), (second or first).array(leaf)
+    return _run(_size, *pair, float(factor if second else 0))
+
+
+def bound(first: Coordinates, leaf: int, second: Coordinates, factor: float = 1) -> Size:
+    """As `size`. If neither is stored, the norm is an estimate and the peak that of a whole row."""
+    if (ours := _digested(first, leaf)) and (theirs := _digested(second, leaf)):
+        gaps = ours.digest.sums - factor * theirs.digest.sums
+        if np.isfinite(gaps).all():
+            norm, peak = arrays.norm(gaps).max(keepdims=True), arrays.peak(gaps.reshape(1, -1))
+            return Size(norm, peak / SLOWEST, np.ones(1, bool))
+    return size(first, leaf, second, factor)
+
+
 def typical(values: Coordinates, leaf: int) -> PerPoint:
     """The median magnitude of the nonzero coordinates, or 1."""
     if not values.is_resident(leaf):
         return arrays.typical(values[leaf])
-    count = values.stored[leaf].size
+    count = values.like(leaf).size
     sample = picked(values, leaf, np.arange(0, count, arrays.stride(count))[None])
     return arrays.typical(sample if sample.any() else size(values, leaf).peak[:, None])
 
@@ -80,32 +97,71 @@ def typical(values: Coordinates, leaf: int) -> PerPoint:
 def picked(values: Coordinates, leaf: int, indices: Indices) -> Floats:
     if not values.is_resident(leaf):
         return np.take_along_axis(values[leaf], indices, -1)
-    array = values.stored[leaf]
+    if (ours := _digested(values, leaf)) and (found := ours.picked(indices)) is not None:
+        return found
+    array = values.array(leaf)
     return _run(_picked, array, np.unravel_index(indices, array.shape))
 
 
 def projected(gradients: Coordinates, leaf: int, keys: Any) -> Floats:
     """The slopes that a gradient claims along the direction of each key."""
+    if (ours := _digested(gradients, leaf)) and np.array_equal(keys, ours.run.reading.keys[leaf]):
+        return np.asarray(ours.digest.sums.sum(-1)[None])
     if gradients.is_resident(leaf):
-        return _run(_projected, gradients.stored[leaf], keys)[None]
+        return _run(_projected, gradients.array(leaf), keys)[None]
     places = np.arange(gradients[leaf].shape[1], dtype=np.uint32)
     return np.asarray(gradients[leaf] @ hashed_weights(keys[:, None], places).T)
 
 
 def outliers(
+    first: Coordinates, second: Coordinates, floors: Mapping[int, PerPoint], rtol: float
+) -> dict[int, Outliers]:
+    """In some leaves, where a gap exceeds `rtol` of the element of `first` and a floor together."""
+    rows = {}
+    for n, floor in floors.items():  # One more run of each gradient then serves all the leaves.
+        if (ours := _digested(first, n)) and (theirs := _digested(second, n)):
+            a, b, terms = ours.digest.sums[:1], theirs.digest.sums[:1], np.sqrt(ours.row_length)
+            if np.isfinite([a, b]).all():
+                rows[n] = _on_host(a, b, terms * floor, SLOWEST * rtol / terms)
+                ours.run.reading.rows[n] = np.unique(rows[n].indices)
+    return {
+        n: _in_rows(first, second, n, floor, rtol, rows[n])
+        if n in rows
+        else _outliers(first, second, n, floor, rtol)
+        for n, floor in floors.items()
+    }
+
+
+def _in_rows(
+    first: Coordinates, second: Coordinates, leaf: int, floor: PerPoint, rtol: float, rows: Outliers
+) -> Outliers:
+    """The outliers in a few of the rows that differ. Each of the others counts as one more."""
+    if not rows.number[0]:
+        return rows
+    chosen, length = np.unique(rows.indices), first.stored[leaf].row_length
+    places = (length * chosen[:, None] + np.arange(length)).ravel()
+    ours, theirs = (picked(x, leaf, places[None]) for x in (first, second))
+    found = _on_host(ours, theirs, floor, rtol)
+    number = found.number + (found.number > 0) * (rows.number - len(chosen))
+    return Outliers(number, places[found.indices])
+
+
+def _on_host(first: Floats, second: Floats, floor: PerPoint, rtol: float) -> Outliers:
+    return _outliers(Coordinates([first]), Coordinates([second]), 0, floor, rtol)
+
+
+def _outliers(
     first: Coordinates, second: Coordinates, leaf: int, floor: PerPoint, rtol: float
 ) -> Outliers:
-    """Where a gap exceeds `rtol` of the element of `first` and the `floor` together."""
-
     def scan(terms: Callable[..., list[Term]], *known: Floats) -> Floats:
         if first.is_resident(leaf) and second.is_resident(leaf):
-            pair, scalars = (first.stored[leaf], second.stored[leaf]), np.ravel([floor, *known])
+            pair, scalars = (first.array(leaf), second.array(leaf)), np.ravel([floor, *known])
             return _run(functools.partial(_scanned, terms), *pair, rtol, *scalars)[:, None]
         places, columns = np.arange(first[leaf].shape[1]), (x[:, None] for x in (floor, *known))
         found = terms(
             _Gaps.of(np, places, first[leaf], second[leaf], rtol, next(columns)), *columns
         )
-        return np.array([_ON_HOST[how](x, axis=-1) for how, x in found])
+        return np.array([ON_HOST[how](x, axis=-1) for how, x in found])
 
     number, widest, steepest, low, high = scan(_extremes)
     # Computed a second time, a gap may round otherwise.
@@ -115,23 +171,22 @@ def outliers(
     return Outliers(number.astype(np.int64), indices.astype(np.int64))
 
 
-def nudged(values: Coordinates, leaf: int, key: Any, share: float, scale: float) -> Value:
-    """A resident leaf, moved at random by about this share of each element, or of `scale` at 0."""
-    with jax.enable_x64(True):
-        return guarded(_nudged)(values.widened(leaf), key, share, scale)
+def foremost(
+    score: Callable[..., Value], gradients: Sequence[Coordinates], leaf: int, count: int
+) -> tuple[Indices, Floats]:
+    """In a resident leaf, up to `count` elements with the highest positive scores, and those.
+
+    Each row gives one at most.
+    """
+    arrays = [x.array(leaf) for x in gradients]
+    scores, places = _run(functools.partial(_best_of_rows, score), *arrays).reshape(2, -1)
+    best = np.argsort(-scores)[: min(count, np.count_nonzero(scores > 0))]
+    return places[best].astype(np.int64), scores[best]
 
 
-def positions(like: Value, dtype: Any) -> Value:
-    """The flat index of each element of an array, sharded as that is."""
-    shape = like.shape
-    strides = np.cumprod([1, *shape[:0:-1]])[::-1].astype(dtype)
-    terms = (lax.broadcasted_iota(dtype, shape, n) * strides[n] for n in range(len(shape)))
-    return functools.reduce(operator.add, terms, jnp.zeros_like(like, dtype))
-
-
-def speeds(key: Value, like: Value) -> Value:
-    """The direction of a key, drawn on the devices."""
-    return hashed_weights(key, positions(like, np.uint32))
+def _digested(values: Coordinates, leaf: int) -> Digested | None:
+    """The leaf, if it is a gradient that has not been stored."""
+    return x if isinstance(x := values.stored[leaf], Digested) and not x.run.stored else None
 
 
 def _run(function: Callable[..., Value], *inputs: Any) -> Floats:
@@ -139,41 +194,28 @@ def _run(function: Callable[..., Value], *inputs: Any) -> Floats:
         return to_host(guarded(function)(*inputs))
 
 
-def _reduce(*terms: Term) -> list[Value]:
-    """Several reductions in one pass. Taken one at a time, XLA on CPU stores each operand."""
-    hows, operands = zip(*terms, strict=True)
-    starts = [np.float64(_NEUTRAL[how]) for how in hows]
-    if jax.typeof(operands[0]).sharding.mesh.explicit_axes:  # `lax.reduce` refuses these.
-        return [_ON_HOST[how](x) for how, x in terms]
-
-    def combine(ours: list[Value], theirs: list[Value]) -> list[Value]:
-        return [how(a, b) for how, a, b in zip(hows, ours, theirs, strict=True)]
-
-    return list(lax.reduce(list(operands), starts, combine, range(operands[0].ndim)))
-
-
 @jax.jit
 def _size(first: Value, second: Value, factor: Value) -> Value:
     values = first.astype(float) - factor * second.astype(float)
-    return jnp.stack(_reduce((lax.add, values * values), (lax.max, abs(values))))
+    return jnp.stack(reduced((lax.add, values * values), (lax.max, abs(values))))
 
 
 @jax.jit
 def _picked(array: Value, index: tuple[Value, ...]) -> Value:
-    mesh = jax.typeof(array).sharding.mesh
-    whole = jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
-    return array.at[index].get(out_sharding=whole).astype(float)
+    return gathered(array, index).astype(float)
 
 
 @jax.jit
 def _projected(gradient: Value, keys: Value) -> Value:
-    return jnp.stack(_reduce(*((lax.add, gradient * speeds(key, gradient)) for key in keys)))
+    return jnp.stack(reduced(*((lax.add, gradient * speeds(key, gradient)) for key in keys)))
 
 
-@jax.jit
-def _nudged(array: Value, key: Value, share: Value, scale: Value) -> Value:
-    sizes = jnp.where(jnp.isfinite(array) & (array != 0), abs(array), scale)
-    return array + share * speeds(key, array) * sizes
+@functools.partial(jax.jit, static_argnums=0)
+def _best_of_rows(score: Any, *gradients: Value) -> Value:
+    scores = score(*gradients)
+    axes = tuple(range(scores.ndim - row_rank(scores.shape), scores.ndim))
+    best, places = scores.max(axes, keepdims=True), positions(scores, np.float64)
+    return jnp.stack([best, jnp.where(scores == best, places, 0).max(axes, keepdims=True)])
 
 
 class _Gaps(NamedTuple):
@@ -215,4 +257,4 @@ def _scanned(
     terms: Any, first: Value, second: Value, rtol: Value, floor: Value, *known: Value
 ) -> Value:
     gaps = _Gaps.of(jnp, positions(first, np.float64), first, second, rtol, floor)
-    return jnp.stack(_reduce(*terms(gaps, *known)))
+    return jnp.stack(reduced(*terms(gaps, *known)))

@@ -3,6 +3,7 @@
 Each wide one takes the packed controls, and then the inputs of the jaxpr that it replays.
 """
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 from jaxcheck._evaluate.derivative import Absent, Forward
 from jaxcheck._evaluate.program import Branches, Variant
 from jaxcheck._evaluate.tracing import Trace
-from jaxcheck._jaxpr import cut, hardware, literals, paths, solvers, source, structure
+from jaxcheck._jaxpr import cut, guards, hardware, literals, paths, solvers, source, structure
 from jaxcheck._jaxpr.converge import Converge
 from jaxcheck._jaxpr.disturb import Controls, Disturb
 from jaxcheck._jaxpr.hold import Hold, is_branch
@@ -156,6 +157,19 @@ class Replays:
             return [y[1] for y in lanes(*map(jnp.stack, pairs))]
 
         return run
+
+    @functools.cached_property
+    def choices(self) -> Replayed | None:
+        """How the guards choose, if that can be seen. It takes no controls."""
+        function, dependence = self.trace.function, self.trace.dependence
+        found = set(filter(dependence.of, guards.Guards(function, dependence).found))
+
+        def run(*inputs: Value) -> list[Value]:
+            replay = guards.Choices(found)
+            replay.run(function, placed(function, inputs))
+            return replay.found
+
+        return run if guards.are_in_plain_sight(function, found) else None
 
     def _disturb(
         self, vector: Value, frozen: Collection[Place] = (), converges: bool = False

@@ -8,18 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcheck._evaluate import reductions
+from jaxcheck._evaluate import shifts
 from jaxcheck._evaluate.compiling import guarded
 from jaxcheck._evaluate.kernels import Chunk, Inputs, Kernel, Results, Runner
 from jaxcheck._evaluate.moves import host_speeds, moved, shape_of, unflatten, weigh
 from jaxcheck._evaluate.program import Joint
 from jaxcheck._inputs.trees import to_host
+from jaxcheck._jaxpr import streaming
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.widen import run_widened
 from jaxcheck._numerics.arrays import Floats
 
 # Gives all the leaves, after one move for each device.
 Mover = Callable[[Chunk], list[Value]]
+
+_STILL = (np.zeros(1),) * 3
 
 
 @dataclasses.dataclass(eq=False)
@@ -39,21 +42,48 @@ class Single(Kernel):
         self._move = _overwriting(self.spread.each(move))
 
     def along(self, inputs: Inputs, leaf: int, direction: Any) -> Runner:
-        if not (bases := inputs.outputs):
-            zeros = [self.spread.repeated(np.zeros_like(weights)) for weights in inputs.cotangent]
-            outputs = self._evaluated(inputs, inputs.repeated, zeros)[2]
-            # Placed otherwise than the zeros were, they would need a second compilation.
-            bases += map(to_host, outputs) if inputs.values.is_sharded else outputs
-        if isinstance(direction, Joint):
+        is_streamed = inputs.is_streamed and not self.needs_lanes
+        # A vector through a resident leaf is as large as a wide copy of it.
+        is_streamed &= not (isinstance(direction, np.ndarray) and inputs.values.is_resident(leaf))
+        if is_streamed:
+            move = self._in_passing(inputs, leaf, direction)
+        elif isinstance(direction, Joint):
             move = self._jointly(inputs, direction)
         else:
             move = self._alone(inputs, leaf, direction)
+        # The two programs may round differently, so each is compared with its own outputs.
+        if not (bases := inputs.outputs.setdefault(is_streamed, [])):
+            zeros = [self.spread.repeated(np.zeros_like(weights)) for weights in inputs.cotangent]
+            still = self._in_passing(inputs, leaf, Joint({}))(_STILL) if is_streamed else None
+            outputs = self._evaluated(inputs, still or inputs.repeated, zeros)[2]
+            # Placed otherwise than the zeros were, they would need a second compilation.
+            bases += map(to_host, outputs) if inputs.values.is_sharded else outputs
 
         def run(moves: Chunk) -> Results:
             change, size, _ = self._evaluated(inputs, move(moves), bases)
             return change, size, [y if self.spread.devices else y[None] for y in bases]
 
         return run
+
+    def _in_passing(self, inputs: Inputs, leaf: int, direction: Any) -> Mover:
+        """Leaves the resident leaves as they are, to be moved where they are used."""
+        values, is_joint = inputs.values, isinstance(direction, Joint)
+        parts = direction.parts if is_joint else {leaf: (1.0, None)}
+
+        def one(n: int, start: int, stop: int, step: float) -> Value:
+            (weight, key), count = parts.get(n, (0.0, None)), self.leaves[n].coordinates
+            start, stop = (0, 0) if n not in parts else (0, count) if is_joint else (start, stop)
+            if values.is_resident(n):
+                return shifts.Stepped.of(values.array(n), weight * step, start, stop, key)
+            row = values[n][0].copy()
+            if n in parts:
+                speeds = host_speeds(self.leaves[n], weight, key) if is_joint else direction
+                row[start:stop] += (
+                    step if speeds is None else step * speeds[start:stop].astype(float)
+                )
+            return row.reshape(shape_of(self.leaves[n]))
+
+        return lambda moves: [one(n, *(x.item() for x in moves)) for n in range(len(values))]
 
     def _alone(self, inputs: Inputs, leaf: int, direction: Floats | None) -> Mover:
         shape, flats = shape_of(self.leaves[leaf]), [*inputs.repeated]
@@ -94,7 +124,12 @@ class Single(Kernel):
         def evaluate(flats: list[Value]) -> list[Value]:
             return run_widened(self.function, *held, *map(unflatten, self.leaves, flats))
 
-        if self.needs_lanes:
+        if any(isinstance(x, shifts.Shifted) for x in flats):
+            leaves = zip(self.leaves, flats, strict=True)
+            given = [*held, *(unflatten(leaf, x) if leaf.is_complex else x for leaf, x in leaves)]
+            outputs = streaming.run(self.function, shifts.sources(self.function, given), {})
+            outputs = list(map(jnp.asarray, outputs))
+        elif self.needs_lanes:
             pairs = [jnp.stack(pair) for pair in zip(origins, flats, strict=True)]
             outputs = [lanes[1] for lanes in jax.vmap(evaluate)(pairs)]
         else:
@@ -113,4 +148,4 @@ def _overwriting(move: Callable[..., Value]) -> Callable[..., Value]:
 
 @_overwriting
 def _move_resident(origin: Value, key: Value, step: Value) -> Value:
-    return origin + step * reductions.speeds(key, origin)
+    return origin + step * shifts.speeds(key, origin)

@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxcheck._evaluate import devices
+from jaxcheck._evaluate import devices, digests, shifts
 from jaxcheck._evaluate.batching import BatchedProbe
 from jaxcheck._evaluate.compiled import Compiled, Layout, WideKey
 from jaxcheck._evaluate.compiling import ReplayError, compile_guarded, guarded
@@ -26,9 +26,9 @@ from jaxcheck._evaluate.program import (
 )
 from jaxcheck._evaluate.replays import Replayed
 from jaxcheck._inputs.arguments import Arguments, Points
-from jaxcheck._inputs.coordinates import Coordinates, is_sharded
+from jaxcheck._inputs.coordinates import Coordinates, Reading, is_sharded
 from jaxcheck._inputs.trees import Leaf, to_host
-from jaxcheck._jaxpr import hardware, meshes
+from jaxcheck._jaxpr import guards, hardware, meshes
 from jaxcheck._jaxpr.disturb import Controls
 from jaxcheck._jaxpr.replay import may_not_end, placed, run_deeply
 from jaxcheck._jaxpr.source import ANCHOR, Place
@@ -36,9 +36,6 @@ from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, is_inexact, walk
 from jaxcheck._jaxpr.widen import Widen, widened
 from jaxcheck._numerics.arrays import Arrays, Flags
 from jaxcheck._numerics.draws import random_weights
-
-# A smaller leaf is not worth the functions that must be compiled for each resident shape.
-FEWEST_RESIDENT = 2**15
 
 
 class TracedProgram(Program):
@@ -74,7 +71,7 @@ class TracedProgram(Program):
     def notes(self) -> list[str]:
         return self.trace.notes + self._placement.notes + self.compiled.notes
 
-    def point(self, arguments: Arguments, *, keeps_shards: bool) -> Points:
+    def point(self, arguments: Arguments, *, keeps_shards: bool, reading: Reading | None) -> Points:
         checked, placement = arguments.arrays[0], self._placement
         reals = {n: x for n, x in enumerate(checked) if not self.leaves[n].is_complex}
         if any(map(is_sharded, checked)):
@@ -82,18 +79,25 @@ class TracedProgram(Program):
         else:
             is_worthwhile = self.is_large and not placement.spread.devices
             chosen = {
-                n: x for n, x in reals.items() if np.size(x) >= FEWEST_RESIDENT and is_worthwhile
+                n: x
+                for n, x in reals.items()
+                if np.size(x) >= shifts.FEWEST_RESIDENT and is_worthwhile
             }
         if placement.native is not None:  # Float64 cannot be had where they are.
             chosen = {}
         avals = self.trace.avals[-len(checked) :]
         placed = {n: devices.put(_on_chosen_device(x, avals[n])) for n, x in chosen.items()}
-        return arguments.point({n: meshes.in_device_memory(x) for n, x in placed.items()})
+        point = arguments.point({n: meshes.in_device_memory(x) for n, x in placed.items()})
+        is_streamed = chosen and not self.compiled.replays.is_wide_native
+        return dataclasses.replace(point, reading=reading if is_streamed else None)
 
     def native(self, points: Points, cotangent: Arrays) -> Pullback:
         with devices.natively():
             function = self.compiled.native(_layout(points))
-            return self._run(function, self.jit_inputs(points, cotangent), points)
+            run = self._run(function, self.jit_inputs(points, cotangent), points)
+        if points.reading:
+            points.reading.compare_with(run.gradients)
+        return run
 
     def wide(self, points: Points, cotangent: Arrays, variant: Variant) -> Pullback:
         replays = self.compiled.replays
@@ -173,14 +177,23 @@ class TracedProgram(Program):
             alone = self.compiled.alone
             return self._run(alone, self.jit_inputs(points), points, ()).outputs if alone else None
 
+    def may_be_in_window(self, points: Points, sides: Sequence[Points]) -> bool:
+        if (replay := self.compiled.replays.choices) is None:
+            return True
+        function = self.compiled.streamed("choices", replay, ())
+        with jax.enable_x64(True):
+            runs = [function({}, *self.wide_inputs(x, is_streamed=True)) for x in (points, *sides)]
+        return bool(to_host(guarded(jax.jit(guards.flips_both_ways))(*runs)))
+
     def probe(
         self, points: Points, cotangent: Arrays, variant: Variant, evaluations: Sequence[int]
     ) -> Probe:
         is_live = variant.branches == Branches.LIVE
-        held = self.held(points) if is_live else self.wide_inputs(points)
+        is_streamed = bool(points.reading) and points.values.is_as_given
+        held = self.held(points) if is_live else self.wide_inputs(points, is_streamed=is_streamed)
         inputs = [self.compiled.replays.packed(variant.controls), *held]
         batches = self.compiled.batches(variant, is_sharded=points.values.is_sharded)
-        return BatchedProbe(batches, inputs, points.values, cotangent, evaluations)
+        return BatchedProbe(batches, inputs, points.values, cotangent, evaluations, is_streamed)
 
     def held(self, points: Points) -> list[Value]:
         """The inputs of the jaxprs that come before the checked ones."""
@@ -205,7 +218,7 @@ class TracedProgram(Program):
         """The same for a run that cannot donate them, so that resident leaves need no copy."""
         values = points.values
         checked = [
-            values.stored[n] if values.is_resident(n) else leaf.cast(values[n])[0]
+            values.array(n) if values.is_resident(n) else leaf.cast(values[n])[0]
             for n, leaf in enumerate(self.leaves)
         ]
         checked = [x.astype(leaf.dtype) for leaf, x in zip(self.leaves, checked, strict=True)]
@@ -214,10 +227,12 @@ class TracedProgram(Program):
     def narrowed(self, points: Points, cotangent: Sequence[Any]) -> Arrays:
         return [*map(Leaf.cast, self.leaves, points.values), *self._narrowed_cotangent(cotangent)]
 
-    def wide_inputs(self, points: Points) -> list[Value]:
+    def wide_inputs(self, points: Points, *, is_streamed: bool = False) -> list[Any]:
+        """For a run that `is_streamed`, resident leaves are left as they are."""
         values = points.values
+        resident = values.stored.__getitem__ if is_streamed else values.widened
         checked = (
-            values.widened(n) if values.is_resident(n) else leaf.unflatten(values[n][0])
+            resident(n) if values.is_resident(n) else leaf.unflatten(values[n][0])
             for n, leaf in enumerate(self.leaves)
         )
         return [*self.held(points), *checked]
@@ -264,11 +279,30 @@ class TracedProgram(Program):
         controls: Controls,
         leaves: Sequence[int] | None = None,
     ) -> Pullback:
-        vector = self.compiled.replays.packed(controls)
-        inputs = vector, *self.wide_inputs(points), *first(cotangent)
-        with jax.enable_x64(True):
-            function = self.compiled.wide(key, replay, _layout(points, leaves))
-            return self._run(function, inputs, points, leaves)
+        vector, layout = self.compiled.replays.packed(controls), _layout(points, leaves)
+
+        def stored() -> Pullback:
+            inputs = vector, *self.wide_inputs(points), *first(cotangent)
+            with jax.enable_x64(True):
+                return self._run(self.compiled.wide(key, replay, layout), inputs, points, leaves)
+
+        if not points.reading:
+            return stored()
+        chosen = range(len(self.leaves)) if leaves is None else leaves
+        places = {
+            n: place
+            for place, n in enumerate(chosen, -len(chosen))
+            if points.values.is_resident(n) and digests.row_rank(self.leaves[n].shape)
+        }
+        rest = tuple(None if n in places else x for n, x in zip(chosen, layout, strict=True))
+
+        def digest(requests: Mapping[int, digests.Request]) -> list[Any]:
+            inputs = vector, *self.wide_inputs(points, is_streamed=True), *first(cotangent)
+            with jax.enable_x64(True):
+                return self.compiled.streamed(key, replay, rest)(requests, *inputs)
+
+        run = digests.Run(digest, lambda: stored().gradients, places, points)
+        return self._fetched(run.read(), points, leaves)
 
     def _run(
         self,
@@ -277,15 +311,19 @@ class TracedProgram(Program):
         points: Points,
         leaves: Sequence[int] | None = None,
     ) -> Pullback:
+        return self._fetched(function(*inputs), points, leaves)
+
+    def _fetched(
+        self, results: Sequence[Any], points: Points, leaves: Sequence[int] | None
+    ) -> Pullback:
         stays = [None] * len(self.outputs) + list(_layout(points, leaves))
-        pairs = zip(function(*inputs), stays, strict=True)
+        pairs = zip(results, stays, strict=True)
         return self.as_pullback([x if kept else to_host(x)[None] for x, kept in pairs], leaves)
 
 
 def _layout(points: Points, leaves: Sequence[int] | None = None) -> Layout:
-    stored = points.values.stored
-    chosen = stored if leaves is None else (stored[n] for n in leaves)
-    return tuple(getattr(x, "sharding", None) for x in chosen)
+    chosen = range(len(points.values)) if leaves is None else leaves
+    return tuple(getattr(points.values.like(n), "sharding", None) for n in chosen)
 
 
 def _jittered(array: Any, share: float, rng: np.random.Generator) -> Value:

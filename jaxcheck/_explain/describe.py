@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxcheck._evaluate import reductions
 from jaxcheck._explain import patterns
+from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, largest
 from jaxcheck._numerics.budget import FORMULA_RTOL
 from jaxcheck._render import text
@@ -36,17 +38,17 @@ class Elements:
     wrong: Flags
 
 
-def gradient_of(finding: Finding) -> Floats:
-    """The gradient that the verdict is about, with its axis over the one point."""
+def gradients_of(finding: Finding) -> Coordinates:
+    """The run that the verdict is about."""
     problem = finding.problem
-    return (problem.native if finding.shows_native else problem.wide).gradients[finding.leaf]
+    return (problem.native if finding.shows_native else problem.wide).gradients
 
 
 def claimed(finding: Finding, comparison: Comparison) -> Comparison:
     """The comparison at the one point, with the slopes that this gradient claims."""
     if not finding.shows_native:
         return comparison[0]
-    analytic = comparison.directions.along(gradient_of(finding))
+    analytic = comparison.directions.read(gradients_of(finding))
     return dataclasses.replace(comparison, analytic=analytic)[0]
 
 
@@ -95,32 +97,39 @@ def twin(finding: Finding, others: list[Finding]) -> Finding | None:
     problem, now = finding.problem, finding.comparison
     if now is None or not largest(now.gaps) > GROSS * largest(now.slopes.value):
         return None
-    leaves, size = problem.program.leaves, gradient_size(problem, finding.leaf).norm[0]
-    for other in others if size and (now.analytic.size == 1 or np.isnan(factor(finding))) else ():
+    leaves, size = problem.program.leaves, gradient_size(problem, finding.leaf)
+    is_open = size.norm[0] and (now.analytic.size == 1 or np.isnan(factor(finding)))
+    for other in others if is_open else ():
         is_alike = other is not finding and leaves[other.leaf].shape == leaves[finding.leaf].shape
         is_alike = is_alike and other.comparison is not None and _is_near(size, other)
-        if is_alike and closes_gap(other, gradient_of(finding)):
+        # Of a gradient that is not stored, elements can be had, but not another leaf's directions.
+        is_sampled = problem.points.reading and other.lead and other.elements
+        known = dataclasses.replace(other, comparison=other.elements) if is_sampled else other
+        if is_alike and closes_gap(known, gradients_of(finding), finding.leaf):
             return other
     return None
 
 
-def closes_gap(finding: Finding, gradient: Floats) -> bool:
-    """Whether another gradient would be right in place of the leaf's own."""
+def closes_gap(
+    finding: Finding, gradients: Coordinates, leaf: int | None = None, factor: float = 1
+) -> bool:
+    """Whether a multiple of another gradient, or another leaf's, would be right for this leaf."""
     assert finding.comparison is not None
-    now, other = finding.comparison, finding.comparison.directions.along(gradient)
+    now, other = finding.comparison, factor * finding.comparison.directions.read(gradients, leaf)
     allowed = now.budget.total + patterns.FIT * now.gaps
     return bool(now.mismatched.any() and (np.abs(other - now.slopes.value) <= allowed).all())
 
 
-def _is_near(norm: float, finding: Finding) -> bool:
-    """Whether the leaf's true gradient may have this norm, as far as that is known for free."""
-    return finding.lead is None or bool(np.isclose(finding.lead.size.norm[0], norm, GROSS, 0))
+def _is_near(size: reductions.Size, finding: Finding) -> bool:
+    """Whether the leaf's true gradient may have this size, as far as that is known for free."""
+    return finding.lead is None or np.allclose(finding.lead.size[:2], size[:2], 2 * patterns.FIT, 0)
 
 
 def uniformly(finding: Finding, otherwise: str = _DIFFERS) -> str:
     """The same from directions alone, which show only a fault that all elements share."""
     assert finding.comparison is not None
-    if not gradient_of(finding).any():
+    size = reductions.size(gradients_of(finding), finding.leaf)
+    if size.is_finite[0] and not size.peak[0]:
         return patterns.ALL_ZEROS
     now = claimed(finding, finding.comparison)
     if finding.lead and not now.mismatched.all():
@@ -172,6 +181,8 @@ def _regions(finding: Finding, indices: Indices) -> list[tuple[str, Region]]:
             (f"in the last {n} {noun}s, a ragged tail", lanes(stride, length, length - n, length))
             for n in _tails(length, first)
         ]
+    if not (reductions.picked(values, finding.leaf, indices[None]) < 0).all():
+        return regions
     negative = "where the input is negative"
     return [*regions, (negative, lambda positions: values[finding.leaf][0, positions] < 0)]
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxcheck._errors import UsageError
 from jaxcheck._inputs import selection, trees
 from jaxcheck._inputs.constraints import Constraint, Kind
-from jaxcheck._inputs.coordinates import Coordinates
+from jaxcheck._inputs.coordinates import Coordinates, Reading, Unstored
 from jaxcheck._inputs.trees import to_host
 from jaxcheck._numerics.arrays import Floats
 from jaxcheck._render import text
@@ -24,12 +24,14 @@ class Points:
         values: The coordinates of each checked leaf, with a first axis over the points.
         fixed: The arrays that are held fixed. Those that are `mapped` have that axis too.
         jitter: A share by which to move the fixed floats, and those closed over, and a seed.
+        reading: Given if nothing of the size of the resident leaves is to be stored in float64.
     """
 
     values: Coordinates
     fixed: tuple[Any, ...]
     mapped: tuple[bool, ...]
     jitter: tuple[float, int] | None = None
+    reading: Reading | None = None
 
     def __len__(self) -> int:
         return self.values.points
@@ -39,8 +41,10 @@ class Points:
         fixed = tuple(x[rows] if varies else x for x, varies in pairs)
         return Points(Coordinates(x[rows] for x in self.values), fixed, self.mapped)
 
-    def at(self, values: Iterable[Floats]) -> "Points":
-        return Points(Coordinates(values), self.fixed, self.mapped)
+    def at(self, values: Iterable[Floats | Unstored]) -> "Points":
+        moved = Coordinates(values)
+        is_resident = any(map(moved.is_resident, range(len(moved))))
+        return Points(moved, self.fixed, self.mapped, reading=self.reading if is_resident else None)
 
 
 class Arguments:

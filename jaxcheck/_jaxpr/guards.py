@@ -1,11 +1,16 @@
 """The operations that may make a function take another branch within a narrow window."""
 
+import itertools
+from collections.abc import Collection
+
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcheck._jaxpr import axes, structure
 from jaxcheck._jaxpr.abstract import LAYOUTS, NOTHING, Abstract, Facts, joined
 from jaxcheck._jaxpr.analysis import Dependence
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
+from jaxcheck._jaxpr.widen import Widen
 
 # A constant that is no threshold, such as 0 or inf; and a value to which a level was added.
 _TRIVIAL, _SHIFTED = frozenset({"trivial"}), frozenset({"shifted"})
@@ -45,3 +50,38 @@ class Guards(Abstract):
         if name in ("add", "sub") and has_level:
             return _SHIFTED
         return shifted if name in axes.ELEMENTWISE else NOTHING
+
+
+class Choices(Widen):
+    """Records on which side of each of these guards every element lies."""
+
+    def __init__(self, guards: Collection[Equation]) -> None:
+        super().__init__()
+        self._guards = guards
+        self.found: list[Value] = []
+
+    def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        if eqn in self._guards:
+            for a, b in itertools.pairwise(inputs if inputs[1:] else [*inputs, 0]):
+                self.found.append(jnp.sign(jnp.real(a - b)).astype(np.int8))
+        return super().primitive(eqn, inputs)
+
+
+def are_in_plain_sight(function: Jaxpr, guards: Collection[Equation]) -> bool:
+    """Whether none is in a loop, a branch or a kernel, which `Choices` cannot record."""
+    around = (x[:-1] for x in structure.nestings(function) if x[-1] in guards)
+    return all(structure.as_call(eqn) for nesting in around for eqn in nesting)
+
+
+def flips_both_ways(here: list[Value], up: list[Value], down: list[Value]) -> Value:
+    """Whether some element changes sides on a move up and on one down, as it does in a window.
+
+    A window may have a guard for each edge, so all guards of one size count as one.
+    """
+    flips: dict[int, list[Value]] = {}
+    for ours, *sides in zip(here, up, down, strict=True):
+        before = flips.get(ours.size, [jnp.zeros_like(ours, bool)] * 2)
+        flips[ours.size] = [
+            x | (y != ours).reshape(x.shape) for x, y in zip(before, sides, strict=True)
+        ]
+    return jnp.array([(above & below).any() for above, below in flips.values()]).any()

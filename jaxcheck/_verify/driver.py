@@ -99,7 +99,11 @@ def examine_call(session: Session, arguments: Arguments) -> Examination:
     """Check one call, with the first stand-in for the function that has its value."""
 
     def check(program: Program) -> Examination:
-        point = program.point(arguments, keeps_shards=plan.keeps_shards(program, session.options))
+        point = program.point(
+            arguments,
+            keeps_shards=plan.keeps_shards(program, session.options),
+            reading=plan.reading(program, session.options),
+        )
         problem = first_pass.unpointed(cotangents.problem_for(program, point, session.options))
         found = examine(problem)
         # If the stand-in's value is not the user's, vmap may have been miscompiled, or the eager

@@ -7,12 +7,15 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from jaxcheck._evaluate.program import Program, Variant
 from jaxcheck._evaluate.traced import TracedProgram
+from jaxcheck._inputs.coordinates import Reading
 from jaxcheck._inputs.options import Options
+from jaxcheck._numerics.draws import Purpose
 from jaxcheck._verify.problem import Problem, remembered
 
 # `method="auto"` checks every coordinate of the smallest leaves until this much time is spent.
@@ -96,6 +99,13 @@ def keeps_gradients(problem: Problem) -> bool:
     return len(problem) * coordinates <= MOST_COORDINATES_KEPT
 
 
+def reading(program: Program, options: Options) -> Reading | None:
+    """What to keep of each wide gradient, if those are too large to store."""
+    if sum(leaf.coordinates for leaf in program.leaves) <= MOST_COORDINATES_KEPT:
+        return None
+    return Reading([joint_keys(program, options, n) for n in range(len(program.leaves))])
+
+
 def keeps_shards(program: Program, options: Options) -> bool:
     """Coordinates are checked far faster on one device, so a model with many such is gathered."""
     sizes = np.array([leaf.coordinates for leaf in program.leaves])
@@ -119,6 +129,12 @@ def in_first_pass(problem: Problem) -> list[int]:
 
 def joint_count(program: Program) -> int:
     return FEWEST_DIRECTIONS if is_costly(program) else DIRECTIONS
+
+
+def joint_keys(program: Program, options: Options, leaf: int) -> Any:
+    """Those of a leaf's parts in the directions of the first pass."""
+    rng = np.random.default_rng([options.seed, Purpose.JOINT, leaf])
+    return rng.integers(2**32, size=joint_count(program), dtype=np.uint32)
 
 
 def direction_count(program: Program) -> int:

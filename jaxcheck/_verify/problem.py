@@ -10,6 +10,7 @@ import numpy as np
 from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.compiling import OutOfMemory, PointError
 from jaxcheck._evaluate.program import Program, Pullback, Variant, weighted_sizes, weighted_sums
+from jaxcheck._evaluate.shifts import Nudged
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.options import Options
 from jaxcheck._numerics.arrays import Arrays, Floats, Indices, PerPoint, finite
@@ -87,7 +88,7 @@ class Problem:
         cotangent = [weights[rows] for weights in self.cotangent]
         return dataclasses.replace(self, points=self.points[rows], cotangent=cotangent, known=known)
 
-    def moved(self, values: Iterable[Floats]) -> "Problem":
+    def moved(self, values: Iterable[Floats | Nudged]) -> "Problem":
         return dataclasses.replace(self, points=self.points.at(values), known={})
 
     def weighted(self, cotangent: Iterable[Any], factor: float = 1.0) -> "Problem":
@@ -162,24 +163,34 @@ def attempted(problem: Problem) -> Pullback | None:
 
 def shifts(problem: Problem, share: float, rng: np.random.Generator) -> list[Floats]:
     """Random moves of about this share of each coordinate, or of its leaf's scale at 0."""
-    return [_shift(problem, n, share, rng) for n in range(len(problem.scales))]
+    pairs = zip(problem.points.values, problem.scales, strict=True)
+    return [_shift(values, share, rng, 0 * scale, scale) for values, scale in pairs]
 
 
-def nudged(problem: Problem, share: float, purpose: int) -> Problem:
-    """The problem after one set of such moves. Resident leaves stay resident."""
+def nudged(problem: Problem, share: float, purpose: int, least: Sequence[PerPoint] = ()) -> Problem:
+    """The problem after one set of such moves. Resident leaves stay resident.
+
+    Args:
+        least: For each leaf, a size that its smaller coordinates count as.
+    """
     rng, values = problem.rng(purpose), problem.points.values
-    return problem.moved(
-        reductions.nudged(values, n, rng.integers(2**32, dtype=np.uint32), share, scale[0])
-        if values.is_resident(n)
-        else values[n] + _shift(problem, n, share, rng)
-        for n, scale in enumerate(problem.scales)
-    )
+    moved: list[Floats | Nudged] = []
+    for n, scale in enumerate(problem.scales):
+        floor, at_zero = (least[n], least[n]) if least else (0 * scale, scale)
+        if values.is_resident(n):
+            key = rng.integers(2**32, dtype=np.uint32)
+            moved.append(Nudged.of(values.array(n), key, share, floor[0], at_zero[0]))
+        else:
+            moved.append(values[n] + _shift(values[n], share, rng, floor, at_zero))
+    return problem.moved(moved)
 
 
-def _shift(problem: Problem, leaf: int, share: float, rng: np.random.Generator) -> Floats:
-    values, scale = problem.points.values[leaf], problem.scales[leaf][:, None]
-    sizes = np.where(finite(values) != 0, np.abs(values), scale)
-    return share * random_weights(rng, values.shape[-1]) * sizes
+def _shift(
+    values: Floats, share: float, rng: np.random.Generator, least: PerPoint, at_zero: PerPoint
+) -> Floats:
+    sizes = np.maximum(np.abs(values), least[:, None])
+    sizes = np.where(finite(values) != 0, sizes, at_zero[:, None])
+    return np.asarray(share * random_weights(rng, values.shape[-1]) * sizes)
 
 
 def shifted(problem: Problem, moves: Sequence[Floats], sign: float = 1.0) -> Problem:

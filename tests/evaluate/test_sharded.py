@@ -134,7 +134,7 @@ def test_reductions_agree_with_numpy_and_gather_nothing(kind, spec, x64, monkeyp
         assert reductions.picked(a, 0, np.array([[13, 95]])).tolist() == [[*first.flat[[13, 95]]]]
         speeds = hashed_weights(keys[:, None], np.arange(96, dtype="uint32"))
         np.testing.assert_allclose(reductions.projected(a, 0, keys)[0], speeds @ first.ravel())
-        number, indices = reductions.outliers(a, b, 0, np.ones(1), 1e-6)
+        number, indices = reductions.outliers(a, b, {0: np.ones(1)}, 1e-6)[0]
         assert (number, indices[0, 0], set(indices[0])) == (4, 40, {3, 40, 41, 90})
     assert all(re.search(r"f64\[(2,12|8,3)\]", text) for text in programs) and programs
     assert not any("f64[8,12]" in text for text in programs)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxcheck
-from jaxcheck._evaluate import batching, traced
+from jaxcheck._evaluate import batching, shifts, traced
 from jaxcheck._verify import plan
 from tests.helpers import distorted, randn, scaled, verdicts
 
@@ -20,7 +20,7 @@ def evaluations(monkeypatch):
     """Treats every model as large and costly, and counts its evaluations."""
     monkeypatch.setattr(batching, "LARGE_SECONDS", 0)
     monkeypatch.setattr(batching, "LARGE_BYTES", 0)
-    monkeypatch.setattr(traced, "FEWEST_RESIDENT", 100)
+    monkeypatch.setattr(shifts, "FEWEST_RESIDENT", 100)
     monkeypatch.setattr(plan, "MOST_COORDINATES_KEPT", 0)
     monkeypatch.setattr(plan, "COSTLY_SECONDS", 0)
     monkeypatch.setattr(plan, "COORDINATE_SECONDS", 0)

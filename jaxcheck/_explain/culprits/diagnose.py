@@ -82,7 +82,7 @@ def _wrong(examination: Examination) -> list[Culprit]:
     if not problem.program.derivative.is_autodiff:
         # What a step does to a right gradient afterwards is no operation of the loss.
         own = pointer.rule_free(problem, [leaf]) if findings[0].lead is None else None
-        if own is None or describe.closes_gap(findings[0], own[leaf]):
+        if own is None or describe.closes_gap(findings[0], own):
             return []
     if (run := uncompiled(problem)) is not None:
         plain, path = run.gradients[leaf], problem.program.paths[leaf]

@@ -53,7 +53,7 @@ def _cut_short(finding: Finding) -> str:
         run = program.tried(
             functools.partial(run_deeply, longer), problem.points, problem.cotangent
         )
-        if run is not None and describe.closes_gap(finding, run.gradients[finding.leaf]):
+        if run is not None and describe.closes_gap(finding, run.gradients):
             return (
                 f"Its adjoint solve did not converge: the loop takes {rounds:,} "
                 f"round{'s' * (rounds != 1)}, and with {factor * rounds:,} the gradient is right."
@@ -64,21 +64,21 @@ def _cut_short(finding: Finding) -> str:
 def _miscounted(finding: Finding, alone: Alone) -> str:
     """Whether one sum over devices, added or taken away, would make the gradient right."""
     problem, leaf, names = finding.problem, finding.leaf, list(alone.axes)
-    gradient, name = problem.wide.gradients[leaf], problem.program.leaves[leaf].name
+    gradients, name = problem.wide.gradients, problem.program.leaves[leaf].name
     for axes in dict.fromkeys([*((axis,) for axis in names), tuple(names)]):
         if (count := math.prod(alone.axes[axis] for axis in axes)) == 1:
             continue
         over = f"over {_named(axes)}"
-        if describe.closes_gap(finding, gradient / count) and alone.sums_backward():
+        if describe.closes_gap(finding, gradients, factor=1 / count) and alone.sums_backward():
             return (
                 f"the gradient of {name} is {count} times the true one, as many as the devices "
                 f"that it sums over. There is one psum {over} too many."
             )
-        if describe.closes_gap(finding, gradient * count) and alone.sums_backward():
+        if describe.closes_gap(finding, gradients, factor=count) and alone.sums_backward():
             return f"the gradient of {name} is the mean {over} where a psum is needed."
         along = tuple(1 + names.index(axis) for axis in axes)
         summed = (np.broadcast_to(w.sum(along, keepdims=True), w.shape) for w in problem.cotangent)
-        if describe.closes_gap(finding, problem.weighted(summed).wide.gradients[leaf]):
+        if describe.closes_gap(finding, problem.weighted(summed).wide.gradients):
             return (
                 f"a psum {over} is missing. The gradient of {name} is right once the cotangent "
                 "is summed over those devices."

@@ -76,7 +76,7 @@ def _matters(call: RuleCall, examination: Examination, count: int) -> bool:
         for finding in findings[:MOST_LEAVES]:
             problem, worst = finding.problem, finding.worst()
             run = program.widely(swapped, problem.points, problem.cotangent)
-            gap = abs(worst.directions.along(run.gradients[finding.leaf]) - worst.slopes.value)
+            gap = abs(worst.directions.read(run.gradients) - worst.slopes.value)
             if not abs(gap[0] - worst.gaps[0]) < UNCHANGED * worst.gaps[0]:
                 return True
     except Exception:  # JAX cannot reverse a while loop or a callback.

@@ -11,21 +11,23 @@ from typing import Any
 
 import numpy as np
 
+from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches
-from jaxcheck._numerics.arrays import Flags, Floats, finite, foremost, peak
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite, foremost, namespace, peak
 from jaxcheck._numerics.budget import PROOF, ErrorBudget
 from jaxcheck._numerics.decide import Rank
-from jaxcheck._numerics.draws import Purpose, random_weights
+from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.slopes import Depth, Slopes
 from jaxcheck._numerics.steps import NARROW_RATIO
 from jaxcheck._numerics.windows import STEADY, STEPS_BEYOND, Window
+from jaxcheck._verify import plan
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import differences, formula, kinks, noise, pointer
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions, coordinates
 from jaxcheck._verify.measure.finding import Reason
 from jaxcheck._verify.measure.refine import tolerance
-from jaxcheck._verify.problem import Problem, remembered, shifted
+from jaxcheck._verify.problem import Problem, nudged, remembered
 
 # A hair is the widest window that counts: this share of a coordinate, or near zero, this width.
 HAIR, LEAST_HAIR = 4e-3, 5e-4
@@ -33,8 +35,9 @@ HAIR, LEAST_HAIR = 4e-3, 5e-4
 RUNGS = np.arange(-44, STEPS_BEYOND + 1)
 # In a large leaf, gradients point to an element only if it loses this share of its slope.
 LEAST_TAKEN = 1e-3
-# Up to this many coordinates of a leaf get steps that clear a window.
-MOST_SUSPECTS = 144
+# Up to this many coordinates of a leaf get steps that clear a window; or if those are costly, of
+# the whole model.
+MOST_SUSPECTS, MOST_COSTLY_SUSPECTS = 144, 16
 
 
 def guard(inquiry: Inquiry) -> Iterator[Trial]:
@@ -42,6 +45,7 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
     leaf, path = finding.leaf, problem.program.paths[finding.leaf]
     if problem.options.step is not None or whole is None or not (path.has_guards or path.is_opaque):
         return
+    suspects: Directions | None
     if whole.by_coordinate:
         # A guard that keeps the sign, as one of a divisor does, jumps in the middle of its window.
         is_jump = np.isinf(whole.slopes.kink)
@@ -49,16 +53,20 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
         is_seen = path.can_hold or (path.has_branches and path.has_guards)
         is_open = is_jump | ((is_seen | (whole.slopes.value == 0)) & ~whole.on_kink)
         if path.can_hold and is_open.shape[1] > MOST_SUSPECTS:
-            is_open &= _pointed_at(problem)[leaf]
+            is_pointed = np.zeros_like(is_open)
+            is_pointed[_pointed_at(problem, leaf)[:2]] = True
+            is_open &= is_pointed
         is_open = foremost(is_open, whole.gaps, MOST_SUSPECTS)
         if is_open.any():
-            is_open[is_open] = _is_suspect(problem, whole[is_open])
+            inside = whole[is_open]
+            allowed = inside.budget.differences + inside.budget.tolerance
+            is_open[is_open] = _is_suspect(problem, inside.directions, inside.slopes.value, allowed)
+        suspects, here = whole.directions[is_open], whole.slopes[is_open]
     else:
-        is_open = _pointed_at(problem)[leaf] if path.has_guards else np.zeros(1, bool)
-    if not is_open.any():
+        suspects, here = _in_large_leaf(problem, leaf) if path.has_guards else None, None
+    if not suspects:
         return
-    here = whole.slopes[is_open] if whole.by_coordinate else None
-    found, is_window, is_slight = _around(problem, coordinates(problem, leaf)[is_open], here)
+    found, is_window, is_slight = _around(problem, suspects, here)
     # Where curvature explains what the window takes, the slope on either side of its edge is right.
     is_window &= ~is_slight | (whole.mismatched[is_open] if whole.by_coordinate else False)
     points = found.directions.points
@@ -109,7 +117,7 @@ def _beside(problem: Problem, directions: Directions, slopes: Slopes) -> Compari
     allowed = tolerance(problem, directions, slopes.value)
     allowed += noise.VALUE_ROUNDINGS * unit * np.abs(slopes.value)
     budget = ErrorBudget.of(PROOF * slopes.error, tolerance=allowed, is_measured=True)
-    claimed = directions.along(problem.wide.gradients[directions.leaf])
+    claimed = directions.read(problem.wide.gradients)
     return Comparison(directions, claimed, slopes, budget)
 
 
@@ -117,38 +125,81 @@ def _hair(scales: Floats) -> Floats:
     return np.maximum(HAIR * scales, LEAST_HAIR)
 
 
-def _is_suspect(problem: Problem, inside: Comparison) -> Flags:
+def _is_suspect(problem: Problem, directions: Directions, slopes: Floats, allowed: Floats) -> Flags:
     """Whether two steps that would clear a window agree with each other, and not with the slope."""
-    scales = inside.directions.scales[:, None]
+    scales = directions.scales[:, None]
     hairs = np.hstack([_hair(scales), np.where(HAIR * scales < LEAST_HAIR, HAIR * scales, np.nan)])
     lengths = np.hstack([hairs, NARROW_RATIO * hairs])
-    up, down, _ = differences.measure(problem, inside.directions, lengths)
+    up, down, _ = differences.measure(problem, directions, lengths)
     short, long = np.split((up - down) / (2 * lengths), 2, -1)
-    taken = np.abs(short - inside.slopes.value[:, None])
-    allowed = inside.budget.differences + inside.budget.tolerance
-    least = np.abs(long - short) / STEADY + allowed[:, None]
-    return np.asarray((taken > least).any(-1))
+    taken = np.abs(short - slopes[:, None])
+    return np.asarray((taken > np.abs(long - short) / STEADY + allowed[:, None]).any(-1))
+
+
+def _in_large_leaf(problem: Problem, leaf: int) -> Directions | None:
+    """A list of the coordinates that gradients point to, and that a few steps do not clear."""
+    points, indices, scores = _pointed_at(problem, leaf)
+    if plan.is_costly(problem.program) and indices.size:
+        is_chosen = scores >= _least_score(problem)
+        points, indices = points[is_chosen], indices[is_chosen]
+    if not indices.size:
+        return None
+    if len(problem) > 1:
+        return coordinates(problem, leaf)[points, indices]
+    suspects = coordinates(problem, leaf, indices)[0]
+    if not plan.is_costly(problem.program):
+        return suspects
+    gradients = pointer.rule_free_gradient(problem, leaf)
+    assert gradients is not None
+    slopes = suspects.read(gradients)
+    return suspects[_is_suspect(problem, suspects, slopes, LEAST_TAKEN / 2 * np.abs(slopes))]
 
 
 @remembered
-def _pointed_at(problem: Problem) -> list[Flags]:
-    """In large leaves: where JAX's own gradients on either side agree, but not with this one."""
-    rng, moves = problem.rng(Purpose.NEARBY), []
-    for values, scale in zip(problem.points.values, problem.scales, strict=True):
-        sizes = np.maximum(np.abs(finite(values)), scale[:, None])
-        moves.append(2 * _hair(sizes) * random_weights(rng, values.shape[-1]))
-    runs = [shifted(problem, moves, 1), problem, shifted(problem, moves, -1)]
-    found = []
-    for n in range(len(moves)):
-        up, here, down = (pointer.rule_free_gradient(run, n) for run in runs)
-        taken = np.abs(here - (up + down) / 2)
-        # Near a stationary point, curvature parts the two sides by more than their slope.
-        is_flat = (here == 0) & (up != 0) & (down != 0)
-        is_clear = taken > LEAST_TAKEN * np.abs(here)
-        found.append(
-            foremost(is_clear & ((np.abs(up - down) < taken) | is_flat), taken, MOST_SUSPECTS)
-        )
-    return found
+def _least_score(problem: Problem) -> float:
+    """Where evaluations are costly, all leaves share a few suspects."""
+    guarded = (n for n, path in enumerate(problem.program.paths) if path.has_guards)
+    scores = np.sort(np.concatenate([_pointed_at(problem, n)[2] for n in guarded]))
+    return float(scores[-MOST_COSTLY_SUSPECTS:][0])
+
+
+@remembered
+def _sides(problem: Problem) -> list[Problem]:
+    """The problem beyond any window on either side, unless it is known to be in none."""
+    least = [_hair(scale) / HAIR for scale in problem.scales]
+    here, *sides = (nudged(problem, x * 2 * HAIR, Purpose.NEARBY, least) for x in (0, 1, -1))
+    is_screened = problem.points.reading and not problem.variant.converges
+    if is_screened and not problem.program.may_be_in_window(here.points, [x.points for x in sides]):
+        return []
+    return sides
+
+
+@remembered
+def _pointed_at(problem: Problem, leaf: int) -> tuple[Indices, Indices, Floats]:
+    """Where JAX's own gradients on either side agree, but not with this one.
+
+    Returns:
+        The points, the coordinates, and by how much f would change for what they have lost.
+    """
+    runs = [problem, *sides] if (sides := _sides(problem)) else []
+    gradients = list(filter(None, (pointer.rule_free_gradient(run, leaf) for run in runs)))
+    if len(gradients) < 3:
+        return np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0)
+    if problem.points.values.is_resident(leaf):
+        indices, taken = reductions.foremost(_taken, gradients, leaf, MOST_SUSPECTS)
+        return 0 * indices, indices, taken * problem.scales[leaf]
+    taken = _taken(*(x[leaf] for x in gradients))
+    points, indices = np.nonzero(foremost(taken > 0, taken, MOST_SUSPECTS))
+    return points, indices, taken[points, indices] * problem.scales[leaf][points]
+
+
+def _taken(here: Any, up: Any, down: Any) -> Any:
+    """What each element seems to have lost to a window, or 0. In NumPy or JAX."""
+    taken, xp = abs(here - (up + down) / 2), namespace(here)
+    # Near a stationary point, curvature parts the two sides by more than their slope.
+    is_flat = (here == 0) & (up != 0) & (down != 0)
+    is_clear = (taken > LEAST_TAKEN * abs(here)) & xp.isfinite(taken)
+    return xp.where(is_clear & ((abs(up - down) < taken) | is_flat), taken, 0)
 
 
 def _around(

@@ -294,7 +294,7 @@ def _magnitudes(problem: Problem, directions: Directions) -> Floats:
     """The size of the coordinate that each direction moves, or a typical one."""
     if directions.vectors:
         return directions.scales
-    return np.abs(finite(directions.along(problem.points.values[directions.leaf])))
+    return np.abs(finite(directions.read(problem.points.values)))
 
 
 def _lengths(problem: Problem, directions: Directions, *, full: bool, fine: bool) -> Floats:

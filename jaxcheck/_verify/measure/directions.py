@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxcheck._evaluate.program import Joint
-from jaxcheck._numerics.arrays import Floats, Indices, PerPoint, finite, norm
+from jaxcheck._evaluate.reductions import picked, projected
+from jaxcheck._inputs.coordinates import Coordinates
+from jaxcheck._numerics.arrays import MANY_VALUES, Floats, Indices, PerPoint, finite, norm
 from jaxcheck._numerics.budget import RANDOM_WALK
 from jaxcheck._numerics.draws import Purpose, hashed_weights, random_direction
 from jaxcheck._verify import plan
@@ -54,6 +56,15 @@ class Directions:
             return np.asarray(gradient[self.points, self.starts])
         return self._each(lambda vector: gradient @ vector)
 
+    def read(self, values: Coordinates, leaf: int | None = None) -> Floats:
+        """The same for a leaf, by default their own, which stays where it is if it can."""
+        leaf = self.leaf if leaf is None else leaf
+        if values.is_resident(leaf) and isinstance(self.vectors, _Drawn):
+            return np.asarray(projected(values, leaf, self.vectors.keys)[0, self.numbers])
+        if values.is_resident(leaf) and not self.vectors and self.starts.size < MANY_VALUES:
+            return picked(values, leaf, self.starts.reshape(1, -1)).reshape(self.starts.shape)
+        return self.along(values[leaf])
+
     def bound(self, errors: Floats) -> Floats:
         """How far errors of these sizes in the elements, of random signs, may move the slopes."""
         if not self.vectors:
@@ -80,9 +91,9 @@ class _Drawn(Sequence[Floats]):
 
 def coordinates(problem: Problem, leaf: int, indices: Indices | None = None) -> Directions:
     """These coordinates of a leaf, the same at every point or a row for each; or all of them."""
-    values = problem.points.values[leaf]
-    starts = np.atleast_2d(np.arange(values.shape[1]) if indices is None else indices)
-    sizes = np.abs(finite(np.take_along_axis(values, starts, -1)))
+    values, count = problem.points.values, problem.program.leaves[leaf].coordinates
+    starts = np.atleast_2d(np.arange(count) if indices is None else indices)
+    sizes = np.abs(finite(values[leaf] if indices is None else picked(values, leaf, starts)))
     return _grid(leaf, (), 0, starts, starts + 1, np.maximum(sizes, problem.scales[leaf][:, None]))
 
 
@@ -104,8 +115,7 @@ def at_random(problem: Problem, leaf: int, *, relative: bool = False) -> Directi
 
 @remembered
 def joint_keys(problem: Problem, leaf: int) -> Any:
-    count = plan.joint_count(problem.program)
-    return problem.rng(Purpose.JOINT, leaf).integers(2**32, size=count, dtype=np.uint32)
+    return plan.joint_keys(problem.program, problem.options, leaf)
 
 
 def joint(problem: Problem, weights: Mapping[int, float]) -> Directions:

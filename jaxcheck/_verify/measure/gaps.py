@@ -4,6 +4,7 @@ Most questions about a leaf are settled by these, so its elements need not come 
 large model, a gradient that was taken only for them is let go at once.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxcheck._evaluate import reductions
@@ -13,6 +14,7 @@ from jaxcheck._jaxpr.source import Place
 from jaxcheck._numerics.arrays import Arrays
 from jaxcheck._verify import plan
 from jaxcheck._verify.measure import cotangents
+from jaxcheck._verify.measure.noise import PHASES
 from jaxcheck._verify.problem import Problem, remembered
 
 
@@ -27,7 +29,7 @@ class Run(NamedTuple):
 def native(problem: Problem) -> Run:
     """The native gradient less the wide one."""
     run = plan.in_passing(problem).native
-    return _between(run, problem.wide)
+    return _between(run, problem.wide, reductions.size)
 
 
 @remembered
@@ -35,7 +37,7 @@ def second(problem: Problem) -> Run:
     """The wide gradient for the second cotangent, less what linearity demands."""
     wide = problem.wide
     run = plan.in_passing(cotangents.second(problem)).wide
-    return _between(run, wide, cotangents.SECOND_WEIGHT)
+    return _between(run, wide, factor=cotangents.SECOND_WEIGHT)
 
 
 @remembered
@@ -46,13 +48,14 @@ def of_branches(problem: Problem, frozen: frozenset[Place]) -> Run:
 
 
 @remembered
-def of_rounding(problem: Problem, frozen: frozenset[Place]) -> Run:
-    """The native gradient less the wide one on the same branches."""
-    own = plan.in_passing(problem.under(branches=Branches.NATIVE, frozen=frozen))
-    return _between(own.native, own.wide)
+def of_rounding(problem: Problem) -> Run:
+    """The wide gradient when it is rounded otherwise, less the wide one."""
+    run = problem.program.randomly_rounded(problem.points, problem.cotangent, PHASES[0])
+    return _between(run, problem.wide)
 
 
-def _between(run: Pullback, other: Pullback, factor: float = 1) -> Run:
-    leaves = range(len(run.gradients))
-    gaps = [reductions.size(run.gradients, n, other.gradients, factor) for n in leaves]
+def _between(
+    run: Pullback, other: Pullback, size: Callable[..., Size] = reductions.bound, factor: float = 1
+) -> Run:
+    gaps = [size(run.gradients, n, other.gradients, factor) for n in range(len(run.gradients))]
     return Run(run.outputs, gaps)

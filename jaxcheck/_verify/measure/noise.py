@@ -152,7 +152,8 @@ def bound_on_roughness(problem: Problem) -> list[PerPoint]:
     """For each leaf, far more than the norm of its roughness at the finest detail, from one run."""
     run = nudged(problem, UNRESOLVED, Purpose.NUDGE).wide
     gaps = (
-        reductions.size(run.gradients, n, problem.wide.gradients) for n in range(len(run.gradients))
+        reductions.bound(run.gradients, n, problem.wide.gradients)
+        for n in range(len(run.gradients))
     )
     return [ONE_RUN_MARGIN * unbounded(gap.norm) for gap in gaps]
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxcheck._evaluate import reductions
-from jaxcheck._evaluate.program import Branches, Variant
+from jaxcheck._evaluate.program import Branches, Variant, all_finite
 from jaxcheck._evaluate.reductions import Size
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._jaxpr.analysis import union
@@ -21,7 +21,7 @@ from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, RANDOM_WALK
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._verify import plan
 from jaxcheck._verify.measure import differences, directions, kinks, model_error, noise
-from jaxcheck._verify.problem import Problem, nudged, remembered, size
+from jaxcheck._verify.problem import Problem, attempted, nudged, remembered, size
 
 # What to keep of one leaf of a gradient, so that the rest can be let go.
 Keep = Callable[[Coordinates, int], Value]
@@ -72,11 +72,11 @@ def leads(problem: Problem) -> dict[int, Lead]:
     leaves = _worth_pointing_at(problem)
     if not leaves or (other := _rule_free(problem, problem.variant, leaves)) is None:
         return {}
-    found = {n: lead for n in leaves if (lead := _lead(problem, n, other, other))}
+    found = _leads(problem, leaves, other, other)
     if found and _has_coarse_constants(problem):
         # Those part the two in every element, so a small fault stands out only beyond their effect.
         nearest = _nearest(problem, leaves, list(found), other)
-        found |= {n: lead for n in found if (lead := _lead(problem, n, other, nearest))}
+        found |= _leads(problem, list(found), other, nearest)
         del nearest
     del other  # A large model has no room to spare.
 
@@ -124,11 +124,14 @@ def rule_free(problem: Problem, leaves: list[int]) -> Coordinates | None:
     return _rule_free(problem, problem.variant, leaves)
 
 
-def rule_free_gradient(problem: Problem, leaf: int) -> Floats:
-    """A gradient that owes nothing to a hand-written rule if one can be had; else the wide one."""
+def rule_free_gradient(problem: Problem, leaf: int) -> Coordinates | None:
+    """Gradients that owe nothing to a rule in this leaf, if those can be had; else the wide ones.
+
+    They are NaN, or None, at made-up points that are outside the function's domain.
+    """
     if leaf in (leaves := _worth_pointing_at(problem)) and (found := _kept(problem, *leaves)):
-        return found[leaf]
-    return _defined(problem)[leaf]
+        return found
+    return _defined(problem)
 
 
 @remembered
@@ -137,8 +140,11 @@ def _kept(problem: Problem, *leaves: int) -> Coordinates | None:
 
 
 @remembered
-def _defined(problem: Problem) -> list[Floats]:
-    return kinks.defined(problem)[1]
+def _defined(problem: Problem) -> Coordinates | None:
+    if len(problem) > 1:
+        return Coordinates(kinks.defined(problem)[1])
+    run = attempted(problem)
+    return run.gradients if run and all_finite(run.outputs)[0] else None
 
 
 def _rule_free(problem: Problem, variant: Variant, leaves: list[int]) -> Coordinates | None:
@@ -146,20 +152,24 @@ def _rule_free(problem: Problem, variant: Variant, leaves: list[int]) -> Coordin
     return run.gradients if run else None
 
 
-def _lead(problem: Problem, leaf: int, rule_free: Coordinates, nearest: Coordinates) -> Lead | None:
+def _leads(
+    problem: Problem, leaves: list[int], rule_free: Coordinates, nearest: Coordinates
+) -> dict[int, Lead]:
     """The elements in which the wide gradient differs from the `nearest` that would be right."""
-    wide, whole = problem.wide.gradients, reductions.size(rule_free, leaf)
-    usual = np.where(whole.is_finite, whole.norm, whole.peak)
-    usual = usual / np.sqrt(problem.program.leaves[leaf].coordinates)
-    swallowed = DOUBLE_EPSILON * size(problem, problem.program.paths[leaf].outputs)
-    floor = usual + swallowed / (differences.REACH * problem.scales[leaf] * RTOL)
-    if not (reductions.size(nearest, leaf, wide).peak > RTOL * floor).any():
-        return None
-    number, indices = reductions.outliers(nearest, wide, leaf, floor, RTOL)
-    if not number.any():
-        return None
-    claimed, expected = (_read(problem, x, leaf, indices) for x in (wide, rule_free))
-    return Lead(number, indices, claimed, expected, whole, np.zeros_like(claimed))
+    wide, sizes = problem.wide.gradients, {n: reductions.size(rule_free, n) for n in leaves}
+    floors, found = {}, {}
+    for n, whole in sizes.items():
+        usual = np.where(whole.is_finite, whole.norm, whole.peak)
+        usual = usual / np.sqrt(problem.program.leaves[n].coordinates)
+        swallowed = DOUBLE_EPSILON * size(problem, problem.program.paths[n].outputs)
+        floor = usual + swallowed / (differences.REACH * problem.scales[n] * RTOL)
+        if (reductions.bound(nearest, n, wide).peak > RTOL * floor).any():
+            floors[n] = floor
+    for n, (number, indices) in reductions.outliers(nearest, wide, floors, RTOL).items():
+        if number.any():
+            claimed, expected = (_read(problem, x, n, indices) for x in (wide, rule_free))
+            found[n] = Lead(number, indices, claimed, expected, sizes[n], np.zeros_like(claimed))
+    return found
 
 
 def _read(problem: Problem, gradients: Coordinates, leaf: int, indices: Indices) -> Floats:
@@ -196,7 +206,7 @@ def _nearest(
     wide, totals = problem.wide.gradients, dict.fromkeys(among, np.float32(0))
 
     def change_from(base: Coordinates) -> Keep:
-        return lambda moved, n: (moved.stored[n] - base.stored[n]).astype(np.float32)
+        return lambda moved, n: (moved.array(n) - base.array(n)).astype(np.float32)
 
     changes = _disturbed(problem, leaves, among, change_from(wide), change_from(rule_free))
     with jax.enable_x64(True):
@@ -204,6 +214,6 @@ def _nearest(
             totals[n] += noise.NOISE_MARGIN * abs(ours if theirs is None else ours - theirs)
         nearest = list(rule_free.stored)
         for n in among:
-            total = totals.pop(n)
-            nearest[n] = wide.stored[n].clip(nearest[n] - total, nearest[n] + total)
+            total, own = totals.pop(n), rule_free.array(n)
+            nearest[n] = wide.array(n).clip(own - total, own + total)
     return Coordinates(nearest)

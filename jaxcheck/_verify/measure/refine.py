@@ -56,7 +56,7 @@ class _Refinement:
     def __init__(self, problem: Problem, directions: Directions, is_tied: bool) -> None:
         self._problem, self._directions, self._leaf = problem, directions, directions.leaf
         self._path, shape = problem.program.paths[self._leaf], directions.starts.shape
-        self._analytic = directions.along(problem.wide.gradients[self._leaf])
+        self._analytic = directions.read(problem.wide.gradients)
         self._slopes = differences.cheaply(problem, directions)
         self._tolerance = tolerance(problem, directions, self._slopes.value)
         self._assumed = model_error.assumed(problem, directions)

@@ -141,11 +141,12 @@ def _beside_pointer(
 
 def _gradient_noise(problem: Problem, directions: Directions, among: Floats) -> Floats:
     """A bound if that is well below these gaps, and otherwise the measurement."""
-    leaf, path = directions.leaf, problem.program.paths[directions.leaf]
+    leaf = directions.leaf
     bound = noise.bound_beside(problem, leaf, gaps.native(problem).gaps[leaf].peak[:, None])
-    if path.can_hold and not (PROOF * bound < among).all():
-        own = gaps.of_rounding(problem, frozenset()).gaps[leaf].peak[:, None]
-        bound = np.minimum(bound, noise.bound_beside(problem, leaf, own))
+    if not (PROOF * bound < among).all():
+        own = gaps.of_rounding(problem).gaps[leaf]
+        most = np.where(own.is_finite, noise.ONE_RUN_MARGIN * own.peak, np.inf)
+        bound = np.minimum(bound, most[:, None])
     if (PROOF * bound < among).any():
         return bound
     return directions.bound(noise.of_gradient(problem, leaf))

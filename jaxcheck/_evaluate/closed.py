@@ -39,9 +39,7 @@ def recorded(program: TracedProgram, points: Points, cotangent: Arrays) -> list[
         nestings = cut.recorders(pullback)
         return capture.Recorder(pullback, nestings.values(), is_wide=True), nestings
 
-    if "recorder" not in kept:
-        kept["recorder"] = guarded(recorder)()
-    record, nestings = kept["recorder"]
+    record, nestings = kept("recorder", guarded(recorder))
     given = [*program.observed_inputs(points), *first(cotangent)]
     seen = dict(zip(nestings, guarded(record)(given), strict=True))
     found = []
@@ -86,9 +84,7 @@ def around(
         given = [*arrays, *program.native_inputs(points)]
         return Compiled(hidden_rounding.measured_at(changed, given), options)
 
-    if (key := ("around", *avals)) not in kept:
-        kept[key] = guarded(compiled)()
-    return TracedProgram(kept[key], closure, program.stops)
+    return TracedProgram(kept(("around", *avals), guarded(compiled)), closure, program.stops)
 
 
 def _stacked(arrays: Sequence[Value]) -> Value:

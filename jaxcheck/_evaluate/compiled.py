@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Hashable, MutableMapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, MutableMapping
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
@@ -23,6 +23,7 @@ from jaxcheck._jaxpr.widen import widened
 
 # For each gradient that a replay gives, the sharding of its leaf if that is resident, or None.
 Layout = tuple[Any, ...]
+Kept = TypeVar("Kept")
 
 MOST_COMPILED_GRADIENTS, STEPWISE_SECONDS = 64, 0.01
 MOST_PLAIN_EQUATIONS = 150
@@ -76,12 +77,18 @@ class Compiled:
         self._batches: dict[tuple[Variant, bool], Batches] = {}
         self._functions: dict[Hashable, Replayed] = {}
         self.failed: set[Hashable] = set()
-        # What those who explain a result have worked out from the trace.
-        self.kept: dict[Hashable, Any] = {}
+        self._kept: dict[Hashable, Any] = {}
 
     @property
     def notes(self) -> list[str]:
         return self.replays.notes + self.batches(Variant()).notes
+
+    def kept(self, key: Hashable, make: Callable[[], Kept]) -> Kept:
+        """What others work out from the trace or compile for it, made once for all calls."""
+        if key not in self._kept:
+            self._kept[key] = make()
+        found: Kept = self._kept[key]
+        return found
 
     def batches(self, variant: Variant, *, is_sharded: bool = False) -> Batches:
         if (key := (variant.compiled, is_sharded)) not in self._batches:

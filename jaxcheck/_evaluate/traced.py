@@ -12,7 +12,7 @@ import numpy as np
 from jaxcheck._evaluate import devices, digests, shifts
 from jaxcheck._evaluate.batching import BatchedProbe
 from jaxcheck._evaluate.compiled import Compiled, Layout, WideKey
-from jaxcheck._evaluate.compiling import ReplayError, compile_guarded, guarded
+from jaxcheck._evaluate.compiling import ReplayError, guarded
 from jaxcheck._evaluate.copies import Copies, compared
 from jaxcheck._evaluate.program import (
     Branches,
@@ -162,15 +162,21 @@ class TracedProgram(Program):
             return self._run(guarded(pullback), inputs, points.at(points.values))
         return None
 
+    def compiled_otherwise(
+        self, jitted: Replayed, points: Points, cotangent: Arrays
+    ) -> Pullback | None:
+        """The same for a jitted one, which donates nothing, so that resident leaves can stay."""
+        with devices.natively(), contextlib.suppress(ReplayError):
+            return self._run(guarded(jitted), self.jit_inputs(points, cotangent), points)
+        return None
+
     def widely(self, pullback: Jaxpr, points: Points, cotangent: Arrays) -> Pullback:
         """Another experiment: the wide run of a changed copy of the pullback."""
 
         def replay(_: Value, *inputs: Value) -> list[Value]:
             return Widen().run(pullback, placed(pullback, list(map(widened, inputs))))
 
-        inputs = None, *self.wide_inputs(points), *first(cotangent)
-        with jax.enable_x64(True):
-            return self._run(compile_guarded(replay, self.seconds), inputs, points)
+        return self._widely(pullback, replay, points, cotangent, Controls())
 
     def compiled_alone(self, points: Points) -> Arrays | None:
         with devices.natively():

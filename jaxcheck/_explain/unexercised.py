@@ -33,10 +33,7 @@ def notes(examination: Examination) -> list[str]:
         return []
     if not (any(path.has_rule for path in program.paths) and examination.is_defined.all()):
         return []
-    kept = program.compiled.kept
-    listener = kept.get(_Listener) or kept.setdefault(
-        _Listener, _Listener(program.trace, program.seconds)
-    )
+    listener = program.compiled.kept(_Listener, lambda: _Listener(program.trace, program.seconds))
     try:
         silent = listener.silent(problem)
     except Exception as error:

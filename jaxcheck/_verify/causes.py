@@ -1,17 +1,16 @@
 """Experiments that show why a gradient with the right formula is too far from the true one."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
-from jaxcheck._evaluate import tracing
+from jaxcheck._evaluate import reductions, tracing
 from jaxcheck._evaluate.program import Pullback
+from jaxcheck._evaluate.replays import Replayed
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._jaxpr import compat, structure
 from jaxcheck._jaxpr.replay import Bounded
 from jaxcheck._jaxpr.structure import epsilon
-from jaxcheck._numerics.arrays import Indices, largest, norm
+from jaxcheck._numerics.arrays import Indices, largest
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, FULL_PRECISION, limits
 from jaxcheck._numerics.decide import Rank
 from jaxcheck._verify import exceptions
@@ -78,7 +77,8 @@ def is_recomputed_otherwise(problem: Problem, leaf: int) -> bool:
     if (saved := _without_checkpoints(problem)) is None:
         return False
     return bool(
-        CHECKPOINT_GAIN * norm(saved.gradients[leaf] - problem.wide.gradients[leaf])[0] < error
+        CHECKPOINT_GAIN * reductions.size(saved.gradients, leaf, problem.wide.gradients).norm[0]
+        < error
     )
 
 
@@ -89,8 +89,12 @@ def _without_checkpoints(problem: Problem) -> Pullback | None:
         return None
     if not any(map(compat.is_checkpoint, structure.walk(program.trace.function))):
         return None
-    kept: dict[Any, Any] = program.compiled.kept
-    if "saving" not in kept:
-        pullback = tracing.changed_pullback(program.trace, compat.saving_everything)
-        kept["saving"] = jax.jit(lambda *inputs: Bounded().run(pullback, inputs))
-    return program.tried(kept["saving"], problem.points, problem.cotangent)
+    trace = program.trace
+
+    def saving() -> Replayed:
+        pullback = tracing.changed_pullback(trace, compat.saving_everything)
+        return jax.jit(lambda *inputs: Bounded().run(pullback, inputs))
+
+    return program.compiled_otherwise(
+        program.compiled.kept("saving", saving), problem.points, problem.cotangent
+    )

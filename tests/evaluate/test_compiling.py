@@ -69,3 +69,15 @@ def test_many_like_layers_run_stepwise_even_with_held_branches(monkeypatch, fact
     report = jaxcheck.check(loss, [randn(4, 4, seed=n) for n in range(70)], method="directions")
     assert [leaf.verdict for leaf in report.leaves] == ["pass"] * 69 + [verdict]
     assert len(made) == 1 and not report.notes
+
+
+@pytest.mark.parametrize("method", ["coordinates", "directions"])
+def test_a_warm_checker_names_a_rule_without_compiling(programs, method):
+    def f(x):
+        return jnp.tanh(faulty(x)).sum()
+
+    faulty, x, y = scaled(jnp.sin, 1.01), randn(40), randn(40, seed=1)
+    checker = jaxcheck.Checker(f, x, method=method)
+    assert checker(x).culprits[0].name == "sin" and programs
+    programs.clear()
+    assert checker(y).culprits[0].name == "sin" and not programs

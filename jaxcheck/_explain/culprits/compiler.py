@@ -36,15 +36,13 @@ def blame(findings: list[Finding]) -> list[Culprit]:
 
 
 def _works(program: TracedProgram, findings: list[Finding], options: dict[str, object]) -> bool:
-    problem, kept = findings[0].problem, program.compiled.kept
-    if (key := ("remedy", *options.items())) not in kept:
-        kept[key] = jax.jit(
-            lambda *x: program.compiled.replays.native(*x), compiler_options=options
-        )
-    run, good = (
-        program.tried(kept[key], problem.points, problem.cotangent),
-        values.uncompiled(problem),
+    problem, native = findings[0].problem, program.compiled.replays.native
+    jitted = program.compiled.kept(
+        ("remedy", *options.items()),
+        lambda: jax.jit(lambda *x: native(*x), compiler_options=options),
     )
+    run = program.compiled_otherwise(jitted, problem.points, problem.cotangent)
+    good = values.uncompiled(problem)
     if run is None or good is None or not all_finite(run.outputs).all():
         return False
     return all(

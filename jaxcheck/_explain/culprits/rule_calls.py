@@ -87,13 +87,16 @@ class RuleChecker:
         self._options = dataclasses.replace(
             options, stop_gradient="report", surrogates=(), constraints=None
         )
-        self._programs: dict[Hashable, Compiled] = {}
+        self._programs: dict[Hashable, Compiled] = program.compiled.kept("rules", dict)
         self.calls = rule_calls(program.trace)
 
     @functools.cached_property
     def _inputs(self) -> dict[Equation, capture.Seen]:
         inputs, function = self._program.observed_inputs(self._point), self._program.trace.function
-        return capture.inputs_seen(function, inputs, [call.nesting for call in self.calls])
+        nestings = [call.nesting for call in self.calls]
+        make = functools.partial(capture.Recorder, function, nestings)
+        seen = self._program.compiled.kept("rules' inputs", make)(inputs)
+        return {call.eqn: found for call, found in zip(self.calls, seen, strict=True)}
 
     def alone(self, call: RuleCall) -> Alone:
         return Alone.of(call.nesting, call.used or call.floats, self._inputs[call.eqn].inputs)

@@ -72,7 +72,8 @@ def _matters(call: RuleCall, examination: Examination, count: int) -> bool:
         )
 
     try:
-        swapped = tracing.changed_pullback(program.trace, autodiff)
+        make = functools.partial(tracing.changed_pullback, program.trace, autodiff)
+        swapped = program.compiled.kept(("autodiff", call.eqn), make)
         for finding in findings[:MOST_LEAVES]:
             problem, worst = finding.problem, finding.worst()
             run = program.widely(swapped, problem.points, problem.cotangent)

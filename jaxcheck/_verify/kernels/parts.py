@@ -4,6 +4,7 @@ The function around the kernels is judged in float64, as any other is, and each 
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -50,7 +51,7 @@ def split(problem: Problem) -> Parts:
         around = closed.around(program, problem.points, calls, problem.options)
         found: list[KernelFinding] = []
         for n, (site, own) in enumerate(zip(program.sites, calls, strict=True)):
-            kernel = program.compiled.kept.setdefault(site, LoneKernel(site, own))
+            kernel = program.compiled.kept(site, functools.partial(LoneKernel, site, own))
             found += alone.judged(kernel, site, own, problem.rng(Purpose.KERNEL, n))
     except OutOfMemory:
         raise

@@ -84,7 +84,7 @@ def _other_runs(problem: Problem) -> list[tuple[Reason, Pullback]]:
 
 
 def _runs(program: TracedProgram, problem: Problem) -> Iterator[tuple[Reason, Pullback]]:
-    eqns, kept = list(structure.walk(program.trace.pullback)), program.compiled.kept
+    eqns = list(structure.walk(program.trace.pullback))
     for _ in range(REPEATS * any(map(runs_natively, eqns))):
         yield Reason.RACE, program.native(problem.points, problem.cotangent)
     if not any(map(isolate.applies, eqns)):
@@ -93,8 +93,8 @@ def _runs(program: TracedProgram, problem: Problem) -> Iterator[tuple[Reason, Pu
     def isolated(*inputs: structure.Value) -> list[structure.Value]:
         return Bounded().run(rewrite.rewritten(program.trace.pullback, _isolating), inputs)
 
-    run = kept.setdefault("isolated", jax.jit(isolated))
-    if (result := program.tried(run, problem.points, problem.cotangent)) is not None:
+    run = program.compiled.kept("isolated", lambda: jax.jit(isolated))
+    if (result := program.compiled_otherwise(run, problem.points, problem.cotangent)) is not None:
         yield Reason.PARALLEL_STEPS, result
 
 

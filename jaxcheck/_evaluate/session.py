@@ -193,7 +193,7 @@ class Session:
 def _too_large(program: TracedProgram, error: OutOfMemory) -> str:
     size = 3 * 8 * sum(leaf.coordinates for leaf in program.leaves)
     return (
-        f"The device ran out of memory ({error}). A check holds the checked leaves and two "
-        f"gradients in float64, which is {size / 1e9:.2g} GB here, and runs f in float64. Give f a "
+        f"The device ran out of memory ({error}). A check runs f and its gradient in float64, and "
+        f"to settle a doubt it may store {size / 1e9:.2g} GB of leaves and gradients. Give f a "
         "smaller batch, check fewer leaves at a time with wrt=, or shard them over more devices."
     )

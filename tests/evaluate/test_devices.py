@@ -201,7 +201,7 @@ def test_a_gradient_that_does_not_fit_is_refused_with_the_size(monkeypatch):
         raise OutOfMemory("RESOURCE_EXHAUSTED")
 
     monkeypatch.setattr(traced.TracedProgram, "wide", exhausted)
-    with pytest.raises(jaxcheck.UsageError, match=r"out of memory.* 0.0024 GB here"):
+    with pytest.raises(jaxcheck.UsageError, match=r"out of memory.* 0.0024 GB of"):
         jaxcheck.check(lambda x: jnp.sin(x).sum(), randn(100_000))
 
 

@@ -35,9 +35,10 @@ HAIR, LEAST_HAIR = 4e-3, 5e-4
 RUNGS = np.arange(-44, STEPS_BEYOND + 1)
 # In a large leaf, gradients point to an element only if it loses this share of its slope.
 LEAST_TAKEN = 1e-3
-# Up to this many coordinates of a leaf get steps that clear a window; or if those are costly, of
-# the whole model.
-MOST_SUSPECTS, MOST_COSTLY_SUSPECTS = 144, 16
+# Up to this many coordinates of a leaf get steps that clear a window.
+MOST_SUSPECTS = 144
+# Where evaluations are costly, a suspect first gets this many, and at least so many suspects do.
+FIRST_EVALUATIONS, FEWEST_SUSPECTS = 8, 16
 
 
 def guard(inquiry: Inquiry) -> Iterator[Trial]:
@@ -157,10 +158,11 @@ def _in_large_leaf(problem: Problem, leaf: int) -> Directions | None:
 
 @remembered
 def _least_score(problem: Problem) -> float:
-    """Where evaluations are costly, all leaves share a few suspects."""
+    """Where evaluations are costly, all leaves share the time for suspects."""
     guarded = (n for n, path in enumerate(problem.program.paths) if path.has_guards)
     scores = np.sort(np.concatenate([_pointed_at(problem, n)[2] for n in guarded]))
-    return float(scores[-MOST_COSTLY_SUSPECTS:][0])
+    count = int(plan.SEARCH_SECONDS / (FIRST_EVALUATIONS * problem.program.seconds))
+    return float(scores[-max(count, FEWEST_SUSPECTS) :][0])
 
 
 @remembered

@@ -39,6 +39,7 @@ ROWS = {
     "unrolled": "Layers in a Python loop",
     "huber": "With a Huber loss",
     "faulty": "With a rule 3% off, which is named",
+    "rounded": "The same, where the rule has a bfloat16 constant",
 }
 
 
@@ -63,14 +64,21 @@ def parameters(size, is_stacked):
     }
 
 
-@jax.custom_vjp
-def hasty_silu(x):
-    return jax.nn.silu(x)
+def faulty_silu(dtype):
+    """Its rule is too large by a factor that is held in this dtype."""
+
+    @jax.custom_vjp
+    def hasty_silu(x):
+        return jax.nn.silu(x)
+
+    def backward(x, g):
+        return jax.vjp(jax.nn.silu, x)[1]((1.03 * g.astype(dtype)).astype(g.dtype))
+
+    hasty_silu.defvjp(lambda x: (jax.nn.silu(x), x), backward)
+    return hasty_silu
 
 
-hasty_silu.defvjp(
-    lambda x: (jax.nn.silu(x), x), lambda x, g: jax.vjp(jax.nn.silu, x)[1](1.03125 * g)
-)
+FAULTS = {"faulty": faulty_silu("float32"), "rounded": faulty_silu("bfloat16")}
 
 
 def normalised(x):
@@ -87,7 +95,7 @@ def loss(params, ids, row):
         heads = [(inputs @ layer[n]).reshape(len(x), -1, HEAD) for n in ("query", "key", "value")]
         x += jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape) @ layer["out"]
         hidden = (normalised(x) * layer["gains"][1]) @ layer["up"]
-        return x + (hasty_silu if row == "faulty" else jax.nn.silu)(hidden) @ layer["down"], None
+        return x + FAULTS.get(row, jax.nn.silu)(hidden) @ layer["down"], None
 
     x = params["embedding"][ids[:-1]].astype("bfloat16")
     if row == "unrolled":
@@ -120,7 +128,7 @@ def model(size, row, side):
         def run():
             report = checker()(params)
             names = [culprit.name for culprit in report.culprits]
-            expected = ("wrong", ["hasty_silu"]) if row == "faulty" else ("pass", [])
+            expected = ("wrong", ["hasty_silu"]) if row in FAULTS else ("pass", [])
             assert (report.verdict, names) == expected, report
 
     first, warm = seconds(run), seconds(run, 1 if side == "jaxcheck" else 5)

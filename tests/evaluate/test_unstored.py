@@ -224,3 +224,12 @@ def test_a_large_symmetric_leaf_still_gets_its_hint():
     )
     report = jaxcheck.check(lower, STACKED["a"][0] + STACKED["a"][0].T)
     assert "Within that set it is right" in report.leaves[0].explanation
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.25, "wrong")])
+def test_a_constant_rounded_to_bfloat16_hides_no_faulty_element(factor, verdict):
+    def f(a):
+        layers = STACKED | {"a": tap(lambda g: g.at[0, 31, 5].multiply(factor))(a)}
+        return loss(layers, on_input=jax.scipy.special.erf, dtype="bfloat16")
+
+    assert jaxcheck.check(f, STACKED["a"]).verdict == verdict

@@ -135,14 +135,15 @@ def outliers(
 def _in_rows(
     first: Coordinates, second: Coordinates, leaf: int, floor: PerPoint, rtol: float, rows: Outliers
 ) -> Outliers:
-    """The outliers in a few of the rows that differ. Each of the others counts as one more."""
+    """The outliers in a few of the rows that differ. The number in the others is a low estimate."""
     if not rows.number[0]:
         return rows
     chosen, length = np.unique(rows.indices), first.stored[leaf].row_length
     places = (length * chosen[:, None] + np.arange(length)).ravel()
     ours, theirs = (picked(x, leaf, places[None]) for x in (first, second))
     found = _on_host(ours, theirs, floor, rtol)
-    number = found.number + (found.number > 0) * (rows.number - len(chosen))
+    each = np.ceil(0.75 * found.number / len(chosen)).astype(np.int64)
+    number = found.number + each * (rows.number - len(chosen))
     return Outliers(number, places[found.indices])
 
 

@@ -196,7 +196,8 @@ def _tails(length: int, first: int) -> list[int]:
 
 def _holds_elsewhere(finding: Finding, region: Flags) -> bool:
     assert finding.comparison is not None
-    vector = finding.comparison.directions.vectors[0] * ~region
+    worst = finding.comparison[0].worst_first()[0]  # Another may have shown no gap to begin with.
+    vector = finding.comparison.directions.vectors[worst] * ~region
     rest = refined(finding.problem, along_vectors(finding.problem, finding.leaf, [vector]))
     now = claimed(finding, rest)
     return bool(now.gaps[0] <= now.budget.total[0] < np.inf and not now.on_kink[0])

@@ -233,3 +233,22 @@ def test_a_constant_rounded_to_bfloat16_hides_no_faulty_element(factor, verdict)
         return loss(layers, on_input=jax.scipy.special.erf, dtype="bfloat16")
 
     assert jaxcheck.check(f, STACKED["a"]).verdict == verdict
+
+
+def test_a_fault_everywhere_is_not_called_that_of_one_element_where_constants_blur_the_rest():
+    kwargs = {"on_input": scaled(jax.scipy.special.erf, 1.25), "dtype": "bfloat16"}
+    report = jaxcheck.check(loss, STACKED, kwargs=kwargs)
+    assert report.verdict == "wrong" and "only in" not in str(report)
+
+
+def test_a_fault_everywhere_is_counted_in_the_rows_that_are_not_fetched_too(monkeypatch):
+    numbers, outliers = [], reductions.outliers
+
+    def spy(*args):
+        found = outliers(*args)
+        numbers.extend(x.number[0] for x in found.values())
+        return found
+
+    monkeypatch.setattr(reductions, "outliers", spy)
+    jaxcheck.check(lambda a: loss(STACKED | {"a": scaled(same, 1.1)(a)}), STACKED["a"])
+    assert 0.6 < numbers[0] / STACKED["a"].size <= 1

@@ -10,6 +10,8 @@ import pytest
 
 import jaxcheck
 from jaxcheck._engine import orders
+from jaxcheck._evaluate import batching, shifts
+from jaxcheck._verify import plan
 
 # The libraries that the tests use are known to work with this JAX.
 OLDEST_JAX = (0, 10)
@@ -103,3 +105,12 @@ def pasted(found, **names):
     with pytest.raises(jaxcheck.GradientError) as caught:
         exec(code, scope | names)
     return caught.value.report
+
+
+def treat_as_large(monkeypatch, fewest_resident):
+    """Every model then counts as large and costly, and only tiny leaves get coordinates."""
+    monkeypatch.setattr(batching, "LARGE_SECONDS", 0)
+    monkeypatch.setattr(batching, "LARGE_BYTES", 0)
+    monkeypatch.setattr(shifts, "FEWEST_RESIDENT", fewest_resident)
+    for name in "MOST_COORDINATES_KEPT", "COSTLY_SECONDS", "COORDINATE_SECONDS":
+        monkeypatch.setattr(plan, name, 0)

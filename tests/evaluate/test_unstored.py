@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import jaxcheck
-from jaxcheck._evaluate import batching, compiled, faithful, kernels, reductions, shifts
+from jaxcheck._evaluate import compiled, faithful, kernels, reductions
 from jaxcheck._evaluate.program import Variant
 from jaxcheck._evaluate.session import Session, environment
 from jaxcheck._inputs.options import Options
 from jaxcheck._verify import plan
-from tests.helpers import distorted, randn, scaled, tap, verdicts
+from tests.helpers import distorted, randn, scaled, tap, treat_as_large, verdicts
 
 DEPTH, WIDTH = 12, 64
 X = np.asarray(randn(2, WIDTH))
@@ -25,12 +25,8 @@ MODELS = {"stacked": STACKED, "unrolled": UNROLLED}
 
 @pytest.fixture(autouse=True)
 def large(monkeypatch):
-    monkeypatch.setattr(batching, "LARGE_SECONDS", 0)
-    monkeypatch.setattr(batching, "LARGE_BYTES", 0)
-    monkeypatch.setattr(shifts, "FEWEST_RESIDENT", 1000)
+    treat_as_large(monkeypatch, fewest_resident=1000)
     monkeypatch.setattr(faithful, "MOST_ELEMENTS", 0)
-    for name in "MOST_COORDINATES_KEPT", "COSTLY_SECONDS", "COORDINATE_SECONDS":
-        monkeypatch.setattr(plan, name, 0)
 
 
 def same(x):

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import pytest
 
 import jaxcheck
-from jaxcheck._evaluate import batching, shifts, traced
+from jaxcheck._evaluate import traced
 from jaxcheck._verify import plan
-from tests.helpers import distorted, randn, scaled, verdicts
+from tests.helpers import distorted, randn, scaled, treat_as_large, verdicts
 
 X = randn(4, 40)
 LAYERS = [(randn(40, 40, seed=n) / 6, randn(40, seed=n) / 9) for n in range(5)]
@@ -18,12 +18,7 @@ FIRST_PASS = 12
 @pytest.fixture(autouse=True)
 def evaluations(monkeypatch):
     """Treats every model as large and costly, and counts its evaluations."""
-    monkeypatch.setattr(batching, "LARGE_SECONDS", 0)
-    monkeypatch.setattr(batching, "LARGE_BYTES", 0)
-    monkeypatch.setattr(shifts, "FEWEST_RESIDENT", 100)
-    monkeypatch.setattr(plan, "MOST_COORDINATES_KEPT", 0)
-    monkeypatch.setattr(plan, "COSTLY_SECONDS", 0)
-    monkeypatch.setattr(plan, "COORDINATE_SECONDS", 0)
+    treat_as_large(monkeypatch, fewest_resident=100)
     monkeypatch.setattr(plan, "DIRECTION_SECONDS", 0)
     monkeypatch.setattr(plan, "ALL_SEQUENCES_SECONDS", 0)
     monkeypatch.setattr(plan, "SEARCH_SECONDS", 1e-9)

@@ -74,14 +74,11 @@ def are_in_plain_sight(function: Jaxpr, guards: Collection[Equation]) -> bool:
 
 
 def flips_both_ways(here: list[Value], up: list[Value], down: list[Value]) -> Value:
-    """Whether some element changes sides on a move up and on one down, as it does in a window.
+    """Whether guards change sides on a move up and on one down, as they do in a window.
 
-    A window may have a guard for each edge, so all guards of one size count as one.
+    One guard must do so in one element. Two may each be an edge, whatever their layouts.
     """
-    flips: dict[int, list[Value]] = {}
-    for ours, *sides in zip(here, up, down, strict=True):
-        before = flips.get(ours.size, [jnp.zeros_like(ours, bool)] * 2)
-        flips[ours.size] = [
-            x | (y != ours).reshape(x.shape) for x, y in zip(before, sides, strict=True)
-        ]
-    return jnp.array([(above & below).any() for above, below in flips.values()]).any()
+    above, below = ([x != y for x, y in zip(here, side, strict=True)] for side in (up, down))
+    alone = jnp.array([(x & y).any() for x, y in zip(above, below, strict=True)], bool)
+    ups, downs = (jnp.array([x.any() for x in side], bool) for side in (above, below))
+    return jnp.where(np.eye(len(here), dtype=bool), alone, ups[:, None] & downs).any()

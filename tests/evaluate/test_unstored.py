@@ -162,6 +162,9 @@ WINDOWS = {
     "one for each edge": lambda x, inside: jnp.where(
         x < 0.5 - 1e-5, x, jnp.where(x > 0.5 + 1e-5, x, inside)
     ),
+    "one edge transposed": lambda x, inside: jnp.where(
+        x < 0.5 - 1e-5, x, jnp.where((x.T > 0.5 + 1e-5).T, x, inside)
+    ),
     "in a loop": lambda x, inside: jax.lax.map(
         lambda pair: WINDOWS["one guard"](*pair), (x, inside + 0 * x)
     ),

@@ -7,6 +7,7 @@ from jaxcheck._engine.nearby import with_nearby
 from jaxcheck._engine.orders import prepare
 from jaxcheck._engine.sweep import Sweeper
 from jaxcheck._errors import GradientError
+from jaxcheck._evaluate.devices import Precision
 from jaxcheck._evaluate.session import environment
 from jaxcheck._harness import entry_point
 from jaxcheck._inputs.options import OptionKeywords, parse_options
@@ -39,7 +40,7 @@ class Checker:
         self, f: Callable[..., Any], /, *example_args: Any, **options: Unpack[OptionKeywords]
     ) -> None:
         self._options = parsed = parse_options(options)
-        with environment(parsed, example_args):
+        with environment(parsed, example_args, Precision.OF_DEVICE):
             points = EXPECTED_CALLS * parsed.points
             self._compositions, arguments = prepare(f, example_args, parsed, points)
             self._compositions.session.traced(arguments)
@@ -47,7 +48,7 @@ class Checker:
 
     @entry_point
     def __call__(self, *args: Any) -> Report:
-        with environment(self._options, args):
+        with environment(self._options, args, Precision.OF_DEVICE):
             arguments = self._compositions.session.arguments(args)
             report = self._compositions.check(arguments)
             return with_nearby(report, self._sweeper, arguments, self._options)
@@ -75,7 +76,7 @@ def check(f: Callable[..., Any], /, *args: Any, **options: Unpack[OptionKeywords
         pass
     """
     parsed = parse_options(options)
-    with environment(parsed, args):
+    with environment(parsed, args, Precision.OF_DEVICE):
         compositions, arguments = prepare(f, args, parsed, parsed.points)
         report = compositions.check(arguments)
         return with_nearby(report, Sweeper(f, compositions, parsed), arguments, parsed)

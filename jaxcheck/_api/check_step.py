@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Unpack
 
 from jaxcheck._errors import UsageError
+from jaxcheck._evaluate.devices import Precision
 from jaxcheck._evaluate.session import environment
 from jaxcheck._harness import entry_point
 from jaxcheck._inputs.options import ONE_DERIVATIVE, OptionKeywords, parse_options
@@ -57,5 +58,5 @@ def check_step(
             "loss must be the name or position of an output, or a function of the step's "
             f"arguments, not {type(loss).__name__}."
         )
-    with environment(parsed, args):
+    with environment(parsed, args, Precision.OF_DEVICE):
         return checked(step, args, loss, parsed)

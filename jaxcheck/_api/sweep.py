@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 from jaxcheck._engine.orders import prepare
 from jaxcheck._engine.sweep import Sweeper, with_worst
+from jaxcheck._evaluate.devices import Precision
 from jaxcheck._evaluate.session import environment
 from jaxcheck._harness import entry_point
 from jaxcheck._inputs import trees
@@ -35,7 +36,7 @@ def sweep(
         pass pass nonfinite pass 0.75
     """
     parsed = parse_options(options, "sweep", without=("points",))
-    with environment(parsed):
+    with environment(parsed, precision=Precision.OF_DEVICE):
         batch = Batch(args, in_axes, trees.argument_names(f, len(args)))
         compositions, first = prepare(f, batch.first(), parsed, batch.count)
         sweeper, calls = Sweeper(f, compositions, parsed), batch.calls(first)

@@ -116,6 +116,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--modes", type=_names, metavar="MODES", help="any of rev,fwd,lin (default: rev)")
     add("--order", type=int, metavar="N", help="the highest derivative to check (default: 1)")
     add("--points", type=int, metavar="N", help="points to check, or with --hunt, the most to try")
+    add("--widen", choices=("float32",), help="take the differences in float32, not in float64")
     add(
         "--stop-gradient",
         choices=("report", "freeze"),

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxcheck._engine import undeclared
 from jaxcheck._errors import UsageError, one_line
-from jaxcheck._evaluate import tracing
+from jaxcheck._evaluate import devices, tracing
 from jaxcheck._evaluate.compiled import Family
 from jaxcheck._evaluate.derivative import FORWARD_MODES, Function, Given, Reverse
 from jaxcheck._evaluate.program import Program
@@ -32,6 +32,7 @@ from jaxcheck._numerics.arrays import typical
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._render import text
 from jaxcheck._report import VERDICTS, LeafReport, Report, Verdict, rank
+from jaxcheck._verify import recourse
 from jaxcheck._verify.driver import Examination, examine_call
 from jaxcheck._verify.measure import cotangents
 from jaxcheck._verify.plan import DIRECTIONS
@@ -61,6 +62,9 @@ class Compositions:
     def check(self, arguments: Arguments) -> Report:
         reports = {}
         for composition, examination, sampled in self.examine(arguments):
+            if recourse.is_taken(examination):
+                with devices.on_host():
+                    return self.check(arguments)
             examination.notes += unexercised.notes(examination) if len(composition) == 1 else []
             if composition == ("rev",):
                 examination.notes += useless.notes(examination, arguments)

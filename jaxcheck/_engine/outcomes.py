@@ -8,6 +8,7 @@ from jaxcheck._jaxpr.structure import float_info
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, Table, peak
 from jaxcheck._numerics.decide import Rank
 from jaxcheck._numerics.steps import first_share
+from jaxcheck._verify import recourse
 from jaxcheck._verify.driver import Examination
 from jaxcheck._verify.measure import differences
 from jaxcheck._verify.measure.directions import planned
@@ -25,6 +26,7 @@ class Outcomes(Table):
         overflows: Whether the true gradient of each leaf is too large for its dtype.
         is_defined: Whether the function's value is finite.
         is_unusual: Whether the compiler may be to blame, which only a plain run can tell.
+        is_open: Whether float32 left it to the host's float64.
         is_settled: Whether the point has been judged.
     """
 
@@ -34,6 +36,7 @@ class Outcomes(Table):
     overflows: Flags
     is_defined: Flags
     is_unusual: Flags
+    is_open: Flags
     is_settled: Flags
 
     @classmethod
@@ -45,6 +48,7 @@ class Outcomes(Table):
             overflows=np.zeros((points, leaves), bool),
             is_defined=np.ones(points, bool),
             is_unusual=np.zeros(points, bool),
+            is_open=np.zeros(points, bool),
             is_settled=np.zeros(points, bool),
         )
 
@@ -64,6 +68,7 @@ class Outcomes(Table):
             overflows,
             self.is_defined & (examination.is_defined | (order > 1)),
             self.is_unusual | is_unusual | examination.is_changed.any(0),
+            self.is_open | recourse.is_taken(examination) & examination.is_open,
             np.ones_like(self.is_settled),
         )
 

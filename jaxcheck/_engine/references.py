@@ -20,7 +20,7 @@ from jaxcheck._inputs.arguments import Arguments, Points
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.options import Options
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._jaxpr.structure import Value, wide_dtype
+from jaxcheck._jaxpr.structure import Value, double_dtype
 from jaxcheck._verify.measure import cotangents
 from jaxcheck._verify.problem import Problem
 
@@ -78,7 +78,7 @@ class Sides:
         args, kwargs = foreign.on_host(arguments.build(*arguments.arrays))
         own = copy.copy(arguments)
         own.tree, own.canonical = trees.call_tree(args, kwargs), False
-        own.leaves = [dataclasses.replace(x, dtype=wide_dtype(x.dtype)) for x in arguments.leaves]
+        own.leaves = [dataclasses.replace(x, dtype=double_dtype(x.dtype)) for x in arguments.leaves]
 
         def borrowed(checked: list[Value], cotangent: list[Value]) -> list[Value]:
             values = [leaf.flatten(x)[None] for leaf, x in zip(own.leaves, checked, strict=True)]

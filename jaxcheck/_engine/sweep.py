@@ -1,5 +1,6 @@
 """Taking any number of points through a check: in batches where that can be done, else in turn."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -53,7 +54,7 @@ class Sweeper:
 
     def __init__(self, f: Callable[..., Any], compositions: Compositions, options: Options) -> None:
         self._f, self._compositions, self._options = f, compositions, options
-        self._programs: dict[Composition, VmappedProgram] = {}
+        self._programs: dict[tuple[Composition, Any], VmappedProgram] = {}
         self._notes: list[str] = []
         self._raised: list[Exception] = []
         self._splits = 0
@@ -77,6 +78,9 @@ class Sweeper:
                 advance(1)
         if len(self._raised) == len(calls) and not made_up:
             raise self._raised[0]
+        if (rows := np.flatnonzero(outcomes.is_open)).size:
+            with devices.on_host():
+                outcomes[rows] = self.outcomes(calls[rows], made_up=True)
         return outcomes
 
     def result(self, calls: Calls, outcomes: Outcomes, worst: int | None = None) -> Sweep:
@@ -85,13 +89,14 @@ class Sweeper:
             worst = int(np.lexsort((-np.nan_to_num(errors), ranks))[0])
         x64, device = structure.is_x64(), devices.current().native or hardware.chosen_device()
 
+        settings = functools.partial(environment, self._options, (), devices.current().precision)
         _, program = next(self._compositions.programs(calls.example))
         closures = Closures(None if isinstance(program, str) else program.trace)
 
         def explain(row: int) -> Report:
             if closures.have_changed:
                 raise UsageError(TOO_LATE.format(row=row, what="An array that f closes over"))
-            with jax.enable_x64(x64), jax.default_device(device), environment(self._options):
+            with jax.enable_x64(x64), jax.default_device(device), settings():
                 report = self._alone(calls, row, self._compositions.check)
             # Nothing is known of what an untraced function reads, but this is its check again.
             is_ok_now = isinstance(report, Report) and report.ok
@@ -103,7 +108,7 @@ class Sweeper:
             return Report((), notes=(note,), seed=self._options.seed)
 
         def arguments(row: int) -> tuple[Any, ...]:
-            with jax.enable_x64(x64), jax.default_device(device), environment(self._options):
+            with jax.enable_x64(x64), jax.default_device(device), settings():
                 return tuple(calls.call(row)[0])
 
         verdicts, args = tuple(VERDICTS[n] for n in ranks.tolist()), tuple(calls.call(worst)[0])
@@ -163,10 +168,10 @@ class Sweeper:
             elif single.is_large or plan.seconds_per_point(single, options) > LONG_POINT_SECONDS:
                 reason = "Each point fills the device by itself"
             else:
-                known = self._programs.get(composition)
+                known = self._programs.get(key := (composition, single.widest))
                 if known is None or known.single is not single:
                     known = VmappedProgram(single, plan.batch_size(single, options, len(calls)))
-                programs[composition] = self._programs[composition] = known
+                programs[composition] = self._programs[key] = known
                 continue
             self._notes.append(f"{reason}, so the points were checked in turn.")
             return None

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxcheck._evaluate import devices, progress
@@ -22,7 +21,7 @@ from jaxcheck._evaluate.program import Moves, as_wide, first
 from jaxcheck._evaluate.single import Single
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import Leaf, to_host
-from jaxcheck._jaxpr import analysis, hardware, incremental
+from jaxcheck._jaxpr import costs, hardware, incremental
 from jaxcheck._jaxpr.structure import Jaxpr, Value
 from jaxcheck._numerics.arrays import Arrays, Floats
 
@@ -35,9 +34,10 @@ FEWEST_LANES_FOR_MANY_LEAVES = 34
 CHUNK_SECONDS, MOST_BLOCKS = 0.2, 64
 # Directions need only a few evaluations at a time, and spare lanes cost as much as used ones.
 FEWEST_LANES_FOR_DIRECTIONS, FEW_EVALUATIONS = 6, 100
-ACCELERATOR_SPEEDUP = 32
-# Beyond this time and memory, one evaluation keeps a CPU busy and lanes gain nothing.
+# Beyond this time and memory, one evaluation keeps a device busy and lanes gain nothing.
 LARGE_SECONDS, LARGE_BYTES = 1e-3, 2**20
+# However fast the device is, a model beyond this size is not copied for each lane.
+MOST_BATCHED_COORDINATES = 2**21
 # Each leaf that is cut from one vector is one more piece of code to compile.
 MOST_JOINED_LEAVES = 32
 # For less work than this, compiling the moves would take longer than making them on the host.
@@ -46,7 +46,8 @@ STACKED_SECONDS = 0.003
 # A leaf gets a kernel of its own once that saves more time than it costs. With a limit on
 # their number, the time spent compiling does not grow with the number of leaves.
 MOST_INCREMENTAL_LEAVES = 16
-SECONDS_PER_BATCHED_COORDINATE = 3e-9
+# A lane copies each coordinate, moves it and reads it.
+PASSES_PER_COORDINATE = 3
 COMPILE_SECONDS, COMPILE_SECONDS_PER_EQUATION = 0.1, 0.006
 INCREMENTAL_SHARE = 0.4
 
@@ -72,7 +73,8 @@ class Batches:
         self,
         function: Jaxpr,
         leaves: list[Leaf],
-        cost_of: Callable[[int], analysis.Cost],
+        cost_of: Callable[[int], costs.Cost],
+        backend: costs.Backend,
         *,
         max_memory: int | None,
         sequential: bool,
@@ -91,10 +93,13 @@ class Batches:
         self._cost_of, self._max_memory, self._points = cost_of, max_memory, points
         self._kernels: dict[int | None, Kernel] = {}
         cost, coordinates = cost_of(-1), sum(leaf.coordinates for leaf in leaves)
-        self.seconds = cost.seconds + coordinates * SECONDS_PER_BATCHED_COORDINATE
+        self.backend, self._passes = backend, PASSES_PER_COORDINATE * coordinates
+        self.seconds = cost.seconds + self._passes * backend.element
         self.bytes = cost.bytes + 16 * coordinates
-        self.speedup = 1 if hardware.current_device().platform == "cpu" else ACCELERATOR_SPEEDUP
-        self.is_large = self.seconds > LARGE_SECONDS * self.speedup and self.bytes > LARGE_BYTES
+        self.is_large = self.seconds > LARGE_SECONDS and self.bytes > LARGE_BYTES
+        self.is_large |= coordinates > MOST_BATCHED_COORDINATES
+        # The lanes of a batch share the time that it takes to start each operation.
+        self.latency = cost.launches * backend.launch / (1 if self.is_large else MOST_LANES)
 
     @functools.cached_property
     def memory(self) -> int:
@@ -109,7 +114,7 @@ class Batches:
         """The leaves for which a kernel of their own is most worth compiling."""
         savings = {}
         for n, count in enumerate(evaluations):
-            seconds = self._points * count / (self.speedup * self.spread.count)
+            seconds = self._points * count / self.spread.count
             if count > FEW_EVALUATIONS and seconds * self.seconds > COMPILE_SECONDS:
                 cost = self._cost_of(1 << n)
                 saved = seconds * (self.seconds - INCREMENTAL_SHARE * cost.seconds)
@@ -127,10 +132,9 @@ class Batches:
             kernel: Kernel
             if leaf is not None:
                 cost = self._cost_of(1 << leaf)
-                seconds = INCREMENTAL_SHARE * cost.seconds + 1e-9
-                lanes = self._lanes(seconds, cost.bytes + 8, FEWEST_LANES, self.speedup)
-                blocks = CHUNK_SECONDS * self.speedup / (seconds * lanes)
-                blocks = int(np.clip(blocks, 1, MOST_BLOCKS))
+                seconds = INCREMENTAL_SHARE * cost.seconds + self.backend.element
+                lanes = self._lanes(seconds, cost.bytes + 8, FEWEST_LANES, self.backend)
+                blocks = int(np.clip(CHUNK_SECONDS / (seconds * lanes), 1, MOST_BLOCKS))
                 kernel = Incremental(*common, lanes, blocks, leaf=leaf, all_values=self._all_values)
             elif self.is_large or self._is_sharded:
                 kernel = Single(*common, needs_lanes=self.needs_lanes)
@@ -139,12 +143,15 @@ class Batches:
                 fewest = FEWEST_LANES_FOR_DIRECTIONS if is_few else FEWEST_LANES
                 if has_many := len(self.leaves) > MOST_JOINED_LEAVES:
                     fewest = FEWEST_LANES_FOR_MANY_LEAVES
-                if has_many or (work < STACKED_SECONDS and not self.spread.devices):
+                if has_many or (
+                    work * self.backend.width < STACKED_SECONDS and not self.spread.devices
+                ):
                     # The host makes these lanes, and an accelerator does not speed that up.
-                    lanes = self._lanes(self.seconds, self.bytes, fewest, speedup=1)
+                    seconds = max(self.seconds, self._passes * costs.HOST.element)
+                    lanes = self._lanes(seconds, self.bytes, fewest, costs.HOST)
                     kernel = Stacked(*common, lanes, is_stepwise=self._is_stepwise)
                 else:
-                    lanes = self._lanes(self.seconds, self.bytes, fewest, self.speedup)
+                    lanes = self._lanes(self.seconds, self.bytes, fewest, self.backend)
                     kernel = Joined(*common, lanes)
             self._kernels[leaf] = kernel
         return self._kernels[leaf]
@@ -168,15 +175,16 @@ class Batches:
             raise error
         self._kernels = {}
 
-    def _lanes(self, seconds: float, lane_bytes: int, fewest: int, speedup: int) -> int:
+    def _lanes(self, seconds: float, lane_bytes: int, fewest: int, on: costs.Backend) -> int:
         """How many perturbations a block holds, beside the unperturbed point in lane 0."""
-        lanes = min(max(BLOCK_SECONDS / seconds, fewest), MOST_LANES, CHUNK_SECONDS / seconds)
+        most = min(MOST_LANES * on.width, CHUNK_SECONDS / seconds)
+        lanes = min(max(BLOCK_SECONDS / seconds, fewest), most)
         if self._max_memory and self._max_memory < 2 * lane_bytes:
             self.notes.append(
                 f"max_memory is below the {2 * lane_bytes:,} bytes that the smallest batch "
                 "may need, so perturbations ran one at a time."
             )
-        return max(1, int(min(lanes * speedup, self.memory // lane_bytes - 1)))
+        return max(1, int(min(lanes, self.memory // lane_bytes - 1)))
 
 
 class BatchedProbe:
@@ -226,7 +234,7 @@ class BatchedProbe:
                 self._inputs = dataclasses.replace(self._inputs, spread=kernel.spread)
             size = kernel.spread.count * kernel.blocks * kernel.lanes
             try:
-                with jax.enable_x64(True):
+                with hardware.widely():
                     run = kernel.along(self._inputs, leaf, direction)
                     while done < len(steps):
                         chunk = [part[done : done + size] for part in moves]

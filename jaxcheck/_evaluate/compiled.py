@@ -15,7 +15,7 @@ from jaxcheck._evaluate.replays import Replayed, Replays
 from jaxcheck._evaluate.stepwise import Stepwise, stepwise
 from jaxcheck._evaluate.tracing import Trace
 from jaxcheck._inputs.options import Options
-from jaxcheck._jaxpr import analysis, compat, structure
+from jaxcheck._jaxpr import compat, costs, structure
 from jaxcheck._jaxpr.fingerprint import contents, fingerprint
 from jaxcheck._jaxpr.replay import Replay, placed
 from jaxcheck._jaxpr.structure import Value
@@ -35,7 +35,7 @@ SHORT_EQUATIONS, MOST_OPTIMISED_EQUATIONS = 20, 200
 # A check runs the gradient a few times, and each run is worth a few of the function.
 GRADIENT_EVALUATIONS = 10
 # Each output element is stored, compared and weighed.
-SECONDS_PER_OUTPUT = 5e-9
+PASSES_PER_OUTPUT = 5
 
 
 class WideKey(NamedTuple):
@@ -68,11 +68,12 @@ class Compiled:
         self, trace: Trace, options: Options, points: int = 1, family: Family | None = None
     ) -> None:
         self._family = family
-        self.trace, self.replays = trace, Replays(trace, widen=options.widen)
+        self.trace, self.replays = trace, Replays(trace, widen=bool(options.widen))
         self._max_memory, self._points = options.max_memory, points
-        cost = functools.partial(analysis.cost, trace.function, trace.dependence)
+        self.backend = on = costs.backend()
+        cost = functools.partial(costs.cost, trace.function, trace.dependence, on)
         self._cost_of = functools.cache(cost)
-        weighing = SECONDS_PER_OUTPUT * sum(y.coordinates for y in trace.outputs)
+        weighing = PASSES_PER_OUTPUT * on.element * sum(y.coordinates for y in trace.outputs)
         self.seconds = self._cost_of(-1).seconds + weighing
         self._batches: dict[tuple[Variant, bool], Batches] = {}
         self._functions: dict[Hashable, Replayed] = {}
@@ -97,6 +98,7 @@ class Compiled:
                 function,
                 self.trace.leaves,
                 self._cost_of,
+                self.backend,
                 max_memory=self._max_memory,
                 sequential=variant.sequential,
                 needs_lanes=bool(self.replays.frozen(variant))

@@ -1,10 +1,10 @@
-"""Where a check runs: the native gradient, the float64 reference, and the batches of either."""
+"""Where a check runs: the native gradient, the wide reference, and the batches of either."""
 
 import contextlib
 import contextvars
 import dataclasses
+import enum
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,12 +14,12 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxcheck._errors import UsageError
+from jaxcheck._evaluate import memory
 from jaxcheck._inputs.trees import to_host
-from jaxcheck._jaxpr import hardware
+from jaxcheck._jaxpr import hardware, structure
 from jaxcheck._jaxpr.structure import Value
 
 SHARE_OF_FREE_MEMORY = 0.25
-ASSUMED_FREE_MEMORY = 4 * 2**30
 _AXIS = "jaxcheck"
 
 
@@ -72,7 +72,7 @@ class Spread:
             device.platform == "cpu" and device.process_index == jax.process_index()
             for device in self.devices
         )
-        return int(self.agree(np.array(SHARE_OF_FREE_MEMORY * _free_memory() / (on_host or 1))))
+        return int(self.agree(np.array(SHARE_OF_FREE_MEMORY * memory.of_device() / (on_host or 1))))
 
     @functools.cached_property
     def _mesh(self) -> Any:
@@ -91,48 +91,86 @@ class Spread:
         return jax.tree.map(place, tree)
 
 
+class Precision(enum.Enum):
+    """Where and in what the differences are to be taken."""
+
+    FLOAT64 = "on the device if it has float64, and else on the host"
+    FLOAT32 = "on the device"
+    OF_DEVICE = "on the device, in the widest that it has"
+
+
 @dataclasses.dataclass(frozen=True)
 class Placement:
     """The devices of one check.
 
     Attributes:
         native: Where the user's own gradient runs, if that is not the default device.
+        has_recourse: Whether the differences are in float32 for want of float64, which the host
+            has for whatever stays open.
     """
 
     spread: Spread = dataclasses.field(default_factory=Spread)
     native: Any = None
+    precision: Precision = Precision.FLOAT64
+    has_recourse: bool = False
 
     @property
     def notes(self) -> list[str]:
-        if self.native is None:
-            return []
-        return [f"{self.native} has no usable float64, so the differences ran on the host."]
+        if self.native is not None:
+            return [f"{self.native} has no usable float64, so the differences ran on the host."]
+        if self.precision == Precision.FLOAT32 and structure.is_x64():
+            return ["With x64 enabled, f may hold float64, so widen='float32' was not applied."]
+        return []
 
 
 _placement: contextvars.ContextVar[Placement] = contextvars.ContextVar("jaxcheck_placement")
 
 
 @contextlib.contextmanager
-def placing(devices: Sequence[Any]) -> Iterator[None]:
+def placing(devices: Sequence[Any], precision: Precision) -> Iterator[None]:
     """Run a check on these devices, or on the default one. It becomes that of the reference."""
     local = [device for device in devices if device.process_index == jax.process_index()]
-    first = local[0] if local else hardware.users_device()
-    if hardware.has_float64(first):
-        placement = Placement(Spread(tuple(devices) if devices[1:] else ()))
-        reference = first if local else None
-    elif reference := hardware.host():
-        placement = Placement(native=first)
-    else:
-        raise UsageError(
-            f"{first} has no usable float64, and JAX has no CPU on which to take the differences. "
-            "Add cpu to JAX_PLATFORMS."
-        )
+    first, host = local[0] if local else hardware.users_device(), hardware.host()
+    has_float64, widest = hardware.has_float64(first), np.dtype(np.float64)
+    placement = Placement(Spread(tuple(devices) if devices[1:] else ()), precision=precision)
+    reference = first if local or hardware.is_standing_in() else None
+    is_single = precision == Precision.FLOAT32 or (
+        precision == Precision.OF_DEVICE and not has_float64
+    )
+    if is_single and not structure.is_x64():
+        has_recourse = precision == Precision.OF_DEVICE and host is not None
+        placement = dataclasses.replace(placement, has_recourse=has_recourse)
+        widest = np.dtype(np.float32)
+    elif not has_float64:
+        if host is None:
+            raise UsageError(
+                f"{first} has no usable float64, and JAX has no CPU on which to take the "
+                "differences. Add cpu to JAX_PLATFORMS."
+            )
+        placement, reference = Placement(native=first, precision=precision), host
     token = _placement.set(placement)
     try:
-        with _default(reference), hardware.standing_in_for(placement.native):
+        with (
+            _default(reference),
+            hardware.standing_in_for(placement.native),
+            hardware.widening_to(widest),
+        ):
             yield
     finally:
         _placement.reset(token)
+
+
+def on_host() -> contextlib.AbstractContextManager[Any]:
+    """Have the host take the differences in float64 for a while, if the device cannot."""
+    return placing((), Precision.FLOAT64)
+
+
+@contextlib.contextmanager
+def in_float64() -> Iterator[None]:
+    """For a diagnosis that replays a jaxpr in float64, whatever the differences were taken in."""
+    is_wide = hardware.widest() == np.float64
+    with contextlib.nullcontext() if is_wide else on_host(), jax.enable_x64(True):
+        yield
 
 
 def on_mesh_of(args: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
@@ -164,17 +202,3 @@ def put(tree: Any) -> Any:
 
 def _default(device: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if device is None else jax.default_device(device)
-
-
-def _free_memory() -> int:
-    device = hardware.current_device()
-    stats = device.memory_stats() or {}
-    if stats.get("bytes_limit", 0) > 0:
-        return int(stats["bytes_limit"] - stats.get("bytes_in_use", 0))
-    if device.platform != "cpu":  # The host's memory says nothing of an accelerator's.
-        return ASSUMED_FREE_MEMORY
-    try:
-        # Half of all memory, since what is "free" leaves out the page cache and varies by run.
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    except (AttributeError, ValueError, OSError):
-        return ASSUMED_FREE_MEMORY

@@ -58,7 +58,7 @@ class Digest(NamedTuple):
 
     @classmethod
     def of(cls, results: Sequence[Value], rows: Indices, length: int) -> "Digest":
-        by_row, excerpts = map(to_host, results)
+        by_row, excerpts = (to_host(x, np.float64) for x in results)
         by_row = by_row.reshape(-1, by_row.shape[-1]).T
         own, gap = (np.array([by_row[n].sum(), by_row[n + 1].max()]) for n in (0, 2))
         return cls(own, gap, by_row[4:], rows, excerpts.reshape(-1, len(rows), length).sum(0))

@@ -40,7 +40,7 @@ class EagerProgram(Program):
         self._call = call
         self.derivative = derivative
         self._reason = reason
-        self._is_wide = False
+        self._is_wide, self.widest = False, hardware.widest()
         self.leaves = call.arguments.leaves
         self.seconds = SECONDS_PER_CALL + SECONDS_PER_COORDINATE * sum(x.size for x in point.values)
         checked, fixed = self._inputs(point)
@@ -65,14 +65,13 @@ class EagerProgram(Program):
         return [*self._call.notes, f"{self._reason}, {how}"]
 
     def widened(self, point: Points) -> "EagerProgram":
-        """The program rerun in float64, if that is the same function; else this one."""
-        if self._dtype == FLOAT64 or (hardware.is_standing_in() and not self._can_move_to_host()):
+        """The program rerun in the widest dtype, if that is the same function; else this one."""
+        is_wide = self._dtype in (FLOAT64, dtype := self.widest)
+        if is_wide or (hardware.is_standing_in() and not self._can_move_to_host()):
             return self
         wide = copy.copy(self)
         wide._is_wide, wide.narrow = True, self
-        wide.paths = [
-            dataclasses.replace(x, reference=FLOAT64, formula=FLOAT64) for x in self.paths
-        ]
+        wide.paths = [dataclasses.replace(x, reference=dtype, formula=dtype) for x in self.paths]
         expected = self.evaluate(point)
         try:
             outputs = wide.evaluate(point)
@@ -177,8 +176,11 @@ class EagerProgram(Program):
 
     @contextlib.contextmanager
     def _setting(self) -> Iterator[None]:
-        types = jax.enable_x64(True) if self._is_wide else devices.natively()
-        with types, callbacks.interruptible():
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(hardware.widely() if self._is_wide else devices.natively())
+            if self._is_wide and self.in_float32:
+                stack.enter_context(jax.default_matmul_precision("highest"))
+            stack.enter_context(callbacks.interruptible())
             yield
 
 

@@ -39,7 +39,7 @@ def on_host(args: Any) -> Any:
         if not item.is_array or structure.is_key(item.value):
             return item.value
         array = trees.to_host(item.value)
-        return array.astype(structure.wide_dtype(array.dtype))
+        return array.astype(structure.double_dtype(array.dtype))
 
     tree = trees.flatten(args)
     return tree.rebuild(list(map(converted, tree.items)))

@@ -19,7 +19,7 @@ import numpy as np
 from jaxcheck._evaluate.compiling import ReplayError, compile_guarded, guarded
 from jaxcheck._evaluate.tracing import Trace
 from jaxcheck._inputs.arguments import Arguments
-from jaxcheck._jaxpr import capture, meshes, structure
+from jaxcheck._jaxpr import capture, hardware, meshes, structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, epsilon
 from jaxcheck._jaxpr.widen import Widen, widened
 from jaxcheck._numerics.arrays import Floats, finite, largest
@@ -85,7 +85,7 @@ def line(
     compiled = compile_guarded(along, 0.0)
 
     def run(distances: Floats) -> list[Floats]:
-        with jax.enable_x64(True):
+        with hardware.widely():
             rows = compiled(distances, starts, speeds)
         return [np.asarray(y).reshape(len(distances), -1) for y in rows]
 

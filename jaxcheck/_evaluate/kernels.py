@@ -2,7 +2,7 @@
 
 Each takes moves as arrays of starts, stops and steps, with one row for each device, and gives the
 change of the weighted outputs, the size of those that moved, and the outputs at the point itself.
-Call them under `jax.enable_x64`.
+Call them under `hardware.widely`.
 """
 
 import abc

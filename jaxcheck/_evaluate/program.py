@@ -22,7 +22,7 @@ from jaxcheck._jaxpr.disturb import Controls
 from jaxcheck._jaxpr.paths import LeafPath
 from jaxcheck._jaxpr.solvers import Solver
 from jaxcheck._jaxpr.source import Place
-from jaxcheck._jaxpr.structure import Equation
+from jaxcheck._jaxpr.structure import FLOAT64, Equation
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, Indices
 
 
@@ -136,6 +136,7 @@ class Program(abc.ABC):
         paths: What lies on the way of each leaf.
         seconds: A rough, repeatable estimate of the time of one evaluation.
         is_large: Whether one evaluation is enough to keep the device busy.
+        widest: The dtype that it is widened to.
         unit: The epsilon of the coarsest dtype anywhere in it, which may decide a branch.
         has_branches: Whether it makes any choice by floats, even by ones that no leaf reaches.
         has_rules: Whether it may call a function whose derivative is not JAX's own.
@@ -153,6 +154,7 @@ class Program(abc.ABC):
     seconds: float
     is_traced: bool = False
     is_large: bool = False
+    widest: np.dtype[Any] = FLOAT64
     has_loops: bool = False
     has_branches: bool = False
     has_rules: bool = True
@@ -161,6 +163,10 @@ class Program(abc.ABC):
     constants: Sequence[literals.Key] = ()
     solvers: Sequence[Solver] = ()
     stops: Mapping[Place, int] = types.MappingProxyType({})
+
+    @property
+    def in_float32(self) -> bool:
+        return bool(self.widest != FLOAT64)
 
     @property
     @abc.abstractmethod

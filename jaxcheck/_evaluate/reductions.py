@@ -18,6 +18,7 @@ from jaxcheck._evaluate.digests import ON_HOST, Digested, Term, gathered, reduce
 from jaxcheck._evaluate.shifts import positions, speeds
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import to_host
+from jaxcheck._jaxpr import hardware
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics import arrays
 from jaxcheck._numerics.arrays import SAFE_NORM, Flags, Floats, Indices, PerPoint
@@ -56,7 +57,8 @@ def size(
     """The size of a leaf of `first`, less `factor` times that of `second` if there is one."""
     if first.is_resident(leaf) and (second or first).is_resident(leaf):
         squares, peak = _resident_size(first, leaf, second, factor)[:, None]
-        if np.isfinite(squares) and (peak == 0 or 1 / SAFE_NORM < peak < SAFE_NORM):
+        is_in_range = 1 / SAFE_NORM < peak < SAFE_NORM and 2 * squares >= peak**2
+        if np.isfinite(squares) and (peak == 0 or is_in_range):
             return Size(np.sqrt(squares), peak, np.ones(1, bool))
     values = first[leaf] - factor * second[leaf] if second else first[leaf]
     return Size(arrays.norm(values), arrays.peak(values), np.asarray(np.isfinite(values).all(-1)))
@@ -169,7 +171,9 @@ def _outliers(
     places = scan(_places, widest * (1 - rtol), steepest * (1 - rtol), low, high)
     indices = np.stack([*places, low, high], -1)
     indices = np.where(np.isfinite(indices), indices, arrays.finite(indices[:, :1]))
-    return Outliers(number.astype(np.int64), indices.astype(np.int64))
+    # In float32, a place beyond 2 ** 24 is rounded.
+    last = first.like(leaf).size // len(indices) - 1
+    return Outliers(number.astype(np.int64), np.minimum(indices.astype(np.int64), last))
 
 
 def foremost(
@@ -191,8 +195,9 @@ def _digested(values: Coordinates, leaf: int) -> Digested | None:
 
 
 def _run(function: Callable[..., Value], *inputs: Any) -> Floats:
-    with jax.enable_x64(True):
-        return to_host(guarded(function)(*inputs))
+    fetch = functools.partial(to_host, dtype=np.float64)
+    with hardware.widely():
+        return np.asarray(jax.tree.map(fetch, guarded(function)(*inputs)))
 
 
 @jax.jit
@@ -215,8 +220,8 @@ def _projected(gradient: Value, keys: Value) -> Value:
 def _best_of_rows(score: Any, *gradients: Value) -> Value:
     scores = score(*gradients)
     axes = tuple(range(scores.ndim - row_rank(scores.shape), scores.ndim))
-    best, places = scores.max(axes, keepdims=True), positions(scores, np.float64)
-    return jnp.stack([best, jnp.where(scores == best, places, 0).max(axes, keepdims=True)])
+    best, places = scores.max(axes, keepdims=True), positions(scores, np.uint32)
+    return best, jnp.where(scores == best, places, 0).max(axes, keepdims=True)
 
 
 class _Gaps(NamedTuple):
@@ -257,5 +262,5 @@ def _places(gaps: _Gaps, widest: Value, steepest: Value, low: Value, high: Value
 def _scanned(
     terms: Any, first: Value, second: Value, rtol: Value, floor: Value, *known: Value
 ) -> Value:
-    gaps = _Gaps.of(jnp, positions(first, np.float64), first, second, rtol, floor)
+    gaps = _Gaps.of(jnp, positions(first, float), first, second, rtol, floor)
     return jnp.stack(reduced(*terms(gaps, *known)))

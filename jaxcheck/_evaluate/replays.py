@@ -33,8 +33,11 @@ class Replays:
     """Widens the function and its pullback, and learns on the way what stays narrow."""
 
     def __init__(self, trace: Trace, *, widen: bool) -> None:
-        self.trace, self._widens = trace, widen
-        self.constants = literals.unshared(trace.function, trace.pullback)
+        self.trace, self._widens, self.widest = trace, widen, hardware.widest()
+        # Half a unit in the last place would be lost in arithmetic that is no finer.
+        finest = structure.epsilon(hardware.widest())
+        unshared = literals.unshared(trace.function, trace.pullback)
+        self.constants = [key for key in unshared if structure.epsilon(key[0]) > finest]
         self.solvers = solvers.find(trace.function, trace.pullback, trace.masks)
         self._pullbacks: dict[bool, Jaxpr] = {}
         self._functions: dict[Variant, Jaxpr] = {}
@@ -204,7 +207,7 @@ class Replays:
         return self._pullbacks[converges]
 
     def _traced(self, replay: Replayed, avals: Sequence[Any]) -> Jaxpr:
-        with jax.enable_x64(True):
+        with hardware.widely():
             vector = self.packed(Controls())
             return jax.make_jaxpr(replay)(vector, *map(wide_aval, avals))
 
@@ -239,7 +242,7 @@ def _notes(trace: Trace, lossy: Collection[Equation], sites: list[cut.Site]) -> 
         if (eqn := nesting[-1]) not in lossy or not apart.isdisjoint(nesting):
             continue
         what = f"{structure.operation_name(eqn)} at {source.entry(nesting)[0]}"
-        if (dtype := structure.rounding_of(eqn, trace.hidden)) != FLOAT64:
+        if (dtype := structure.rounding_of(eqn, trace.hidden)) not in (FLOAT64, hardware.widest()):
             found.append(f"{what} cannot be widened, so steps and error bars are those of {dtype}.")
         if structure.operation_name(eqn) in structure.CALLBACKS:
             found.append(f"{what} runs on the host, for one perturbation at a time.")

@@ -14,6 +14,7 @@ from jaxcheck._evaluate import callbacks, devices, faithful, hidden_rounding, pr
 from jaxcheck._evaluate.compiled import Compiled, Family
 from jaxcheck._evaluate.compiling import OutOfMemory, ReplayError
 from jaxcheck._evaluate.derivative import Derivative, Reverse
+from jaxcheck._evaluate.devices import Precision
 from jaxcheck._evaluate.eager import EagerProgram
 from jaxcheck._evaluate.program import Program
 from jaxcheck._evaluate.traced import TracedProgram
@@ -28,8 +29,17 @@ Result = TypeVar("Result")
 
 
 @contextlib.contextmanager
-def environment(options: Options, args: Sequence[Any] = ()) -> Iterator[None]:
-    """Settings for one check. All are local to the thread, and end with the check."""
+def environment(
+    options: Options, args: Sequence[Any] = (), precision: Precision = Precision.FLOAT64
+) -> Iterator[None]:
+    """Settings for one check. All are local to the thread, and end with the check.
+
+    Args:
+        precision: That of the differences, unless the options choose it.
+    """
+    precision = {"float32": Precision.FLOAT32, True: precision}.get(
+        options.widen, Precision.FLOAT64
+    )
     with (
         jax.core.eval_context(),  # Inside the user's jit, a check runs while that is traced.
         np.errstate(all="ignore"),  # Long steps leave the function's domain as a matter of course.
@@ -40,7 +50,7 @@ def environment(options: Options, args: Sequence[Any] = ()) -> Iterator[None]:
         jax.transfer_guard("allow"),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
-        devices.placing(find_devices(options.device)),
+        devices.placing(find_devices(options.device), precision),
         devices.on_mesh_of(args),
         progress.showing(options.progress),
         callbacks.unlogged(),
@@ -79,8 +89,8 @@ class Session:
         self._points = points
         self.family = family
         self._lock = threading.RLock()
-        # For each kind of arguments seen: a program, or the reason why there is none.
-        self._traced: list[tuple[Arguments, TracedProgram | str]] = []
+        # For each widest dtype and kind of arguments: a program, or the reason why there is none.
+        self._traced: list[tuple[Any, Arguments, TracedProgram | str]] = []
 
     def arguments(self, args: Sequence[Any]) -> Arguments:
         wrt, kwargs, constraints = self.options.wrt, self.options.kwargs, self.options.constraints
@@ -142,12 +152,13 @@ class Session:
         if not arguments.canonical:
             return "f is not JAX code"
         with self._lock:
-            for seen, program in self._traced:
-                if arguments.traces_like(seen):
+            for dtype, seen, program in self._traced:
+                if dtype == hardware.widest() and arguments.traces_like(seen):
                     return program
             program = self._trace(arguments)
             if isinstance(program, str) or not program.trace.holds_fixed:
-                self._traced = [(arguments, program), *self._traced[: PROGRAMS_KEPT - 1]]
+                latest = hardware.widest(), arguments, program
+                self._traced = [latest, *self._traced[: PROGRAMS_KEPT - 1]]
             return program
 
     def _trace(self, arguments: Arguments) -> TracedProgram | str:

@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxcheck._evaluate.compiling import guarded
 from jaxcheck._inputs.coordinates import Unstored
-from jaxcheck._jaxpr import meshes, structure
+from jaxcheck._jaxpr import hardware, meshes, structure
 from jaxcheck._jaxpr.streaming import Stream
 from jaxcheck._jaxpr.structure import Jaxpr, Value
 from jaxcheck._jaxpr.widen import widened
@@ -38,16 +38,17 @@ def speeds(key: Value, like: Value, offset: Value = 0) -> Value:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Shifted(Unstored):
-    """A leaf in its own dtype, and how to move it. The settings are one vector, to send less."""
+    """A leaf in its own dtype, and how to move it. The settings are two vectors, to send less."""
 
     like: Value
-    settings: Value
+    floats: Value
+    integers: Value
 
     def moved(self, block: Value, offset: Value) -> Value:
         raise NotImplementedError
 
     def whole(self) -> Value:
-        with jax.enable_x64(True):
+        with hardware.widely():
             return guarded(_whole)(self)
 
 
@@ -63,14 +64,14 @@ class Stepped(Shifted):
 
     @classmethod
     def of(cls, like: Value, step: float, start: int, stop: int, key: Any = None) -> "Stepped":
-        return cls(like, np.array([step, start, stop, -1 if key is None else key], float))
+        dtype = np.uint32 if like.size < 2**32 else np.int64
+        return cls(like, np.array([step, key is None]), np.array([start, stop, key or 0], dtype))
 
     def moved(self, block: Value, offset: Value) -> Value:
-        step, start, stop, key = self.settings
-        dtype = np.uint32 if self.like.size < 2**32 else np.int64
-        places, origin = positions(block, dtype, offset), widened(block)
-        is_moved = (start.astype(dtype) <= places) & (places < stop.astype(dtype))
-        moves = step * jnp.where(key < 0, 1, speeds(key, block, offset))
+        (step, is_straight), (start, stop, key) = self.floats, self.integers
+        places, origin = positions(block, start.dtype, offset), widened(block)
+        is_moved = (start <= places) & (places < stop)
+        moves = step * jnp.where(is_straight, 1, speeds(key, block, offset))
         return jnp.where(is_moved, origin + moves, origin)
 
 
@@ -81,10 +82,10 @@ class Nudged(Shifted):
 
     @classmethod
     def of(cls, like: Value, key: Any, share: float, least: float, at_zero: float) -> "Nudged":
-        return cls(like, np.array([key, share, least, at_zero], float))
+        return cls(like, np.array([share, least, at_zero], float), np.uint32(key))
 
     def moved(self, block: Value, offset: Value) -> Value:
-        (key, share, least, at_zero), origin = self.settings, widened(block)
+        (share, least, at_zero), key, origin = self.floats, self.integers, widened(block)
         has_size = jnp.isfinite(origin) & (origin != 0)
         sizes = jnp.where(has_size, jnp.maximum(abs(origin), least), at_zero)
         return origin + share * speeds(key, block, offset) * sizes

@@ -55,12 +55,12 @@ class TracedProgram(Program):
         trace, replays = self.trace, compiled.replays
         self.derivative, self.leaves, self.outputs = trace.derivative, trace.leaves, trace.outputs
         self.paths, self.constants, self.solvers = replays.paths, replays.constants, replays.solvers
-        self.seconds, self.sites = compiled.seconds, replays.sites
+        batches, self.sites = compiled.batches(Variant()), replays.sites
+        self.is_large, self.seconds = batches.is_large, compiled.seconds + batches.latency
         self.has_rules = any(path.has_rule for path in self.paths)
         if not trace.derivative.is_autodiff:
             self.paths = [dataclasses.replace(path, has_rule=True) for path in self.paths]
-        self.is_large = compiled.batches(Variant()).is_large
-        self.has_branches = replays.has_branches
+        self.has_branches, self.widest = replays.has_branches, replays.widest
         self.has_plain, self.unit = compiled.has_plain, replays.unit
         self.has_loops = any(path.solver for path in self.paths)
         places = {place: mask for place, mask in trace.stops.items() if place != ANCHOR}
@@ -187,7 +187,7 @@ class TracedProgram(Program):
         if (replay := self.compiled.replays.choices) is None:
             return True
         function = self.compiled.streamed("choices", replay, ())
-        with jax.enable_x64(True):
+        with hardware.widely():
             runs = [function({}, *self.wide_inputs(x, is_streamed=True)) for x in (points, *sides)]
         return bool(to_host(guarded(jax.jit(guards.flips_both_ways))(*runs)))
 
@@ -289,7 +289,7 @@ class TracedProgram(Program):
 
         def stored() -> Pullback:
             inputs = vector, *self.wide_inputs(points), *first(cotangent)
-            with jax.enable_x64(True):
+            with hardware.widely():
                 return self._run(self.compiled.wide(key, replay, layout), inputs, points, leaves)
 
         if not points.reading:
@@ -304,7 +304,7 @@ class TracedProgram(Program):
 
         def digest(requests: Mapping[int, digests.Request]) -> list[Any]:
             inputs = vector, *self.wide_inputs(points, is_streamed=True), *first(cotangent)
-            with jax.enable_x64(True):
+            with hardware.widely():
                 return self.compiled.streamed(key, replay, rest)(requests, *inputs)
 
         run = digests.Run(digest, lambda: stored().gradients, places, points)

@@ -18,7 +18,7 @@ from jaxcheck._evaluate.replays import Replayed
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.trees import Leaf, to_host
-from jaxcheck._jaxpr import compat
+from jaxcheck._jaxpr import compat, hardware
 from jaxcheck._jaxpr.disturb import Controls
 from jaxcheck._jaxpr.structure import Value, holds
 from jaxcheck._jaxpr.widen import run_widened
@@ -97,7 +97,7 @@ class VmappedProgram(TracedProgram):
 
         inputs = [np.concatenate(probe.points.values, -1), probe.cotangent]
         common = speeds, self._replays.packed(controls)
-        with jax.enable_x64(True):
+        with hardware.widely():
             return self._map(variant, row, probe.points, inputs, *common, rows=rows, moves=[moves])
 
     def _natively(self, key: str, replay: Replayed, points: Points, cotangent: Arrays) -> Pullback:
@@ -121,7 +121,7 @@ class VmappedProgram(TracedProgram):
         leaves: Sequence[int] | None = None,
     ) -> Pullback:
         inputs = [*map(Leaf.unflatten, self.leaves, points.values), *cotangent]
-        with jax.enable_x64(True):
+        with hardware.widely():
             results = self._map(key, replay, points, inputs, self._replays.packed(controls))
         return self.as_pullback(results, leaves)
 
@@ -162,7 +162,7 @@ class VmappedProgram(TracedProgram):
     def _plan(self, lanes: int) -> int:
         """How many rows each device takes at a time."""
         batches = self._batches
-        by_time = batching.BLOCK_SECONDS * batches.speedup / (lanes * batches.seconds)
+        by_time = batching.BLOCK_SECONDS / (lanes * batches.seconds)
         needed = math.ceil(self.count * (2 if lanes > LANES else 1) / self._spread.count)
         return max(1, int(min(max(by_time, 2), batches.memory / (lanes * batches.bytes), needed)))
 

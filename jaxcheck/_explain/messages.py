@@ -18,7 +18,7 @@ from jaxcheck._verify.measure.finding import Finding, Reason
 from jaxcheck._verify.problem import size
 
 _SENTENCES = {
-    Reason.FINITE_BY_ROUNDING: "cannot be judged: it is finite in your dtypes, but not in float64.",
+    Reason.FINITE_BY_ROUNDING: "cannot be judged: it is finite in your dtypes, but not in {}.",
     Reason.ERRATIC: "cannot be judged: f gives another value each time. "
     "Fix its randomness or its state.",
     Reason.CUT_OFF: f"cannot be judged: a loop or a series takes over {MOST_ITERATIONS:,} rounds, "
@@ -28,11 +28,15 @@ _SENTENCES = {
     Reason.FINE_TEETH: "cannot be judged: it is right for the piece of f that the point lies on, "
     "but f leaves that piece within the shortest step.",
     Reason.BROKEN_BY_WIDENING: "cannot be judged: in your dtypes it fits the differences, but its "
-    "formula does not in float64, so it rests on how values round.",
+    "formula does not in {}, so it rests on how values round.",
     Reason.NOT_SEPARABLE: "cannot be judged: it comes through a kernel that cannot be widened, "
     "and jaxcheck's stand-in for that kernel does not give the same gradient.",
     Reason.ANOTHER_FUNCTION: "cannot be judged: it is right for f without rounding, but in your "
     "dtypes f has quite another value.",
+    Reason.UNCONFIRMED: "cannot be judged: it differs from the gradient that JAX's own rules give, "
+    "by less than differences in {} can tell apart.",
+    Reason.NOISY_IN_FLOAT32: "cannot be judged: one rounding in {} can move it beyond the limit, "
+    "and nothing wider was used.",
 }
 # These follow the description of a fault.
 _CIRCUMSTANCES = {
@@ -40,7 +44,7 @@ _CIRCUMSTANCES = {
     Reason.NOT_LINEAR: f"It is not linear in the cotangent: this is for {SECOND_WEIGHT} times f.",
     Reason.MISCOMPILED: "The formula and a plain run are right; this is the gradient under jit.",
     Reason.CHECKPOINT: "The formula is right; this is the gradient with its checkpoints.",
-    Reason.OTHER_BRANCH: "It would be right in float64, but in your dtypes the backward "
+    Reason.OTHER_BRANCH: "It would be right in {}, but in your dtypes the backward "
     "pass takes another branch than the forward pass took.",
 }
 # The differences are lost beside the value if they err by fewer than this many of its roundings.
@@ -61,7 +65,7 @@ def explanation(finding: Finding, faulty: list[Finding], *, along_directions: bo
 
 
 def _words(finding: Finding, faulty: list[Finding], along_directions: bool) -> str:
-    verdict, reason = finding.verdict, finding.reason
+    verdict, reason, widest = finding.verdict, finding.reason, finding.problem.program.widest
     if verdict == Verdict.NONFINITE:
         return _nonfinite(finding)
     if reason == Reason.KERNEL:
@@ -106,13 +110,14 @@ def _words(finding: Finding, faulty: list[Finding], along_directions: bool) -> s
         words = (
             describe.uniformly(finding) if along_directions else describe.pattern(finding, faulty)
         )
-        return f"{words} {_CIRCUMSTANCES.get(reason) or _kink_of(finding)}".strip()
+        more = _CIRCUMSTANCES.get(reason, "").format(widest) or _kink_of(finding)
+        return f"{words} {more}".strip()
     if verdict == Verdict.IMPRECISE:
         dtype = finding.problem.program.paths[finding.leaf].native
         share = amount(finding.outcome.excess[0]) + _in_run(finding)
         return f"has the right formula, but rounding in {dtype} puts it off by {share}."
     if verdict == Verdict.INCONCLUSIVE:
-        return _SENTENCES.get(reason) or _inconclusive(finding)
+        return _SENTENCES.get(reason, "").format(widest) or _inconclusive(finding)
     if verdict == Verdict.NONSMOOTH:
         return "is taken on a kink. It lies among the gradients around it, which are right."
     return ""
@@ -207,6 +212,8 @@ def _inconclusive(finding: Finding) -> str:
     remedy, rounding = "", epsilon(path.reference) * size(problem, path.outputs)[0]
     if problem.options.step is not None:
         remedy = " Try another step, or leave it to be chosen."
+    elif problem.program.in_float32 and path.reference == problem.program.widest:
+        remedy = " They were taken in float32."
     elif path.reference != FLOAT64:
         remedy = f" They were taken in {path.reference}; try the function in float64."
     elif error * problem.scales[finding.leaf][0] < LOST_ROUNDINGS * rounding:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxcheck._inputs.trees import to_host
+from jaxcheck._jaxpr import hardware
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics.arrays import Floats, Indices
 
@@ -78,10 +79,10 @@ class Coordinates(Sequence[Floats]):
         return x.whole() if isinstance(x := self.stored[leaf], Unstored) else x
 
     def widened(self, leaf: int) -> Value:
-        """A resident leaf in float64, on its devices."""
+        """A resident leaf in the widest dtype, on its devices."""
         if leaf not in self._widened:
-            with jax.enable_x64(True):
-                self._widened[leaf] = self.array(leaf).astype(np.float64)
+            with hardware.widely():
+                self._widened[leaf] = self.array(leaf).astype(float)
         return self._widened[leaf]
 
 

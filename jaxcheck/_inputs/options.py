@@ -16,6 +16,7 @@ from jaxcheck._inputs.sets import SETS
 
 Method = Literal["auto", "coordinates", "directions"]
 StopGradient = Literal["report", "freeze"]
+Widening = bool | Literal["float32"]
 # The options that have no meaning where one derivative of f's own is taken at one point.
 ONE_DERIVATIVE = "grad", "modes", "order", "points"
 MODES = "rev", "fwd", "lin"
@@ -42,7 +43,7 @@ class OptionKeywords(TypedDict, total=False):
     rtol: float | None
     atol: float | None
     native_rtol: float | None
-    widen: bool
+    widen: Widening
     device: Any
     max_memory: int | None
     seed: int
@@ -87,7 +88,9 @@ class Options:
         atol: See `rtol`.
         native_rtol: The largest `native_error` that is not `imprecise`, in place of the automatic
             limit.
-        widen: If false, the differences are taken in the function's own dtypes, not in float64.
+        widen: By default the differences are taken in float64, where the device has it. With
+            `"float32"` they are taken in float32 with the highest matmul precision, unless x64 is
+            enabled. If false, they are taken in the function's own dtypes.
         device: A device or a platform name such as `"cpu"`; or a list or a mesh of devices, over
             which to spread the work.
         max_memory: Bytes that one batch of perturbations, or of points, may take on each device. By
@@ -113,7 +116,7 @@ class Options:
     rtol: float | None = None
     atol: float | None = None
     native_rtol: float | None = None
-    widen: bool = True
+    widen: Widening = True
     device: Any = None
     max_memory: int | None = None
     seed: int = 0
@@ -124,9 +127,11 @@ class Options:
         _require_choice("stop_gradient", self.stop_gradient, ("report", "freeze"))
         if isinstance(self.cotangent, str) and self.cotangent not in ("random", "ones"):
             _refuse("cotangent", self.cotangent, "'random', 'ones' or a pytree like the output")
-        for name in ("has_aux", "widen"):
-            if not isinstance(getattr(self, name), bool | np.bool_):
-                _refuse(name, getattr(self, name), "True or False")
+        if not isinstance(self.has_aux, bool | np.bool_):
+            _refuse("has_aux", self.has_aux, "True or False")
+        is_named = isinstance(self.widen, str) and self.widen == "float32"
+        if not (is_named or isinstance(self.widen, bool | np.bool_)):
+            _refuse("widen", self.widen, "True, False or 'float32'")
         if not isinstance(self.progress, bool | None):
             _refuse("progress", self.progress, "True, False or None")
         if not isinstance(self.kwargs, Mapping | None):

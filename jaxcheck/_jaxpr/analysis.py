@@ -1,23 +1,13 @@
-"""Facts read from a jaxpr without running it: what depends on what, and what it costs."""
+"""Facts read from a jaxpr without running it: what depends on what."""
 
-import dataclasses
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxcheck._jaxpr import grids, structure
-from jaxcheck._jaxpr.primitives import Trait, named
+from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.structure import Equation, Jaxpr
-
-# Rough times on one CPU core. They only choose between methods that are all correct.
-SECONDS_PER_ELEMENT = 1e-9
-SECONDS_PER_MULTIPLY_ADD = 1e-10
-SECONDS_PER_CALLBACK = 2e-4
-ASSUMED_ITERATIONS = 50
-_SLOW, _SORTS, _CUBIC = map(named, (Trait.SLOW, Trait.SORTS, Trait.CUBIC))
 
 
 class Dependence:
@@ -184,61 +174,3 @@ def union(masks: Iterable[int]) -> int:
 
 def _either(first: list[int], second: list[int]) -> list[int]:
     return [a | b for a, b in zip(first, second, strict=True)]
-
-
-@dataclasses.dataclass(frozen=True)
-class Cost:
-    """Estimates for one widened evaluation: its time, and a bound on the memory it needs."""
-
-    seconds: float
-    bytes: int
-    equations: int
-
-
-def cost(jaxpr: Jaxpr, dependence: Dependence, leaves: int = -1) -> Cost:
-    """The cost of the part that depends on a mask of leaves; a batch shares the rest."""
-    seconds, size, equations = 0.0, 0, 0
-    for eqn in structure.opened(jaxpr).eqns:
-        if not dependence.of(eqn) & leaves:
-            continue
-        equations += 1
-        size += 8 * _elements(eqn.outvars)
-        inner = [cost(body, dependence, leaves) for body in structure.bodies(eqn)]
-        seconds += _repeats(eqn) * sum(part.seconds for part in inner)
-        size += sum(part.bytes for part in inner)
-        equations += sum(part.equations for part in inner)
-        if not structure.as_call(eqn):
-            seconds += _seconds(eqn)
-    return Cost(seconds, size, equations)
-
-
-def _elements(atoms: Iterable[Any]) -> int:
-    return sum(math.prod(getattr(atom.aval, "shape", ())) for atom in atoms)
-
-
-def _repeats(eqn: Equation) -> int:
-    name = eqn.primitive.name
-    if name in structure.KERNELS:
-        return 10 * math.prod(n for n in grids.of(eqn).sizes if isinstance(n, int))
-    if name == "scan":
-        return int(eqn.params["length"])
-    return ASSUMED_ITERATIONS if name == "while" else 1
-
-
-def _seconds(eqn: Equation) -> float:
-    name, outputs = eqn.primitive.name, _elements(eqn.outvars)
-    if name in structure.CALLBACKS and not structure.is_error_callback(eqn):
-        return SECONDS_PER_CALLBACK
-    terms = 0
-    if name == "dot_general":
-        (contracted, _), _ = eqn.params["dimension_numbers"]
-        terms = math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
-    elif name == "conv_general_dilated":
-        kernel, spec = eqn.invars[1].aval.shape, eqn.params["dimension_numbers"].rhs_spec
-        terms = 10 * math.prod(kernel) // max(1, kernel[spec[0]])
-    elif name in _CUBIC:
-        terms = 500 + 30 * eqn.invars[0].aval.shape[-1]
-    elif name in _SLOW or name in _SORTS:
-        terms = 50 if name in _SLOW else 500
-    touched = max(outputs, _elements(eqn.invars) if name.startswith("reduce") else 0)
-    return (touched + 1) * SECONDS_PER_ELEMENT + outputs * terms * SECONDS_PER_MULTIPLY_ADD

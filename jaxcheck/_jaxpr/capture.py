@@ -1,6 +1,7 @@
 """Recording the inputs that some equations see when a jaxpr runs."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import threading
@@ -10,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcheck._jaxpr import compat, meshes, structure
+from jaxcheck._jaxpr import compat, hardware, meshes, structure
 from jaxcheck._jaxpr.replay import DeepReplay, placed
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 from jaxcheck._jaxpr.widen import Widen, widened
@@ -37,7 +38,7 @@ def inputs_seen(
 
 
 class Recorder:
-    """The same, compiled once for many runs. If it `is_wide`, it runs in float64."""
+    """The same, compiled once for many runs. If it `is_wide`, it runs widened."""
 
     def __init__(self, jaxpr: Jaxpr, wanted: Collection[Nesting], *, is_wide: bool = False) -> None:
         self._wanted, self._is_wide, self._lock = list(wanted), is_wide, threading.Lock()
@@ -50,7 +51,7 @@ class Recorder:
         self._run = jax.jit(run, compiler_options=options, keep_unused=True)
 
     def __call__(self, inputs: Sequence[Value]) -> list[Seen]:
-        with self._lock, jax.enable_x64(self._is_wide or structure.is_x64()):
+        with self._lock, hardware.widely() if self._is_wide else contextlib.nullcontext():
             self._run(*inputs)
             jax.effects_barrier()
             return [self._capture.taken(nesting[-1]) for nesting in self._wanted]
@@ -102,12 +103,14 @@ class _WideCapture(_Capture, Widen):
         # A callback may run on a thread that has x64 off.
         if not structure.is_inexact(value):
             return value
-        return jax.lax.bitcast_convert_type(value.astype(np.float64), np.uint32)
+        return jax.lax.bitcast_convert_type(value.astype(float), np.uint16)
 
     def taken(self, eqn: Equation) -> Seen:
         def restored(value: Value, atom: Any) -> Value:
             is_bits = structure.is_inexact(atom.aval)
-            return np.ascontiguousarray(value).view(np.float64)[..., 0] if is_bits else value
+            if not is_bits:
+                return value
+            return np.ascontiguousarray(value).view(hardware.widest())[..., 0].astype(float)
 
         seen = super().taken(eqn)
         return Seen([list(map(restored, x, eqn.invars)) for x in seen.inputs], seen.count)

@@ -11,6 +11,7 @@ import numpy as np
 PLATFORMS_WITH_FLOAT64 = "cpu", "cuda", "rocm"
 
 _native: contextvars.ContextVar[Any] = contextvars.ContextVar("jaxcheck_native", default=None)
+_widest: contextvars.ContextVar[str] = contextvars.ContextVar("jaxcheck_widest", default="float64")
 
 
 def chosen_device() -> Any:
@@ -39,6 +40,26 @@ def standing_in_for(device: Any) -> Iterator[None]:
 
 def is_standing_in() -> bool:
     return _native.get() is not None
+
+
+def widest() -> np.dtype[Any]:
+    """The dtype that a widened replay holds its floats in."""
+    return np.dtype(_widest.get())
+
+
+@contextlib.contextmanager
+def widening_to(dtype: Any) -> Iterator[None]:
+    token = _widest.set(np.dtype(dtype).name)
+    try:
+        yield
+    finally:
+        _widest.reset(token)
+
+
+def widely() -> contextlib.AbstractContextManager[Any]:
+    """The setting for a widened replay. In float32, JAX rounds the host's float64 on its way in."""
+    setting: contextlib.AbstractContextManager[Any] = jax.enable_x64(widest() == np.float64)
+    return setting
 
 
 def host() -> Any:

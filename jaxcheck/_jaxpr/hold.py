@@ -24,8 +24,8 @@ from jaxcheck._jaxpr.widen import Widen
 SELECTIONS, STAIRCASES = named(Trait.SELECTION), named(Trait.STAIRCASE)
 # The derivatives of pooling, whose second input only chooses.
 _SELECTED_BY_SECOND = frozenset({"select_and_gather_add", "select_and_scatter_add"})
-# Ties are broken by a nudge far below any narrow dtype's rounding, or by this much at zero.
-_NUDGE, _NUDGE_AT_ZERO = 1e-12, 1e-200
+# Ties are broken by a share far below any narrower dtype's rounding, or by this much at zero.
+_NUDGES = {"float64": (1e-12, 1e-200), "float32": (1e-6, 1e-30)}
 # Two pieces meet at a tie if their values are within this many roundings of what was compared.
 _MEETING = 4
 
@@ -51,7 +51,7 @@ def is_branch(eqn: Equation) -> bool:
 
 
 class Hold(DeepReplay):
-    """Call it under `jax.enable_x64`.
+    """Call it under `hardware.widely`.
 
     Args:
         moving: The replay of the second half.
@@ -184,7 +184,8 @@ class Hold(DeepReplay):
         for n in floats:
             x = jnp.asarray(values[n])
             signs = jnp.sign(ties) * jnp.cos((abs(ties) - 1) * angles(self._count, x.shape))
-            nudge = (-1) ** n * signs * (_NUDGE * jnp.abs(x) + _NUDGE_AT_ZERO)
+            share, at_zero = _NUDGES[x.dtype.name]
+            nudge = (-1) ** n * signs * (share * jnp.abs(x) + at_zero)
             values[n] = jnp.where(jnp.isfinite(x), x + nudge, x)
         return values
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcheck._jaxpr import axes, literals, rules, structure
+from jaxcheck._jaxpr import axes, hardware, literals, rules, structure
 from jaxcheck._jaxpr.analysis import Dependence, FloatDependence, union
 from jaxcheck._jaxpr.guards import Guards
 from jaxcheck._jaxpr.hold import is_branch
@@ -153,8 +153,10 @@ def _path(
         native=native,
         outputs=outputs,
         matmuls=matmuls,
-        reference=coarsest(facts["reference"]),
-        formula=coarsest(facts["formula"] if is_widened else [native, matmuls]),
+        reference=coarsest([hardware.widest(), *facts["reference"]]),
+        formula=coarsest(
+            [hardware.widest(), *facts["formula"]] if is_widened else [native, matmuls]
+        ),
         has_rule=bool(facts["rule"]),
         has_branches=bool(facts["branch"]),
         has_guards=bool(facts["guard"]),

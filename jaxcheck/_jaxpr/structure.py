@@ -143,10 +143,19 @@ def rule_arguments(eqn: Equation) -> dict[int, Any]:
 
 
 @functools.cache
-def wide_dtype(dtype: Any) -> Any:
+def double_dtype(dtype: Any) -> Any:
+    """The dtype in which the host holds such values."""
     if jnp.issubdtype(dtype, jnp.complexfloating):
         return np.dtype(np.complex128)
     return np.dtype(np.float64) if jnp.issubdtype(dtype, jnp.floating) else dtype
+
+
+def wide_dtype(dtype: Any) -> Any:
+    """The dtype in which a widened replay holds them."""
+    double = double_dtype(dtype)
+    if hardware.widest() == FLOAT64 or not _is_inexact(dtype):
+        return double
+    return _SINGLE[double.kind == "c"]
 
 
 def wide_aval(aval: Any) -> Any:

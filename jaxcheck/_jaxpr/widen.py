@@ -1,4 +1,4 @@
-"""Replaying a jaxpr with every float widened to float64. Run it under `jax.enable_x64`."""
+"""Replaying a jaxpr with every float widened to float64 or float32, under `hardware.widely`."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -18,7 +18,7 @@ _DTYPE_PARAMETERS = ("new_dtype", "dtype", "out_dtype", "preferred_element_type"
 
 
 class Widen(DeepReplay):
-    """Holds every float as float64, and rounds only around operations that need it.
+    """Holds every float in the widest dtype, and rounds only around operations that need it.
 
     Args:
         frozen: Places of `stop_gradient` whose values keep those of lane 0 under `vmap`.

@@ -14,7 +14,7 @@ from jaxcheck._evaluate.program import as_wide
 from jaxcheck._inputs import trees
 from jaxcheck._inputs.arguments import Arguments, copied
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._jaxpr import analysis, hardware, pallas, structure
+from jaxcheck._jaxpr import analysis, costs, hardware, pallas, structure
 from jaxcheck._jaxpr.random_rounding import RandomRounding
 from jaxcheck._jaxpr.replay import placed
 from jaxcheck._jaxpr.structure import Jaxpr, Value
@@ -124,7 +124,7 @@ class Subject:
     @functools.cached_property
     def _seconds(self) -> float:
         everything = analysis.Dependence(self.jaxpr, [1] * (1 + len(self.rest)))
-        return EVALUATIONS * analysis.cost(self.jaxpr, everything).seconds
+        return EVALUATIONS * costs.cost(self.jaxpr, everything, costs.backend()).seconds
 
     @functools.cached_property
     def _wide(self) -> Callable[..., list[Value]]:

@@ -43,5 +43,5 @@ def hashed(key: Any, numbers: Any) -> Any:
 
 def hashed_weights(key: Any, positions: Any) -> Any:
     """Like `random_weights`, but any part can be drawn alone, and faster than it is read."""
-    uniform = hashed(key, positions).astype(np.int32).astype(np.float64) / 2**31
+    uniform = hashed(key, positions).astype(np.int32).astype(float) / 2.0**31
     return uniform + ((uniform >= 0) - 0.5)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcheck._evaluate import devices
 from jaxcheck._evaluate.compiling import ReplayError, compile_guarded
 from jaxcheck._evaluate.session import Session
 from jaxcheck._explain import describe, summary, useless
@@ -23,6 +24,7 @@ from jaxcheck._jaxpr.training.updates import Obstacle, Update
 from jaxcheck._render import text
 from jaxcheck._report import LeafReport, Report, Verdict
 from jaxcheck._step.parts import LossOption, Parts, Received
+from jaxcheck._verify import recourse
 from jaxcheck._verify.driver import Examination, examine_call
 from jaxcheck._verify.problem import gradient_size
 
@@ -46,6 +48,9 @@ def checked(
     arguments = session.arguments((parts.parameters, parts.fixed))
     arguments.leaves = [leaf for leaf, x in parts.leaves if not isinstance(x.gradient, Obstacle)]
     examination = examine_call(session, arguments)
+    if recourse.is_taken(examination):
+        with devices.on_host():
+            return checked(step, args, loss, options)
     notes += parts.choice.notes + useless.notes(examination, arguments)
     examination.notes += notes
     report = summary.report(examination, diagnose(examination), with_unused=False)

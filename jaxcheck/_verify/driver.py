@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxcheck._evaluate import progress, reductions
+from jaxcheck._evaluate import devices, progress, reductions
 from jaxcheck._evaluate.eager import EagerProgram
 from jaxcheck._evaluate.program import Program, all_finite
 from jaxcheck._evaluate.session import Session
@@ -93,6 +93,18 @@ class Examination:
     @property
     def ok(self) -> bool:
         return bool(is_ok(self.ranks).all())
+
+    @property
+    def is_open(self) -> Flags:
+        """The points at which float32 settled less than the host's float64 may."""
+        program, is_open = self.problem.program, np.zeros(len(self.problem), bool)
+        for x in self.findings if devices.current().has_recourse else ():
+            is_open |= np.isin(x.ranks, (IMPRECISE, INCONCLUSIVE, NONSMOOTH)) | (
+                not program.is_traced
+            )
+            if program.paths[x.leaf].outputs:
+                is_open |= (x.ranks == PASS) & ~x.outcome.is_sharp
+        return is_open
 
 
 def examine_call(session: Session, arguments: Arguments) -> Examination:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import flattened
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Flags, finite, peak, reach, relative_errors
@@ -19,7 +20,7 @@ from jaxcheck._verify import causes, exceptions
 from jaxcheck._verify.exceptions import Distance
 from jaxcheck._verify.measure import cotangents, differences, faint, formula, gaps, noise, values
 from jaxcheck._verify.measure.finding import Excuse, Finding, Reason, joined
-from jaxcheck._verify.problem import Problem, users_runs
+from jaxcheck._verify.problem import Problem, gradient_size, users_runs
 
 # Each takes from a distance the part that it explains, up to the cap that it states.
 EXCEPTIONS: dict[Excuse, Callable[[Distance], Distance]] = {
@@ -79,7 +80,7 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
         is_refused |= among
     # A vanishing gradient has no size to take a share of.
     worst = np.fmax.reduce(shares)
-    is_known = (~outcome.is_zero | (worst == 0)) & problem.options.widen
+    is_known = (~outcome.is_zero | (worst == 0)) & bool(problem.options.widen)
     is_known &= problem.program.is_traced or path.formula == FLOAT64
     excuses = frozenset(excuse for distance in distances for excuse in distance.excuses)
     result = dataclasses.replace(result, excuses=excuses)
@@ -114,9 +115,21 @@ def _objections(
         )
     if len(problem) == 1 and is_near[0] and causes.is_recomputed_otherwise(problem, leaf):
         yield finding.concluding(Rank.WRONG, Reason.CHECKPOINT, problem=problem), is_near
+    is_sloped = is_near & ~finding.outcome.is_zero & problem.program.in_float32
+    if is_sloped.any() and (is_noisy := is_sloped & _is_lost_in_float32(problem, leaf)).any():
+        yield finding.concluding(Rank.INCONCLUSIVE, Reason.NOISY_IN_FLOAT32), is_noisy
     is_zero = is_near & finding.outcome.is_zero
     if is_zero.any() and (is_other := is_zero & _is_another_function(problem, leaf)).any():
         yield finding.concluding(Rank.INCONCLUSIVE, Reason.ANOTHER_FUNCTION), is_other
+
+
+def _is_lost_in_float32(problem: Problem, leaf: int) -> Flags:
+    """Whether the wide gradient rounds so badly that it may share the user's error."""
+    is_lost, most = np.zeros(len(problem), bool), formula.limit(problem, leaf)
+    for run in noise.rounded_runs(problem) if problem.program.is_traced else ():
+        gap = reductions.bound(run, leaf, problem.wide.gradients)
+        is_lost |= ~gap.is_finite | (gap.peak > most * gradient_size(problem, leaf).peak)
+    return is_lost
 
 
 def _is_telling(distance: Distance) -> Flags:

@@ -77,7 +77,7 @@ def evaluations_of(problem: Problem) -> list[int]:
 
 def seconds_per_point(program: TracedProgram, options: Options) -> float:
     batches = program.compiled.batches(Variant())
-    return sum(evaluations(program, options)) * batches.seconds / batches.speedup
+    return sum(evaluations(program, options)) * batches.seconds
 
 
 def batch_size(program: TracedProgram, options: Options, points: int) -> int:
@@ -128,7 +128,8 @@ def in_first_pass(problem: Problem) -> list[int]:
 
 
 def joint_count(program: Program) -> int:
-    return FEWEST_DIRECTIONS if is_costly(program) else DIRECTIONS
+    """Both of two slopes may be small by luck, and float32 could then resolve neither."""
+    return FEWEST_DIRECTIONS if is_costly(program) and not program.in_float32 else DIRECTIONS
 
 
 def joint_keys(program: Program, options: Options, leaf: int) -> Any:

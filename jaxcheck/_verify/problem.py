@@ -71,6 +71,11 @@ class Problem:
             self.known[variant] = self.program.wide(self.points, self.cotangent, variant)
         return self.known[variant]
 
+    def is_widened(self, leaf: int) -> bool:
+        """Whether nothing on the way of the leaf or of its gradient stayed narrow."""
+        path = self.program.paths[leaf]
+        return bool(path.reference == path.formula == self.program.widest)
+
     @functools.cached_property
     def scales(self) -> list[PerPoint]:
         """The typical size of each leaf's nonzero coordinates."""

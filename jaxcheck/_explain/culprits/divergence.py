@@ -11,9 +11,9 @@ import functools
 import itertools
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
+from jaxcheck._evaluate import devices
 from jaxcheck._evaluate.foreign import Seen, TorchDerivative
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain import messages
@@ -91,7 +91,7 @@ def _sketched(problem: Problem, position: int, backward: bool) -> _Run:
     jaxpr = trace.pullback if backward else trace.function
     # In a backward pass, only what the cotangent reaches is of interest.
     first = len(trace.avals) if backward else len(trace.closure)
-    with jax.enable_x64(True):
+    with devices.in_float64():
         plain, shifted = (
             Sketching(jaxpr, inputs, range(first, len(inputs)), sketches.sketch, shift)
             for shift in (0, 1)

@@ -3,10 +3,10 @@
 import itertools
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxcheck._evaluate import devices
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain.culprits import trail
 from jaxcheck._explain.culprits.trail import Element, Operation
@@ -202,7 +202,7 @@ def _overflows(origin: Element) -> bool:
     step = origin.step
     if not np.isinf(origin.value) or step.plumbing:
         return False
-    with jax.enable_x64(True):
+    with devices.in_float64():
         wide = Widen().equation(step.eqn, [widened(cell.value) for cell in step.inputs])
         is_finite = np.isfinite(np.asarray(wide[step.outputs.index(origin.cell)])[origin.index])
     return bool(is_finite) or step.name in ("exp", "exp2", "expm1", "cosh", "sinh")

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcheck._evaluate import devices
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain.culprits import trail
 from jaxcheck._jaxpr import pallas, source, structure
@@ -67,7 +68,7 @@ def blame(finding: Finding) -> list[Culprit]:
         values[finding.leaf][0, direction.starts : direction.stops] += distance * speed
         return tape.twin(program.wide_inputs(problem.points.at(values)), Widen())
 
-    with jax.enable_x64(True):
+    with devices.in_float64():
         base, up, down = twin(0), twin(length), twin(-length)
         residuals: dict[Step, float] = {}
         for step, weights in contributions.items():
@@ -85,7 +86,7 @@ def blame(finding: Finding) -> list[Culprit]:
         if sum(residuals[step] for step in group) >= SIGNIFICANT * worst.gaps[0]
     ]
     # A smooth operation can show a residual only because a `where` before it switched branch.
-    with jax.enable_x64(True):
+    with devices.in_float64():
         kinked = [step for step in steps if _is_on_kink(step, base, up, down)]
     steps = [step if step in kinked else next(_among(step, flipped), step) for step in steps]
     steps = list(dict.fromkeys(steps)) or [step for step in flipped if step.plumbing]
@@ -130,7 +131,7 @@ def _pull_back(
             given = _vjp(step, inputs, outputs, [totals[cell] for cell in outputs])
             add(inputs, given)
             weights = [*(totals[cell] for cell in outputs), *(-amount for amount in given)]
-            wide = [np.asarray(w).astype(structure.wide_dtype(w.dtype)) for w in weights]
+            wide = [np.asarray(w).astype(structure.double_dtype(w.dtype)) for w in weights]
             contributions[step] = list(zip(outputs + inputs, wide, strict=True))
     return contributions
 

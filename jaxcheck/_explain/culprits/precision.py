@@ -5,10 +5,10 @@ import functools
 import math
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxcheck._evaluate import devices
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain.culprits import trail
 from jaxcheck._explain.culprits.trail import Element
@@ -36,7 +36,7 @@ def blame(examination: Examination) -> list[Culprit]:
     assert isinstance(program, TracedProgram)
     inputs = program.native_inputs(problem.points, problem.cotangent)
     tape = Tape(program.trace.pullback, inputs, keep_rules=False)
-    with jax.enable_x64(True):
+    with devices.in_float64():
         # float64 has nothing wider to be compared with, only itself rounded differently.
         is_wide = program.paths[leaf].native == FLOAT64
         replay = RandomRounding(PHASES[0], program.trace.pullback, {}) if is_wide else Widen()

@@ -38,7 +38,7 @@ class Element:
 
 
 def values_of(cell: Cell) -> NDArray[Any]:
-    return np.asarray(cell.value).astype(structure.wide_dtype(cell.value.dtype))
+    return np.asarray(cell.value).astype(structure.double_dtype(cell.value.dtype))
 
 
 def worst_element(cell: Cell, badness: Badness) -> Element:

@@ -59,7 +59,7 @@ def other_branch(inquiry: Inquiry) -> Iterator[Trial]:
     other, outputs = formula.alone(own, leaf), problem.program.paths[leaf].outputs
     # Two programs may round differently, and the differences must follow the gradient's own run.
     pairs = [(differences.plain_outputs(own)[n], own.wide.outputs[n]) for n in outputs]
-    is_wrong = (other.ranks == Rank.WRONG) & _are_equal(pairs)
+    is_wrong = (other.ranks == Rank.WRONG) & _are_equal(pairs, noise.alike(problem))
     if is_wrong.any():
         # Holding flattens a bisection or a table, which would look wrong too. That also happens
         # on the float64 run's branches, so those serve as a control.
@@ -71,20 +71,19 @@ def other_branch(inquiry: Inquiry) -> Iterator[Trial]:
 def takes_other_branches(problem: Problem, leaf: int) -> Flags:
     """Whether a hand-written rule on the leaf's way meets other branches than in float64."""
     path = problem.program.paths[leaf]
-    is_narrow = path.native != FLOAT64 and problem.options.widen
+    is_narrow = path.native != FLOAT64 and bool(problem.options.widen)
     # A solver's rounds differ between dtypes as a matter of course.
     if not (path.can_hold and path.has_rule and problem.doubts_rules and is_narrow) or path.solver:
         return np.zeros(len(problem), bool)
     own = gaps.of_branches(problem, problem.variant.frozen)
     # A gradient that vanishes is left with the rounding of the function's other slopes.
     rounding = DOUBLE_EPSILON * variation(problem, path.outputs) / problem.scales[leaf]
-    is_alike = (
-        own.gaps[leaf].peak <= noise.UNRESOLVED * gradient_size(problem, leaf).peak + rounding
-    )
+    share = noise.alike(problem)
+    is_alike = own.gaps[leaf].peak <= share * gradient_size(problem, leaf).peak + rounding
     pairs = ((own.outputs[n], problem.wide.outputs[n]) for n in path.outputs)
-    return np.asarray(~(is_alike & _are_equal(pairs)))
+    return np.asarray(~(is_alike & _are_equal(pairs, share)))
 
 
-def _are_equal(pairs: Iterable[tuple[Any, Any]]) -> Flags:
+def _are_equal(pairs: Iterable[tuple[Any, Any]], share: float) -> Flags:
     arrays = (flattened([y - z, z]) for y, z in pairs)
-    return np.asarray(np.all([peak(gap) <= noise.UNRESOLVED * peak(z) for gap, z in arrays], 0))
+    return np.asarray(np.all([peak(gap) <= share * peak(z) for gap, z in arrays], 0))

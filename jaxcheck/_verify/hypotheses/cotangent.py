@@ -52,10 +52,10 @@ def state(inquiry: Inquiry) -> Iterator[Trial]:
 def _is_linear(problem: Problem, leaf: int) -> Flags:
     # A GPU may take a sum in another order each time.
     gap, steepest = gaps.second(problem).gaps[leaf], gradient_size(problem, leaf).peak
-    is_close = gap.peak <= noise.UNRESOLVED * abs(cotangents.SECOND_WEIGHT) * steepest
+    is_close = gap.peak <= noise.alike(problem) * abs(cotangents.SECOND_WEIGHT) * steepest
     if (is_close & gap.is_finite).all():
         return np.asarray(is_close)
     gradient = problem.wide.gradients[leaf]
     again = cotangents.second(problem).wide.gradients[leaf] / cotangents.SECOND_WEIGHT
-    allowed = LINEAR_RTOL * np.abs(gradient) + noise.UNRESOLVED * steepest[:, None]
+    allowed = LINEAR_RTOL * np.abs(gradient) + noise.alike(problem) * steepest[:, None]
     return np.asarray(((again == gradient) | (np.abs(again - gradient) <= allowed)).all(-1))

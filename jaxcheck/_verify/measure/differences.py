@@ -56,6 +56,13 @@ def unit_of(problem: Problem, leaf: int) -> float:
     return epsilon(problem.program.paths[leaf].reference)
 
 
+def ratio_of(problem: Problem, dtype: Any) -> float:
+    """Between the steps of a usual sequence in this dtype."""
+    if dtype != FLOAT64:
+        return steps.NARROW_RATIO
+    return steps.WIDE_RATIO ** (2 if plan.is_costly(problem.program) else 1)
+
+
 def measure(
     problem: Problem, directions: Directions, lengths: Floats, *, plainly: bool = False
 ) -> tuple[Floats, Floats, Floats]:
@@ -298,9 +305,11 @@ def _magnitudes(problem: Problem, directions: Directions) -> Floats:
 
 
 def _lengths(problem: Problem, directions: Directions, *, full: bool, fine: bool) -> Floats:
-    unit, ratio = unit_of(problem, directions.leaf), steps.NARROW_RATIO
-    if unit == DOUBLE_EPSILON and not fine:
-        ratio = steps.WIDE_RATIO ** (2 if plan.is_costly(problem.program) else 1)
+    unit, dtype = (
+        unit_of(problem, directions.leaf),
+        problem.program.paths[directions.leaf].reference,
+    )
+    ratio = steps.NARROW_RATIO if fine else ratio_of(problem, dtype)
     scales, sizes = directions.scales, _magnitudes(problem, directions)
     longest = LONGEST_FINE_STEP if fine else steps.LONGEST_STEP
     lengths = steps.sequence(scales, sizes, unit, ratio=ratio, longest=longest, full=full)

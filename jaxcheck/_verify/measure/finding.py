@@ -48,6 +48,9 @@ class Reason(enum.Enum):
     NOT_SEPARABLE = enum.auto()
     RACE = enum.auto()
     PARALLEL_STEPS = enum.auto()
+    UNCONFIRMED = enum.auto()
+    NOISY_IN_FLOAT32 = enum.auto()
+    NO_ROOM = enum.auto()
 
 
 class Excuse(enum.Enum):
@@ -62,6 +65,7 @@ class Outcome(Table):
 
     Attributes:
         is_zero: Whether the gradient vanishes, so that relative errors mean nothing.
+        is_sharp: Whether it has a slope, and differences as precise as float64's must be.
         agrees: Whether every gap is within its budget.
         is_blurred: Whether it failed by no more than kinks that the steps crossed could cause.
         error_bar: The largest of the differences.
@@ -75,6 +79,7 @@ class Outcome(Table):
 
     ranks: Indices
     is_zero: Flags
+    is_sharp: Flags
     agrees: Flags
     is_blurred: Flags
     error_bar: Floats
@@ -88,7 +93,8 @@ class Outcome(Table):
     @classmethod
     def of(cls, ranks: Indices, **known: Any) -> "Outcome":
         defaults = {field.name: np.nan for field in dataclasses.fields(cls)[1:]}
-        fields = defaults | dict.fromkeys(["is_zero", "agrees", "is_blurred"], False) | known
+        flags = dict.fromkeys(["is_zero", "is_sharp", "agrees", "is_blurred"], False)
+        fields = defaults | flags | known
         return cls(ranks, **{name: np.full(ranks.shape, x) for name, x in fields.items()})
 
 

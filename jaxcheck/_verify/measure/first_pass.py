@@ -1,7 +1,7 @@
 """Differences along a few directions through many leaves at once, at one point.
 
-It only ever clears a leaf. A group that disagrees is split, and a leaf that no group clears is
-checked alone.
+It only ever bears a gradient out. A group that disagrees is split, and a leaf that no group clears
+is checked alone. In float32 the error bars are coarse, so there a group may be a single leaf.
 """
 
 import dataclasses
@@ -13,11 +13,11 @@ import numpy as np
 from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches, all_finite
 from jaxcheck._jaxpr.paths import Loop
-from jaxcheck._jaxpr.structure import FLOAT64
+from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._numerics import steps
-from jaxcheck._numerics.arrays import Flags, Floats, norm
-from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, PROOF, RANDOM_WALK, ErrorBudget
-from jaxcheck._numerics.decide import CLEAR, UNCERTAINTY_WIDE
+from jaxcheck._numerics.arrays import Flags, Floats, finite, norm
+from jaxcheck._numerics.budget import FORMULA_RTOL, PROOF, RANDOM_WALK, ErrorBudget
+from jaxcheck._numerics.decide import CLEAR, UNCERTAINTY_NARROW, UNCERTAINTY_WIDE
 from jaxcheck._numerics.draws import SLOWEST
 from jaxcheck._numerics.richardson import SAFETY
 from jaxcheck._numerics.slopes import WORTH_REFINING, Depth, Slopes
@@ -27,16 +27,31 @@ from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions
 from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
 
-# A leaf is cleared only by an error bar that would also do along a direction of its own.
-SHARP = WORTH_REFINING[Depth.ONE_STEP]
 # A leaf that is this much fainter than most does not hold back the others' steps.
 FAINT = 100
-# A zero has no size, so its error bar must be sharp beside this share of the function's own.
-FLAT = 1e-4
-# Where evaluations are costly, a sequence has only this many steps around the likely best.
-FEW_STEPS = 5
-# A smaller group costs as much as its leaves alone.
-FEWEST_IN_GROUP = 3
+
+
+class _Demands(NamedTuple):
+    """What is asked of differences in one dtype.
+
+    Attributes:
+        sharp: The error bar that clears a leaf, as a share of its part in the slopes.
+        rough: The same for slopes that need only agree.
+        flat: A zero has no size, so its error bar must be sharp beside this share of f's own.
+        steps: Where evaluations are costly, a sequence has only this many around the likely best.
+        fewest: A smaller group costs as much as its leaves alone.
+    """
+
+    sharp: float
+    rough: float
+    flat: float
+    steps: int
+    fewest: int
+
+
+# In float64, a leaf is cleared only by an error bar that would do along a direction of its own.
+_IN_FLOAT64 = _Demands(WORTH_REFINING[Depth.ONE_STEP], UNCERTAINTY_WIDE, 1e-4, 5, 3)
+_IN_FLOAT32 = _Demands(UNCERTAINTY_WIDE / PROOF, UNCERTAINTY_NARROW, 0.1, 7, 1)
 
 Group = tuple[int, ...]
 
@@ -79,9 +94,11 @@ class _Claim(NamedTuple):
     tolerance: float
     effect: float
     step: float
+    demands: _Demands
 
-    def fits(self, measured: Slopes, share: float = SHARP) -> Flags:
-        """Which of the first few slopes are smooth, known to this share, and as claimed."""
+    def fits(self, measured: Slopes, *, roughly: bool = False) -> Flags:
+        """Which of the first few slopes are smooth, known well enough, and as claimed."""
+        share = self.demands.rough if roughly else self.demands.sharp
         gaps = np.abs(self.slopes[: len(measured.value)] - measured.value)
         is_known = (measured.kink == 0) & (measured.error <= share * self.effect)
         return np.asarray(is_known & (gaps <= PROOF * measured.error + self.tolerance))
@@ -89,7 +106,7 @@ class _Claim(NamedTuple):
     def is_borne_out(self, measured: Slopes) -> bool:
         """All must agree, and two sharply, since faults may cancel along one by chance."""
         is_sharp = self.fits(measured).sum() >= plan.FEWEST_DIRECTIONS
-        return bool(is_sharp and self.fits(measured, UNCERTAINTY_WIDE).all())
+        return bool(is_sharp and self.fits(measured, roughly=True).all())
 
 
 def unpointed(problem: Problem) -> Problem:
@@ -115,8 +132,12 @@ def cleared(problem: Problem, leaf: int) -> Cleared | None:
         if not found:
             half = len(rest) // 2
             rest = rest[:half] if leaf in rest[:half] else rest[half:]
-        group = rest if len(rest) >= FEWEST_IN_GROUP else ()
+        group = rest if rest != group and len(rest) >= _demands(problem).fewest else ()
     return None
+
+
+def _demands(problem: Problem) -> _Demands:
+    return _IN_FLOAT32 if problem.program.in_float32 else _IN_FLOAT64
 
 
 @remembered
@@ -134,7 +155,7 @@ def _members(problem: Problem) -> dict[int, _Member]:
     members = {}
     for n in plan.in_first_pass(problem):
         path, whole = problem.program.paths[n], gradient_size(problem, n)
-        is_exact = path.reference == path.formula == FLOAT64 and not path.has_series
+        is_exact = problem.is_widened(n) and not path.has_series
         if not (is_exact and path.solver != Loop.OPAQUE and whole.is_finite[0]):
             continue
         # Where the two gradients differ, it is the rule-free one that differences may bear out.
@@ -146,7 +167,7 @@ def _members(problem: Problem) -> dict[int, _Member]:
             keys = directions.joint_keys(problem, n)
             slopes = reductions.projected(problem.wide.gradients, n, keys)[0]
         if math.isfinite(effect := float(whole.norm[0] * problem.scales[n][0])):
-            vanishes = effect <= noise.UNRESOLVED * variation(problem, path.outputs)[0]
+            vanishes = effect <= noise.alike(problem) * variation(problem, path.outputs)[0]
             members[n] = _Member(slopes, effect, vanishes)
     return members
 
@@ -156,29 +177,36 @@ def _measured(problem: Problem, group: Group) -> dict[int, Cleared]:
     members = [_members(problem)[n] for n in group]
     effects, vanishes = np.array([member.effect for member in members]), members[0].vanishes
     outputs = frozenset().union(*(problem.program.paths[n].outputs for n in group))
-    whole = size(problem, outputs)[0] + norm(effects)
+    whole, demands = size(problem, outputs)[0] + norm(effects), _demands(problem)
     if vanishes:
-        shares, effect = np.ones(len(group)), FLAT * (whole + variation(problem, outputs)[0])
+        shares, effect = (
+            np.ones(len(group)),
+            demands.flat * (whole + variation(problem, outputs)[0]),
+        )
     else:  # Each leaf is weighted to count alike, and the faintest move by their own size.
         effect = max(effects.min(), np.median(effects) / FAINT)
         shares = np.minimum(1, effect / effects)
     weights = shares * [problem.scales[n][0] for n in group]
     rtol = FORMULA_RTOL if problem.options.rtol is None else min(problem.options.rtol, FORMULA_RTOL)
+    rounding = SAFETY * epsilon(problem.program.widest) * whole
     claim = _Claim(
         slopes=weights @ np.array([member.slopes for member in members]),
         tolerance=rtol * max(norm(shares * effects), RANDOM_WALK * (shares * effects).max()),
         effect=effect,
-        step=np.inf if vanishes else CLEAR * SAFETY * DOUBLE_EPSILON * whole / (SHARP * effect),
+        step=np.inf if vanishes else CLEAR * rounding / (demands.sharp * effect),
+        demands=demands,
     )
     joint = directions.joint(problem, dict(zip(group, weights, strict=True)))
     slopes, is_held = _agreeing(problem, joint, claim)
+    if is_last := slopes is None and problem.program.in_float32 and len(group) == 1:
+        slopes, is_held = _at_best(problem, joint, claim), False
     if slopes is None:
         return {}
     error = np.sort(slopes.error)[plan.FEWEST_DIRECTIONS - 1]
     return {
         n: _part(problem, n, slopes, claim, weight)._replace(is_held=is_held)
         for n, weight, part in zip(group, weights, shares * effects, strict=True)
-        if vanishes or error <= SHARP * part
+        if vanishes or is_last or error <= demands.sharp * part
     }
 
 
@@ -190,7 +218,7 @@ def _agreeing(problem: Problem, joint: Directions, claim: _Claim) -> tuple[Slope
     if first.kink[0] and has_branches:  # The steps may only have spanned one nearby.
         full = differences.by_sequence(problem, joint[:1], full=True)
         first = differences.reconciled(first, full)
-    if not claim.fits(first, UNCERTAINTY_WIDE)[0]:
+    if not claim.fits(first, roughly=True)[0]:
         return None, False
     if claim.fits(first)[0] or not plan.is_costly(problem.program):
         slopes = _continued(problem, joint, first, claim)
@@ -209,20 +237,35 @@ def _agreeing(problem: Problem, joint: Directions, claim: _Claim) -> tuple[Slope
     return slopes if claim.is_borne_out(slopes) else None, True
 
 
+def _at_best(problem: Problem, joint: Directions, claim: _Claim) -> Slopes | None:
+    """Slopes that agree with the claim, however coarse. The decision will weigh that."""
+    slopes = differences.by_sequence(problem, joint, part=_window(problem, claim.step))
+    slopes.error += finite(slopes.kink)
+    slopes.kink[...] = 0
+    is_near = np.abs(claim.slopes - slopes.value) <= PROOF * slopes.error + claim.tolerance
+    return slopes if is_near.all() and np.isfinite(slopes.error).all() else None
+
+
 def _window(problem: Problem, step: float) -> slice:
     """The part of the usual sequence to take: all, or if that is costly, what is near a step."""
     if not plan.is_costly(problem.program):
         return slice(None)
-    ratio = np.log(steps.WIDE_RATIO**2)
-    last = np.log(steps.LONGEST_STEP / steps.SHORTEST_STEP) / ratio + 1 - FEW_STEPS
+    ratio, count = (
+        np.log(differences.ratio_of(problem, problem.program.widest)),
+        _demands(problem).steps,
+    )
+    last = np.log(steps.LONGEST_STEP / steps.SHORTEST_STEP) / ratio + 1 - count
     start = int(np.clip(np.log(steps.LONGEST_STEP / step) / ratio - 1, 0, last))
-    return slice(start, start + FEW_STEPS)
+    return slice(start, start + count)
 
 
 def _continued(problem: Problem, joint: Directions, first: Slopes, claim: _Claim) -> Slopes:
     """The first direction's slope, and those of the others at the step that served it best."""
     slopes = Slopes.of(np.full(len(joint), np.nan))
     slopes[:1] = first
+    if problem.program.in_float32:  # It takes extrapolation from long steps to get clear of noise.
+        slopes[1:] = differences.by_sequence(problem, joint[1:], part=_window(problem, claim.step))
+        return slopes
     slopes[1:] = differences.by_one_step(problem, joint[1:], np.repeat(first.step, len(joint) - 1))
     slopes.error[1:] = np.maximum(slopes.error[1:], first.step_error)
     slopes.kink[1:] = 0  # A kink at the point lies across every direction.
@@ -248,5 +291,12 @@ def _part(problem: Problem, leaf: int, group: Slopes, claim: _Claim, weight: flo
         least += 2 * lead.model_error[:, lead.elements].max()
         claimed = lead.claimed[:, lead.directions]
         budget = dataclasses.replace(budget, model_error=lead.model_error[:, lead.directions])
+    if problem.program.in_float32:
+        keys = directions.joint_keys(problem, leaf)
+        own_noise = noise.of_readings(problem, lambda x: reductions.projected(x, leaf, keys))
+        # One element is too faint for float32, but these slopes have borne out another gradient.
+        is_measured = np.full(own_noise.shape, lead is not None)
+        budget = dataclasses.replace(budget, gradient_noise=own_noise, is_measured=is_measured)
+        least += own_noise.max() / SLOWEST
     comparison = Comparison(directions.as_in_joint(problem, leaf), claimed, slopes, budget)
     return Cleared(comparison, float(least / whole.peak[0]) if whole.peak[0] else math.inf)

@@ -88,7 +88,9 @@ def in_first_pass(problem: Problem, leaf: int) -> Finding | None:
         decided(problem, cleared.comparison), resolution=cleared.resolution
     )
     finding = suspects.judged(problem, finding, cleared)
-    return finding if finding.verdict in (Verdict.PASS, Verdict.WRONG) else None
+    # In a large model, float32 could do no better with the leaf alone.
+    is_final = problem.program.in_float32 and bool(problem.points.reading)
+    return finding if is_final or finding.verdict in (Verdict.PASS, Verdict.WRONG) else None
 
 
 def alone(problem: Problem, leaf: int) -> Finding:
@@ -176,11 +178,13 @@ def decided(problem: Problem, now: Comparison) -> Finding:
         values[leaf] if now.by_coordinate else reductions.size(values, leaf).peak[:, None]
     )
     gap, error = np.where(is_known.any(-1), peak(np.where(is_known, [reached, errors], 0)), np.nan)
+    error_bar = (slopes.error + now.budget.function_noise).max(-1)
     outcome = Outcome.of(
         decision.ranks,
         is_zero=decision.is_zero,
         agrees=~now.mismatched.any(-1),
-        error_bar=(slopes.error + now.budget.function_noise).max(-1),
+        is_sharp=~decision.is_zero & (error_bar <= UNCERTAINTY_WIDE * slopes.scale),
+        error_bar=error_bar,
         variation=peak(slopes.variation),
         gap=gap,
         error=error,
@@ -206,7 +210,7 @@ def _negligible(problem: Problem, now: Comparison, among: Flags) -> PerPoint:
     # A gradient vanishes if it is within its own rounding. One that is only small does not.
     vanishes = (np.abs(now.analytic) <= budget.gradient_noise + budget.model_error).all(-1)
     vanishes |= steepest <= gaps.native(problem).gaps[leaf].peak
-    if (among & ~vanishes).any():
+    if (among & ~vanishes).any() and not (problem.program.in_float32 and problem.points.reading):
         nudges = (max(noise.BESIDE, noise.least_nudge(problem, leaf)),) * len(problem.scales)
         vanishes |= steepest <= FEWEST_ULPS * peak(noise.sensitivity(problem, nudges)[leaf])
     climb = peak(np.where(now.has_outline, now.slopes.rival, 0)) * scale

@@ -9,6 +9,7 @@ import numpy as np
 from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import all_finite, weighted_sums
 from jaxcheck._inputs.arguments import Points
+from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._jaxpr.structure import FLOAT64, Equation, epsilon
 from jaxcheck._numerics.arrays import Flags, Floats, PerPoint, finite, spread_of, unbounded
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
@@ -30,15 +31,37 @@ PHASES = tuple(np.sqrt([2.0, 3.0, 5.0, 7.0, 13.0, 17.0, 23.0, 29.0]))
 # A quantity is as noisy as the spread of a few disturbed runs, and perhaps this much more; and
 # surely less noisy than this many times what a single run shows.
 NOISE_MARGIN, ONE_RUN_MARGIN = 1.5, 1e3
+# The same for a number that may be the worst of millions, from this many runs.
+FEW_RUNS, FEW_RUNS_MARGIN = 3, 10
 # Two runs that order their operations differently agree to this many roundings.
 VALUE_ROUNDINGS = 4
 # Shares of a coordinate: a move that leaves a special point but changes no smooth gradient, and
 # the finest detail that the shortest steps can resolve.
 BESIDE, UNRESOLVED = 1e-9, 1e-12
+# Two float32 runs of one formula agree to this share, as two in float64 do to `UNRESOLVED`.
+ALIKE_IN_FLOAT32 = 1e-5
 # Noise of more roundings than this is measured again for up to this many elements.
 LOUD, MOST_ELEMENTS = 1e6, 16
 # A share of a coordinate that is sure to change what it reaches.
 FELT = 1e-4
+
+
+def alike(problem: Problem) -> float:
+    """The share to which two wide runs of one formula agree."""
+    return ALIKE_IN_FLOAT32 if problem.program.in_float32 else UNRESOLVED
+
+
+@remembered
+def rounded_runs(problem: Problem) -> list[Coordinates]:
+    """A few wide gradients that were rounded otherwise, which in float32 is sure to matter."""
+    run = functools.partial(problem.program.randomly_rounded, problem.points, problem.cotangent)
+    return [run(phase).gradients for phase in PHASES[:FEW_RUNS]]
+
+
+def of_readings(problem: Problem, read: Callable[[Coordinates], Floats]) -> Floats:
+    """How far float32 may move some numbers that are read from the wide gradient."""
+    runs = [read(gradients) for gradients in rounded_runs(problem)]
+    return FEW_RUNS_MARGIN * unbounded(np.abs(runs - read(problem.wide.gradients)).max(0))
 
 
 def of_function(problem: Problem, directions: Directions, nudge: float = BESIDE) -> Floats:

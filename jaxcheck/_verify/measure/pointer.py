@@ -5,17 +5,18 @@ one can be wrong too, as at the zero of a safe norm. It says where to look, and 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 
-import jax
 import numpy as np
 
 from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches, Variant, all_finite
 from jaxcheck._evaluate.reductions import Size
 from jaxcheck._inputs.coordinates import Coordinates
+from jaxcheck._jaxpr import hardware
 from jaxcheck._jaxpr.analysis import union
-from jaxcheck._jaxpr.structure import FLOAT64, Value, epsilon
+from jaxcheck._jaxpr.structure import Value, epsilon
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite, unbounded
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, RANDOM_WALK
 from jaxcheck._numerics.draws import Purpose
@@ -27,7 +28,7 @@ from jaxcheck._verify.problem import Problem, attempted, nudged, remembered, siz
 Keep = Callable[[Coordinates, int], Value]
 
 # An element is a sum of terms, each of which may be off by the tolerance.
-RTOL = RANDOM_WALK * FORMULA_RTOL
+RTOL, RTOL_IN_FLOAT32 = RANDOM_WALK * FORMULA_RTOL, RANDOM_WALK * noise.ALIKE_IN_FLOAT32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Lead:
         indices: A few of them, the worst first.
         claimed: The wide gradient at those, and then along each direction of the first pass.
         expected: The same of the rule-free gradient, and `size`, the size of all of it.
-        model_error: How far rounded constants can part the two.
+        model_error: How far rounded constants can part the two, or rounding in float32.
     """
 
     number: Indices
@@ -72,14 +73,18 @@ def leads(problem: Problem) -> dict[int, Lead]:
     leaves = _worth_pointing_at(problem)
     if not leaves or (other := _rule_free(problem, problem.variant, leaves)) is None:
         return {}
-    found = _leads(problem, leaves, other, other)
-    if found and _has_coarse_constants(problem):
-        # Those part the two in every element, so a small fault stands out only beyond their effect.
-        nearest = _nearest(problem, leaves, list(found), other)
-        found |= _leads(problem, list(found), other, nearest)
-        del nearest
-    del other  # A large model has no room to spare.
+    found = _with_errors(problem, leaves, _leads(problem, leaves, other, other))
+    # Coarse constants part the two in every element, so a small fault stands out only beyond their
+    # effect there. That takes whole gradients, which a large model is spared if a fault is plain.
+    is_spared = bool(problem.points.reading)
+    unsure = [n for n, x in found.items() if not (is_spared and x.is_suspect.any())]
+    if unsure and _has_coarse_constants(problem) and not (is_spared and problem.program.in_float32):
+        nearest = _nearest(problem, leaves, unsure, other)
+        found |= _with_errors(problem, leaves, _leads(problem, unsure, other, nearest))
+    return found
 
+
+def _with_errors(problem: Problem, leaves: list[int], found: dict[int, Lead]) -> dict[int, Lead]:
     def read(gradients: Coordinates, leaf: int) -> Floats:
         return _read(problem, gradients, leaf, found[leaf].indices)
 
@@ -87,6 +92,10 @@ def leads(problem: Problem) -> dict[int, Lead]:
         lead = found[leaf]
         change = ours - lead.claimed - (0 if theirs is None else theirs - lead.expected)
         lead.model_error[...] += noise.NOISE_MARGIN * finite(np.abs(change))
+    for leaf, lead in found.items() if problem.program.in_float32 else ():
+        lead.model_error[...] += finite(
+            noise.of_readings(problem, functools.partial(read, leaf=leaf))
+        )
     return found
 
 
@@ -109,9 +118,11 @@ def _worth_pointing_at(problem: Problem) -> list[int]:
     return [
         n
         for n, path in enumerate(program.paths)
-        if methods[n] == "directions" and problem.variant.branches == Branches.LIVE
+        # In float32, the two gradients tell apart what the differences of one element cannot.
+        if methods[n] == "directions" or (program.in_float32 and path.has_rule)
+        if problem.variant.branches == Branches.LIVE
         if (path.has_rule and problem.doubts_rules) or is_coarse or stopped >> n & 1
-        if path.reference == path.formula == FLOAT64 and not (path.solver or path.is_opaque)
+        if problem.is_widened(n) and not (path.solver or path.is_opaque)
     ]
 
 
@@ -157,15 +168,15 @@ def _leads(
 ) -> dict[int, Lead]:
     """The elements in which the wide gradient differs from the `nearest` that would be right."""
     wide, sizes = problem.wide.gradients, {n: reductions.size(rule_free, n) for n in leaves}
-    floors, found = {}, {}
+    floors, found, rtol = {}, {}, RTOL_IN_FLOAT32 if problem.program.in_float32 else RTOL
     for n, whole in sizes.items():
         usual = np.where(whole.is_finite, whole.norm, whole.peak)
         usual = usual / np.sqrt(problem.program.leaves[n].coordinates)
         swallowed = DOUBLE_EPSILON * size(problem, problem.program.paths[n].outputs)
-        floor = usual + swallowed / (differences.REACH * problem.scales[n] * RTOL)
-        if (reductions.bound(nearest, n, wide).peak > RTOL * floor).any():
+        floor = usual + swallowed / (differences.REACH * problem.scales[n] * rtol)
+        if (reductions.bound(nearest, n, wide).peak > rtol * floor).any():
             floors[n] = floor
-    for n, (number, indices) in reductions.outliers(nearest, wide, floors, RTOL).items():
+    for n, (number, indices) in reductions.outliers(nearest, wide, floors, rtol).items():
         if number.any():
             claimed, expected = (_read(problem, x, n, indices) for x in (wide, rule_free))
             found[n] = Lead(number, indices, claimed, expected, sizes[n], np.zeros_like(claimed))
@@ -209,7 +220,7 @@ def _nearest(
         return lambda moved, n: (moved.array(n) - base.array(n)).astype(np.float32)
 
     changes = _disturbed(problem, leaves, among, change_from(wide), change_from(rule_free))
-    with jax.enable_x64(True):
+    with hardware.widely():
         for n, ours, theirs in changes:
             totals[n] += noise.NOISE_MARGIN * abs(ours if theirs is None else ours - theirs)
         nearest = list(rule_free.stored)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxcheck._numerics.arrays import Floats, Indices
-from jaxcheck._numerics.budget import DOUBLE_EPSILON, PROOF, ErrorBudget
+from jaxcheck._numerics.budget import PROOF, ErrorBudget
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.richardson import SAFETY
 from jaxcheck._numerics.slopes import Slopes
@@ -15,7 +15,7 @@ from jaxcheck._verify import plan
 from jaxcheck._verify.measure import differences, gaps, model_error, noise, pointer
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions, coordinates
-from jaxcheck._verify.measure.finding import Finding
+from jaxcheck._verify.measure.finding import Finding, Reason
 from jaxcheck._verify.measure.first_pass import Cleared
 from jaxcheck._verify.measure.pointer import Lead
 from jaxcheck._verify.measure.refine import refined, tolerance
@@ -39,22 +39,38 @@ def judged(problem: Problem, finding: Finding, cleared: Cleared | None = None) -
         rows, indices = np.flatnonzero(lead.is_suspect.any(-1)), lead.indices
     if not rows.size:
         return dataclasses.replace(finding, lead=lead)
+    is_narrow = bool(lead) and problem.program.in_float32
     if lead and len(problem) == 1:
         places = _distinct(problem, lead)
         directions = coordinates(problem, leaf, indices[0, places])
         quick = cleared and _by_one_step(problem, directions, lead, places, cleared.is_held)
+        if is_narrow and problem.points.reading and not quick:  # More steps would do no better.
+            if finding.ranks[0] == Rank.WRONG:
+                return dataclasses.replace(finding, lead=lead)
+            return finding.concluding(Rank.INCONCLUSIVE, Reason.UNCONFIRMED, lead=lead)
         found = quick or refined(problem, directions)
     else:
+        places = np.arange(indices.shape[1])
         found = refined(part := problem.take(rows), coordinates(part, leaf, indices[rows]))
     is_open, is_wrong = np.zeros((2, len(problem)), bool)
     is_open[rows], is_wrong[rows] = (found.mismatched & ~found.on_kink).any(-1), found.wrong.any(-1)
-    is_unsure = is_open & is_ok(finding.ranks)
+    is_unconfirmed, reason = np.zeros(len(problem), bool), finding.reason
+    if lead and is_narrow:  # The differences must tell the two gradients apart.
+        at = np.ix_(rows, places)
+        is_hidden = lead.is_suspect[at] & (lead.gaps[at] <= 2 * found.budget.total) & ~found.on_kink
+        is_unconfirmed[rows] = is_hidden.any(-1)
+        is_unconfirmed &= is_ok(finding.ranks) & ~is_wrong
+        reason = Reason.UNCONFIRMED if is_unconfirmed.all() else reason
+    is_unsure = (is_open & is_ok(finding.ranks)) | is_unconfirmed
     ranks = np.select(
         [is_wrong, is_unsure], [int(Rank.WRONG), int(Rank.INCONCLUSIVE)], finding.ranks
     )
-    elements = found if len(problem) == 1 and (lead or is_open.any()) else finding.elements
-    finding = finding.concluding(ranks, finding.reason, lead=lead, elements=elements)
-    return finding.having(is_blurred=finding.outcome.is_blurred & ~is_open)
+    is_whole = finding.comparison is not None and finding.comparison.by_coordinate
+    is_news = len(problem) == 1 and (is_wrong if is_whole else is_open | bool(lead)).any()
+    finding = finding.concluding(
+        ranks, reason, lead=lead, elements=found if is_news else finding.elements
+    )
+    return finding.having(is_blurred=finding.outcome.is_blurred & ~is_open & ~is_unconfirmed)
 
 
 def _unconfirmed(problem: Problem, finding: Finding) -> tuple[Indices, Indices]:
@@ -90,8 +106,10 @@ def _by_one_step(
     apart, claimed = lead.gaps[:, places], lead.claimed[:, places]
     slopes = _beside_pointer(problem, directions[0], lead.expected[0, places], apart[0])[None]
     # Kinks may cancel along one element, but a first pass without holding rules out large ones.
-    if problem.program.paths[directions.leaf].has_branches and (
-        is_held or plan.keeps_gradients(problem)
+    if (
+        problem.program.paths[directions.leaf].has_branches
+        and not problem.program.in_float32
+        and (is_held or plan.keeps_gradients(problem))
     ):
         slopes.error += noise.ONE_RUN_MARGIN * pointer.jumps(problem)[directions.leaf][:, places]
     if not (is_clear := np.abs(claimed - slopes.value) > CLEAR * slopes.error).any():
@@ -123,8 +141,9 @@ def _beside_pointer(
         return slopes
 
     whole = size(problem, problem.program.paths[directions.leaf].outputs)
-    wanted = SAFETY * DOUBLE_EPSILON * whole / (PRECISION * sizes)
-    shortest = first_share(DOUBLE_EPSILON) * directions.scales
+    unit = differences.unit_of(problem, directions.leaf)
+    wanted = SAFETY * unit * whole / (PRECISION * sizes)
+    shortest = first_share(unit) * directions.scales
     lengths = np.clip(wanted, shortest, LONGEST * directions.scales)
     slopes = measure(slice(None), lengths)
     if (rows := np.flatnonzero(~(slopes.error + slopes.kink < CLEAR * PRECISION * sizes))).size:
@@ -142,6 +161,8 @@ def _beside_pointer(
 def _gradient_noise(problem: Problem, directions: Directions, among: Floats) -> Floats:
     """A bound if that is well below these gaps, and otherwise the measurement."""
     leaf = directions.leaf
+    if problem.program.in_float32:  # The lead's own error has it.
+        return np.zeros_like(among)
     bound = noise.bound_beside(problem, leaf, gaps.native(problem).gaps[leaf].peak[:, None])
     if not (PROOF * bound < among).all():
         own = gaps.of_rounding(problem).gaps[leaf]

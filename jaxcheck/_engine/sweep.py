@@ -1,5 +1,6 @@
 """Taking any number of points through a check: in batches where that can be done, else in turn."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -23,7 +24,7 @@ from jaxcheck._numerics.arrays import Indices, peak
 from jaxcheck._numerics.decide import Rank, is_ok
 from jaxcheck._report import VERDICTS, Report
 from jaxcheck._sweep_report import Sweep
-from jaxcheck._verify import plan
+from jaxcheck._verify import plan, screen
 from jaxcheck._verify.driver import examine
 from jaxcheck._verify.measure import cotangents
 
@@ -67,7 +68,10 @@ class Sweeper:
         if programs := self._vmapped(calls):
             size = min(program.count for program in programs.values())
             with progress.counting(len(calls), "points") as advance:
-                for rows in np.split(np.arange(len(calls)), range(size, len(calls), size)):
+                self._screen(programs, calls.points, outcomes, advance)
+                doubtful = np.flatnonzero(~outcomes.is_settled)
+                for start in range(0, len(doubtful), size):
+                    rows = doubtful[start : start + size]
                     outcomes[rows] = self._batch(programs, calls.points[rows])
                     advance(len(rows))
         self._confirm(calls, outcomes)
@@ -176,6 +180,29 @@ class Sweeper:
             self._notes.append(f"{reason}, so the points were checked in turn.")
             return None
         return programs
+
+    def _screen(
+        self,
+        programs: dict[Composition, VmappedProgram],
+        points: Points,
+        outcomes: Outcomes,
+        advance: Callable[[int], None],
+    ) -> None:
+        """Settle the points that every derivative plainly passes at."""
+        pairs = [(x, self._compositions.options_for(key)) for key, x in programs.items()]
+        if not all(screen.applies(program, points, options) for program, options in pairs):
+            return
+        size = min(program.count for program in programs.values())
+        # A batch that cannot be screened, for whatever reason, is left to the host's remedies.
+        with contextlib.suppress(ReplayError):
+            for rows in (slice(start, start + size) for start in range(0, len(points), size)):
+                found = [
+                    screen.screened(program, points[rows], options) for program, options in pairs
+                ]
+                passes, gaps, errors = map(np.array, zip(*found, strict=True))
+                outcomes.is_settled[rows] = passes.all(0)
+                outcomes.gaps[rows], outcomes.errors[rows] = gaps.max(0), errors.max(0)
+                advance(int(passes.all(0).sum()))
 
     def _batch(self, programs: dict[Composition, VmappedProgram], points: Points) -> Outcomes:
         outcomes = Outcomes.unsettled(len(points), len(points.values))

@@ -34,9 +34,8 @@ class Size(NamedTuple):
 
     def or_else(self, other: "Size", among: Flags) -> "Size":
         """This size, but the other at some points."""
-        return Size(
-            *(np.where(among, theirs, ours) for ours, theirs in zip(self, other, strict=True))
-        )
+        where = arrays.namespace(among).where
+        return Size(*(where(among, theirs, ours) for ours, theirs in zip(self, other, strict=True)))
 
 
 class Outliers(NamedTuple):

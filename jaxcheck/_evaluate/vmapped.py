@@ -47,6 +47,7 @@ class VmappedProgram(TracedProgram):
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
         self._rows: dict[Hashable, int] = {}
         self._traced: set[Hashable] = set()
+        self.is_on_host = self._placement.native is not None
         self._convolves = holds(self.trace.pullback, "conv_general_dilated")
 
     @property
@@ -100,6 +101,43 @@ class VmappedProgram(TracedProgram):
         with hardware.widely():
             return self._map(variant, row, probe.points, inputs, *common, rows=rows, moves=[moves])
 
+    def beside_users_runs(
+        self, function: Callable[..., list[Value]], lanes: int, points: Points, weightings: Arrays
+    ) -> Arrays:
+        """Run a wide function at each point, on gradients that do not leave the devices.
+
+        Args:
+            function: Takes the held arrays, then a list of the leaves, and then the results of the
+                user's runs, as a list for each weighting.
+            lanes: About how many evaluations it makes.
+            weightings: Cotangents that all the points share.
+        """
+        runs = {"native": self._replays.native, "plain": self._replays.plain}
+        shared, varying = self._held(points)
+        leaves, on_devices = self.narrowed(points, ()), self._spread.common(([], shared))
+        size = self._spread.count * self._plan(GRADIENT_LANES, of_memory=lanes)
+        weights = [
+            self._spread.split(devices.put([np.repeat(w[None], size, 0) for w in cotangent]))
+            for cotangent in map(self._narrowed_cotangent, weightings)
+        ]
+        chunks = []
+        for start in range(0, len(points), size):
+            rows = np.minimum(start + np.arange(size), len(points) - 1)
+            fixed, checked = self._spread.split(_taken((varying, leaves), rows))
+            results = [
+                [
+                    self._compile(key, runs[key])(on_devices, (fixed, [*checked, *cotangent], ()))
+                    for key in list(runs)[: 1 + self.has_plain]
+                ]
+                for cotangent in weights
+            ]
+            with hardware.widely():
+                part = fixed, [checked, results], ()
+                chunks.append(
+                    list(map(to_host, self._compile("screen", function)(on_devices, part)))
+                )
+        return [np.concatenate(parts)[: len(points)] for parts in zip(*chunks, strict=True)]
+
     def _natively(self, key: str, replay: Replayed, points: Points, cotangent: Arrays) -> Pullback:
         inputs = self.narrowed(points, cotangent)
         with devices.natively():
@@ -107,7 +145,7 @@ class VmappedProgram(TracedProgram):
         return self.as_pullback(results)
 
     def _natively_wide(self, points: Points, cotangent: Arrays) -> Pullback:
-        if devices.current().native is None:
+        if not self.is_on_host:
             return (self.plain if self.has_plain else self.native)(points, cotangent)
         return self._widely("own", self._replays.wide(Variant()), points, cotangent, Controls())
 
@@ -137,10 +175,8 @@ class VmappedProgram(TracedProgram):
     ) -> Arrays:
         """Run `function(*common, *held, *inputs, *moves)` for each row, in chunks of one size."""
         rows = np.arange(len(points)) if rows is None else rows
-        is_mapped = [False] * len(self.closure) + list(points.mapped)
-        held = list(zip(self.held(points), is_mapped, strict=False))
-        varying = [x for x, varies in held if varies], inputs
-        shared = list(map(np.asarray, common)), [None if varies else x for x, varies in held]
+        held, mapped = self._held(points)
+        varying, shared = (mapped, inputs), (list(map(np.asarray, common)), held)
         if key not in self._rows:
             self._rows[key] = self._plan(LANES + 1 if moves else GRADIENT_LANES)
         chunks: list[Arrays] = []
@@ -159,12 +195,20 @@ class VmappedProgram(TracedProgram):
             done += size
         return [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
 
-    def _plan(self, lanes: int) -> int:
-        """How many rows each device takes at a time."""
+    def _held(self, points: Points) -> tuple[list[Value], list[Value]]:
+        """The arrays that all points share, with None in place of the others; and those others."""
+        is_mapped = [False] * len(self.closure) + list(points.mapped)
+        held = list(zip(self.held(points), is_mapped, strict=False))
+        return [None if varies else x for x, varies in held], [x for x, varies in held if varies]
+
+    def _plan(self, lanes: int, of_memory: int = 0) -> int:
+        """How many rows each device takes at a time, if each takes the time of so many lanes."""
         batches = self._batches
         by_time = batching.BLOCK_SECONDS / (lanes * batches.seconds)
         needed = math.ceil(self.count * (2 if lanes > LANES else 1) / self._spread.count)
-        return max(1, int(min(max(by_time, 2), batches.memory / (lanes * batches.bytes), needed)))
+        by_memory = batches.memory / (max(lanes, of_memory) * batches.bytes)
+        most = max(1, int(min(max(by_time, 2), by_memory)))
+        return math.ceil(needed / math.ceil(needed / most))  # So that the last is nearly full.
 
     def _compile(self, key: Hashable, function: Callable[..., list[Value]]) -> Callable[..., Any]:
         def on_device(shared: Any, part: Any) -> list[Value]:

@@ -163,7 +163,10 @@ class Hold(DeepReplay):
             anchors, moving = jnp.broadcast_arrays(*anchors), jnp.broadcast_arrays(*moving)
         untied = self._untied(anchors, floats)
         # A mask of -inf does not move.
-        moves = [jnp.where(jnp.isfinite(anchors[n]), moving[n] - anchors[n], 0) for n in floats]
+        moves = [
+            jnp.where(jnp.isfinite(anchors[n]), jnp.subtract(moving[n], anchors[n]), 0)
+            for n in floats
+        ]
         starts = [untied[n] for n in floats]
         if eqn.primitive.name in named(Trait.WINDOW):  # A GPU may drop digits of its tangent.
             linear = jax.make_jaxpr(lambda *both: jax.jvp(select, *both)[1])(starts, moves)

@@ -3,10 +3,12 @@
 Tracing under `jax.enable_x64` is not enough: the enclosing program is batched and lowered later,
 with x64 off, by rules that trace again and would round to float32. So the computation hides in a
 primitive, whose own inputs and outputs are narrow, and which turns x64 on while it is lowered.
+For a platform that has no float64, the same computation is traced again in float32.
 """
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,8 +21,10 @@ from jax.interpreters import batching, mlir
 
 from jaxcheck._jaxpr import compat, hardware, structure
 from jaxcheck._jaxpr.replay import DeepReplay
-from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
+from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import Widen, widened
+
+_FLOAT32 = np.dtype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -28,36 +32,50 @@ class X64Call:
     """Maps `(due, kept, operands)` to new values of `kept` if `due`, and else to the old ones.
 
     Attributes:
-        instead: Maps `(due, kept)` to the results on a platform that has no float64.
+        traced: Gives the jaxpr for a widest dtype.
+        widest: That dtype, on a platform that has float64.
+        instead: Maps `(due, kept)` to the results where neither can be had: on a platform that
+            has no float64, in a program that has x64 on and so may not be narrowed to float32.
     """
 
-    jaxpr: Jaxpr
-    instead: Callable[[Value, list[Value]], list[Value]]
+    traced: Callable[[Any], Jaxpr]
+    out_avals: Sequence[Any]
+    widest: np.dtype[Any]
+    instead: Callable[[Value, list[Value]], list[Value]] | None
 
     @classmethod
     def trace(
         cls,
         function: Callable[[list[Value], list[Value]], list[Value]],
         instead: Callable[[Value, list[Value]], list[Value]],
-        due: Value,
-        kept: list[Value],
-        operands: list[Value],
+        inputs: tuple[Value, list[Value], list[Value]],
+        *,
+        in_float32: bool,
     ) -> "X64Call":
-        def guarded(due: Value, kept: list[Value], operands: list[Value]) -> list[Value]:
-            return list(lax.cond(due, function, lambda kept, _: kept, kept, operands))
+        avals, mesh = jax.tree.map(jax.typeof, inputs), jax.sharding.get_abstract_mesh()
 
-        avals = jax.tree.map(jax.typeof, (due, kept, operands))
-        with _settings():
-            return cls(jax.make_jaxpr(guarded)(*avals), instead)
+        @functools.cache
+        def traced(dtype: Any) -> Jaxpr:
+            def guarded(due: Value, kept: list[Value], operands: list[Value]) -> list[Value]:
+                return list(lax.cond(due, lambda *x: function(*x), lambda x, _: x, kept, operands))
+
+            with _settings(dtype), jax.sharding.use_abstract_mesh(mesh):
+                return jax.make_jaxpr(guarded)(*avals)
+
+        is_x64 = structure.is_x64()
+        widest = _FLOAT32 if in_float32 and not is_x64 else FLOAT64
+        likely = widest if is_x64 or hardware.has_float64(hardware.current_device()) else _FLOAT32
+        return cls(traced, traced(likely).out_avals, widest, instead if is_x64 else None)
 
     def __call__(self, due: Value, kept: list[Value], operands: list[Value]) -> list[Value]:
         return list(_primitive.bind(due, *lax.stop_gradient([*kept, *operands]), call=self))
 
 
 @contextlib.contextmanager
-def _settings() -> Iterator[None]:
+def _settings(dtype: Any) -> Iterator[None]:
     with (
-        jax.enable_x64(True),
+        hardware.widening_to(dtype),
+        hardware.widely(),
         jax.disable_jit(False),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
@@ -66,24 +84,30 @@ def _settings() -> Iterator[None]:
 
 
 def _run(*inputs: Value, call: X64Call) -> list[Value]:
-    with _settings():
-        return structure.evaluate(call.jaxpr, inputs)
+    with _settings(call.widest):
+        return structure.evaluate(call.traced(call.widest), inputs)
 
 
 def _lower(context: Any, *inputs: Any, call: X64Call) -> Any:
-    with _settings():
+    with _settings(call.widest):
         return mlir.lower_fun(_run, multiple_results=True)(context, *inputs, call=call)
 
 
-def _run_instead(due: Value, *inputs: Value, call: X64Call) -> list[Value]:
-    return call.instead(due, list(inputs[: len(call.jaxpr.out_avals)]))
+def _lower_without_float64(context: Any, *inputs: Any, call: X64Call) -> Any:
+    def unchecked(due: Value, *rest: Value) -> list[Value]:
+        assert call.instead is not None
+        return call.instead(due, list(rest[: len(call.out_avals)]))
+
+    if call.instead:
+        return mlir.lower_fun(unchecked, multiple_results=True)(context, *inputs)
+    return _lower(context, *inputs, call=dataclasses.replace(call, widest=_FLOAT32))
 
 
 def _batch(inputs: Sequence[Value], axes: Sequence[int | None], *, call: X64Call) -> Any:
     """Take the lanes in turn: a vmapped `cond` would run every branch on every step."""
     pairs = enumerate(zip(inputs, axes, strict=True))
     mapped = {n: jnp.moveaxis(x, axis, 0) for n, (x, axis) in pairs if axis is not None}
-    size, count = len(next(iter(mapped.values()))), len(call.jaxpr.out_avals)
+    size, count = len(next(iter(mapped.values()))), len(call.out_avals)
 
     def one(lane: dict[int, Value]) -> list[Value]:
         return list(_primitive.bind(*(lane.get(n, x) for n, x in enumerate(inputs)), call=call))
@@ -95,8 +119,8 @@ def _batch(inputs: Sequence[Value], axes: Sequence[int | None], *, call: X64Call
 _primitive = core.Primitive("jaxcheck_x64_call")
 _primitive.multiple_results = True
 _primitive.def_impl(_run)
-_primitive.def_abstract_eval(lambda *_, call: call.jaxpr.out_avals)
-mlir.register_lowering(_primitive, mlir.lower_fun(_run_instead, multiple_results=True))
+_primitive.def_abstract_eval(lambda *_, call: call.out_avals)
+mlir.register_lowering(_primitive, _lower_without_float64)
 for _platform in hardware.PLATFORMS_WITH_FLOAT64:
     mlir.register_lowering(_primitive, _lower, platform=_platform)
 batching.primitive_batchers[_primitive] = _batch
@@ -124,7 +148,7 @@ def _recomputing(eqn: Equation, inputs: list[Value]) -> list[Value]:
 
 
 class Wide(Widen):
-    """Replays a jaxpr in float64, inside a program whose compiler options are the user's."""
+    """Replays a jaxpr widened, inside a program whose compiler options are the user's."""
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         return super().equation(eqn, _recomputing(eqn, inputs))

@@ -41,7 +41,12 @@ class Table:
 
 def namespace(array: Any) -> Any:
     """NumPy, or `jax.numpy` for a traced array."""
-    return array.__array_namespace__()
+    return array.__array_namespace__() if hasattr(array, "__array_namespace__") else np
+
+
+def filled(shape: Sequence[int], value: Any) -> Any:
+    """A new array of this shape, which is traced if the value is."""
+    return namespace(value).full(shape, value)
 
 
 def first_that_holds(cases: Mapping[Any, Flags], default: int) -> Indices:
@@ -72,11 +77,11 @@ def largest(values: Any) -> float:
 
 def peak(values: Any) -> PerPoint:
     """The largest finite magnitude, or zero."""
-    if values.shape[-1] > MANY_VALUES and not np.iscomplexobj(values):
+    xp = namespace(values)
+    if xp is np and values.shape[-1] > MANY_VALUES and not np.iscomplexobj(values):
         bound = np.maximum(values.max(axis=-1), -values.min(axis=-1))  # With no copy.
         if np.isfinite(bound).all():
             return bound
-    xp = namespace(values)
     return xp.max(xp.abs(values), axis=-1, where=xp.isfinite(values), initial=0.0)
 
 
@@ -92,13 +97,15 @@ def norm(values: Floats) -> PerPoint:
 
 def typical(values: Floats) -> PerPoint:
     """The median magnitude of the nonzero values, or 1."""
+    xp = namespace(values)
     for sample in (values[..., :: stride(values.shape[-1])], values):
-        is_telling = np.isfinite(sample) & (sample != 0)
-        if (count := is_telling.sum(axis=-1, keepdims=True)).all():
+        is_telling = xp.isfinite(sample) & (sample != 0)
+        count = is_telling.sum(axis=-1, keepdims=True)
+        if xp is np and count.all():
             break
-    sizes = np.sort(np.where(is_telling, np.abs(sample), math.inf), axis=-1)
-    low, high = (np.take_along_axis(sizes, n // 2, -1) for n in (count - 1, count))
-    return np.where(count > 0, low / 2 + high / 2, 1.0)[..., 0][()]
+    sizes = xp.sort(xp.where(is_telling, xp.abs(sample), math.inf), axis=-1)
+    low, high = (xp.take_along_axis(sizes, n // 2, -1) for n in (count - 1, count))
+    return xp.where(count > 0, low / 2 + high / 2, 1.0)[..., 0][()]
 
 
 def stride(count: int) -> int:
@@ -122,7 +129,9 @@ def spread_of(runs: Iterator[Sequence[Floats]]) -> list[Floats]:
 
 def reach(values: Any) -> Floats:
     """How far each element may be expected to move, so that small slopes at large ones count."""
-    return np.asarray(np.fmax(np.abs(values) / ORDINARY_SIZE, 1.0))
+    xp = namespace(values)
+    found: Floats = xp.asarray(xp.fmax(xp.abs(values) / ORDINARY_SIZE, 1.0))
+    return found
 
 
 def foremost(among: Flags, scores: Floats, count: int) -> Flags:
@@ -137,5 +146,7 @@ def foremost(among: Flags, scores: Floats, count: int) -> Flags:
 
 def relative_errors(analytic: Any, numeric: Any, noise: Any) -> Floats:
     """Against the larger of the two. Two numbers that are both noise do not differ by 100%."""
-    sizes = np.maximum(np.abs(analytic), np.abs(numeric))
-    return np.where(sizes <= noise, 0, np.abs(analytic - numeric) / sizes)
+    xp = namespace(analytic)
+    sizes = xp.maximum(xp.abs(analytic), xp.abs(numeric))
+    errors: Floats = xp.where(sizes <= noise, 0, xp.abs(analytic - numeric) / sizes)
+    return errors

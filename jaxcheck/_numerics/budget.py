@@ -4,9 +4,7 @@ import dataclasses
 import functools
 from typing import Any
 
-import numpy as np
-
-from jaxcheck._numerics.arrays import Flags, Floats, Table, namespace
+from jaxcheck._numerics.arrays import Flags, Floats, Table, filled, namespace
 
 # Far above float64 rounding, and below any fault that could matter in training.
 FORMULA_RTOL = 2e-7
@@ -80,14 +78,12 @@ class ErrorBudget(Table):
     def of(cls, differences: Floats, **known: Any) -> "ErrorBudget":
         terms = {field.name: 0.0 for field in dataclasses.fields(cls)[1:]}
         terms |= {"is_measured": False} | known
-        return cls(
-            differences, **{name: np.full(differences.shape, x) for name, x in terms.items()}
-        )
+        return cls(differences, **{name: filled(differences.shape, x) for name, x in terms.items()})
 
     @property
     def of_gradient(self) -> Floats:
         measured = self.gradient_noise + self.model_error
-        larger: Floats = namespace(measured).maximum(self.tolerance, measured)
+        larger: Floats = namespace(self.tolerance + measured).maximum(self.tolerance, measured)
         return larger
 
     @functools.cached_property

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxcheck._numerics.arrays import Floats, Indices, PerPoint, Table, namespace, peak
+from jaxcheck._numerics.arrays import Floats, Indices, PerPoint, Table, filled, namespace, peak
 
 # Error bars above these shares of the leaf's largest slope are worth a closer look, by depth.
 WORTH_REFINING = np.array([1e-5, 1e-7, np.inf])
@@ -53,7 +53,7 @@ class Slopes(Table):
         defaults |= {"kink": 0.0, "unresolved": 0.0, "variation": 0.0, "depth": 0, "row": 0}
         defaults |= {"step_error": np.inf, "own_piece": np.nan}
         fields = defaults | known | {"error": error}
-        return cls(value, **{name: np.full(value.shape, x) for name, x in fields.items()})
+        return cls(value, **{name: filled(value.shape, x) for name, x in fields.items()})
 
     @property
     def scale(self) -> PerPoint:

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxcheck._numerics.arrays import Floats, peak
-from jaxcheck._numerics.richardson import KINK_ERROR_BARS
+from jaxcheck._numerics.arrays import Floats, namespace, peak
+from jaxcheck._numerics.richardson import KINK_ERROR_BARS, SAFETY
 from jaxcheck._numerics.slopes import Slopes
 
 # Ratios between steps. Not powers of two, which fall into step with periodic functions and with
@@ -58,7 +58,22 @@ def representable(steps: Floats, sizes: Floats, dtype: np.dtype[Any]) -> Floats:
     return np.where(np.isfinite(taken) & (taken > 0), taken, np.nan)
 
 
+def by_one_step(
+    up: Floats, down: Floats, sizes: Floats, lengths: Floats, scales: Floats, unit: float
+) -> Slopes:
+    """From the changes of f up and down, and the size of the outputs that changed.
+
+    The error bar allows only for rounding. Truncation shows as a mismatch, which earns a sequence.
+    """
+    xp, value = namespace(up), (up - down) / (2 * lengths)
+    error = SAFETY * unit * (sizes + xp.abs(value) * scales)
+    error = xp.where(xp.isfinite(value), error / lengths, np.inf)
+    return Slopes.of(value, error, kink=xp.nan_to_num(xp.abs(up + down) / lengths), step=lengths)
+
+
 def suspected_kinks(slopes: Slopes, share: Floats) -> Floats:
     """After one step, the gaps between one-sided slopes that curvature does not usually explain."""
     curvature = USUAL_CURVATURE * share * peak(slopes.value)[..., None]
-    return np.where(slopes.kink > curvature + KINK_ERROR_BARS * slopes.error, slopes.kink, 0.0)
+    is_suspect = slopes.kink > curvature + KINK_ERROR_BARS * slopes.error
+    kinks: Floats = namespace(is_suspect).where(is_suspect, slopes.kink, 0.0)
+    return kinks

@@ -10,11 +10,13 @@ import functools
 import numpy as np
 
 from jaxcheck._numerics import richardson
-from jaxcheck._numerics.arrays import Flags, Floats, Indices, unbounded
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, namespace, unbounded
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.richardson import FAR_ABOVE_ROUNDING, Reading, StepSequence
 from jaxcheck._numerics.steps import NARROW_RATIO
 
+# A hair is the widest window that counts: this share of a coordinate, or near zero, this width.
+HAIR, LEAST_HAIR = 4e-3, 5e-4
 # Slopes outside the window are steady if they differ by this share of what it takes.
 STEADY = 0.25
 # The jump that a window leaves in f is at most this share of its value.
@@ -23,6 +25,29 @@ JUMP = 1e-3
 STEPS_BEYOND = 5
 # Over two steps, the error of a smooth function's central difference grows only 13 times.
 ABRUPT = 40
+
+
+def hair(scales: Floats) -> Floats:
+    widths: Floats = namespace(scales).maximum(HAIR * scales, LEAST_HAIR)
+    return widths
+
+
+def clearing_steps(scales: Floats) -> Floats:
+    """For each coordinate, pairs of steps that would clear a window. NaN marks a needless one."""
+    xp = namespace(scales)
+    hairs = xp.stack(
+        [hair(scales), xp.where(HAIR * scales < LEAST_HAIR, HAIR * scales, np.nan)], -1
+    )
+    lengths: Floats = xp.concatenate([hairs, NARROW_RATIO * hairs], -1)
+    return lengths
+
+
+def is_suspect(around: Floats, slopes: Floats, allowed: Floats) -> Flags:
+    """Whether the slopes over such a pair agree with each other, and not with that at the point."""
+    short, long = around[..., :2], around[..., 2:]
+    taken = abs(short - slopes[..., None])
+    suspects: Flags = (taken > abs(long - short) / STEADY + allowed[..., None]).any(-1)
+    return suspects
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 
 from jaxcheck._evaluate.program import Branches, weighted_sizes
+from jaxcheck._evaluate.reductions import Size
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, norm, peak
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
@@ -75,14 +77,21 @@ def by_sizes(problem: Problem, run: Problem, finding: Finding) -> tuple[PerPoint
     leaf, first = finding.leaf, gradient_size(problem, finding.leaf)
     error, whole = gaps.native(run).gaps[leaf], gradient_size(run, leaf)
     whole = whole.or_else(first, (first.norm >= whole.norm) & (not run.is_evened))
-    most = formula.limit(problem, leaf)
     share = np.where(error.peak > 0, error.norm / whole.norm, 0.0)
-    is_within = error.peak <= most * whole.peak if _by_element(problem, leaf) else share <= most
+    is_within = is_within_limit(problem, leaf, error, whole)
     if finding.outcome.is_zero.any():  # The commonest case of `by_cancelling`, and the cheapest.
         unit = run.program.paths[leaf].unit
         roundings = limits(unit).inputs * unit * _borrowed(run, finding)
         is_within |= finding.outcome.is_zero & (error.peak <= roundings)
     return share, is_within & error.is_finite
+
+
+def is_within_limit(problem: Problem, leaf: int, error: Size, whole: Size) -> Any:
+    """Whether an error of this size needs no exception, in a gradient of that size."""
+    most = formula.limit(problem, leaf)
+    if _by_element(problem, leaf):
+        return error.peak <= most * whole.peak
+    return (error.peak == 0) | (error.norm / whole.norm <= most)
 
 
 def _by_element(problem: Problem, leaf: int) -> bool:

@@ -26,7 +26,7 @@ from jaxcheck._watch.sums import Arrays, squared_gaps, sums
 # passes within ALIKE times our rounding error, and is not accused within SAFETY times the worst.
 ALIKE, SAFETY = 2.0, 3.0
 # A slope below this share of the steepest leaf's, which rounding swamps, is a true zero.
-NEGLIGIBLE = 1e-9
+NEGLIGIBLE = {"float64": 1e-9, "float32": 1e-5}
 
 
 class Outcome(enum.IntEnum):
@@ -126,7 +126,9 @@ def _outcomes(
     steepest = _steepest(evidence, loss.magnitude)
     # A tiny gradient that the native dtype still resolves is no zero, and is judged like any other.
     claimed = quick.size if loss.is_differentiable else 0
-    is_zero = jnp.fmax(size, claimed) <= jnp.minimum(NEGLIGIBLE * steepest, rounding.worst)
+    is_zero = jnp.fmax(size, claimed) <= jnp.minimum(
+        NEGLIGIBLE[loss.widest.name] * steepest, rounding.worst
+    )
     is_dust = is_zero & (high < jitter(loss.native_unit) * steepest)
     is_stationary = (steepest == 0) & (claimed == 0) & (evidence.gap == 0)
 

@@ -17,6 +17,8 @@ from jax import lax
 from jaxcheck._errors import UsageError
 from jaxcheck._jaxpr import hardware, meshes, structure
 from jaxcheck._jaxpr.analysis import Dependence
+from jaxcheck._jaxpr.disturb import Controls, Disturb
+from jaxcheck._jaxpr.hold import Hold, is_branch
 from jaxcheck._jaxpr.stop_gradient import stop_places
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import widened
@@ -26,6 +28,13 @@ from jaxcheck._watch.sums import Arrays, squares, sums
 
 # These stop a value and restore its derivative by a rule, so freezing it would break the loss.
 _RESTORING_PACKAGES = ("lineax", "optimistix")
+# Every step that float32 can feel crosses kinks. So the branches are held as they are this share
+# of the way along the step, which is the piece that the short steps of float64 would stay on.
+BESIDE = 1e-5
+
+
+class _Moving(Wide, Disturb):
+    """The half of a held run that moves."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,13 +72,13 @@ class Trace:
 
 
 class Loss:
-    """A trace with its constants, to be evaluated under x64.
+    """A trace with its constants, to be evaluated in the x64 call.
 
     Attributes:
         magnitude: The root mean square of each leaf.
         stops: The lines that call `stop_gradient` on something that the leaves reach.
         native_unit: The epsilon of the coarsest arithmetic that the leaves reach.
-        wide_unit: The same after widening, which leaves callbacks and some kernels narrow.
+        wide_unit: The same once widened to `widest`, which callbacks and some kernels are not.
     """
 
     def __init__(self, trace: Trace, constants: Arrays, leaves: Arrays, *, freeze: bool) -> None:
@@ -92,11 +101,19 @@ class Loss:
         trial = Wide()
         jax.eval_shape(functools.partial(self._value, trial), self.point)
         self.native_unit = max([_coarsest(reached, dependence), *_matmul_units(reached)])
-        self.wide_unit = _coarsest(trial.narrow.values(), dependence)
+        self.widest = hardware.widest()
+        self._holds = self.widest != structure.FLOAT64 and any(map(is_branch, reached))
+        narrow = _coarsest(trial.narrow.values(), dependence)
+        self.wide_unit = max(narrow, structure.epsilon(self.widest))
 
     def value(self, point: Arrays, move: Arrays) -> Value:
         """The widened loss at `point + move`, with frozen values as they are at `point`."""
         moved = shifted(point, move)
+        if self._holds:
+            beside = shifted(point, [BESIDE * x for x in move])
+            moving = _Moving(Controls().packed(0, 0), ())
+            hold = Hold(moving, natively=False, frozen=self._frozen, near=0.0)
+            return jnp.asarray(hold(self._trace.function, *map(self._inputs, (beside, moved)))[0])
         evaluate = functools.partial(self._value, Wide(self._frozen))
         if not self._frozen:
             return evaluate(moved)
@@ -117,8 +134,10 @@ class Loss:
         return [(widened(x) / scale).astype(x.dtype) for x in as_slopes(gradient)]
 
     def _value(self, replay: Wide, point: Arrays) -> Value:
-        inputs = [*map(widened, self._for_function), *self._joined(point)]
-        return jnp.asarray(replay.run(self._trace.function, inputs)[0])
+        return jnp.asarray(replay.run(self._trace.function, self._inputs(point))[0])
+
+    def _inputs(self, point: Arrays) -> Arrays:
+        return [*map(widened, self._for_function), *self._joined(point)]
 
     def _joined(self, point: Arrays) -> Arrays:
         return [

@@ -12,26 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxcheck._jaxpr.structure import Value
+from jaxcheck._jaxpr.structure import Value, epsilon
 from jaxcheck._jaxpr.widen import widened
-from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._watch import directions
 from jaxcheck._watch.idle import afresh
 from jaxcheck._watch.loss import Loss, shifted
 from jaxcheck._watch.sums import Arrays, products, squared_gaps, squares, sums
 
-# Each leaf changes the loss by this share: too little to cross many kinks, and 5e6 roundings.
-CHANGE = 1e-9
-# The mismatch allowed, as a share of one leaf's change. It is 45 roundings of the loss, and a
-# fault of 1% in one leaf hides under it for about one random direction in 1,000.
-TOLERANCE = 1e-5
-# A leaf with hardly any gradient moves no further than this share of its reach.
-LONGEST_STEP = 1e-4
-# If that leaves it less than this share of the change, a fault in it could hide.
-LEAST_SHARE = 1e-2
-# A gradient below this share of the loss is float64's own rounding: a true zero. It is believed
-# if a slope of BLIND_SHARE of the steepest leaf's would have shown.
-ZERO, BLIND_SHARE = 1e-13, 1e-6
 # Kinks bend the loss about as much as they move its slope, but several may partly cancel.
 KINK_BENDS = 100
 # At a kink the formula is tried at other points, this far away relative to each leaf.
@@ -39,7 +26,39 @@ NEARBY = 1e-3
 # A loss whose terms cancel is noisier than its size says. So the second try stretches the steps
 # until the first mismatch would fit CLEARANCE times into the tolerance: a fault grows with them,
 # and noise does not. The third is short again, in case the trouble was a kink.
-TRIES, CLEARANCE, MOST_STRETCH = 3, 30, 1e4
+TRIES, CLEARANCE = 3, 30
+
+
+class _Steps(NamedTuple):
+    """How to step in one dtype.
+
+    Attributes:
+        change: The share of the loss by which a move in a random direction changes it, per leaf.
+        tolerance: The mismatch allowed, as a share of that change.
+        aligned: How many times that change a move along the leaf's own gradient adds.
+        longest: A leaf with hardly any gradient moves no further than this share of its reach.
+        least_share: If that leaves it less than this share of the change, a fault in it could hide.
+        zero: A gradient below this share of the loss is the dtype's own rounding: a true zero.
+        blind_share: That is believed if this share of the steepest leaf's slope would have shown.
+    """
+
+    change: float
+    tolerance: float
+    aligned: float
+    longest: float
+    least_share: float
+    zero: float
+    blind_share: float
+    most_stretch: float
+
+
+_STEPS = {
+    # The change is too little to cross many kinks, and the tolerance is 45 roundings of the loss.
+    # A fault of 1% in one leaf hides under that for about one random direction in 1,000.
+    "float64": _Steps(1e-9, 1e-5, 0, 1e-4, 1e-2, 1e-13, 1e-6, 1e4),
+    # The tolerance is 10 roundings. The move along the gradient is short, yet shows a factor of 1%.
+    "float32": _Steps(3e-5, 0.04, 20, 1e-2, 0.8, 1e-6, 1e-2, 4),
+}
 
 
 class QuickCheck(NamedTuple):
@@ -88,10 +107,12 @@ def quick_check(loss: Loss, received: Arrays, key: Value, rtol: float) -> QuickC
             return loss.wide(point)
         return loss.value(point, [jnp.zeros_like(x) for x in point]), list(map(widened, received))
 
-    if loss.wide_unit > DOUBLE_EPSILON:  # A narrow operation would swallow steps this short.
+    if loss.wide_unit > epsilon(loss.widest):  # A narrow operation would swallow steps this short.
         (value, gradient), vouched = evaluate(loss.point), jnp.zeros(len(received), bool)
     else:
-        value, gradient, vouched = _try(loss, evaluate, key, min(TOLERANCE, rtol))
+        steps = _STEPS[loss.widest.name]
+        tolerance = min(steps.tolerance, rtol * max(steps.aligned, 1))
+        value, gradient, vouched = _try(loss, evaluate, key, steps._replace(tolerance=tolerance))
     totals = sums(
         lambda: squares(gradient),
         lambda: squares(received),
@@ -105,7 +126,7 @@ def quick_check(loss: Loss, received: Arrays, key: Value, rtol: float) -> QuickC
 
 
 def _try(
-    loss: Loss, evaluate: Callable[[Arrays], tuple[Value, Arrays]], key: Value, tolerance: float
+    loss: Loss, evaluate: Callable[[Arrays], tuple[Value, Arrays]], key: Value, steps: _Steps
 ) -> tuple[Value, Arrays, Value]:
     """Try the point, and after a mismatch try again: nearby, if it is on a kink.
 
@@ -129,10 +150,12 @@ def _try(
         value, gradient = evaluate(point())
 
         def attempt() -> _Attempt:
-            stretch = jnp.where(number == 1, jnp.fmin(CLEARANCE * last.excess, MOST_STRETCH), 1)
+            stretch = jnp.where(
+                number == 1, jnp.fmin(CLEARANCE * last.excess, steps.most_stretch), 1
+            )
             fresh = directions.fold(key, 2 * number + 1)
             vouched, excess, is_kinked = _vouch(
-                loss, point, value, gradient, fresh, tolerance, stretch, is_last=number == TRIES - 1
+                loss, point, value, gradient, fresh, steps, stretch, is_last=number == TRIES - 1
             )
             is_kinked = jnp.where(number == 0, is_kinked & loss.is_differentiable, last.is_kinked)
             return _Attempt(number, excess, is_kinked, vouched)
@@ -155,7 +178,7 @@ def _vouch(
     value: Value,
     gradient: Arrays,
     key: Value,
-    tolerance: float,
+    usual: _Steps,
     stretch: Value,
     *,
     is_last: Value,
@@ -165,20 +188,26 @@ def _vouch(
     The point and the direction are drawn again wherever they are used, so that neither is stored.
     """
 
-    def direction() -> Arrays:
+    def random() -> Arrays:
         return directions.draw(key, gradient)
 
-    squared, slopes = sums(lambda: squares(gradient), lambda: products(gradient, direction()))
+    squared, slopes = sums(lambda: squares(gradient), lambda: products(gradient, random()))
     count, sizes, reach = len(gradient), jnp.sqrt(squared), directions.reach(loss.magnitude)
     scale = directions.loss_scale(value, sizes, loss.magnitude)
-    change = CHANGE * stretch * scale
-    allowed = tolerance * change
+    change = usual.change * stretch * scale
+    allowed = usual.tolerance * change
     # Steps in inverse proportion to the gradient give a small bias the weight of a large matrix.
-    steps = jnp.fmin(change / sizes, LONGEST_STEP * reach)
-    steepest = directions.largest(sizes * reach)
-    is_zero = (sizes * reach <= ZERO * scale) & (allowed < BLIND_SHARE * steepest * LONGEST_STEP)
-    is_seen = (steps * sizes > LEAST_SHARE * change) | is_zero
-    predicted = steps * slopes
+    steps = jnp.fmin(change / sizes, usual.longest * reach)
+    least_seen = usual.blind_share * directions.largest(sizes * reach) * usual.longest
+    is_zero = (sizes * reach <= usual.zero * scale) & (allowed < least_seen)
+    is_seen = (steps * sizes > usual.least_share * change) | is_zero
+    # A small leaf has no room for a move along its gradient that is longer than the random one.
+    most = np.minimum(usual.aligned, np.sqrt([x.size for x in gradient]))
+    along = jnp.where(is_zero | (sizes == 0), 0, most * (-1) ** np.arange(count) / sizes)
+    predicted = steps * (slopes + along * squared if usual.aligned else slopes)
+
+    def direction() -> Arrays:
+        return shifted(random(), directions.scaled(along, gradient)) if usual.aligned else random()
 
     def probe(state: tuple[Value, ...]) -> tuple[Value, ...]:
         leaf, vouched, _, _ = state

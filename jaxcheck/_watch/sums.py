@@ -1,4 +1,4 @@
-"""Sums over each leaf, in float64.
+"""Sums over each leaf, in the widest dtype.
 
 They are taken one after another, to save memory. They are matrix products where they can be,
 since a reduction costs time even on the steps that skip the check: see `idle`.

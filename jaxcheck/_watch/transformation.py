@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _UNUSED_OPTIONS = (
     *ONE_DERIVATIVE,
     *("surrogates", "constraints"),
-    *("cotangent", "method", "step", "widen", "device", "max_memory", "progress", "native_rtol"),
+    *("cotangent", "method", "step", "device", "max_memory", "progress", "native_rtol"),
 )
 MOST_STEPS = np.iinfo(np.int32).max
 # Compiled checks kept for unjitted use: enough for a few models, each with a ragged last batch.
@@ -66,8 +66,8 @@ def watch(
         every: Check on steps 0, `every`, `2 * every` and so on.
         warn: If false, results are only counted. The step then has no host callback, so it can
             enter the persistent compilation cache and be exported.
-        **options: `wrt`, `kwargs`, `has_aux`, `stop_gradient`, `rtol`, `atol` and `seed`, as in
-            `Options`. The tolerances apply to the norm of each leaf.
+        **options: `wrt`, `kwargs`, `has_aux`, `stop_gradient`, `rtol`, `atol`, `seed` and
+            `widen="float32"`, as in `Options`. The tolerances apply to the norm of each leaf.
 
     Returns:
         A transformation whose state has the counts `failed_checks`, `passed_checks` and
@@ -96,6 +96,8 @@ def watch(
     if not isinstance(warn, bool):
         raise UsageError(f"warn must be True or False, not {warn!r}.")
     parsed, period = parse_options(options, "watch", without=_UNUSED_OPTIONS), int(every)
+    if not parsed.widen:
+        raise UsageError("watch does not take widen=False. Leave it out, or pass 'float32'.")
 
     def init(params: Any) -> WatchState:
         # Each is an array of its own, so that the state can be donated.
@@ -136,7 +138,9 @@ def _checked(
 
     def build() -> X64Call:
         check = functools.partial(_check, step, options, warns)
-        return X64Call.trace(check, _unchecked, due, kept, operands)
+        return X64Call.trace(
+            check, _unchecked, (due, kept, operands), in_float32=options.widen == "float32"
+        )
 
     run: Callable[..., Arrays]
     if any(isinstance(x, jax.core.Tracer) for x in (due, *kept, *operands)):
@@ -147,7 +151,7 @@ def _checked(
             *map(fingerprint, step.trace.jaxprs),
             *map(jax.typeof, operands),
             (step.names, options.stop_gradient, options.rtol, options.atol, options.seed),
-            (warns, hardware.default_matmul_dtype()),
+            (warns, options.widen, hardware.default_matmul_dtype()),
         )
         run = _compiled[key] = _compiled.pop(key) if key in _compiled else jax.jit(build())
         for stale in list(_compiled)[:-MOST_COMPILED]:
@@ -158,7 +162,7 @@ def _checked(
 
 
 def _unchecked(due: Value, kept: Arrays) -> Arrays:
-    """The counts and errors on a device that has no float64, where every check is inconclusive."""
+    """The counts and errors where no check can run, so that each is inconclusive."""
     warning.lacks_float64()
     passed, failed, unsure, *errors = kept
     return [passed, failed, unsure + due, *(jnp.where(due, 1, error) for error in errors)]
@@ -167,7 +171,7 @@ def _unchecked(due: Value, kept: Arrays) -> Arrays:
 def _check(
     step: inputs.Step, options: Options, warns: bool, kept: Arrays, operands: Arrays
 ) -> Arrays:
-    """New counts and errors. This runs in the x64 call, with x64 on."""
+    """New counts and errors. This runs in the x64 call."""
     count, freeze = len(step.names), options.stop_gradient == "freeze"
     number, *arrays = operands
     leaves, updates, constants = arrays[:count], arrays[count : 2 * count], arrays[2 * count :]

@@ -37,9 +37,9 @@ def is_possible() -> bool:
 
 def lacks_float64() -> None:
     warnings.warn(
-        "jaxcheck.watch: this step is compiled for a device that has no float64, so its gradient "
-        "is not checked, and every check is counted in inconclusive_checks. jaxcheck.check can "
-        "take its differences on the host.",
+        "jaxcheck.watch: this step has x64 enabled on a device that has no float64, so its "
+        "gradient is not checked, and every check is counted in inconclusive_checks. With x64 "
+        "off, it is checked in float32.",
         RuntimeWarning,
         stacklevel=1,
     )

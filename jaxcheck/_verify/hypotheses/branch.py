@@ -68,12 +68,19 @@ def other_branch(inquiry: Inquiry) -> Iterator[Trial]:
     yield Trial(rows, other.concluding(Rank.WRONG, Reason.OTHER_BRANCH), is_wrong)
 
 
-def takes_other_branches(problem: Problem, leaf: int) -> Flags:
-    """Whether a hand-written rule on the leaf's way meets other branches than in float64."""
+def may_take_other_branches(problem: Problem, leaf: int) -> bool:
     path = problem.program.paths[leaf]
     is_narrow = path.native != FLOAT64 and bool(problem.options.widen)
     # A solver's rounds differ between dtypes as a matter of course.
-    if not (path.can_hold and path.has_rule and problem.doubts_rules and is_narrow) or path.solver:
+    return (
+        path.can_hold and path.has_rule and problem.doubts_rules and is_narrow and not path.solver
+    )
+
+
+def takes_other_branches(problem: Problem, leaf: int) -> Flags:
+    """Whether a hand-written rule on the leaf's way meets other branches than in float64."""
+    path = problem.program.paths[leaf]
+    if not may_take_other_branches(problem, leaf):
         return np.zeros(len(problem), bool)
     own = gaps.of_branches(problem, problem.variant.frozen)
     # A gradient that vanishes is left with the rounding of the function's other slopes.

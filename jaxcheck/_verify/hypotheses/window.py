@@ -13,13 +13,14 @@ import numpy as np
 
 from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches
+from jaxcheck._numerics import windows
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite, foremost, namespace, peak
 from jaxcheck._numerics.budget import PROOF, ErrorBudget
 from jaxcheck._numerics.decide import Rank
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.slopes import Depth, Slopes
 from jaxcheck._numerics.steps import NARROW_RATIO
-from jaxcheck._numerics.windows import STEADY, STEPS_BEYOND, Window
+from jaxcheck._numerics.windows import HAIR, STEPS_BEYOND, Window
 from jaxcheck._verify import plan
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import differences, formula, kinks, noise, pointer
@@ -29,8 +30,6 @@ from jaxcheck._verify.measure.finding import Reason
 from jaxcheck._verify.measure.refine import tolerance
 from jaxcheck._verify.problem import Problem, nudged, remembered
 
-# A hair is the widest window that counts: this share of a coordinate, or near zero, this width.
-HAIR, LEAST_HAIR = 4e-3, 5e-4
 # The steps that seek the window's edges, as powers of their ratio times a hair.
 RUNGS = np.arange(-44, STEPS_BEYOND + 1)
 # In a large leaf, gradients point to an element only if it loses this share of its slope.
@@ -122,19 +121,10 @@ def _beside(problem: Problem, directions: Directions, slopes: Slopes) -> Compari
     return Comparison(directions, claimed, slopes, budget)
 
 
-def _hair(scales: Floats) -> Floats:
-    return np.maximum(HAIR * scales, LEAST_HAIR)
-
-
 def _is_suspect(problem: Problem, directions: Directions, slopes: Floats, allowed: Floats) -> Flags:
-    """Whether two steps that would clear a window agree with each other, and not with the slope."""
-    scales = directions.scales[:, None]
-    hairs = np.hstack([_hair(scales), np.where(HAIR * scales < LEAST_HAIR, HAIR * scales, np.nan)])
-    lengths = np.hstack([hairs, NARROW_RATIO * hairs])
+    lengths = windows.clearing_steps(directions.scales)
     up, down, _ = differences.measure(problem, directions, lengths)
-    short, long = np.split((up - down) / (2 * lengths), 2, -1)
-    taken = np.abs(short - slopes[:, None])
-    return np.asarray((taken > np.abs(long - short) / STEADY + allowed[:, None]).any(-1))
+    return windows.is_suspect((up - down) / (2 * lengths), slopes, allowed)
 
 
 def _in_large_leaf(problem: Problem, leaf: int) -> Directions | None:
@@ -168,7 +158,7 @@ def _least_score(problem: Problem) -> float:
 @remembered
 def _sides(problem: Problem) -> list[Problem]:
     """The problem beyond any window on either side, unless it is known to be in none."""
-    least = [_hair(scale) / HAIR for scale in problem.scales]
+    least = [windows.hair(scale) / HAIR for scale in problem.scales]
     here, *sides = (nudged(problem, x * 2 * HAIR, Purpose.NEARBY, least) for x in (0, 1, -1))
     is_screened = problem.points.reading and not problem.variant.converges
     if is_screened and not problem.program.may_be_in_window(here.points, [x.points for x in sides]):
@@ -215,7 +205,7 @@ def _around(
     Returns:
         Those, whether the piece is a window, and whether curvature explains what it takes.
     """
-    lengths = np.outer(_hair(directions.scales), NARROW_RATIO**RUNGS)
+    lengths = np.outer(windows.hair(directions.scales), NARROW_RATIO**RUNGS)
     up, down, sizes = differences.measure(problem, directions, lengths, plainly=True)
     own = np.zeros((3, *lengths.shape))
     if problem.program.paths[directions.leaf].can_hold:

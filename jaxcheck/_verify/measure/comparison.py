@@ -30,7 +30,7 @@ class Comparison(Table):
 
     @functools.cached_property
     def gaps(self) -> Floats:
-        return np.abs(self.analytic - self.slopes.value)
+        return abs(self.analytic - self.slopes.value)
 
     @functools.cached_property
     def mismatched(self) -> Flags:

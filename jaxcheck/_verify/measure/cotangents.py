@@ -31,8 +31,14 @@ SECOND_WEIGHT = -0.5
 MOST_SILENT = 8
 
 
-def problem_for(program: Program, points: Points, options: Options) -> Problem:
-    """The points with the cotangent that the options ask for."""
+def problem_for(
+    program: Program, points: Points, options: Options, *, balances: bool = True
+) -> Problem:
+    """The points with the cotangent that the options ask for.
+
+    Args:
+        balances: Whether to lower the weight of an output that would drown another.
+    """
     problem = Problem(program, points, [], options)
     outputs, wanted = program.outputs, options.cotangent
 
@@ -51,7 +57,7 @@ def problem_for(program: Program, points: Points, options: Options) -> Problem:
     rng = problem.rng(Purpose.COTANGENT)
     weights = [y.unflatten(random_weights(rng, y.coordinates)) for y in outputs]
     weights = [np.ones_like(w) if alone else w for w, alone in zip(weights, is_loss, strict=True)]
-    return having(list(map(np.multiply.outer, _balance(summed), weights)))
+    return having(list(map(np.multiply.outer, _balance(summed), weights)) if balances else weights)
 
 
 def is_random(problem: Problem) -> bool:

@@ -12,7 +12,7 @@ from jaxcheck._numerics.arrays import Arrays, Floats, PerPoint, finite, unbounde
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, PROOF
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose
-from jaxcheck._numerics.richardson import SAFETY, StepSequence
+from jaxcheck._numerics.richardson import StepSequence
 from jaxcheck._numerics.slopes import WORTH_REFINING, Depth, Slopes
 from jaxcheck._verify import plan
 from jaxcheck._verify.measure import noise
@@ -81,19 +81,13 @@ def measure(
 
 
 def by_one_step(problem: Problem, directions: Directions, lengths: Floats) -> Slopes:
-    """Measure with two evaluations each.
-
-    The error bar allows only for rounding. Truncation shows as a mismatch, which earns a sequence.
-    """
+    """Measure with two evaluations each."""
     lengths = _representable(problem, directions, lengths[:, None])
     up, down, sizes = (array[:, 0] for array in measure(problem, directions, lengths))
-    length = lengths[:, 0]
-    value = (up - down) / (2 * length)
     # Outputs that did not move may only have rounded back to themselves.
     sizes = np.where(sizes > 0, sizes, _size(problem, directions))
-    error = SAFETY * unit_of(problem, directions.leaf) * (sizes + np.abs(value) * directions.scales)
-    error = np.where(np.isfinite(value), error / length, np.inf)
-    return Slopes.of(value, error, kink=np.nan_to_num(np.abs(up + down) / length), step=length)
+    unit = unit_of(problem, directions.leaf)
+    return steps.by_one_step(up, down, sizes, lengths[:, 0], directions.scales, unit)
 
 
 def cheaply(problem: Problem, directions: Directions) -> Slopes:

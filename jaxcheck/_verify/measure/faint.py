@@ -41,7 +41,7 @@ class _Responses(NamedTuple):
 def evened(problem: Problem, leaf: int) -> tuple[Flags, Problem]:
     """Where a leaf reaches faint elements, and weights that bring the others down to those."""
     path = problem.program.paths[leaf]
-    if not _may_drown(problem, leaf):
+    if not may_drown(problem, leaf):
         return np.zeros(len(problem), bool), problem
     return _evened(problem, path.outputs, path.reference, _moving(problem, leaf))
 
@@ -73,7 +73,7 @@ def _may_hide_rounding(problem: Problem, leaf: int) -> bool:
     path = problem.program.paths[leaf]
     # A float32 callback keeps its arithmetic, but the code around it is widened all the same.
     is_widened = path.native != FLOAT64 and path.reference in (FLOAT64, np.float32)
-    return is_widened and problem.program.is_traced and _may_drown(problem, leaf)
+    return is_widened and problem.program.is_traced and may_drown(problem, leaf)
 
 
 def _moving(problem: Problem, leaf: int) -> int | None:
@@ -82,7 +82,7 @@ def _moving(problem: Problem, leaf: int) -> int | None:
     return None if is_costly or len(problem.scales) > FEW_LEAVES else leaf
 
 
-def _may_drown(problem: Problem, leaf: int) -> bool:
+def may_drown(problem: Problem, leaf: int) -> bool:
     path = problem.program.paths[leaf]
     count = sum(problem.program.outputs[n].coordinates for n in path.outputs)
     is_alone = count < 2 or (path.is_elementwise and len(path.outputs) == 1)

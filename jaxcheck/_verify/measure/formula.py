@@ -6,7 +6,16 @@ import numpy as np
 
 from jaxcheck._evaluate import reductions
 from jaxcheck._jaxpr.structure import FLOAT64
-from jaxcheck._numerics.arrays import Flags, Floats, Indices, PerPoint, peak, reach, relative_errors
+from jaxcheck._numerics.arrays import (
+    Flags,
+    Floats,
+    Indices,
+    PerPoint,
+    namespace,
+    peak,
+    reach,
+    relative_errors,
+)
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, limits
 from jaxcheck._numerics.decide import (
     CLEAR,
@@ -168,16 +177,14 @@ def decided(problem: Problem, now: Comparison) -> Finding:
         negligible = _negligible(problem, now, decision.is_uncertain)
         standard = dataclasses.replace(standard, negligible=negligible)
         decision = decide(now.analytic, slopes, now.budget, standard)
-    errors = relative_errors(now.analytic, slopes.value, noise_of(now))
-    has_few_digits = ~now.mismatched & (slopes.depth == Depth.ONE_STEP)
-    capped = np.fmin(errors, FEW_DIGITS * now.gaps / noise_of(now))
-    errors = np.where(has_few_digits, capped, errors)
     is_known = np.isfinite(now.gaps) & (now.wrong | ~now.on_kink)
     values = problem.points.values
     reached = now.gaps * reach(
         values[leaf] if now.by_coordinate else reductions.size(values, leaf).peak[:, None]
     )
-    gap, error = np.where(is_known.any(-1), peak(np.where(is_known, [reached, errors], 0)), np.nan)
+    gap, error = np.where(
+        is_known.any(-1), peak(np.where(is_known, [reached, errors_of(now)], 0)), np.nan
+    )
     error_bar = (slopes.error + now.budget.function_noise).max(-1)
     outcome = Outcome.of(
         decision.ranks,
@@ -194,9 +201,24 @@ def decided(problem: Problem, now: Comparison) -> Finding:
     return Finding(leaf, problem, outcome, now, elements, stops=problem.variant.frozen)
 
 
+def errors_of(now: Comparison) -> Floats:
+    """The relative error of each element, as a sweep reports it."""
+    xp, errors = (
+        namespace(now.analytic),
+        relative_errors(now.analytic, now.slopes.value, noise_of(now)),
+    )
+    has_few_digits = ~now.mismatched & (now.slopes.depth == Depth.ONE_STEP)
+    shown: Floats = xp.where(
+        has_few_digits, xp.fmin(errors, FEW_DIGITS * now.gaps / noise_of(now)), errors
+    )
+    return shown
+
+
 def noise_of(now: Comparison) -> Floats:
     """The size below which a slope cannot be told from zero."""
-    return np.maximum(now.slopes.error, now.budget.gradient_noise + now.budget.model_error)
+    of_gradient = now.budget.gradient_noise + now.budget.model_error
+    sizes: Floats = namespace(now.analytic).maximum(now.slopes.error, of_gradient)
+    return sizes
 
 
 def _negligible(problem: Problem, now: Comparison, among: Flags) -> PerPoint:

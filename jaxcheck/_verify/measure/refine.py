@@ -8,9 +8,8 @@ import numpy as np
 from jaxcheck._evaluate.program import Branches
 from jaxcheck._jaxpr import rules
 from jaxcheck._jaxpr.structure import FLOAT64
-from jaxcheck._numerics.arrays import Flags, Floats, foremost
+from jaxcheck._numerics.arrays import Flags, Floats, foremost, namespace
 from jaxcheck._numerics.budget import (
-    DOUBLE_EPSILON,
     FORMULA_RTOL,
     FULL_PRECISION,
     PROOF,
@@ -43,7 +42,8 @@ def tolerance(problem: Problem, directions: Directions, slopes: Floats) -> Float
     options = problem.options
     rtol = FORMULA_RTOL if options.rtol is None else options.rtol
     if not directions.vectors:
-        return np.asarray((options.atol or 0) + rtol * np.nan_to_num(np.abs(slopes)))
+        allowed: Floats = (options.atol or 0) + rtol * namespace(slopes).nan_to_num(abs(slopes))
+        return allowed
     gradient = problem.wide.gradients[directions.leaf]
     if not options.atol:
         return rtol * directions.bound(gradient)
@@ -232,7 +232,7 @@ class _Refinement:
             self._gradient_noise[rows] = directions[rows].bound(noise.of_gradient(problem, leaf))
         # In an elementwise function the other outputs, however large, hide nothing.
         is_unclear = ~(np.abs(self._slopes.value) > CLEAR * self._slopes.error)
-        is_wide = self._path.reference == FLOAT64
+        is_wide = self._path.reference == problem.program.widest
         can_hide = (is_unclear | (not self._path.is_elementwise)) & is_wide
         if (rows := np.asarray((chosen & can_hide & self._accused()).any(-1))).any():
             self._measure_function_noise(rows[:, None] & can_hide, is_unclear)
@@ -253,7 +253,8 @@ class _Refinement:
     def _measure_function_noise(self, rows: Flags, is_unclear: Flags) -> None:
         """A change that rounding swallows, in a large term or a large output, looks like none."""
         problem, scales = self._problem, self._directions.scales
-        swallowed = DOUBLE_EPSILON * size(problem, self._path.outputs)[self._directions.points]
+        unit = differences.unit_of(problem, self._leaf)
+        swallowed = unit * size(problem, self._path.outputs)[self._directions.points]
         if problem.program.is_traced:
             swallowed[rows] = np.maximum(
                 swallowed[rows], noise.of_function(problem, self._directions[rows])

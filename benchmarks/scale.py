@@ -40,6 +40,8 @@ ROWS = {
     "huber": "With a Huber loss",
     "faulty": "With a rule 3% off, which is named",
     "rounded": "The same, where the rule has a bfloat16 constant",
+    "float32": 'Layers under `scan`, with `widen="float32"`',
+    "faulty32": "The same, with a rule 3% off, which is named",
 }
 
 
@@ -79,6 +81,7 @@ def faulty_silu(dtype):
 
 
 FAULTS = {"faulty": faulty_silu("float32"), "rounded": faulty_silu("bfloat16")}
+FAULTS["faulty32"] = FAULTS["faulty"]
 
 
 def normalised(x):
@@ -123,7 +126,8 @@ def model(size, row, side):
     f = functools.partial(loss, ids=jnp.asarray(ids), row=row)
     run = functools.partial(jax.jit(jax.grad(f)), params)
     if side == "jaxcheck":
-        checker = functools.cache(lambda: jaxcheck.Checker(f, params))
+        widen = "float32" if row.endswith("32") else True
+        checker = functools.cache(lambda: jaxcheck.Checker(f, params, widen=widen))
 
         def run():
             report = checker()(params)

@@ -90,7 +90,7 @@ class Sweeper:
     def result(self, calls: Calls, outcomes: Outcomes, worst: int | None = None) -> Sweep:
         ranks, errors = outcomes.ranks.min(1), np.fmax.reduce(outcomes.errors, axis=1)
         if worst is None:
-            worst = int(np.lexsort((-np.nan_to_num(errors), ranks))[0])
+            worst = int(np.argmax(np.where(ranks == ranks.min(), np.nan_to_num(errors), -1)))
         x64, device = structure.is_x64(), devices.current().native or hardware.chosen_device()
 
         settings = functools.partial(environment, self._options, (), devices.current().precision)
@@ -115,7 +115,10 @@ class Sweeper:
             with jax.enable_x64(x64), jax.default_device(device), settings():
                 return tuple(calls.call(row)[0])
 
-        verdicts, args = tuple(VERDICTS[n] for n in ranks.tolist()), tuple(calls.call(worst)[0])
+        verdicts, args = (
+            tuple(map(VERDICTS.__getitem__, ranks.tolist())),
+            tuple(calls.call(worst)[0]),
+        )
         notes, seed = tuple(self.notes), self._options.seed
         return Sweep(verdicts, errors, args, notes, seed, worst, explain, _arguments=arguments)
 
@@ -186,7 +189,7 @@ class Sweeper:
         programs: dict[Composition, VmappedProgram],
         points: Points,
         outcomes: Outcomes,
-        advance: Callable[[int], None],
+        advance: Callable[[int], object],
     ) -> None:
         """Settle the points that every derivative plainly passes at."""
         pairs = [(x, self._compositions.options_for(key)) for key, x in programs.items()]

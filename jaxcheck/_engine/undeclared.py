@@ -15,9 +15,9 @@ from jaxcheck._inputs.constraints import Constraint, Kind
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.options import Options
 from jaxcheck._inputs.sets import SETS
-from jaxcheck._inputs.trees import to_host
+from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr import meshes
-from jaxcheck._numerics.arrays import largest
+from jaxcheck._numerics.arrays import Indices, largest
 from jaxcheck._numerics.draws import random_weights
 from jaxcheck._report import Report, Verdict
 
@@ -83,7 +83,8 @@ def _may_be_meant(
     if kind in CURVED and verdict == Verdict.WRONG and options.grad is None:
         return False
     has_room = min(leaf.shape[-SETS[kind].axes :], default=0) > 1
-    if not has_room or (kind in MATRICES and _is_off_in_a_corner(arguments, n, kind)):
+    is_off = _is_off_in_a_corner if kind in MATRICES else _is_off_in_one_vector
+    if not has_room or is_off(arguments, n, kind):
         return False
     return arguments.is_on(n, kind) and bool(to_host(arguments.arrays[0][n]).any())
 
@@ -96,9 +97,26 @@ def _is_off_in_a_corner(arguments: Arguments, n: int, kind: str) -> bool:
     if leaf.is_complex or min(leaf.shape[-2:]) <= CORNER or not isinstance(array, jax.Array):
         return False
     places = np.add.outer(leaf.shape[-1] * np.arange(CORNER), np.arange(CORNER)).reshape(1, -1)
-    corner = reductions.picked(Coordinates([meshes.in_device_memory(array)]), 0, places)
-    part = dataclasses.replace(leaf, shape=(CORNER, CORNER))
-    return not Constraint(kind, part, part.cast(corner)[0], canonical=True).holds(corner)[0]
+    return _is_off(array, dataclasses.replace(leaf, shape=(CORNER, CORNER)), places, kind)
+
+
+def _is_off_in_one_vector(arguments: Arguments, n: int, kind: str) -> bool:
+    """The same for a curved set. In an orthogonal matrix, the longer vectors have unit length."""
+    leaf, array = arguments.leaves[n], arguments.arrays[0][n]
+    if len(leaf.shape) < 2:
+        return SETS[kind].axes > 1
+    if leaf.is_complex or leaf.coordinates <= CORNER**2 or not isinstance(array, jax.Array):
+        return False
+    rows, columns = leaf.shape[-2:]
+    is_column = kind == "orthogonal" and rows > columns
+    places = columns * np.arange(rows) if is_column else np.arange(columns)
+    part = dataclasses.replace(leaf, shape=places.shape)
+    return _is_off(array, part, places[None], "unit" if kind == "orthogonal" else kind)
+
+
+def _is_off(array: jax.Array, part: Leaf, places: Indices, kind: str) -> bool:
+    values = reductions.picked(Coordinates([meshes.in_device_memory(array)]), 0, places)
+    return not Constraint(kind, part, part.cast(values)[0], canonical=True).holds(values)[0]
 
 
 def _off_the_set(call: FlatCall, n: int) -> str:

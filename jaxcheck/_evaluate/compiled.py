@@ -15,7 +15,7 @@ from jaxcheck._evaluate.replays import Replayed, Replays
 from jaxcheck._evaluate.stepwise import Stepwise, stepwise
 from jaxcheck._evaluate.tracing import Trace
 from jaxcheck._inputs.options import Options
-from jaxcheck._jaxpr import compat, costs, structure
+from jaxcheck._jaxpr import compat, costs, memory, structure
 from jaxcheck._jaxpr.fingerprint import contents, fingerprint
 from jaxcheck._jaxpr.replay import Replay, placed
 from jaxcheck._jaxpr.structure import Value
@@ -174,6 +174,7 @@ class Compiled:
             _laid_out(replay, layout),
             seconds or self._gradient_seconds,
             compat.fenced_compiler_options() if self.replays.has_equality else None,
+            memory.fitting if self.batches(Variant()).is_large else None,
         )
 
     def _forced_seconds(self, variant: Variant) -> float | None:

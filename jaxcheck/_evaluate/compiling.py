@@ -8,7 +8,7 @@ import jax
 from jaxcheck._errors import one_line
 from jaxcheck._evaluate import callbacks
 from jaxcheck._interrupt import leave_at_exit
-from jaxcheck._jaxpr import compat
+from jaxcheck._jaxpr import compat, memory
 
 WORTH_OPTIMISING_SECONDS = 0.01
 
@@ -38,6 +38,8 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
             pending = [x for x in jax.tree.leaves(results) if hasattr(x, "is_ready")]
             leave_at_exit(lambda: not all(x.is_ready() for x in pending))
             raise
+        except memory.NoRoom:
+            raise
         except Exception as error:
             kind = OutOfMemory if compat.is_out_of_memory(error) else ReplayError
             raise kind(one_line(error)) from error
@@ -46,11 +48,19 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def compile_guarded(
-    function: Callable[..., Any], seconds: float, options: Mapping[str, Any] | None = None
+    function: Callable[..., Any],
+    seconds: float,
+    options: Mapping[str, Any] | None = None,
+    around: Callable[[Any], Callable[..., Any]] | None = None,
 ) -> Callable[..., Any]:
-    """Compile safely a function that is expected to run for `seconds` in all."""
+    """Compile safely a function that is expected to run for `seconds` in all.
+
+    Args:
+        around: Wraps the jitted function.
+    """
     usual = compat.safe_compiler_options() | options_for(seconds)
-    return guarded(jax.jit(function, compiler_options={**usual, **(options or {})}))
+    jitted = jax.jit(function, compiler_options={**usual, **(options or {})})
+    return guarded(around(jitted) if around else jitted)
 
 
 def options_for(seconds: float) -> dict[str, Any]:

@@ -14,9 +14,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxcheck._errors import UsageError
-from jaxcheck._evaluate import memory
 from jaxcheck._inputs.trees import to_host
-from jaxcheck._jaxpr import hardware, structure
+from jaxcheck._jaxpr import hardware, memory, structure
 from jaxcheck._jaxpr.structure import Value
 
 SHARE_OF_FREE_MEMORY = 0.25
@@ -72,7 +71,7 @@ class Spread:
             device.platform == "cpu" and device.process_index == jax.process_index()
             for device in self.devices
         )
-        return int(self.agree(np.array(SHARE_OF_FREE_MEMORY * memory.of_device() / (on_host or 1))))
+        return int(self.agree(np.array(SHARE_OF_FREE_MEMORY * memory.to_spare() / (on_host or 1))))
 
     @functools.cached_property
     def _mesh(self) -> Any:
@@ -131,7 +130,7 @@ def placing(devices: Sequence[Any], precision: Precision) -> Iterator[None]:
     """Run a check on these devices, or on the default one. It becomes that of the reference."""
     local = [device for device in devices if device.process_index == jax.process_index()]
     first, host = local[0] if local else hardware.users_device(), hardware.host()
-    has_float64, widest = hardware.has_float64(first), np.dtype(np.float64)
+    has_float64, widest = hardware.has_float64(first), "float64"
     placement = Placement(Spread(tuple(devices) if devices[1:] else ()), precision=precision)
     reference = first if local or hardware.is_standing_in() else None
     is_single = precision == Precision.FLOAT32 or (
@@ -140,7 +139,7 @@ def placing(devices: Sequence[Any], precision: Precision) -> Iterator[None]:
     if is_single and not structure.is_x64():
         has_recourse = precision == Precision.OF_DEVICE and host is not None
         placement = dataclasses.replace(placement, has_recourse=has_recourse)
-        widest = np.dtype(np.float32)
+        widest = "float32"
     elif not has_float64:
         if host is None:
             raise UsageError(

@@ -29,6 +29,10 @@ SECONDS_PER_COORDINATE = 2e-8
 SAME_FUNCTION_ROUNDINGS, SAME_FUNCTION_LIMIT = 200, 0.1
 
 
+def seconds_per_call(coordinates: int) -> float:
+    return SECONDS_PER_CALL + SECONDS_PER_COORDINATE * coordinates
+
+
 class EagerProgram(Program):
     """Calls the function itself, on copies of its arguments.
 
@@ -42,7 +46,7 @@ class EagerProgram(Program):
         self._reason = reason
         self._is_wide, self.widest = False, hardware.widest()
         self.leaves = call.arguments.leaves
-        self.seconds = SECONDS_PER_CALL + SECONDS_PER_COORDINATE * sum(x.size for x in point.values)
+        self.seconds = seconds_per_call(sum(x.size for x in point.values))
         checked, fixed = self._inputs(point)
         with callbacks.interruptible():
             derivative.rehearse(lambda *arrays: call.describe(arrays, fixed), checked)

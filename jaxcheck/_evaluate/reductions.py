@@ -59,6 +59,10 @@ def size(
         is_in_range = 1 / SAFE_NORM < peak < SAFE_NORM and 2 * squares >= peak**2
         if np.isfinite(squares) and (peak == 0 or is_in_range):
             return Size(np.sqrt(squares), peak, np.ones(1, bool))
+        if np.isnan(squares) or np.isinf(peak):
+            if not (second or _digested(first, leaf)):
+                peak = _run(_not_finite, first.array(leaf))[2:]
+            return Size(squares, arrays.finite(peak), np.zeros(1, bool))
     values = first[leaf] - factor * second[leaf] if second else first[leaf]
     return Size(arrays.norm(values), arrays.peak(values), np.asarray(np.isfinite(values).all(-1)))
 
@@ -76,6 +80,15 @@ def _resident_size(
     return _run(_size, *pair, float(factor if second else 0))
 
 
+def not_finite(values: Coordinates, leaf: int, most: int) -> tuple[int, bool, Indices]:
+    """At one point: how many coordinates are not finite, if any is NaN, and where a few are."""
+    if not values.is_resident(leaf):
+        places = np.flatnonzero(~np.isfinite(values[leaf]))
+        return places.size, bool(np.isnan(values[leaf]).any()), places[:most]
+    count, has_nan, _ = _run(_not_finite, values.array(leaf))
+    return int(count), bool(has_nan), np.sort(foremost(_is_not_finite, [values], leaf, most)[0])
+
+
 def bound(first: Coordinates, leaf: int, second: Coordinates, factor: float = 1) -> Size:
     """As `size`. If neither is stored, the norm is an estimate and the peak that of a whole row."""
     if (ours := _digested(first, leaf)) and (theirs := _digested(second, leaf)):
@@ -83,6 +96,8 @@ def bound(first: Coordinates, leaf: int, second: Coordinates, factor: float = 1)
         if np.isfinite(gaps).all():
             norm, peak = arrays.norm(gaps).max(keepdims=True), arrays.peak(gaps.reshape(1, -1))
             return Size(norm, peak / SLOWEST, np.ones(1, bool))
+        if not np.isfinite(theirs.digest.sums).all():
+            return Size(np.full(1, np.nan), np.zeros(1), np.zeros(1, bool))
     return size(first, leaf, second, factor)
 
 
@@ -203,6 +218,18 @@ def _run(function: Callable[..., Value], *inputs: Any) -> Floats:
 def _size(first: Value, second: Value, factor: Value) -> Value:
     values = first.astype(float) - factor * second.astype(float)
     return jnp.stack(reduced((lax.add, values * values), (lax.max, abs(values))))
+
+
+def _is_not_finite(array: Value) -> Value:
+    return (~jnp.isfinite(array)).astype(float)
+
+
+@jax.jit
+def _not_finite(array: Value) -> Value:
+    """The number of such elements, whether any is NaN, and the largest magnitude of the others."""
+    others = jnp.where(jnp.isfinite(array), abs(array), 0).astype(float)
+    has_nan = lax.max, jnp.isnan(array).astype(float)
+    return jnp.stack(reduced((lax.add, _is_not_finite(array)), has_nan, (lax.max, others)))
 
 
 @jax.jit

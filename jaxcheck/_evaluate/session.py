@@ -10,21 +10,30 @@ import jax
 import numpy as np
 
 from jaxcheck._errors import UsageError, one_line
-from jaxcheck._evaluate import callbacks, devices, faithful, hidden_rounding, progress, tracing
+from jaxcheck._evaluate import (
+    callbacks,
+    devices,
+    faithful,
+    hidden_rounding,
+    progress,
+    tracing,
+)
 from jaxcheck._evaluate.compiled import Compiled, Family
 from jaxcheck._evaluate.compiling import OutOfMemory, ReplayError
 from jaxcheck._evaluate.derivative import Derivative, Reverse
 from jaxcheck._evaluate.devices import Precision
-from jaxcheck._evaluate.eager import EagerProgram
+from jaxcheck._evaluate.eager import EagerProgram, seconds_per_call
 from jaxcheck._evaluate.program import Program
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._inputs.arguments import Arguments, copied
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.options import Options, find_devices
-from jaxcheck._jaxpr import hardware, hosting
+from jaxcheck._jaxpr import hardware, hosting, memory
 from jaxcheck._jaxpr.source import Place
 
 PROGRAMS_KEPT = 8
+# An eager check takes at least this many evaluations for each leaf, and is refused beyond an hour.
+EVALUATIONS_PER_LEAF, MOST_EAGER_SECONDS = 40, 3600
 Result = TypeVar("Result")
 
 
@@ -120,7 +129,9 @@ class Session:
             try:
                 return job(traced)
             except OutOfMemory as error:  # An eager run would need no less, and take hours.
-                raise UsageError(_too_large(traced, error)) from error
+                raise UsageError(
+                    f"The device ran out of memory ({error}). {memory.remedy()}"
+                ) from error
             except ReplayError as error:
                 if traced.trace.is_interpreted:
                     raise UsageError(
@@ -129,6 +140,7 @@ class Session:
                     ) from error
                 traced = f"jaxcheck could not run its replay of f ({error})"
         # Outside the handler, so that an error from the user's function reaches them alone.
+        _require_affordable(arguments, traced)
         point = arguments.point()
         eager = EagerProgram(self._call(arguments), self._derivative, point, traced)
         if self.options.surrogates:
@@ -201,10 +213,13 @@ class Session:
         return FlatCall(self._f, arguments, has_aux=self.options.has_aux)
 
 
-def _too_large(program: TracedProgram, error: OutOfMemory) -> str:
-    size = 3 * 8 * sum(leaf.coordinates for leaf in program.leaves)
-    return (
-        f"The device ran out of memory ({error}). A check runs f and its gradient in float64, and "
-        f"to settle a doubt it may store {size / 1e9:.2g} GB of leaves and gradients. Give f a "
-        "smaller batch, check fewer leaves at a time with wrt=, or shard them over more devices."
-    )
+def _require_affordable(arguments: Arguments, reason: str) -> None:
+    """An eager check gathers the leaves, and copies them all for each evaluation."""
+    coordinates = sum(leaf.coordinates for leaf in arguments.leaves)
+    seconds = EVALUATIONS_PER_LEAF * len(arguments.leaves) * seconds_per_call(coordinates)
+    advice = "Make f a function that jax.jit accepts, or check fewer leaves at a time with wrt=."
+    if need := memory.lack_on_host(memory.GATHERED * coordinates):
+        raise UsageError(f"{reason}, and an eager check {need}. {advice}")
+    if seconds > MOST_EAGER_SECONDS:
+        hours = f"{seconds / 3600:.1f} hours"
+        raise UsageError(f"{reason}, and an eager check would take about {hours}. {advice}")

@@ -102,7 +102,11 @@ class VmappedProgram(TracedProgram):
             return self._map(variant, row, probe.points, inputs, *common, rows=rows, moves=[moves])
 
     def beside_users_runs(
-        self, function: Callable[..., list[Value]], lanes: int, points: Points, weightings: Arrays
+        self,
+        function: Callable[..., list[Value]],
+        lanes: int,
+        points: Points,
+        weightings: list[Arrays],
     ) -> Arrays:
         """Run a wide function at each point, on gradients that do not leave the devices.
 

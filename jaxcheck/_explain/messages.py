@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxcheck._evaluate import reductions
 from jaxcheck._explain import describe, kernel_words
 from jaxcheck._jaxpr.replay import MOST_ITERATIONS
 from jaxcheck._jaxpr.solvers import Kind
@@ -33,6 +34,8 @@ _SENTENCES = {
     "and jaxcheck's stand-in for that kernel does not give the same gradient.",
     Reason.ANOTHER_FUNCTION: "cannot be judged: it is right for f without rounding, but in your "
     "dtypes f has quite another value.",
+    Reason.NO_ROOM: "cannot be judged: the first differences left it open, and there is no room "
+    "for a closer look.",
     Reason.UNCONFIRMED: "cannot be judged: it differs from the gradient that JAX's own rules give, "
     "by less than differences in {} can tell apart.",
     Reason.NOISY_IN_FLOAT32: "cannot be judged: one rounding in {} can move it beyond the limit, "
@@ -154,9 +157,10 @@ def _kink_of(finding: Finding) -> str:
 def _nonfinite(finding: Finding) -> str:
     run = finding.problem.native
     if finding.reason == Reason.GRADIENT_NOT_FINITE:
-        gradient = run.gradients[finding.leaf]
-        count = f"{np.sum(~np.isfinite(gradient)):,} of {gradient.size:,} coordinates"
-        return f"holds {_kind(gradient)} in {count}{_in_run(finding)}; the value of f is finite."
+        number, has_nan, _ = reductions.not_finite(run.gradients, finding.leaf, 0)
+        count = f"{number:,} of {finding.problem.program.leaves[finding.leaf].coordinates:,}"
+        where = f"in {count} coordinates{_in_run(finding)}"
+        return f"holds {'NaN' if has_nan else 'inf'} {where}; the value of f is finite."
     outputs = zip(finding.problem.program.outputs, run.outputs, strict=True)
     bad = [f": {leaf.name} holds {_kind(y)}" for leaf, y in outputs if not np.isfinite(y).all()]
     where = _in_run(finding) + "".join(bad[:1])
@@ -194,7 +198,8 @@ def _inconclusive(finding: Finding) -> str:
             "staircase."
         )
     if np.isinf(now.budget.function_noise).any():
-        return "cannot be judged: even in float64, one rounding inside f swallows its effect."
+        widest = problem.program.widest
+        return f"cannot be judged: even in {widest}, one rounding inside f swallows its effect."
     if not np.isfinite(error):
         fails = "is not finite" if problem.program.is_traced else "raises or is not finite"
         return f"cannot be judged: f {fails} around the point."

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxcheck._evaluate import reductions
 from jaxcheck._explain import describe, kernel_words, messages, shared
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.paths import Loop
@@ -139,9 +140,7 @@ def leaf_report(finding: Finding, explanation: str) -> LeafReport:
         "explanation": explanation,
     }
     if finding.comparison is None:
-        native = leaf.unflatten_gradient(problem.native.gradients[finding.leaf][0])
-        indices = [_index(leaf, n) for n in np.flatnonzero(~np.isfinite(native))[:MOST_MISMATCHES]]
-        worst = tuple(Mismatch(i, native[i].item(), math.nan, math.inf, 0.0) for i in indices)
+        worst = _not_finite(finding, leaf) if finding.verdict == Verdict.NONFINITE else ()
         bare = unmeasured(leaf, finding.verdict, explanation)
         error = None if np.isnan(finding.outcome.error[0]) else float(finding.outcome.error[0])
         bars = max((max(x.bars) for x in finding.kernels), default=math.inf)
@@ -164,6 +163,18 @@ def leaf_report(finding: Finding, explanation: str) -> LeafReport:
         _curve=_curve(finding, leaf),
         _samples=None if whole else samples,
     )
+
+
+def _not_finite(finding: Finding, leaf: Leaf) -> tuple[Mismatch, ...]:
+    gradients, parts = finding.problem.native.gradients, 1 + leaf.is_complex
+    places = reductions.not_finite(gradients, finding.leaf, parts * MOST_MISMATCHES)[2]
+    places = np.unique(places // parts)[:MOST_MISMATCHES]
+    if leaf.is_complex:
+        values = leaf.unflatten_gradient(gradients[finding.leaf][0]).ravel()[places]
+    else:
+        values = reductions.picked(gradients, finding.leaf, places[None])[0]
+    pairs = zip(places, values.tolist(), strict=True)
+    return tuple(Mismatch(_index(leaf, n), x, math.nan, math.inf, 0.0) for n, x in pairs)
 
 
 def _resolution(finding: Finding, now: Comparison) -> float:

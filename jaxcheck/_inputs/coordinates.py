@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxcheck._inputs.trees import to_host
-from jaxcheck._jaxpr import hardware
+from jaxcheck._jaxpr import hardware, memory
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics.arrays import Floats, Indices
 
@@ -51,6 +51,8 @@ class Coordinates(Sequence[Floats]):
         if not self.is_resident(leaf):
             return np.asarray(self.stored[leaf])
         if leaf not in self._fetched:
+            # What needs one leaf on the host soon needs them all.
+            memory.require_to_gather(sum(self.like(n).size for n in range(len(self))))
             array = self._widened[leaf] if leaf in self._widened else self.array(leaf)
             self._fetched[leaf] = to_host(array, np.float64).reshape(1, -1)
         return self._fetched[leaf]

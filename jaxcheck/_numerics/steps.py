@@ -71,7 +71,7 @@ def by_one_step(
     return Slopes.of(value, error, kink=xp.nan_to_num(xp.abs(up + down) / lengths), step=lengths)
 
 
-def suspected_kinks(slopes: Slopes, share: Floats) -> Floats:
+def suspected_kinks(slopes: Slopes, share: Floats | float) -> Floats:
     """After one step, the gaps between one-sided slopes that curvature does not usually explain."""
     curvature = USUAL_CURVATURE * share * peak(slopes.value)[..., None]
     is_suspect = slopes.kink > curvature + KINK_ERROR_BARS * slopes.error

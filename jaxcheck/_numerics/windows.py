@@ -6,6 +6,7 @@ Arrays have a row for each coordinate, and a column for each step, shortest firs
 
 import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -42,12 +43,11 @@ def clearing_steps(scales: Floats) -> Floats:
     return lengths
 
 
-def is_suspect(around: Floats, slopes: Floats, allowed: Floats) -> Flags:
+def is_suspect(around: Floats, slopes: Floats, allowed: Floats) -> Any:
     """Whether the slopes over such a pair agree with each other, and not with that at the point."""
     short, long = around[..., :2], around[..., 2:]
     taken = abs(short - slopes[..., None])
-    suspects: Flags = (taken > abs(long - short) / STEADY + allowed[..., None]).any(-1)
-    return suspects
+    return (taken > abs(long - short) / STEADY + allowed[..., None]).any(-1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ from jaxcheck._evaluate.eager import EagerProgram
 from jaxcheck._evaluate.program import Program, all_finite
 from jaxcheck._evaluate.session import Session
 from jaxcheck._inputs.arguments import Arguments
+from jaxcheck._jaxpr.memory import NoRoom
 from jaxcheck._numerics.arrays import Flags, Indices
 from jaxcheck._numerics.decide import Rank, is_ok
 from jaxcheck._report import Verdict
@@ -183,8 +184,14 @@ def _examine_leaf(problem: Problem, leaf: int, notes: list[str]) -> Finding:
             return joined(bad, rows, rest)
     if racing := races.found(problem, leaf):
         return racing
-    finding = judge(stop.as_declared(parts.split(problem).around, leaf, notes), leaf, notes)
-    return gate.enforce(problem, parts.whole(problem, finding))
+    try:
+        finding = judge(stop.as_declared(parts.split(problem).around, leaf, notes), leaf, notes)
+        return gate.enforce(problem, parts.whole(problem, finding))
+    except NoRoom as error:  # The other leaves may need no closer look.
+        notes.append(
+            f"A closer look {error.need}. Check those leaves without the others, with wrt=."
+        )
+        return Finding.unmeasured(problem, leaf, INCONCLUSIVE, Reason.NO_ROOM)
 
 
 def judge(

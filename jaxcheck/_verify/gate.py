@@ -125,10 +125,11 @@ def _objections(
 
 def _is_lost_in_float32(problem: Problem, leaf: int) -> Flags:
     """Whether the wide gradient rounds so badly that it may share the user's error."""
-    is_lost, most = np.zeros(len(problem), bool), formula.limit(problem, leaf)
+    is_lost = np.zeros(len(problem), bool)
+    most = formula.limit(problem, leaf) * gradient_size(problem, leaf).peak
     for run in noise.rounded_runs(problem) if problem.program.is_traced else ():
         gap = reductions.bound(run, leaf, problem.wide.gradients)
-        is_lost |= ~gap.is_finite | (gap.peak > most * gradient_size(problem, leaf).peak)
+        is_lost |= ~gap.is_finite | (gap.peak > most)
     return is_lost
 
 

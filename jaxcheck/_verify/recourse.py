@@ -1,8 +1,7 @@
 """Whether the host's float64 can settle what a device's float32 left open."""
 
-from jaxcheck._evaluate import memory
 from jaxcheck._evaluate.traced import TracedProgram
-from jaxcheck._jaxpr import costs, hosting
+from jaxcheck._jaxpr import costs, hosting, memory
 from jaxcheck._verify import plan
 from jaxcheck._verify.driver import Examination
 
@@ -29,10 +28,7 @@ def _obstacle(examination: Examination) -> str:
     cost = costs.cost(program.trace.function, program.trace.dependence, costs.HOST)
     coordinates = sum(leaf.coordinates for leaf in program.leaves)
     # The intermediate values double in size.
-    needed, free = memory.ON_HOST * coordinates + 2 * cost.bytes, memory.of_host()
-    if needed > free:
-        return (
-            f"that needs about {memory.amount(needed)}, and it has {memory.amount(free)} to spare"
-        )
+    if need := memory.lack_on_host(memory.GATHERED * coordinates + 2 * cost.bytes):
+        return f"that {need}"
     seconds = plan.SEARCH_EVALUATIONS * cost.seconds
     return f"that would take about {seconds / 60:,.0f} minutes" if seconds > MOST_SECONDS else ""

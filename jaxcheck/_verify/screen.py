@@ -27,7 +27,7 @@ from jaxcheck._numerics.arrays import Flags, Floats, peak, reach, typical
 from jaxcheck._numerics.budget import PROOF, ErrorBudget
 from jaxcheck._numerics.decide import UNCERTAINTY_WIDE, Rank, decide
 from jaxcheck._numerics.draws import Purpose, random_weights
-from jaxcheck._numerics.slopes import WORTH_REFINING, Depth
+from jaxcheck._numerics.slopes import WORTH_REFINING, Depth, Slopes
 from jaxcheck._verify import exceptions, plan
 from jaxcheck._verify.hypotheses import branch
 from jaxcheck._verify.measure import cotangents, faint, formula, kinks, noise, pointer, refine
@@ -97,7 +97,7 @@ class _Point:
             typical(x) if x.size > 1 else jnp.where(x[0], abs(x[0]), 1) for x in self._values
         ]
         pairs = zip(self._values, self._typical, strict=True)
-        self._scales = [jnp.maximum(abs(x), scale) for x, scale in pairs]
+        self._scales: list[Value] = [jnp.maximum(abs(x), scale) for x, scale in pairs]
         self._unit, self._alike = epsilon(program.widest), noise.alike(problem)
         self._wide = self._run(self._replays.wide(Variant()))
 
@@ -115,7 +115,8 @@ class _Point:
 
     def _compared(self) -> tuple[list[Value], list[Comparison], list[Value]]:
         """The function's own outputs, a comparison for each leaf, and what must hold of those."""
-        share, scales = steps.first_share(self._unit), jnp.concatenate(self._scales)
+        scales: Value = jnp.concatenate(self._scales)
+        share = steps.first_share(self._unit)
         lengths = share * scales[:, None]
         if any(path.has_guards for path in self._paths):
             lengths = jnp.hstack([lengths, windows.clearing_steps(scales)])
@@ -126,8 +127,17 @@ class _Point:
             own = slice(*self._edges[n : n + 2])
             whole = sum(jnp.sum(abs(self._weights[m] * lanes[m][0])) for m in path.outputs)
             size, (up, down) = sizes[:, own, 0].max(0), changes[:, own]
-            measured = up[:, 0], down[:, 0], jnp.where(size > 0, size, whole), lengths[own, 0]
-            comparisons.append(now := self._comparison(n, *measured))
+            measured: tuple[Value, Value, Value, Value] = (
+                up[:, 0],
+                down[:, 0],
+                jnp.where(size > 0, size, whole),
+                lengths[own, 0],
+            )
+            comparisons.append(
+                now := self._comparison(
+                    n, steps.by_one_step(*measured, self._scales[n], self._unit)
+                )
+            )
             if not path.outputs:
                 is_plain.append((now.analytic == 0).all())
                 continue
@@ -139,8 +149,9 @@ class _Point:
                 ups = [
                     y[1:].reshape(2, *lengths.shape, -1)[0, own, 0] - y[0].ravel() for y in lanes
                 ]
-                felt = [abs(ups[m]).max(0) * abs(self._weights[m]).ravel() for m in path.outputs]
-                felt = jnp.concatenate(felt)
+                felt = jnp.hstack(
+                    [abs(ups[m] * self._weights[m].ravel()).max(0) for m in path.outputs]
+                )
                 is_plain.append((cotangents.IMBALANCE * felt >= felt.max()).all())
         return [y[0] for y in lanes], comparisons, is_plain
 
@@ -158,8 +169,7 @@ class _Point:
             jax.lax.optimization_barrier(jax.vmap(evaluate)(np.pad(places, (1, 0)), signed))
         )
 
-    def _comparison(self, leaf: int, *measured: Value) -> Comparison:
-        slopes = steps.by_one_step(*measured, scales=self._scales[leaf], unit=self._unit)
+    def _comparison(self, leaf: int, slopes: Slopes) -> Comparison:
         directions = coordinates(self._problem, leaf)
         budget = ErrorBudget.of(
             slopes.error * (PROOF if self._program.widest == FLOAT64 else 1),
@@ -224,9 +234,7 @@ class _Point:
                 _is_near, own.outputs, self._wide.outputs, [self._alike] * len(own.outputs)
             )
         if self._program.in_float32:
-            vectors = np.array(
-                [replays.packed(Controls(phase=x)) for x in noise.PHASES[: noise.FEW_RUNS]]
-            )
+            vectors = np.array([replays.packed(Controls(phase=x)) for x in noise.PHASES])
             rounded = replays.randomly_rounded(with_gradients=True)
             runs = jax.vmap(lambda vector: self._run(rounded, vector=vector))(vectors)
             yield from alike(runs, min(formula.limit(problem, n) for n in leaves))
@@ -247,7 +255,7 @@ class _Point:
 
 
 def _size(values: Value) -> Size:
-    return Size(jnp.linalg.norm(values), peak(values), jnp.isfinite(values).all())
+    return Size._make([jnp.linalg.norm(values), peak(values), jnp.isfinite(values).all()])
 
 
 def _is_near(values: Value, others: Value, share: float) -> Value:

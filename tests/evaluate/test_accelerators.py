@@ -5,12 +5,16 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
 import jaxcheck
-from jaxcheck._evaluate import devices
-from jaxcheck._jaxpr import hardware
+from jaxcheck._engine import sweep
+from jaxcheck._evaluate.session import Session, environment
+from jaxcheck._inputs.options import Options
+from jaxcheck._jaxpr import costs, hardware, memory
+from jaxcheck._verify import plan, recourse
 from tests.helpers import distorted, randn, scaled, wave
 
 CPUS = jax.devices("cpu")
@@ -118,30 +122,85 @@ def wide_devices(programs):
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "wrong")])
-def test_a_sharding_constraint_takes_no_float64_to_a_mesh(tpus, programs, factor, verdict):
+def test_without_float64_the_differences_are_taken_on_the_device(tpus, programs, factor, verdict):
+    report = jaxcheck.check(scaled(wave, factor), X[0], device=tpus[0])
+    assert (report.verdict, report.reference) == (verdict, "differences in float32")
+    results = jax.tree.leaves([results for _, results in programs])
+    assert {device for x in results for device in x.devices()} == {tpus[0]}
+    assert not any("f64" in str(traced.jaxpr) for traced, _ in programs)
+
+
+def beside_a_large_value(x, factor=1):
+    return 1e6 + scaled(wave, factor)(x).sum()
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "wrong")])
+def test_the_host_settles_what_float32_leaves_open(tpus, programs, factor, verdict):
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(tpus), ("i",)), jax.P("i"))
 
     def f(x):
-        return scaled(wave, factor)(lax.with_sharding_constraint(x, sharding))
+        return beside_a_large_value(lax.with_sharding_constraint(x, sharding), factor)
 
     report = jaxcheck.check(f, X[0], device=tpus[0])
     assert report.verdict == verdict and "ran on the host" in report.notes[0]
     assert wide_devices(programs) == {CPUS[0]}
 
 
-@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.2, "wrong")])
-def test_shard_map_on_such_a_mesh_is_checked_in_its_own_dtype(tpus, programs, factor, verdict):
+@pytest.mark.parametrize(
+    ("module", "name", "value", "words"),
+    [
+        (memory, "_of_host", lambda: 100, "GB on the host"),
+        (recourse, "MOST_SECONDS", 0, "would take about"),
+    ],
+    ids=["memory", "time"],
+)
+def test_the_host_takes_over_only_what_it_can(tpus, monkeypatch, module, name, value, words):
+    monkeypatch.setattr(module, name, value)
+    report = jaxcheck.check(beside_a_large_value, X[0], device=tpus[0], max_memory=2**20)
+    assert report.verdict == "inconclusive" and words in " ".join(report.notes)
+
+
+def test_a_sweep_gives_the_host_only_its_open_points(tpus, monkeypatch):
+    sizes, batch = [], sweep.Sweeper._batch
+    monkeypatch.setattr(
+        sweep.Sweeper, "_batch", lambda *args: sizes.append(len(args[-1])) or batch(*args)
+    )
+    offsets = jnp.zeros(6).at[2].set(1e6)
+    result = jaxcheck.sweep(lambda x, b: b + wave(x).sum(), X, offsets, wrt="x", device=tpus[0])
+    assert result.ok and sizes == [6, 1]
+    assert [result[n].reference[-7:] for n in (1, 2)] == ["float32", "float64"]
+
+
+def test_a_step_is_checked_on_the_device_and_settled_on_the_host(tpus):
+    optimiser = optax.sgd(0.1)
+
+    def step(x, state, offset):
+        loss, gradient = jax.value_and_grad(lambda x: offset + wave(x).sum())(x)
+        updates, state = optimiser.update(gradient, state)
+        return optax.apply_updates(x, updates), state, loss
+
+    for offset, dtype in (0.0, "float32"), (1e6, "float64"):
+        report = jaxcheck.check_step(step, X[0], optimiser.init(X[0]), offset, device=tpus[0])
+        assert report.ok and report.reference.endswith(dtype)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.01, "wrong")])
+def test_shard_map_on_such_a_mesh_is_checked_there(tpus, programs, factor, verdict):
     mesh = jax.sharding.Mesh(np.array(tpus), ("i",))
     f = jax.shard_map(scaled(wave, factor), mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
     report = jaxcheck.check(jax.jit(f), X[0], device=tpus[0])
-    assert report.verdict == verdict and "cannot leave its mesh" in " ".join(report.notes)
-    assert not wide_devices(programs) & set(tpus)
+    assert report.verdict == verdict and len(report.culprits) == (verdict == "wrong")
+    report = jaxcheck.check(lambda x: 1e6 + f(x).sum(), X[0], device=tpus[0])
+    assert not report.ok and "cannot leave its mesh" in " ".join(report.notes)
+    assert not wide_devices(programs)
 
 
 def test_no_float64_and_no_cpu_backend(tpus, monkeypatch):
     monkeypatch.setattr(hardware, "host", lambda: None)
+    assert jaxcheck.check(wave, X, device=tpus[0]).ok
+    assert jaxcheck.check(beside_a_large_value, X[0], device=tpus[0]).verdict == "inconclusive"
     with pytest.raises(jaxcheck.UsageError, match="JAX_PLATFORMS"):
-        jaxcheck.check(wave, X, device=tpus[0])
+        jaxcheck.hunt(wave, X, device=tpus[0])
     with pytest.raises(jaxcheck.UsageError, match=r"check_rules records.*JAX_PLATFORMS"):
         jaxcheck.check_rules(wave, X)
 
@@ -150,14 +209,37 @@ def test_no_float64_and_no_cpu_backend(tpus, monkeypatch):
     ("stats", "free"),
     [
         ({"bytes_limit": 9000, "bytes_in_use": 1000}, 8000),
-        ({"num_allocs": 1, "bytes_in_use": 1000}, devices.ASSUMED_FREE_MEMORY),
-        (None, devices.ASSUMED_FREE_MEMORY),
+        ({"num_allocs": 1, "bytes_in_use": 1000}, memory.ASSUMED_FREE),
+        (None, memory.ASSUMED_FREE),
     ],
 )
 def test_memory_statistics_may_lack_a_limit(monkeypatch, stats, free):
     device = types.SimpleNamespace(platform="tpu", memory_stats=lambda: stats)
     monkeypatch.setattr(hardware, "current_device", lambda: device)
-    assert devices._free_memory() == free
+    assert memory.to_spare() == free
+
+
+def test_a_gpu_is_planned_for_by_its_own_float64(monkeypatch):
+    def multiply_add(kind):
+        device = types.SimpleNamespace(platform="gpu", device_kind=kind)
+        monkeypatch.setattr(hardware, "current_device", lambda: device)
+        return costs.backend().multiply_add
+
+    fastest = "NVIDIA H100 80GB HBM3", "NVIDIA GH200 480GB", "AMD Instinct MI300X"
+    slowest = "NVIDIA RTX A3000", "NVIDIA GeForce RTX 4090", "NVIDIA L4"
+    (fast,), (slow,) = ({*map(multiply_add, kinds)} for kinds in (fastest, slowest))
+    assert fast < multiply_add("NVIDIA A100-SXM4-80GB") < slow < costs.HOST.multiply_add
+
+
+def test_a_faster_device_has_more_leaves_checked_by_coordinates(monkeypatch):
+    def methods():
+        with environment(options := Options()):
+            session = Session(lambda w: jnp.tanh(randn(512, 256) @ w).sum(), options)
+            return plan.methods(session.traced(session.arguments([randn(256, 64)])), options)
+
+    assert methods() == ["directions"]
+    monkeypatch.setattr(costs, "backend", lambda: costs.Backend(1e-11, 7e-14))
+    assert methods() == ["coordinates"]
 
 
 def test_our_programs_lower_for_cuda_and_the_native_ones_for_tpu(programs):

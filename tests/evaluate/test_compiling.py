@@ -9,7 +9,7 @@ import jaxcheck
 from jaxcheck._evaluate import kernels, stepwise
 from jaxcheck._numerics.slopes import Slopes
 from jaxcheck._verify.measure import first_pass
-from tests.helpers import randn, scaled
+from tests.helpers import randn, scaled, tap
 
 
 @pytest.fixture
@@ -81,3 +81,35 @@ def test_a_warm_checker_names_a_rule_without_compiling(programs, method):
     assert checker(x).culprits[0].name == "sin" and programs
     programs.clear()
     assert checker(y).culprits[0].name == "sin" and not programs
+
+
+def rounded_cotangent(g):
+    return g.astype("float8_e5m2")
+
+
+def racing(g):
+    rng = np.random.default_rng(0)
+
+    def kernel(g):
+        return np.float32(rng.uniform()) * np.asarray(g)
+
+    return jax.pure_callback(kernel, jax.typeof(g), g, vmap_method="sequential")
+
+
+@pytest.mark.parametrize(
+    ("f", "verdict"),
+    [
+        (lambda x: x * jax.lax.stop_gradient(x), "stopped"),
+        (lambda x: jnp.where(x == 0, 1, jnp.exp(x)), "wrong"),
+        (lambda x: jnp.sqrt(x**2), "nonfinite"),
+        (lambda x: jnp.sin(tap(rounded_cotangent)(x)), "imprecise"),
+        (lambda x: jnp.sin(tap(racing)(x)), "wrong"),
+    ],
+    ids=["stop", "patch", "nan", "cast", "race"],
+)
+def test_nor_does_it_compile_for_any_other_cause(programs, f, verdict):
+    x, y = randn(8).at[2].set(0), (1.1 * randn(8)).at[2].set(0)
+    checker = jaxcheck.Checker(f, x)
+    assert checker(x).verdict == verdict
+    programs.clear()
+    assert checker(y).culprits and not programs

@@ -17,7 +17,7 @@ from jaxcheck import UsageError
 from jaxcheck._evaluate import batching, kernels, traced, vmapped
 from jaxcheck._evaluate.compiling import OutOfMemory
 from jaxcheck._inputs.trees import to_host
-from jaxcheck._jaxpr import hardware
+from jaxcheck._jaxpr import costs, hardware
 from tests.helpers import array, distorted, flat, randn, verdicts, wave, with_rule
 
 CPUS = jax.devices("cpu")
@@ -201,18 +201,13 @@ def test_a_gradient_that_does_not_fit_is_refused_with_the_size(monkeypatch):
         raise OutOfMemory("RESOURCE_EXHAUSTED")
 
     monkeypatch.setattr(traced.TracedProgram, "wide", exhausted)
-    with pytest.raises(jaxcheck.UsageError, match=r"out of memory.* 0.0024 GB of"):
+    with pytest.raises(jaxcheck.UsageError, match=r"out of memory.* smaller batch"):
         jaxcheck.check(lambda x: jnp.sin(x).sum(), randn(100_000))
 
 
 def test_the_host_stacks_no_more_lanes_for_an_accelerator(monkeypatch):
-    counts, stack, start = [], kernels.Inputs.stacked, batching.Batches.__init__
-
-    def faster(self, *args, **kwargs):
-        start(self, *args, **kwargs)
-        self.speedup = batching.ACCELERATOR_SPEEDUP
-
-    monkeypatch.setattr(batching.Batches, "__init__", faster)
+    counts, stack = [], kernels.Inputs.stacked
+    monkeypatch.setattr(costs, "backend", lambda: costs.Backend(1e-11, 1e-13))
     monkeypatch.setattr(kernels.Inputs, "stacked", lambda x, n: counts.append(n) or stack(x, n))
     assert jaxcheck.check(lambda xs: sum(map(jnp.sin, xs)), [randn(3)] * 40)
     assert 1 < max(counts) <= batching.MOST_LANES + 1
@@ -227,7 +222,9 @@ def test_chunks_are_halved_until_they_fit(scarce_memory):
     assert result.notes == report.notes
 
 
-def test_without_float64_the_reference_runs_on_the_host(monkeypatch, used):
+def test_without_float64_the_hosts_differences_are_set_against_the_devices_gradient(
+    monkeypatch, used
+):
     accelerator, native = CPUS[2], set()
     monkeypatch.setattr(hardware, "has_float64", lambda device: device != accelerator)
 
@@ -239,8 +236,8 @@ def test_without_float64_the_reference_runs_on_the_host(monkeypatch, used):
     inner = traced.to_host
     spy_on_transfers(monkeypatch, spy)
     w, x = jax.device_put((W, X), accelerator)
-    report = jaxcheck.check(lambda w, x: jnp.tanh(x @ w), w, x, wrt=0, device=accelerator)
-    result = jaxcheck.sweep(lambda x: jnp.tanh(x @ w), x, device=accelerator)
+    report = jaxcheck.check(lambda w, x: 1e6 + jnp.tanh(x @ w), w, x, wrt=0, device=accelerator)
+    result = jaxcheck.sweep(lambda x: 1e7 + jnp.tanh(x @ w), x, device=accelerator)
     assert (report.verdict, result.verdict) == ("pass", "pass")
     assert (native, used) == ({accelerator}, {frozenset(CPUS[:1])})
     assert "differences ran on the host" in report.notes[0]

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import jaxcheck
-from jaxcheck._evaluate import compiled, faithful, kernels, reductions
+from jaxcheck._evaluate import compiled, eager, faithful, kernels, reductions
 from jaxcheck._evaluate.program import Variant
 from jaxcheck._evaluate.session import Session, environment
 from jaxcheck._inputs.options import Options
+from jaxcheck._jaxpr import memory
 from jaxcheck._verify import plan
 from tests.helpers import distorted, randn, scaled, tap, treat_as_large, verdicts
 
@@ -130,6 +131,68 @@ def test_a_fault_is_named_where_the_model_lies(kind):
     assert "1.030 times" in report.culprits[0].explanation
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.03, "wrong")])
+def test_float32_stores_and_fetches_nothing_either(factor, verdict):
+    kwargs = {"on_input": tap(lambda g: factor * g.astype("float32")), "dtype": "bfloat16"}
+    with watched() as found:
+        report = jaxcheck.check(loss, STACKED, kwargs=kwargs, widen="float32")
+    assert (set(verdicts(report).values()), found) == ({verdict}, [])
+    assert [culprit.name for culprit in report.culprits] == ["tapped"] * (factor != 1)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(3, "wrong"), (1.002, "inconclusive")])
+def test_float32_does_not_pass_an_element_that_it_cannot_confirm(factor, verdict):
+    steepest = np.unravel_index(abs(jax.grad(loss)(STACKED)["b"]).argmax(), STACKED["b"].shape)
+    mark = distorted(same, lambda gradient, w: gradient.at[steepest].multiply(factor))
+    report = jaxcheck.check(lambda w: loss(w | {"b": mark(w["b"])}), STACKED, widen="float32")
+    assert verdicts(report) == {"w/a": "pass", "w/b": verdict}
+
+
+def test_a_plain_fault_in_a_rule_with_a_bfloat16_constant_stores_nothing():
+    with watched() as found:
+        kwargs = {"on_input": scaled(same, 1.1), "dtype": "bfloat16"}
+        report = jaxcheck.check(loss, STACKED, kwargs=kwargs)
+    assert (set(verdicts(report).values()), found) == ({"wrong"}, [])
+
+
+def test_a_gradient_that_is_not_finite_is_reported_where_the_host_has_no_room(monkeypatch):
+    mark = distorted(same, lambda gradient, w: gradient.at[7, 31, 5].set(np.nan))
+    monkeypatch.setattr(memory, "GATHERED", 1e12)
+    with watched() as found:
+        report = jaxcheck.check(lambda w: loss(w | {"b": mark(w["b"])}), STACKED)
+    assert (verdicts(report), found) == ({"w/a": "pass", "w/b": "nonfinite"}, [])
+    assert [x.index for x in report.leaves[1].worst] == [(7, 31, 5)]
+    assert "NaN in 1 of 49,152" in report.leaves[1].explanation
+
+
+def test_a_check_that_cannot_fit_is_refused_before_it_runs(monkeypatch):
+    monkeypatch.setattr(memory, "_free", lambda: 1000)
+    with pytest.raises(jaxcheck.UsageError, match=r"needs .* GB on the device.*widen='float32'"):
+        jaxcheck.check(loss, STACKED)
+
+
+def test_a_leaf_is_left_open_if_the_host_has_no_room_for_a_closer_look(monkeypatch):
+    def f(w):
+        return loss(w | {"b": w["b"] + jnp.abs(w["b"] - STACKED["b"])})
+
+    assert verdicts(jaxcheck.check(f, STACKED))["w/a"] == "pass"
+    monkeypatch.setattr(memory, "GATHERED", 1e12)
+    with watched() as found:
+        report = jaxcheck.check(f, STACKED)
+    assert verdicts(report)["w/b"] == "inconclusive" and "GB on the host" in report.notes[0]
+    assert not found
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "words"),
+    [(memory, "GATHERED", "GB on the host"), (eager, "SECONDS_PER_CALL", "hours")],
+)
+def test_an_eager_check_that_is_out_of_reach_is_refused(monkeypatch, module, name, words):
+    monkeypatch.setattr(module, name, 1e12)
+    with pytest.raises(jaxcheck.UsageError, match=f"cannot be traced.*{words}"):
+        jaxcheck.check(lambda w: loss(w) if w["a"].sum() else 0.0, STACKED)
+
+
 def test_one_element_that_is_a_ten_thousandth_off():
     mark = distorted(same, lambda gradient, w: gradient.at[7, 31, 5].multiply(1.0001))
     report = jaxcheck.check(lambda w: loss(w | {"b": mark(w["b"])}), STACKED)
@@ -142,7 +205,7 @@ def test_faults_in_more_rows_than_are_fetched_are_not_called_the_only_ones():
     mark = distorted(same, lambda gradient, w: gradient.at[:, 31, 5].multiply(1.01))
     report = jaxcheck.check(lambda w: loss(w | {"b": mark(w["b"])}), STACKED)
     assert report.leaves[1].verdict == "wrong"
-    assert "only in row 31" in report.leaves[1].explanation
+    assert "only" not in report.leaves[1].explanation
 
 
 def test_two_gradients_that_are_swapped():

@@ -10,7 +10,19 @@ from jax.numpy.linalg import norm
 import jaxcheck
 from jaxcheck._jaxpr import hardware
 from tests.helpers import randn
-from tests.watch.common import FAILED, PASSED, UNSURE, W, checker, counts, jit, recorded, waves
+from tests.watch.common import (
+    FAILED,
+    NET,
+    PASSED,
+    UNSURE,
+    W,
+    Y,
+    checker,
+    jit,
+    net_loss,
+    recorded,
+    waves,
+)
 
 LAYERS = [randn(64, 64, seed=n) / 6 for n in range(4)]
 
@@ -95,17 +107,38 @@ def test_the_check_lowers_for_a_gpu(platform):
     assert "f64" in text and not warning
 
 
-def test_a_tpu_gets_no_float64_and_is_told_so():
+def test_a_tpu_gets_the_check_in_float32():
     text, warning = lowered_for("tpu")
-    assert "f64" not in text and "no float64" in warning
+    assert "f64" not in text and "stablehlo.while" in text and not warning
 
 
-def test_without_float64_each_check_is_inconclusive(monkeypatch):
-    from jaxcheck._jaxpr import x64_call
+def test_with_x64_on_a_tpu_gets_no_check_and_is_told_so(x64):
+    text, warning = lowered_for("tpu")
+    assert "stablehlo.while" not in text and "no float64" in warning
 
-    monkeypatch.setattr(x64_call, "_run", x64_call._run_instead)
-    watcher = jaxcheck.watch(every=2)
-    step = jit(lambda state: watcher.update(np.cos(W), state, W, value_fn=waves)[1])
-    with pytest.warns(RuntimeWarning, match="no float64"):
-        state = step(step(watcher.init(W)))
-    assert counts(state) == UNSURE and state.errors["params"] == 1
+
+def test_float32_tells_a_fault_of_three_percent_from_the_kinks_of_a_relu_net():
+    def loss(params, x, factor):
+        @jax.custom_jvp
+        def tapped(w, factor):
+            return w
+
+        tapped.defjvps(lambda tangent, _, w, factor: factor * tangent, None)
+        return net_loss(params | {"w": tapped(params["w"], factor)}, x, Y)
+
+    check, gradient = checker(loss, widen="float32"), jit(jax.grad(loss))
+
+    def tally(in_rule=1.0, afterwards=1.0):
+        found = []
+        for x in (randn(32, 4, seed=n) for n in range(12)):
+            received = jax.tree.map(lambda g: afterwards * g, gradient(NET, x, in_rule))
+            found.append(check(received, NET, x=x, factor=in_rule)[0])
+        return set(found)
+
+    assert tally() == {PASSED}
+    assert tally(in_rule=1.03) == tally(afterwards=1.03) == {FAILED}
+
+
+def test_float32_does_not_pass_what_it_cannot_feel():
+    check = checker(lambda w: 1e7 + waves(w), widen="float32")
+    assert check(1.2 * np.cos(W), W)[0] == check(np.cos(W), W)[0] == UNSURE

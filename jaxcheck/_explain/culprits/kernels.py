@@ -46,17 +46,25 @@ def blame_race(findings: list[Finding]) -> list[Culprit]:
     is_suspect = races.runs_natively if is_repeated else isolate.applies
     suspects = [x for x in structure.nestings(program.trace.pullback) if is_suspect(x[-1])]
     inputs = program.observed_inputs(problem.points, problem.cotangent)
-    seen, culprits = capture.inputs_seen(program.trace.pullback, inputs, suspects), []
-    for nesting in suspects:
+    kept, culprits = program.compiled.kept, []
+    recorder = functools.partial(capture.Recorder, program.trace.pullback, suspects)
+    found = kept(("racing inputs", is_repeated), recorder)(inputs)
+    for nesting, seen in zip(suspects, found, strict=True):
         eqn, device = nesting[-1], (0,) * len(meshes.manual_axes(nesting))
-        calls = [[x[device] if device else x for x in call] for call in seen[eqn].inputs]
-        usual = jax.jit(lambda *x, eqn=eqn: structure.bind(eqn, x))
-        other = usual if is_repeated else jax.jit(functools.partial(isolate.isolated, eqn))
+        calls = [[x[device] if device else x for x in call] for call in seen.inputs]
+        usual, isolated = kept(("alone", eqn), functools.partial(_runs_of, eqn))
+        other = usual if is_repeated else isolated
         trials = (calls * MOST_RUNS)[:MOST_RUNS] if is_repeated else calls
         with contextlib.suppress(Exception):  # It may run only on its mesh.
             if any(_differ(eqn, usual, other, call) for call in trials):
                 culprits.append(_racing(nesting, is_repeated))
     return culprits
+
+
+def _runs_of(eqn: Equation) -> tuple[Callable[..., Value], Callable[..., Value]]:
+    """The kernel as it is, and with the steps of its grid isolated."""
+    usual = jax.jit(lambda *inputs: structure.bind(eqn, inputs))
+    return usual, jax.jit(functools.partial(isolate.isolated, eqn))
 
 
 def _differ(

@@ -42,7 +42,7 @@ def _has_fine_teeth(problem: Problem, leaf: int) -> Flags:
     """Whether f leaves its piece on both sides within the finest detail that steps resolve."""
     grid = at_random(problem, leaf)
     first, held = grid[grid.numbers == 0], problem.under(branches=Branches.WIDE)
-    lengths = noise.UNRESOLVED * first.scales[:, None]
+    lengths = noise.finest(problem) * first.scales[:, None]
     live, own = (np.array(differences.measure(x, first, lengths)[:2]) for x in (problem, held))
     return np.asarray((np.abs(live - own) > STEADY_PIECE * np.abs(own)).all(0)[:, 0])
 

@@ -124,7 +124,7 @@ def _beside(problem: Problem, directions: Directions, slopes: Slopes) -> Compari
 def _is_suspect(problem: Problem, directions: Directions, slopes: Floats, allowed: Floats) -> Flags:
     lengths = windows.clearing_steps(directions.scales)
     up, down, _ = differences.measure(problem, directions, lengths)
-    return windows.is_suspect((up - down) / (2 * lengths), slopes, allowed)
+    return np.asarray(windows.is_suspect((up - down) / (2 * lengths), slopes, allowed))
 
 
 def _in_large_leaf(problem: Problem, leaf: int) -> Directions | None:

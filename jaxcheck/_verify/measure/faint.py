@@ -169,6 +169,8 @@ def _responses(
     felt = responses(shares[0])
     least = faint * felt.max(-1, keepdims=True)
     has_scale = is_loud = felt >= least
+    if problem.program.in_float32:  # It has no shorter nudge to tell a slope from a rounding by.
+        return _Responses(felt, (felt > 0) & ~is_loud, felt > 0)
     for share in shares[: 1 if problem.program.is_large else None]:
         near = felt if share == shares[0] or has_scale.all() else responses(share)
         is_open = ~has_scale & (near > 0) & (near < least)

@@ -31,7 +31,7 @@ PHASES = tuple(np.sqrt([2.0, 3.0, 5.0, 7.0, 13.0, 17.0, 23.0, 29.0]))
 # A quantity is as noisy as the spread of a few disturbed runs, and perhaps this much more; and
 # surely less noisy than this many times what a single run shows.
 NOISE_MARGIN, ONE_RUN_MARGIN = 1.5, 1e3
-# The same for a number that may be the worst of millions, from this many runs.
+# A large model gets only this many runs, and a number may be the worst of its millions.
 FEW_RUNS, FEW_RUNS_MARGIN = 3, 10
 # Two runs that order their operations differently agree to this many roundings.
 VALUE_ROUNDINGS = 4
@@ -51,11 +51,18 @@ def alike(problem: Problem) -> float:
     return ALIKE_IN_FLOAT32 if problem.program.in_float32 else UNRESOLVED
 
 
+def finest(problem: Problem) -> float:
+    """The share of a coordinate below which no step resolves any detail."""
+    return max(UNRESOLVED, FEWEST_ULPS * epsilon(problem.program.widest))
+
+
 @remembered
 def rounded_runs(problem: Problem) -> list[Coordinates]:
-    """A few wide gradients that were rounded otherwise, which in float32 is sure to matter."""
+    """Wide gradients that were rounded otherwise, which in float32 is sure to matter."""
     run = functools.partial(problem.program.randomly_rounded, problem.points, problem.cotangent)
-    return [run(phase).gradients for phase in PHASES[:FEW_RUNS]]
+    return [
+        run(phase).gradients for phase in PHASES[: FEW_RUNS if problem.points.reading else None]
+    ]
 
 
 def of_readings(problem: Problem, read: Callable[[Coordinates], Floats]) -> Floats:
@@ -67,6 +74,7 @@ def of_readings(problem: Problem, read: Callable[[Coordinates], Floats]) -> Floa
 def of_function(problem: Problem, directions: Directions, nudge: float = BESIDE) -> Floats:
     """For a list of directions, how far rounding in a traced function can move what they move."""
     outputs, points = problem.program.paths[directions.leaf].outputs, directions.points
+    nudge = max(nudge, finest(problem))  # Or nothing would move.
     found = _of_values(problem, nudge)[0][sorted(outputs)].sum(0)[points]
     # Loud noise may come from a term that the coordinate does not reach, such as a masked row.
     is_loud = found > LOUD * DOUBLE_EPSILON * size(problem, outputs)[points]
@@ -173,7 +181,7 @@ def roughness(problem: Problem, leaf: int, nudge: float) -> Floats:
 @remembered
 def bound_on_roughness(problem: Problem) -> list[PerPoint]:
     """For each leaf, far more than the norm of its roughness at the finest detail, from one run."""
-    run = nudged(problem, UNRESOLVED, Purpose.NUDGE).wide
+    run = nudged(problem, finest(problem), Purpose.NUDGE).wide
     gaps = (
         reductions.bound(run.gradients, n, problem.wide.gradients)
         for n in range(len(run.gradients))

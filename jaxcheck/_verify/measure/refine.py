@@ -240,7 +240,7 @@ class _Refinement:
             moving = problem.program.leaves[leaf].coordinates if directions.vectors else 1
             rows = within(noise.bound_on_roughness(problem)[leaf][:, None] / np.sqrt(moving))
         if rows.any():
-            roughness = noise.roughness(problem, leaf, noise.UNRESOLVED)
+            roughness = noise.roughness(problem, leaf, noise.finest(problem))
             self._roughness[rows] = directions[rows].bound(roughness)
 
     def _accused(self) -> Flags:

@@ -1,0 +1,116 @@
+"""Differences in float32: what they settle, and what they must leave open."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcheck
+from tests.helpers import array, distorted, flat, randn, scaled, tap, wave
+
+W, X = randn(4, 5), randn(3, 4, seed=1)
+
+
+def check(f, *args, **options):
+    return jaxcheck.check(f, *args, widen="float32", **options)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.03, "wrong")])
+def test_a_layer(dtype, factor, verdict):
+    def f(w, x):
+        return jax.nn.relu(scaled(jnp.tanh, factor)(x @ w)).sum()
+
+    report = check(f, W.astype(dtype), X.astype(dtype))
+    assert (report.verdict, report.reference) == (verdict, "differences in float32")
+    assert [culprit.name for culprit in report.culprits] == ["tanh"] * (factor != 1)
+
+
+@pytest.mark.parametrize("method", ["coordinates", "directions"])
+def test_the_resolution_is_a_promise(method):
+    def f(w, fault):
+        return jnp.tanh(X @ tap(lambda g: g.at[2, 3].add(fault))(w)).sum()
+
+    (leaf,) = check(f, W, method=method, kwargs={"fault": 0.0}).leaves
+    fault = 3 * leaf.resolution * float(abs(jax.grad(f)(W, 0.0)).max())
+    assert leaf.ok and 1e-6 < leaf.resolution < 0.1
+    assert check(f, W, method=method, kwargs={"fault": fault}).verdict == "wrong"
+
+
+def test_a_rule_that_differs_by_less_than_the_error_bars_is_not_passed():
+    def f(x, factor):
+        return 100 + scaled(wave, factor)(x).sum()
+
+    assert check(f, X, kwargs={"factor": 1}).ok
+    report = check(f, X, kwargs={"factor": 1.0001})
+    assert report.verdict == "inconclusive" and "JAX's own rules" in flat(report)
+
+
+def test_a_gradient_that_float32_itself_loses_is_not_passed():
+    def f(logits):
+        return -jnp.log(jnp.maximum(1 - jax.nn.sigmoid(logits), 1e-12)).sum()
+
+    assert check(f, array(3, 0.5, -1)).ok
+    assert check(f, array(18, 0.5, 20, -1)).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("f", "x"),
+    [
+        (lambda x: (1 - jnp.cos(x)) / x**2, array(2e-3)),
+        (lambda x: jax.nn.logsumexp(x) - x[1], array(-20, 20, -20)),
+        (lambda x: jnp.sin(jnp.exp(x)).sum(), array(14, 60)),
+    ],
+    ids=["cancelling", "absorbed", "rough"],
+)
+def test_what_float32_does_to_the_function_is_not_held_against_the_gradient(f, x):
+    assert check(f, x).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("sign", "is_ok"), [(1, True), (-1, False)])
+def test_a_faint_output_is_measured(sign, is_ok):
+    def f(p):
+        return jnp.stack([1e6 * p[0] / p[1] ** 3, 1e-6 * scaled(lambda p: p[1] ** -4, sign)(p)])
+
+    assert check(f, array(2000, 0.05)).ok == is_ok
+
+
+def test_a_narrow_window_is_found():
+    def f(x):
+        return jnp.where(abs(x - 1) < 1e-4, jnp.sin(1.0), jnp.sin(x)).sum()
+
+    assert check(f, array(0.3, 1.2)).ok
+    assert check(f, array(0.3, 1)).verdict == "wrong"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.05, "wrong")])
+def test_an_eager_function(factor, verdict):
+    def f(x):
+        return scaled(wave, factor)(x) if x[0] < 9 else x
+
+    report = check(f, X[0].astype("bfloat16"))
+    assert (report.verdict, report.reference) == (verdict, "differences in float32")
+
+
+def test_a_function_in_float64_is_never_narrowed(x64):
+    report = check(scaled(wave, 1 + 1e-6), np.array([0.3, 1.2]))
+    assert report.verdict == "wrong" and "was not applied" in flat(report)
+
+
+def test_the_other_entry_points():
+    faulty = distorted(wave, lambda gradient, x: jnp.where(x > 1, 1.03, 1) * gradient)
+    xs, options = array(0.2, 1.3, -0.7), {"widen": "float32"}
+    assert jaxcheck.sweep(faulty, xs, **options).verdicts == ("pass", "wrong", "pass")
+    assert not jaxcheck.hunt(faulty, array(0.9), **options).ok
+    assert not jaxcheck.check_rules(faulty, xs, **options).ok
+    assert not jaxcheck.check_jacobian(faulty, xs, **options).ok
+    assert jaxcheck.compare(wave, jnp.sin, xs, **options).ok
+    assert not jaxcheck.compare(faulty, jnp.sin, xs, **options).ok
+    assert check(wave, xs, order=2, modes=("rev", "fwd")).ok
+    estimate = jaxcheck.numerical_grad(lambda x: wave(x).sum(), xs, **options)
+    assert (abs(estimate.value - np.cos(np.asarray(xs, float))) <= estimate.error).all()
+
+
+def test_another_dtype_is_refused():
+    with pytest.raises(jaxcheck.UsageError, match="True, False or 'float32', not 'float16'"):
+        jaxcheck.check(wave, X, widen="float16")

@@ -13,6 +13,9 @@ from jaxcheck._jaxpr.random_rounding import RandomRounding
 from jaxcheck._jaxpr.structure import Equation, Value
 from jaxcheck._jaxpr.widen import Widen, first_lane
 
+# Near 1 these swallow a move whole, so no later operation would show that it came this way.
+_SATURATING = frozenset({"erf", "logistic"})
+
 
 class LocalRounding(RandomRounding):
     """Rounds at random only the values that the move reaches, or is swallowed by."""
@@ -21,6 +24,8 @@ class LocalRounding(RandomRounding):
         shaken = super().primitive(eqn, inputs)
         if eqn.effects or structure.is_opaque(eqn):
             return shaken
+        if eqn.primitive.name in _SATURATING:
+            shaken = self._shaken(shaken, shaken)
         moved = [_has_moved(x) for x in inputs if structure.is_inexact(x)]
         is_fed: Value = False
         if eqn.primitive.name in axes.ELEMENTWISE:

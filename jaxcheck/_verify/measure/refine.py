@@ -8,7 +8,7 @@ import numpy as np
 from jaxcheck._evaluate.program import Branches
 from jaxcheck._jaxpr import rules
 from jaxcheck._jaxpr.structure import FLOAT64
-from jaxcheck._numerics.arrays import Flags, Floats, foremost, namespace
+from jaxcheck._numerics.arrays import Flags, Floats, finite, foremost, namespace
 from jaxcheck._numerics.budget import (
     FORMULA_RTOL,
     FULL_PRECISION,
@@ -63,6 +63,7 @@ class _Refinement:
         self._assumed_of_solver = model_error.of_solver(problem, directions)
         self._model, self._series, self._kink = np.zeros((3, *shape))
         self._function_noise, self._gradient_noise, self._roughness = np.zeros((3, *shape))
+        self._value_noise = np.zeros(shape)
         self._is_modelled, self._is_measured, self._is_stray = np.zeros((3, *shape), bool)
         self._is_tied = np.full(shape, is_tied)
         self._is_live = problem.variant.branches == Branches.LIVE
@@ -240,8 +241,18 @@ class _Refinement:
             moving = problem.program.leaves[leaf].coordinates if directions.vectors else 1
             rows = within(noise.bound_on_roughness(problem)[leaf][:, None] / np.sqrt(moving))
         if rows.any():
-            roughness = noise.roughness(problem, leaf, noise.finest(problem))
-            self._roughness[rows] = directions[rows].bound(roughness)
+            self._measure_roughness(rows, chosen)
+
+    def _measure_roughness(self, rows: Flags, chosen: Flags) -> None:
+        """A gap shows only over steps that lift it above the noise. Shorter detail may make it."""
+        problem, directions, finest = self._problem, self._directions, noise.finest(self._problem)
+        needed = finite(self._value_noise / (self.comparison().gaps * directions.scales)) * chosen
+        shares = np.minimum(10 ** np.ceil(np.log10(needed)), differences.REACH)
+        shares = np.where(shares > CLEAR * finest, shares, finest)
+        for share in np.unique(shares[rows]):
+            own = rows[:, None] & (shares == share)
+            bounds = directions.bound(noise.roughness(problem, self._leaf, float(share)))
+            self._roughness[own] = bounds[own]
 
     def _accused(self) -> Flags:
         """The mismatches, and the gaps that would have the gradient called imprecise."""
@@ -259,6 +270,7 @@ class _Refinement:
             swallowed[rows] = np.maximum(
                 swallowed[rows], noise.of_function(problem, self._directions[rows])
             )
+        self._value_noise[rows] = swallowed[rows]
         swallowed /= differences.REACH
         self._function_noise[rows] = (swallowed / np.maximum(scales, 1))[rows]
         unresolved = np.where(rows & is_unclear, swallowed / scales, 0)

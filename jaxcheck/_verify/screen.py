@@ -4,8 +4,8 @@ At each point it takes the first measurements that the driver would, and passes 
 none of them calls for another. It makes no exception, tries no hypothesis and fails nothing.
 """
 
-import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,14 +20,14 @@ from jaxcheck._evaluate.vmapped import GRADIENT_LANES, VmappedProgram
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.options import Options
 from jaxcheck._jaxpr.disturb import Controls
-from jaxcheck._jaxpr.structure import FLOAT64, Value, epsilon
+from jaxcheck._jaxpr.structure import Value, epsilon
 from jaxcheck._jaxpr.widen import run_widened, widened
 from jaxcheck._numerics import steps, windows
 from jaxcheck._numerics.arrays import Flags, Floats, peak, reach, typical
 from jaxcheck._numerics.budget import PROOF, ErrorBudget
 from jaxcheck._numerics.decide import UNCERTAINTY_WIDE, Rank, decide
 from jaxcheck._numerics.draws import Purpose, random_weights
-from jaxcheck._numerics.slopes import WORTH_REFINING, Depth, Slopes
+from jaxcheck._numerics.slopes import WORTH_REFINING, Depth
 from jaxcheck._verify import exceptions, plan
 from jaxcheck._verify.hypotheses import branch
 from jaxcheck._verify.measure import cotangents, faint, formula, kinks, noise, pointer, refine
@@ -92,156 +92,136 @@ class _Point:
         self._replays, self._paths = program.compiled.replays, program.paths
         self._values = [widened(x).ravel() for x in leaves]
         self._origin, self._weights = jnp.concatenate(self._values), first(problem.cotangent)
-        self._edges = np.cumsum([0, *(x.size for x in leaves)])
-        self._typical = [
-            typical(x) if x.size > 1 else jnp.where(x[0], abs(x[0]), 1) for x in self._values
-        ]
-        pairs = zip(self._values, self._typical, strict=True)
-        self._scales: list[Value] = [jnp.maximum(abs(x), scale) for x, scale in pairs]
-        self._unit, self._alike = epsilon(program.widest), noise.alike(problem)
-        self._wide = self._run(self._replays.wide(Variant()))
+        self._spans = list(itertools.pairwise(np.cumsum([0, *(x.size for x in leaves)])))
+        self._typical = jnp.concatenate([jnp.full_like(x, typical(x)) for x in self._values])
+        self._scales: Value = jnp.maximum(abs(self._origin), self._typical)
+        self._unit, self._live = epsilon(program.widest), self._replays.wide(Variant())
+        self._wide = self._run(self._live)
+
+        # A row for each coordinate: its one step, and then those that would clear a window.
+        self._lengths: Value = steps.first_share(self._unit) * self._scales[:, None]
+        if any(path.has_guards for path in self._paths):
+            self._lengths = jnp.hstack([self._lengths, windows.clearing_steps(self._scales)])
+        self._lanes = self._moved()
+        weighed = weigh_lanes(self._weights, self._lanes)
+        self._changes, self._sizes = (x.reshape(2, *self._lengths.shape) for x in weighed)
 
     def judged(self, weightings: Sequence[Any], runs: Sequence[Any]) -> list[Value]:
-        outputs, comparisons, is_plain = self._compared()
-        pairs = zip(outputs, self._wide.outputs, strict=True)
-        is_plain += [_is_near(y, z, VALUE_RTOL) for y, z in pairs]
-        is_plain += [*self._within_limit(weightings, runs), *self._alike_otherwise()]
-        pairs = zip(comparisons, self._values, strict=True)
+        comparisons = list(map(self._compared, range(len(self._paths))))
+        pairs = zip(self._lanes, self._wide.outputs, strict=True)
+        conditions = [
+            *(_is_near(lanes[0], y, VALUE_RTOL) for lanes, y in pairs),
+            *(x for now in comparisons for x in self._borne_out(now)),
+            *self._alike_otherwise(),
+            *(self._alike_in_float32() if self._program.in_float32 else ()),
+            *self._within_limit(weightings, runs),
+        ]
+        gaps = (now.gaps * reach(x) for now, x in zip(comparisons, self._values, strict=True))
         return [
-            functools.reduce(jnp.logical_and, is_plain),
-            jnp.stack([peak(now.gaps * reach(x)) for now, x in pairs]),
+            functools.reduce(jnp.logical_and, conditions),
+            jnp.stack(list(map(peak, gaps))),
             jnp.stack([peak(formula.errors_of(now)) for now in comparisons]),
         ]
 
-    def _compared(self) -> tuple[list[Value], list[Comparison], list[Value]]:
-        """The function's own outputs, a comparison for each leaf, and what must hold of those."""
-        scales: Value = jnp.concatenate(self._scales)
-        share = steps.first_share(self._unit)
-        lengths = share * scales[:, None]
-        if any(path.has_guards for path in self._paths):
-            lengths = jnp.hstack([lengths, windows.clearing_steps(scales)])
-        lanes = self._moved(lengths)
-        changes, sizes = (x.reshape(2, *lengths.shape) for x in weigh_lanes(self._weights, lanes))
-        comparisons, is_plain = [], []
-        for n, path in enumerate(self._paths):
-            own = slice(*self._edges[n : n + 2])
-            whole = sum(jnp.sum(abs(self._weights[m] * lanes[m][0])) for m in path.outputs)
-            size, (up, down) = sizes[:, own, 0].max(0), changes[:, own]
-            measured: tuple[Value, Value, Value, Value] = (
-                up[:, 0],
-                down[:, 0],
-                jnp.where(size > 0, size, whole),
-                lengths[own, 0],
-            )
-            comparisons.append(
-                now := self._comparison(
-                    n, steps.by_one_step(*measured, self._scales[n], self._unit)
-                )
-            )
-            if not path.outputs:
-                is_plain.append((now.analytic == 0).all())
-                continue
-            is_plain.append(self._is_borne_out(n, now, share))
-            if path.has_guards:
-                around, allowed = ((up - down) / (2 * lengths[own]))[:, 1:], now.budget.total
-                is_plain.append(~windows.is_suspect(around, now.slopes.value, allowed).any())
-            if faint.may_drown(self._problem, n):
-                ups = [
-                    y[1:].reshape(2, *lengths.shape, -1)[0, own, 0] - y[0].ravel() for y in lanes
-                ]
-                felt = jnp.hstack(
-                    [abs(ups[m] * self._weights[m].ravel()).max(0) for m in path.outputs]
-                )
-                is_plain.append((cotangents.IMBALANCE * felt >= felt.max()).all())
-        return [y[0] for y in lanes], comparisons, is_plain
-
-    def _moved(self, lengths: Value) -> list[Value]:
-        """The outputs at the point, and then after each coordinate's steps up, and down."""
+    def _moved(self) -> list[Value]:
+        """The outputs at the point, and then after each step up, and after each step down."""
         function, vector = self._replays.function(Variant()), self._replays.packed(Controls())
-        places = np.tile(np.repeat(np.arange(len(lengths), dtype=np.int32), lengths.shape[1]), 2)
+        places = np.tile(np.indices(self._lengths.shape, np.int32)[0].ravel(), 2)
 
         def evaluate(place: Value, step: Value) -> list[Value]:
             flat = moved(self._origin, 1.0, place, place + 1, step)
             return run_widened(function, vector, *self._held, *split(self._program.leaves, flat))
 
-        signed = jnp.concatenate([jnp.zeros(1), lengths.ravel(), -lengths.ravel()])
-        return list(
-            jax.lax.optimization_barrier(jax.vmap(evaluate)(np.pad(places, (1, 0)), signed))
-        )
+        signed = jnp.concatenate([jnp.zeros(1), self._lengths.ravel(), -self._lengths.ravel()])
+        lanes = jax.vmap(evaluate)(np.pad(places, (1, 0)), signed)
+        return list(jax.lax.optimization_barrier(lanes))
 
-    def _comparison(self, leaf: int, slopes: Slopes) -> Comparison:
+    def _compared(self, leaf: int) -> Comparison:
+        own, outputs = slice(*self._spans[leaf]), self._paths[leaf].outputs
+        (up, down), sizes = self._changes[:, own, 0], self._sizes[:, own, 0].max(0)
+        # Outputs that did not move may only have rounded back to themselves.
+        whole = sum(jnp.sum(abs(self._weights[n] * self._lanes[n][0])) for n in outputs)
+        moving: Value = jnp.where(sizes > 0, sizes, whole)
+        lengths = self._lengths[own, 0]
+        slopes = steps.by_one_step(up, down, moving, lengths, self._scales[own], self._unit)
+        slopes.kink = steps.suspected_kinks(slopes, steps.first_share(self._unit))
         directions = coordinates(self._problem, leaf)
         budget = ErrorBudget.of(
-            slopes.error * (PROOF if self._program.widest == FLOAT64 else 1),
+            slopes.error * (1 if self._program.in_float32 else PROOF),
             tolerance=refine.tolerance(self._problem, directions, slopes.value),
         )
         return Comparison(directions, self._wide.gradients[leaf], slopes, budget)
 
-    def _is_borne_out(self, leaf: int, now: Comparison, share: float) -> Value:
-        kink = steps.suspected_kinks(now.slopes, share)
-        slopes = dataclasses.replace(now.slopes, kink=kink)
+    def _borne_out(self, now: Comparison) -> Iterator[Value]:
+        """That one step is sharp and agrees, in no window, and with no output drowned."""
+        leaf, slopes = now.directions.leaf, now.slopes
+        own, path = slice(*self._spans[leaf]), self._paths[leaf]
+        if not path.outputs:
+            yield (now.analytic == 0).all()
+            return
         standard = formula.standard_for(self._problem, leaf)
+        yield decide(now.analytic, slopes, now.budget, standard).ranks == int(Rank.PASS)
         sharp = UNCERTAINTY_WIDE if self._program.in_float32 else WORTH_REFINING[Depth.ONE_STEP]
-        is_sharp = (kink == 0) & (slopes.error <= sharp * slopes.scale) & (slopes.scale > 0)
-        ranks = decide(now.analytic, slopes, now.budget, standard).ranks
-        return (ranks == int(Rank.PASS)) & is_sharp.all()
+        yield ((slopes.kink == 0) & (slopes.error < sharp * slopes.scale)).all()
+        if path.has_guards:
+            up, down = self._changes[:, own, 1:]
+            around = (up - down) / (2 * self._lengths[own, 1:])
+            yield ~windows.is_suspect(around, slopes.value, now.budget.total).any()
+        if faint.may_drown(self._problem, leaf):
+            felt = jnp.concatenate([self._responses(n)[own].max(0) for n in path.outputs])
+            yield (cotangents.IMBALANCE * felt >= felt.max()).all()
+
+    def _responses(self, output: int) -> Value:
+        """For each coordinate, how far its step up moved each weighted element of an output."""
+        lanes = self._lanes[output]
+        changes = (lanes[1:] - lanes[0]) * self._weights[output]
+        return abs(changes.reshape(2, *self._lengths.shape, -1)[0, :, 0])
+
+    def _alike_otherwise(self) -> Iterator[Value]:
+        """That the gradient stays as it is under each change that a hypothesis would look at."""
+        problem, share = self._problem, noise.alike(self._problem)
+        if any(path.has_rule for path in self._paths) and cotangents.is_random(problem):
+            factor = cotangents.SECOND_WEIGHT
+            second = self._run(self._live, [factor * w for w in self._weights])
+            yield from self._alike([x / factor for x in second.gradients], share)
+        if any(path.has_branches for path in self._paths):
+            nudge = max(noise.BESIDE, noise.finest(problem))
+            speeds = random_weights(problem.rng(Purpose.NEARBY), self._origin.size)
+            sizes = jnp.where(self._origin != 0, abs(self._origin), self._typical)
+            beside = self._origin + np.outer([nudge, -nudge], speeds) * sizes
+            runs = jax.vmap(lambda flat: self._run(self._live, flat=flat))(beside)
+            yield from self._alike(runs.gradients, kinks.JUMP * nudge)
+        if any(branch.may_take_other_branches(problem, n) for n in range(len(self._paths))):
+            own = self._run(self._replays.wide(Variant(Branches.NATIVE)))
+            yield from self._alike(own.gradients, share)
+            yield from map(_is_near, own.outputs, self._wide.outputs, itertools.repeat(share))
+
+    def _alike_in_float32(self) -> Iterator[Value]:
+        """That float32 does not lose the gradient, and that JAX's own rules give the same."""
+        replays, leaves = self._replays, range(len(self._paths))
+        vectors = np.array([replays.packed(Controls(phase=x)) for x in noise.PHASES])
+        rounded = replays.randomly_rounded(with_gradients=True)
+        runs = jax.vmap(lambda vector: self._run(rounded, vector=vector))(vectors)
+        yield from self._alike(runs.gradients, min(formula.limit(self._problem, n) for n in leaves))
+        if any(path.has_rule for path in self._paths):
+            rule_free = self._run(replays.rule_free(Variant(), leaves))
+            yield from self._alike(rule_free.gradients, pointer.RTOL_IN_FLOAT32)
 
     def _within_limit(self, weightings: Sequence[Any], runs: Sequence[Any]) -> Iterator[Value]:
         """The gate's limit, on each gradient that the user may get."""
+        is_within = functools.partial(exceptions.is_within_limit, self._problem)
+        usual = list(map(_size, self._wide.gradients))
         for weights, results in zip(weightings, runs, strict=True):
-            is_first = weights is weightings[0]
-            wide = self._wide if is_first else self._run(self._replays.wide(Variant()), weights)
+            wide = self._wide if weights is weightings[0] else self._run(self._live, weights)
             for run in map(self._as_run, results):
                 yield from (jnp.isfinite(y).all() for y in run.outputs)
                 for n, (ours, theirs) in enumerate(zip(wide.gradients, run.gradients, strict=True)):
                     error, whole = _size(theirs - ours), _size(ours)
-                    usual = _size(self._wide.gradients[n])
-                    whole = whole.or_else(usual, usual.norm >= whole.norm)
-                    yield error.is_finite & exceptions.is_within_limit(
-                        self._problem, n, error, whole
-                    )
+                    whole = whole.or_else(usual[n], usual[n].norm >= whole.norm)
+                    yield error.is_finite & is_within(n, error, whole)
 
-    def _alike_otherwise(self) -> Iterator[Value]:
-        """That the gradient stays as it is under each change that a hypothesis would look at."""
-        problem, replays, leaves = self._problem, self._replays, range(len(self._paths))
-        live, ruled = replays.wide(Variant()), [n for n in leaves if self._paths[n].has_rule]
-
-        def alike(run: _Run, share: float, among: Sequence[int] = leaves) -> Iterator[Value]:
-            pairs = zip(among, run.gradients, strict=True)
-            return (_is_near(x, self._wide.gradients[n], share) for n, x in pairs)
-
-        if ruled and cotangents.is_random(problem):
-            outputs, gradients = self._run(
-                live, [cotangents.SECOND_WEIGHT * w for w in self._weights]
-            )
-            yield from alike(
-                _Run(outputs, [x / cotangents.SECOND_WEIGHT for x in gradients]), self._alike
-            )
-        if any(path.has_branches for path in self._paths):
-            nudge = max(noise.BESIDE, noise.least_nudge(problem, 0))
-            sizes = [
-                jnp.where(x != 0, abs(x), y)
-                for x, y in zip(self._values, self._typical, strict=True)
-            ]
-            speeds = random_weights(problem.rng(Purpose.NEARBY), self._origin.size)
-            moves = np.outer([nudge, -nudge], speeds) * jnp.concatenate(sizes)
-            runs = jax.vmap(lambda move: self._run(live, flat=self._origin + move))(moves)
-            yield from alike(runs, kinks.JUMP * nudge)
-        if any(branch.may_take_other_branches(problem, n) for n in leaves):
-            own = self._run(replays.wide(Variant(Branches.NATIVE)))
-            yield from alike(own, self._alike)
-            yield from map(
-                _is_near, own.outputs, self._wide.outputs, [self._alike] * len(own.outputs)
-            )
-        if self._program.in_float32:
-            vectors = np.array([replays.packed(Controls(phase=x)) for x in noise.PHASES])
-            rounded = replays.randomly_rounded(with_gradients=True)
-            runs = jax.vmap(lambda vector: self._run(rounded, vector=vector))(vectors)
-            yield from alike(runs, min(formula.limit(problem, n) for n in leaves))
-        if self._program.in_float32 and ruled:
-            yield from alike(
-                self._run(replays.rule_free(Variant(), ruled)), pointer.RTOL_IN_FLOAT32, ruled
-            )
+    def _alike(self, gradients: Sequence[Value], share: float) -> Iterator[Value]:
+        return map(_is_near, gradients, self._wide.gradients, itertools.repeat(share))
 
     def _run(self, replay: Any, weights: Any = None, flat: Any = None, vector: Any = None) -> _Run:
         vector = self._replays.packed(Controls()) if vector is None else vector

@@ -1,5 +1,6 @@
 """The costly check: the received gradient of a suspect leaf against sequences of differences."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -35,6 +36,7 @@ class Evidence(NamedTuple):
 
     Attributes:
         gap: The distance between the two. `low` and `high` allow for the error bars.
+        along: The least that its part along the received gradient can be; 0 if not measured.
         size: The norm of the true gradient.
         factor: The received gradient over the true one, along the former.
         curvature: A bound on the second derivative along a random direction; 0 if not measured.
@@ -43,6 +45,7 @@ class Evidence(NamedTuple):
     gap: Value
     low: Value
     high: Value
+    along: Value
     size: Value
     factor: Value
     curvature: Value
@@ -51,7 +54,8 @@ class Evidence(NamedTuple):
 def gather(loss: Loss, received: Arrays, quick: QuickCheck, key: Value) -> Evidence:
     """Compare with autodiff's gradient where it is vouched for, and else with step sequences."""
     gap, factor = quick.gap, quick.length**2 / quick.overlap
-    direct = jnp.stack([gap, gap, gap, quick.size, factor, jnp.zeros_like(gap)])
+    unmeasured = jnp.zeros_like(gap)
+    direct = jnp.stack([gap, gap, gap, unmeasured, quick.size, factor, unmeasured])
     suspects = ~quick.vouched & jnp.isfinite(quick.length) & jnp.isfinite(quick.value)
 
     def measure() -> Value:
@@ -93,10 +97,13 @@ def _measure(loss: Loss, received: Arrays, quick: QuickCheck, suspects: Value, k
         ),
         jnp.arange(count * DIRECTIONS),
     )
-    return jnp.stack(unrolled(_read, steps, rows, loss.wide_unit * scale, quick.size))
+    read = functools.partial(_read, may_cross_kinks=loss.may_cross_kinks)
+    return jnp.stack(unrolled(read, steps, rows, loss.wide_unit * scale, quick.size))
 
 
-def _read(steps: Value, rows: Value, rounding: Value, expected: Value) -> Evidence:
+def _read(
+    steps: Value, rows: Value, rounding: Value, expected: Value, *, may_cross_kinks: bool
+) -> Evidence:
     """Each row holds the slope that the received gradient claims, and the changes of the loss."""
     steps = jnp.repeat(steps, DIRECTIONS, axis=0)
     claimed, up, down = rows[:, 0], rows[:, 1 : 1 + STEPS], rows[:, 1 + STEPS :]
@@ -122,10 +129,13 @@ def _read(steps: Value, rows: Value, rounding: Value, expected: Value) -> Eviden
     # Among many kinks the error bar can be too short. A gap counts only if every step shows it.
     nearest = jnp.nanmin(jnp.abs(claimed[:, None] - (up - down) / (2 * steps)), axis=1)
     bends = jnp.nanmin((jnp.abs(up + down) + rounding) / steps**2, axis=1)
+    least = jnp.maximum(miss - error, 0)
+    least = jnp.fmin(least, nearest) if may_cross_kinks else least
     return Evidence(
         gap=_split_norm(claimed - slope, claimed),
-        low=_norm(jnp.fmin(jnp.maximum(miss - error, 0), nearest)),
+        low=_norm(least),
         high=_norm(miss + error, LUCK),
+        along=least[::DIRECTIONS],
         size=_split_norm(slope, claimed),
         factor=(claimed / slope)[::DIRECTIONS],
         curvature=jnp.nan_to_num(_norm(bends)),

@@ -160,11 +160,14 @@ def _gaps(
     """
     usual, utmost = allowed + ALIKE * rounding.here, allowed + SAFETY * rounding.worst
     others = np.array([x.size - 1 for x in loss.point])
-    has_direction = quick.vouched & (others > 0) & (evidence.high > allowed)
+    has_direction = loss.is_differentiable & (others > 0) & (evidence.high > allowed)
     room = allowed + loss.native_unit * evidence.size / 2
     by_chance = RANDOM_WALK * rounding.across / np.sqrt(np.maximum(others, 1))
     at_worst = SAFETY * (rounding.across + rounding.worst_along)
-    gaps = evidence.low, evidence.high, jnp.where(has_direction, rounding.along, 0)
+    # If autodiff was not borne out, the gap is from the differences, and still holds the rounding.
+    own = rounding.worst_along + rounding.here**2 / jnp.where(evidence.size > 0, evidence.size, 1)
+    along = jnp.where(quick.vouched, rounding.along, jnp.maximum(evidence.along - own, 0))
+    gaps = evidence.low, evidence.high, jnp.where(has_direction, along, 0)
     return (
         jnp.stack(gaps, -1),
         jnp.stack([usual, usual, room + by_chance], -1),

@@ -77,6 +77,7 @@ class Loss:
     Attributes:
         magnitude: The root mean square of each leaf.
         stops: The lines that call `stop_gradient` on something that the leaves reach.
+        may_cross_kinks: Whether a step may, since not every branch is held.
         native_unit: The epsilon of the coarsest arithmetic that the leaves reach.
         wide_unit: The same once widened to `widest`, which callbacks and some kernels are not.
     """
@@ -103,6 +104,8 @@ class Loss:
         self.native_unit = max([_coarsest(reached, dependence), *_matmul_units(reached)])
         self.widest = hardware.widest()
         self._holds = self.widest != structure.FLOAT64 and any(map(is_branch, reached))
+        is_opaque = any(map(structure.is_opaque, reached))
+        self.may_cross_kinks = self.widest == structure.FLOAT64 or is_opaque
         narrow = _coarsest(trial.narrow.values(), dependence)
         self.wide_unit = max(narrow, structure.epsilon(self.widest))
 

@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxcheck._jaxpr.structure import Value, epsilon
 from jaxcheck._jaxpr.widen import widened
+from jaxcheck._numerics.draws import hashed_weights
 from jaxcheck._watch import directions
 from jaxcheck._watch.idle import afresh
 from jaxcheck._watch.loss import Loss, shifted
@@ -26,7 +27,7 @@ NEARBY = 1e-3
 # A loss whose terms cancel is noisier than its size says. So the second try stretches the steps
 # until the first mismatch would fit CLEARANCE times into the tolerance: a fault grows with them,
 # and noise does not. The third is short again, in case the trouble was a kink.
-TRIES, CLEARANCE = 3, 30
+CLEARANCE, MOST_STRETCH = 30, 1e4
 
 
 class _Steps(NamedTuple):
@@ -40,6 +41,7 @@ class _Steps(NamedTuple):
         least_share: If that leaves it less than this share of the change, a fault in it could hide.
         zero: A gradient below this share of the loss is the dtype's own rounding: a true zero.
         blind_share: That is believed if this share of the steepest leaf's slope would have shown.
+        tries: Through all the leaves together. Each is one more chance for faults to cancel.
     """
 
     change: float
@@ -49,15 +51,15 @@ class _Steps(NamedTuple):
     least_share: float
     zero: float
     blind_share: float
-    most_stretch: float
+    tries: int
 
 
 _STEPS = {
     # The change is too little to cross many kinks, and the tolerance is 45 roundings of the loss.
     # A fault of 1% in one leaf hides under that for about one random direction in 1,000.
-    "float64": _Steps(1e-9, 1e-5, 0, 1e-4, 1e-2, 1e-13, 1e-6, 1e4),
+    "float64": _Steps(1e-9, 1e-5, 0, 1e-4, 1e-2, 1e-13, 1e-6, 3),
     # The tolerance is 10 roundings. The move along the gradient is short, yet shows a factor of 1%.
-    "float32": _Steps(3e-5, 0.04, 20, 1e-2, 0.8, 1e-6, 1e-2, 4),
+    "float32": _Steps(3e-5, 0.04, 20, 1e-2, 0.8, 1e-6, 1e-2, 1),
 }
 
 
@@ -137,7 +139,7 @@ def _try(
     distance = NEARBY * jnp.where(loss.magnitude > 0, loss.magnitude, 1)
 
     def is_open(last: _Attempt) -> Value:
-        return ~(last.excess < 1) & (last.number < TRIES - 1)
+        return ~(last.excess < 1) & (last.number < steps.tries - 1)
 
     def one_round(state: _Round) -> _Round:
         last, number = state.attempt, state.attempt.number + 1
@@ -150,12 +152,17 @@ def _try(
         value, gradient = evaluate(point())
 
         def attempt() -> _Attempt:
-            stretch = jnp.where(
-                number == 1, jnp.fmin(CLEARANCE * last.excess, steps.most_stretch), 1
-            )
+            stretch = jnp.where(number == 1, jnp.fmin(CLEARANCE * last.excess, MOST_STRETCH), 1)
             fresh = directions.fold(key, 2 * number + 1)
             vouched, excess, is_kinked = _vouch(
-                loss, point, value, gradient, fresh, steps, stretch, is_last=number == TRIES - 1
+                loss,
+                point,
+                value,
+                gradient,
+                fresh,
+                steps,
+                stretch,
+                is_last=number == steps.tries - 1,
             )
             is_kinked = jnp.where(number == 0, is_kinked & loss.is_differentiable, last.is_kinked)
             return _Attempt(number, excess, is_kinked, vouched)
@@ -203,7 +210,11 @@ def _vouch(
     is_seen = (steps * sizes > usual.least_share * change) | is_zero
     # A small leaf has no room for a move along its gradient that is longer than the random one.
     most = np.minimum(usual.aligned, np.sqrt([x.size for x in gradient]))
-    along = jnp.where(is_zero | (sizes == 0), 0, most * (-1) ** np.arange(count) / sizes)
+    # A wrong factor moves the leaves behind it the same way, so these weights have one sign.
+    most = most * abs(
+        hashed_weights(directions.fold(key, count), np.arange(count, dtype=np.uint32))
+    )
+    along = jnp.where(is_zero | (sizes == 0), 0, most / sizes)
     predicted = steps * (slopes + along * squared if usual.aligned else slopes)
 
     def direction() -> Arrays:

@@ -71,6 +71,16 @@ def test_the_odd_point_comes_to_the_host_and_few_others_do(name, on_host):
     assert 7 in on_host and len(on_host) <= 4
 
 
+def test_a_backward_pass_that_chooses_otherwise_than_your_run_is_not_passed():
+    def route(x):
+        return x[x.astype("bfloat16").argmax()] + x.sum()
+
+    points = np.sort(POINTS) * np.float32([1, 1.1, 1.2])
+    points[ODD] = 7, 7.01, 1  # The first two are equal in bfloat16.
+    f = with_rule(route, lambda g, x: g * (jax.nn.one_hot(x.argmax(), 3) + 1))
+    assert np.flatnonzero([not x.ok for x in jaxcheck.sweep(f, points).verdicts]) == [ODD]
+
+
 def test_another_value_under_autodiff_is_not_passed():
     f = jax.custom_vjp(lambda x: wave(x).sum())
     f.defvjp(lambda x: (wave(x).sum() + is_odd(x), x), lambda x, g: (g * jnp.cos(x),))

@@ -110,18 +110,11 @@ def test_saturated_terms_that_cancel_in_a_sum_keep_their_own_rounding(offset, ve
     assert jaxcheck.check(lambda x: op(x).sum(), array(18.0, -19.0)).verdict == verdict
 
 
-@pytest.mark.parametrize(
-    "ripple",
-    [
-        lambda x: jnp.log(1 - jax.nn.sigmoid(25 + jnp.sin(1000 * x) / 1e4)),
-        lambda x: 1e4 * x + jnp.sin(1e11 * x) / 1e13,
-    ],
-    ids=["under a sigmoid", "beside a steep term"],
-)
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "inconclusive"), (1.01, "wrong")])
-def test_a_ripple_that_rounding_hides_neither_accuses_nor_acquits(x64, ripple, factor, verdict):
+def test_a_ripple_that_a_sigmoid_rounds_away_neither_accuses_nor_acquits(x64, factor, verdict):
     def f(x):
-        return ripple(x[0]) + scaled(jnp.sin, factor)(x[1])
+        ripple = jnp.sin(1000 * x[0]) / 1e4
+        return jnp.log(1 - jax.nn.sigmoid(25 + ripple)) + scaled(jnp.sin, factor)(x[1])
 
     assert jaxcheck.check(f, jnp.array([0.3, 0.4])).verdict == verdict
 

@@ -27,6 +27,15 @@ from tests.watch.common import (
 LAYERS = [randn(64, 64, seed=n) / 6 for n in range(4)]
 
 
+@jax.custom_jvp
+def times(w, factor):
+    """The identity, whose rule is off by the factor."""
+    return w
+
+
+times.defjvps(lambda tangent, _, w, factor: factor * tangent, None)
+
+
 def tf32_matmul(a, b):
     return lax.reduce_precision(a, 8, 10) @ lax.reduce_precision(b, 8, 10)
 
@@ -81,6 +90,22 @@ def test_coarse_matmuls_get_verdicts(monkeypatch, matmul, default, never_passed,
     assert "gives another gradient" in check(wrong, LAYERS, x=batches[0])[2]
 
 
+@pytest.mark.parametrize("widen", [True, "float32"])
+def test_a_rule_that_is_off_by_less_than_bfloat16_rounds_does_not_pass(widen):
+    def loss(layers, x, factor):
+        for n, w in enumerate(layers):
+            x = jax.nn.gelu(bfloat16_matmul(x, w if n else times(w, factor)))
+        return jnp.mean((x.astype("float32") - 0.3) ** 2)
+
+    check, gradient = checker(loss, widen=widen), jit(jax.grad(loss))
+
+    def passes(factor):
+        batches = [randn(4, 64, seed=n) for n in range(6)]
+        return [check(gradient(LAYERS, x, factor), LAYERS, x=x, factor=factor)[0] for x in batches]
+
+    assert set(passes(1.0)) == {PASSED} and PASSED not in passes(1.02)
+
+
 def test_without_a_cpu_backend_failures_are_counted_and_training_goes_on(monkeypatch):
     def refuse(*args, **kwargs):
         raise RuntimeError("Unknown backend cpu")
@@ -119,12 +144,7 @@ def test_with_x64_on_a_tpu_gets_no_check_and_is_told_so(x64):
 
 def test_float32_tells_a_fault_of_three_percent_from_the_kinks_of_a_relu_net():
     def loss(params, x, factor):
-        @jax.custom_jvp
-        def tapped(w, factor):
-            return w
-
-        tapped.defjvps(lambda tangent, _, w, factor: factor * tangent, None)
-        return net_loss(params | {"w": tapped(params["w"], factor)}, x, Y)
+        return net_loss(params | {"w": times(params["w"], factor)}, x, Y)
 
     check, gradient = checker(loss, widen="float32"), jit(jax.grad(loss))
 

@@ -176,7 +176,12 @@ def main():
         return
     print("| Work | Peak memory | Warm time | First time |\n|---|---|---|---|")
     for row in flags.rows:
-        ours, theirs = (fresh(row, "--size", flags.size, "--side", x) for x in ("jaxcheck", "jax"))
+        # A sweep is short, and the time by hand varies twofold with its page faults.
+        runs = [
+            [fresh(row, "--size", flags.size, "--side", side) for side in ("jaxcheck", "jax")]
+            for _ in range(5 if row == "sweep" else 1)
+        ]
+        ours, theirs = np.median(runs, 0)
         if row == "sweep":
             print(f"| Sweep of {POINTS:,} points | | | {ours / theirs:.1f} |")
         else:

@@ -20,7 +20,7 @@ Arrays: TypeAlias = list[NDArray[Any]]
 # A vector with one entry for each point, or a scalar that holds for all.
 PerPoint: TypeAlias = Any
 
-MANY_VALUES = 4096
+FEW_VALUES, MANY_VALUES = 32, 4096
 SAFE_NORM = 1e100
 # Activations saturate within this range. Beyond it, an input is large.
 ORDINARY_SIZE = 10
@@ -103,8 +103,14 @@ def typical(values: Floats) -> PerPoint:
         count = is_telling.sum(axis=-1, keepdims=True)
         if xp is np and count.all():
             break
-    sizes = xp.sort(xp.where(is_telling, xp.abs(sample), math.inf), axis=-1)
-    low, high = (xp.take_along_axis(sizes, n // 2, -1) for n in (count - 1, count))
+    sizes = xp.where(is_telling, xp.abs(sample), math.inf)
+    if xp is not np and sizes.shape[-1] <= FEW_VALUES:  # XLA's sort is slow for so few.
+        below = (sizes[..., None, :] < sizes[..., None]).sum(-1)
+        fitting = (xp.where(below <= n // 2, sizes, 0) for n in (count - 1, count))
+        low, high = (x.max(-1, keepdims=True) for x in fitting)
+    else:
+        sizes = xp.sort(sizes, axis=-1)
+        low, high = (xp.take_along_axis(sizes, n // 2, -1) for n in (count - 1, count))
     return xp.where(count > 0, low / 2 + high / 2, 1.0)[..., 0][()]
 
 

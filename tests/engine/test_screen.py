@@ -8,6 +8,7 @@ import pytest
 import jaxcheck
 from jaxcheck._engine import sweep
 from jaxcheck._evaluate import vmapped
+from jaxcheck._numerics.arrays import typical
 from jaxcheck._verify import screen
 from tests.helpers import distorted, randn, wave, with_rule
 
@@ -126,6 +127,13 @@ def test_the_screen_reports_what_the_host_would(options, on_host, monkeypatch):
     judged = jaxcheck.sweep(f, *args, in_axes=(0, None, 0, None), **options)
     assert screened.verdicts == judged.verdicts == ("pass",) * ODD
     assert 0.1 < screened.mean_max_error / judged.mean_max_error < 10
+
+
+@pytest.mark.parametrize("count", [1, 6, 7, 40])
+def test_the_device_takes_the_same_scale_as_the_host(count):
+    values = np.round(np.array(randn(50, count)))  # With ties and zeros.
+    expected = [np.median(abs(x[x != 0])) if x.any() else 1 for x in values]
+    assert typical(jnp.asarray(values)).tolist() == typical(values).tolist() == expected
 
 
 def test_a_few_numbers_for_each_point_are_all_that_is_fetched(monkeypatch):

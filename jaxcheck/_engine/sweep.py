@@ -115,10 +115,8 @@ class Sweeper:
             with jax.enable_x64(x64), jax.default_device(device), settings():
                 return tuple(calls.call(row)[0])
 
-        verdicts, args = (
-            tuple(map(VERDICTS.__getitem__, ranks.tolist())),
-            tuple(calls.call(worst)[0]),
-        )
+        verdicts = tuple(map(VERDICTS.__getitem__, ranks.tolist()))
+        args = tuple(calls.call(worst)[0])
         notes, seed = tuple(self.notes), self._options.seed
         return Sweep(verdicts, errors, args, notes, seed, worst, explain, _arguments=arguments)
 

@@ -195,7 +195,10 @@ def _digested(request: Request, rank: int, block: Value, other: Value, offset: V
     terms = [t for x in (block, block - other) for t in ((lax.add, x * x), (lax.max, abs(x)))]
     terms += [(lax.add, block * shifts.speeds(key, block, offset)) for key in request.keys]
     # Each layer gives zeros for the rows that are not its own.
-    rows, shape = request.rows - offset // _row_length(request.other), (1, *block.shape[:-rank])
+    # With x64 off, an offset wraps round at 2 ** 31.
+    offset = offset.astype(np.uint32) if offset.dtype == np.int32 else offset
+    first = (offset // _row_length(request.other)).astype(int)
+    rows, shape = request.rows - first, (1, *block.shape[:-rank])
     is_inside = ((rows >= 0) & (rows < math.prod(shape))).reshape(-1, *[1] * rank)
     excerpt = jnp.where(is_inside, gathered(block[None], jnp.unravel_index(rows, shape)), 0)
     return jnp.stack(reduced(*terms, rank=rank), -1), excerpt

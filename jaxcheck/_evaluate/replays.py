@@ -13,7 +13,17 @@ import jax.numpy as jnp
 from jaxcheck._evaluate.derivative import Absent, Forward
 from jaxcheck._evaluate.program import Branches, Variant
 from jaxcheck._evaluate.tracing import Trace
-from jaxcheck._jaxpr import cut, guards, hardware, literals, paths, solvers, source, structure
+from jaxcheck._jaxpr import (
+    compat,
+    cut,
+    guards,
+    hardware,
+    literals,
+    paths,
+    solvers,
+    source,
+    structure,
+)
 from jaxcheck._jaxpr.converge import Converge
 from jaxcheck._jaxpr.disturb import Controls, Disturb
 from jaxcheck._jaxpr.hold import Hold, is_branch
@@ -114,9 +124,16 @@ class Replays:
 
         return run
 
-    def rule_free(self, variant: Variant, leaves: Sequence[int]) -> Replayed:
-        """The outputs, and these leaves' gradients of the widened function, which has no rules."""
-        function, count = self.function(variant), len(self.trace.avals)
+    def rule_free(
+        self, variant: Variant, leaves: Sequence[int], *, is_lean: bool = False
+    ) -> Replayed:
+        """The outputs, and these leaves' gradients of the widened function, which has no rules.
+
+        Args:
+            is_lean: Whether to recompute the layers of a scan that the user's own gradient does.
+        """
+        is_lean = is_lean and variant.compiled == Variant()
+        function, count = (is_lean and self._lean) or self.function(variant), len(self.trace.avals)
         places = [count - len(self.trace.leaves) + n for n in leaves]
 
         def run(vector: Value, *inputs: Value) -> list[Value]:
@@ -173,6 +190,23 @@ class Replays:
             return replay.found
 
         return run if guards.are_in_plain_sight(function, found) else None
+
+    @functools.cached_property
+    def _lean(self) -> Jaxpr | None:
+        """The widened function with the checkpoints that are inside a scan, if it has any."""
+        found = {
+            nesting[-1]
+            for nesting in structure.nestings(self.trace.function)
+            if compat.is_checkpoint(nesting[-1])
+            and any(x.primitive.name == "scan" for x in nesting)
+        }
+
+        def live(vector: Value, *inputs: Value) -> list[Value]:
+            replay = self._disturb(vector, self.frozen(Variant()))
+            replay.checkpoints = found
+            return replay.run(self.trace.function, inputs)
+
+        return self._traced(live, self.trace.avals) if found else None
 
     def _disturb(
         self, vector: Value, frozen: Collection[Place] = (), converges: bool = False

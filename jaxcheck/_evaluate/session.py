@@ -10,14 +10,7 @@ import jax
 import numpy as np
 
 from jaxcheck._errors import UsageError, one_line
-from jaxcheck._evaluate import (
-    callbacks,
-    devices,
-    faithful,
-    hidden_rounding,
-    progress,
-    tracing,
-)
+from jaxcheck._evaluate import callbacks, devices, faithful, hidden_rounding, progress, tracing
 from jaxcheck._evaluate.compiled import Compiled, Family
 from jaxcheck._evaluate.compiling import OutOfMemory, ReplayError
 from jaxcheck._evaluate.derivative import Derivative, Reverse
@@ -46,9 +39,8 @@ def environment(
     Args:
         precision: That of the differences, unless the options choose it.
     """
-    precision = {"float32": Precision.FLOAT32, True: precision}.get(
-        options.widen, Precision.FLOAT64
-    )
+    if options.widen == "float32" or not options.widen:
+        precision = Precision.FLOAT32 if options.widen else Precision.FLOAT64
     with (
         jax.core.eval_context(),  # Inside the user's jit, a check runs while that is traced.
         np.errstate(all="ignore"),  # Long steps leave the function's domain as a matter of course.

@@ -70,7 +70,7 @@ class Stepped(Shifted):
     def moved(self, block: Value, offset: Value) -> Value:
         (step, is_straight), (start, stop, key) = self.floats, self.integers
         places, origin = positions(block, start.dtype, offset), widened(block)
-        is_moved = (start <= places) & (places < stop)
+        is_moved = (is_straight == 0) | ((start <= places) & (places < stop))
         moves = step * jnp.where(is_straight, 1, speeds(key, block, offset))
         return jnp.where(is_moved, origin + moves, origin)
 
@@ -105,5 +105,5 @@ def sources(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
 
 
 def _unmoved(block: Value, offset: Value) -> Value:
-    """No offset is negative, but asking makes the result wait for it."""
-    return widened(block) if isinstance(offset, int) else widened(block) - (offset < 0)
+    """No offset is -1, even once it has wrapped round, but asking makes the result wait for it."""
+    return widened(block) if isinstance(offset, int) else widened(block) - (offset == -1)

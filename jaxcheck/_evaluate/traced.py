@@ -30,6 +30,7 @@ from jaxcheck._inputs.coordinates import Coordinates, Reading, is_sharded
 from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr import guards, hardware, meshes
 from jaxcheck._jaxpr.disturb import Controls
+from jaxcheck._jaxpr.memory import NoRoom
 from jaxcheck._jaxpr.replay import may_not_end, placed, run_deeply
 from jaxcheck._jaxpr.source import ANCHOR, Place
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, is_inexact, walk
@@ -109,12 +110,12 @@ class TracedProgram(Program):
     def rule_free(
         self, points: Points, cotangent: Arrays, variant: Variant, leaves: Sequence[int]
     ) -> Pullback | None:
-        key = "rule free", variant.compiled, *leaves
+        key = "rule free", variant.compiled, (is_lean := bool(points.reading)), *leaves
         if key not in self.compiled.failed:
             try:
-                replay = self.compiled.replays.rule_free(variant, leaves)
+                replay = self.compiled.replays.rule_free(variant, leaves, is_lean=is_lean)
                 return self._widely(key, replay, points, cotangent, variant.controls, leaves)
-            except ReplayError:  # JAX cannot reverse a while loop, for one.
+            except (ReplayError, NoRoom):  # JAX cannot reverse a while loop, for one.
                 self.compiled.failed.add(key)
         return None
 

@@ -157,9 +157,8 @@ def _from_samples(finding: Finding) -> str:
     fewest = lead.number[0] if lead and lead.is_suspect.all() else 1
     known = np.union1d(indices, lead.indices[lead.is_suspect]) if lead else indices
     # To confirm a region takes whole gradients on the host, which a large model is spared.
-    for words, holds in (
-        [] if finding.problem.points.reading else regions + _regions(finding, known)
-    ):
+    regions = [] if finding.problem.points.reading else regions + _regions(finding, known)
+    for words, holds in regions:
         region = holds(np.arange(leaf.coordinates)) if holds(known).all() else np.zeros(1, bool)
         if fewest <= region.sum() < leaf.coordinates and _holds_elsewhere(finding, region):
             return f"is wrong only {words}."

@@ -27,6 +27,7 @@ class Widen(DeepReplay):
     Attributes:
         narrow: The equations that ran in their own dtype, by `id`.
         coarse: The comparisons whose operands are rounded first; see `coarse_comparisons`.
+        checkpoints: Those that stay checkpoints, for a replay that is to be differentiated.
     """
 
     def __init__(self, frozen: Collection[source.Place] = (), *, enabled: bool = True) -> None:
@@ -34,6 +35,7 @@ class Widen(DeepReplay):
         self._enabled = enabled
         self.narrow: dict[int, Equation] = {}
         self.coarse: Collection[Equation] = ()
+        self.checkpoints: Collection[Equation] = ()
 
     def constant(self, value: Value, aval: Any) -> Value:
         if not hasattr(aval, "dtype") or jnp.issubdtype(aval.dtype, jax.dtypes.extended):
@@ -50,7 +52,8 @@ class Widen(DeepReplay):
             return list(jnp.frexp(inputs[-1]))
         if structure.operation_name(eqn) == "ldexp":
             return [jnp.ldexp(*inputs)]
-        return super().equation(eqn, inputs)
+        run: Any = functools.partial(super().equation, eqn)
+        return list((jax.checkpoint(run) if eqn in self.checkpoints else run)(inputs))
 
     def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         name = eqn.primitive.name

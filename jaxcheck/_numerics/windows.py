@@ -33,14 +33,13 @@ def hair(scales: Floats) -> Floats:
     return widths
 
 
-def clearing_steps(scales: Floats) -> Floats:
+def clearing_steps(scales: Any) -> Any:
     """For each coordinate, pairs of steps that would clear a window. NaN marks a needless one."""
     xp = namespace(scales)
     hairs = xp.stack(
         [hair(scales), xp.where(HAIR * scales < LEAST_HAIR, HAIR * scales, np.nan)], -1
     )
-    lengths: Floats = xp.concatenate([hairs, NARROW_RATIO * hairs], -1)
-    return lengths
+    return xp.concatenate([hairs, NARROW_RATIO * hairs], -1)
 
 
 def is_suspect(around: Floats, slopes: Floats, allowed: Floats) -> Any:

@@ -99,9 +99,10 @@ class _Point:
         self._wide = self._run(self._live)
 
         # A row for each coordinate: its one step, and then those that would clear a window.
-        self._lengths: Value = steps.first_share(self._unit) * self._scales[:, None]
+        lengths = [steps.first_share(self._unit) * self._scales[:, None]]
         if any(path.has_guards for path in self._paths):
-            self._lengths = jnp.hstack([self._lengths, windows.clearing_steps(self._scales)])
+            lengths.append(windows.clearing_steps(self._scales))
+        self._lengths: Value = jnp.hstack(lengths)
         self._lanes = self._moved()
         weighed = weigh_lanes(self._weights, self._lanes)
         self._changes, self._sizes = (x.reshape(2, *self._lengths.shape) for x in weighed)

@@ -1,6 +1,7 @@
 """A model too large for float64 copies: nothing wide is stored, and nothing large is fetched."""
 
 import contextlib
+import functools
 import math
 
 import jax
@@ -106,6 +107,28 @@ def test_no_compiled_program_holds_a_wide_copy_either(model, monkeypatch):
         scratch = [x.compile().memory_analysis().temp_size_in_bytes for x in lowered]
     assert len(scratch) >= 3  # The wide gradient, the rule-free one and the function.
     assert max(scratch) < 0.4 * 8 * sum(x.size for x in STACKED.values())
+
+
+def test_the_rule_free_gradient_recomputes_what_yours_does(monkeypatch):
+    needs, rows = {}, randn(2048, WIDTH)
+
+    def fitting(jitted):
+        def run(*args):
+            needs.setdefault(jitted, jitted.lower(*args).compile().memory_analysis())
+            return jitted(*args)
+
+        return run
+
+    def f(a):
+        def layer(x, w):
+            return x + functools.reduce(lambda x, _: jnp.sin(x @ w), range(6), tap(same)(x)), None
+
+        return jnp.mean(jax.lax.scan(jax.checkpoint(layer), rows, a)[0] ** 2)
+
+    monkeypatch.setattr(memory, "fitting", fitting)
+    assert jaxcheck.check(f, STACKED["a"]).ok
+    wide, rule_free = (x.temp_size_in_bytes for x in needs.values())
+    assert rule_free < 1.5 * wide
 
 
 def test_the_watch_sees_a_model_that_is_stored(monkeypatch):

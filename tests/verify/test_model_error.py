@@ -119,6 +119,16 @@ def test_a_ripple_that_a_sigmoid_rounds_away_neither_accuses_nor_acquits(x64, fa
     assert jaxcheck.check(f, jnp.array([0.3, 0.4])).verdict == verdict
 
 
+def test_curvature_is_no_ripple_where_rounding_limits_the_resolution(x64):
+    def f(x, factor):
+        return 1e9 + scaled(jnp.sin, factor)(x).sum()
+
+    x = jnp.array([0.3, 0.9])
+    (leaf,) = jaxcheck.check(f, x, kwargs={"factor": 1}).leaves
+    assert leaf.ok and leaf.resolution > 1e-6
+    assert jaxcheck.check(f, x, kwargs={"factor": 1 + 3 * leaf.resolution}).verdict == "wrong"
+
+
 def test_a_large_model_takes_no_gradient_for_each_wrong_leaf(monkeypatch):
     runs, wide, off = [], TracedProgram.wide, tap(lambda g: 1.01 * g)
     monkeypatch.setattr(plan, "MOST_COORDINATES_KEPT", 0)

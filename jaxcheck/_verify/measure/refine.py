@@ -27,6 +27,8 @@ from jaxcheck._verify.problem import Problem, size
 WORTHWHILE_GAIN = 4
 # The worst few suspects go first, since one confirmed fault settles the verdict.
 FIRST_SUSPECTS, GROWTH = 4, 4
+# Over ten times the distance a smooth gradient varies ten times as much, and a ripple under this.
+RIPPLE_GROWTH = 3
 
 
 def refined(problem: Problem, directions: Directions, *, is_tied: bool = False) -> Comparison:
@@ -244,15 +246,21 @@ class _Refinement:
             self._measure_roughness(rows, chosen)
 
     def _measure_roughness(self, rows: Flags, chosen: Flags) -> None:
-        """A gap shows only over steps that lift it above the noise. Shorter detail may make it."""
-        problem, directions, finest = self._problem, self._directions, noise.finest(self._problem)
-        needed = finite(self._value_noise / (self.comparison().gaps * directions.scales)) * chosen
-        shares = np.minimum(10 ** np.ceil(np.log10(needed)), differences.REACH)
-        shares = np.where(shares > CLEAR * finest, shares, finest)
-        for share in np.unique(shares[rows]):
-            own = rows[:, None] & (shares == share)
-            bounds = directions.bound(noise.roughness(problem, self._leaf, float(share)))
-            self._roughness[own] = bounds[own]
+        """A gap shows only over steps that lift it above the noise. A finer ripple may make it."""
+        finest, gaps = noise.finest(self._problem), self.comparison().gaps
+
+        def roughness(share: float) -> Floats:
+            return self._directions.bound(noise.roughness(self._problem, self._leaf, share))
+
+        self._roughness[rows] = roughness(finest)[rows]
+        needed = finite(self._value_noise / (gaps * self._directions.scales))
+        shares = np.minimum(10 ** np.ceil(np.log10(needed)), differences.REACH / CLEAR)
+        is_open = rows[:, None] & chosen & (shares > CLEAR * finest)
+        for share in np.unique(shares[is_open]).tolist():
+            fine = roughness(share)
+            if (own := is_open & (shares == share) & (CLEAR * fine > gaps)).any():
+                own &= roughness(CLEAR * share) < RIPPLE_GROWTH * fine
+                self._roughness[own] = np.maximum(self._roughness, fine)[own]
 
     def _accused(self) -> Flags:
         """The mismatches, and the gaps that would have the gradient called imprecise."""

@@ -237,12 +237,22 @@ def test_treads_that_rounding_makes_in_float64_do_not_hide_a_saturated_floor():
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.05, "wrong"), (0, "wrong")])
-def test_a_rule_is_held_to_the_outline_of_those_treads(factor, verdict):
+def test_a_rule_is_held_to_the_outline_of_those_treads(x64, factor, verdict):
     op = with_rule(
         lambda x: jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x), 1e-12)),
         lambda g, x: -g * jax.nn.sigmoid(x) * array(1, factor),
     )
-    assert jaxcheck.check(op, array(0.5, 20)).verdict == verdict
+    assert jaxcheck.check(op, array(0.5, 20, dtype="float64")).verdict == verdict
+
+
+@pytest.mark.parametrize("logit", [18, 20])
+def test_in_float32_that_rule_ignores_a_floor_which_its_function_takes(logit):
+    op = with_rule(
+        lambda x: jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x), 1e-12)),
+        lambda g, x: -g * jax.nn.sigmoid(x),
+    )
+    report = jaxcheck.check(op, array(0.5, logit))
+    assert report.verdict == "wrong" and "another branch" in report.leaves[0].explanation
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.05, "wrong")])

@@ -36,8 +36,8 @@ from jaxcheck._verify.measure.directions import coordinates
 from jaxcheck._verify.measure.values import VALUE_RTOL
 from jaxcheck._verify.problem import Problem
 
-# For fewer points, compiling the screen would take longer than the host does to judge them.
-FEWEST_POINTS = 2048
+# With fewer coordinates over all points, the host judges them before the screen is compiled.
+FEWEST_IN_ALL = 2**18
 # Beyond this, the moves of a single point are a large batch, and the host's share is small.
 MOST_COORDINATES = 1024
 
@@ -53,9 +53,9 @@ class Screened(NamedTuple):
 def applies(program: VmappedProgram, points: Points, options: Options) -> bool:
     """Whether a point of this program can be plain, with nothing assumed and nothing run on."""
     problem = Problem(program, points, [], options)
+    count = sum(leaf.coordinates for leaf in program.leaves)
     return (
-        len(points) >= FEWEST_POINTS
-        and sum(leaf.coordinates for leaf in program.leaves) <= MOST_COORDINATES
+        FEWEST_IN_ALL / len(points) <= count <= MOST_COORDINATES
         and set(plan.methods_of(problem)) == {"coordinates"}
         and all(map(problem.is_widened, range(len(program.leaves))))
         and not any(path.is_opaque or path.solver for path in program.paths)

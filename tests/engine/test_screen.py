@@ -30,7 +30,7 @@ def on_host(monkeypatch):
         seen.extend(points.values[0][:, 0])
         return batch(sweeper, programs, points)
 
-    monkeypatch.setattr(screen, "FEWEST_POINTS", 1)
+    monkeypatch.setattr(screen, "FEWEST_IN_ALL", 1)
     monkeypatch.setattr(sweep.Sweeper, "_batch", spy)
     return seen
 
@@ -123,7 +123,7 @@ def test_the_screen_reports_what_the_host_would(options, on_host, monkeypatch):
     args = POINTS[:ODD], randn(3, 2) / 4, 1 + randn(ODD, 2) / 4, 1.0
     screened = jaxcheck.sweep(f, *args, in_axes=(0, None, 0, None), **options)
     assert len(on_host) < ODD / 2
-    monkeypatch.setattr(screen, "FEWEST_POINTS", np.inf)
+    monkeypatch.setattr(screen, "FEWEST_IN_ALL", np.inf)
     judged = jaxcheck.sweep(f, *args, in_axes=(0, None, 0, None), **options)
     assert screened.verdicts == judged.verdicts == ("pass",) * ODD
     assert 0.1 < screened.mean_max_error / judged.mean_max_error < 10

@@ -37,7 +37,7 @@ from jaxcheck._verify.measure.values import VALUE_RTOL
 from jaxcheck._verify.problem import Problem
 
 # With fewer coordinates over all points, the host judges them before the screen is compiled.
-FEWEST_IN_ALL = 2**18
+FEWEST_IN_ALL = 2**19
 # Beyond this, the moves of a single point are a large batch, and the host's share is small.
 MOST_COORDINATES = 1024
 

@@ -100,9 +100,8 @@ class Examination:
         """The points at which float32 settled less than the host's float64 may."""
         program, is_open = self.problem.program, np.zeros(len(self.problem), bool)
         for x in self.findings if devices.current().has_recourse else ():
-            is_open |= np.isin(x.ranks, (IMPRECISE, INCONCLUSIVE, NONSMOOTH)) | (
-                not program.is_traced
-            )
+            is_open |= np.isin(x.ranks, (IMPRECISE, INCONCLUSIVE, NONSMOOTH))
+            is_open |= not program.is_traced
             if program.paths[x.leaf].outputs:
                 is_open |= (x.ranks == PASS) & ~x.outcome.is_sharp
         return is_open

@@ -65,6 +65,11 @@ class Trace:
     def jaxprs(self) -> list[Jaxpr]:
         return [self.function] if self.derivative is None else [self.function, self.derivative]
 
+    def bare(self) -> "Trace":
+        """The same without the arrays or tracers that it closes over, so that it can be kept."""
+        bare = [x.replace(consts=[None] * len(structure.constants(x))) for x in self.jaxprs]
+        return Trace(bare[0], bare[1] if bare[1:] else None)
+
     @property
     def constants(self) -> Arrays:
         """What the jaxprs close over: the batch, keys and parameters that are not watched."""

@@ -20,7 +20,7 @@ from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.x64_call import X64Call
 from jaxcheck._watch import directions, idle, inputs, warning
 from jaxcheck._watch.judge import Outcome, judge
-from jaxcheck._watch.loss import Loss, sharded_like
+from jaxcheck._watch.loss import Loss, Trace, sharded_like
 from jaxcheck._watch.sums import Arrays
 
 if TYPE_CHECKING:
@@ -137,7 +137,7 @@ def _checked(
     operands += [*step.leaves, *step.updates, *step.trace.constants]
 
     def build() -> X64Call:
-        check = functools.partial(_check, step, options, warns)
+        check = functools.partial(_check, step.names, step.axes, step.trace.bare(), options, warns)
         return X64Call.trace(
             check, _unchecked, (due, kept, operands), in_float32=options.widen == "float32"
         )
@@ -169,13 +169,19 @@ def _unchecked(due: Value, kept: Arrays) -> Arrays:
 
 
 def _check(
-    step: inputs.Step, options: Options, warns: bool, kept: Arrays, operands: Arrays
+    names: tuple[str, ...],
+    axes: Mapping[Any, int],
+    trace: Trace,
+    options: Options,
+    warns: bool,
+    kept: Arrays,
+    operands: Arrays,
 ) -> Arrays:
     """New counts and errors. This runs in the x64 call."""
-    count, freeze = len(step.names), options.stop_gradient == "freeze"
+    count, freeze = len(names), options.stop_gradient == "freeze"
     number, *arrays = operands
     leaves, updates, constants = arrays[:count], arrays[count : 2 * count], arrays[2 * count :]
-    loss = Loss(step.trace, constants, leaves, freeze=freeze)
+    loss = Loss(trace, constants, leaves, freeze=freeze)
     seed = np.random.SeedSequence(options.seed).generate_state(1)[0]
     judgement = judge(loss, sharded_like(updates, leaves), directions.fold(seed, number), options)
 
@@ -186,7 +192,7 @@ def _check(
         # Doubt is normal as training converges, but at the start it means that nothing is watched.
         is_news = fails | ((gravest > int(Outcome.DUST)) & (number == 0))
         shapes, may_be_stopped = tuple(x.shape for x in leaves), bool(loss.stops) and not freeze
-        model = warning.Model(step.names, shapes, step.axes, may_be_stopped)
+        model = warning.Model(names, shapes, axes, may_be_stopped)
         warn = functools.partial(warning.warn, model)
         # A callback with effects would take every step off jit's fast dispatch. This one is pure,
         # and is kept alive by adding its result, zero, to a count.

@@ -137,6 +137,17 @@ def test_a_tpu_gets_the_check_in_float32():
     assert "f64" not in text and "stablehlo.while" in text and not warning
 
 
+def test_what_is_kept_for_a_tpu_holds_no_tracer():
+    watcher = jaxcheck.watch(warn=False)
+
+    def step(w, x):
+        return watcher.update(x, watcher.init(w), w, value_fn=lambda w: w @ x)[1]
+
+    with jax.checking_leaks():
+        traced = jax.jit(step).trace(W, W)
+    assert "f64" not in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
 def test_with_x64_on_a_tpu_gets_no_check_and_is_told_so(x64):
     text, warning = lowered_for("tpu")
     assert "stablehlo.while" not in text and "no float64" in warning

@@ -299,11 +299,8 @@ def _magnitudes(problem: Problem, directions: Directions) -> Floats:
 
 
 def _lengths(problem: Problem, directions: Directions, *, full: bool, fine: bool) -> Floats:
-    unit, dtype = (
-        unit_of(problem, directions.leaf),
-        problem.program.paths[directions.leaf].reference,
-    )
-    ratio = steps.NARROW_RATIO if fine else ratio_of(problem, dtype)
+    unit, path = unit_of(problem, directions.leaf), problem.program.paths[directions.leaf]
+    ratio = steps.NARROW_RATIO if fine else ratio_of(problem, path.reference)
     scales, sizes = directions.scales, _magnitudes(problem, directions)
     longest = LONGEST_FINE_STEP if fine else steps.LONGEST_STEP
     lengths = steps.sequence(scales, sizes, unit, ratio=ratio, longest=longest, full=full)

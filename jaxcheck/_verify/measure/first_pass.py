@@ -179,10 +179,8 @@ def _measured(problem: Problem, group: Group) -> dict[int, Cleared]:
     outputs = frozenset().union(*(problem.program.paths[n].outputs for n in group))
     whole, demands = size(problem, outputs)[0] + norm(effects), _demands(problem)
     if vanishes:
-        shares, effect = (
-            np.ones(len(group)),
-            demands.flat * (whole + variation(problem, outputs)[0]),
-        )
+        effect = demands.flat * (whole + variation(problem, outputs)[0])
+        shares = np.ones(len(group))
     else:  # Each leaf is weighted to count alike, and the faintest move by their own size.
         effect = max(effects.min(), np.median(effects) / FAINT)
         shares = np.minimum(1, effect / effects)
@@ -250,10 +248,8 @@ def _window(problem: Problem, step: float) -> slice:
     """The part of the usual sequence to take: all, or if that is costly, what is near a step."""
     if not plan.is_costly(problem.program):
         return slice(None)
-    ratio, count = (
-        np.log(differences.ratio_of(problem, problem.program.widest)),
-        _demands(problem).steps,
-    )
+    ratio = np.log(differences.ratio_of(problem, problem.program.widest))
+    count = _demands(problem).steps
     last = np.log(steps.LONGEST_STEP / steps.SHORTEST_STEP) / ratio + 1 - count
     start = int(np.clip(np.log(steps.LONGEST_STEP / step) / ratio - 1, 0, last))
     return slice(start, start + count)

@@ -203,14 +203,10 @@ def decided(problem: Problem, now: Comparison) -> Finding:
 
 def errors_of(now: Comparison) -> Floats:
     """The relative error of each element, as a sweep reports it."""
-    xp, errors = (
-        namespace(now.analytic),
-        relative_errors(now.analytic, now.slopes.value, noise_of(now)),
-    )
+    xp, least = namespace(now.analytic), noise_of(now)
+    errors = relative_errors(now.analytic, now.slopes.value, least)
     has_few_digits = ~now.mismatched & (now.slopes.depth == Depth.ONE_STEP)
-    shown: Floats = xp.where(
-        has_few_digits, xp.fmin(errors, FEW_DIGITS * now.gaps / noise_of(now)), errors
-    )
+    shown: Floats = xp.where(has_few_digits, xp.fmin(errors, FEW_DIGITS * now.gaps / least), errors)
     return shown
 
 

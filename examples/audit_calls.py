@@ -1,4 +1,9 @@
-"""The functions that `audit.py` hunts through, each with one ordinary call."""
+"""The functions that `audit.py` hunts through, each with one ordinary call in float32.
+
+They are a selection from `jax.numpy`, `jax.scipy.linalg` and `jax.scipy.stats`. Aliases and
+functions of integers are left out, and so are `scaled_matmul`, `scaled_dot_general`, `sph_harm_y`,
+`gammasgn`, `ctc_loss_with_forward_probs` and `make_fenchel_young_loss`.
+"""
 
 import functools
 import importlib

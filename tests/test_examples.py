@@ -83,6 +83,7 @@ def test_the_slopes_that_confirm_the_audit():
         "check_step",
         "catch_nan",
         "check_leaks",
+        "watch",
     ],
 )
 def test_docstrings(name):

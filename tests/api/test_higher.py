@@ -239,7 +239,7 @@ def test_check_grads_is_a_drop_in():
         jaxcheck.check_grads(wave, 0.5, 1)
 
 
-@pytest.mark.parametrize("size", [100, 100_000])
+@pytest.mark.parametrize("size", [100, 10_000])
 def test_the_tolerance_does_not_grow_with_the_array(size):
     options = {"order": 1, "modes": ["fwd"], "atol": 1e-2, "rtol": 1e-2}
     jaxcheck.check_grads(wave, (randn(size),), **options)

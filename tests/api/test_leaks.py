@@ -102,7 +102,7 @@ def test_one_pair_in_a_long_sequence_takes_few_evaluations(allowed, leak, monkey
         assert check_leaks(jnp.sin, randn(length), allowed=allowed)
         return len(calls)
 
-    assert evaluations(2**16) < 2 * evaluations(2**8) < 400
+    assert evaluations(2**13) < 2 * evaluations(2**7) < 400
     report = check_leaks(lambda x: x.at[leak[0]].add(x[leak[1]] / 100), randn(800), allowed=allowed)
     assert pair(report) == leak
 

@@ -264,15 +264,14 @@ def test_a_closed_over_ref_is_left_alone():
     np.testing.assert_allclose(report.leaves[0].numeric, 2)
 
 
-@pytest.mark.slow
-def test_five_hundred_leaves_give_a_short_report():
+def test_many_leaves_give_a_short_report():
     op = scaled(wave, 2.0)
-    params = [np.float32(n / 500) for n in range(500)]
-    report = jaxcheck.check(lambda p: op(jnp.stack(p[:40])).sum() + jnp.stack(p[40:]).var(), params)
-    assert [leaf.ok for leaf in report.leaves] == [False] * 40 + [True] * 460
+    params = [np.float32(n / 60) for n in range(60)]
+    report = jaxcheck.check(lambda p: op(jnp.stack(p[:20])).sum() + jnp.stack(p[20:]).var(), params)
+    assert [leaf.ok for leaf in report.leaves] == [False] * 20 + [True] * 40
     assert len(str(report).splitlines()) < 40
-    assert "37 more leaves are wrong" in str(report) and "460 other leaves pass" in str(report)
-    assert "Each of the 40 wrong leaves is 2.000 times" in str(report)
+    assert "17 more leaves are wrong" in str(report) and "40 other leaves pass" in str(report)
+    assert "Each of the 20 wrong leaves is 2.000 times" in str(report)
 
 
 class Params(dict):

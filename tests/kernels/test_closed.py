@@ -66,11 +66,11 @@ def in_rows(rows, factor):
 X, WEIGHTS = normal(128, 32), normal(2, 32, 32, seed=1, scale=0.2)
 
 
-def network(kernel):
+def network(kernel, x=X):
     def layer(h, w):
         return h + jnp.tanh(kernel(h @ w)), None
 
-    return lambda w: jnp.mean(jax.lax.scan(jax.checkpoint(layer), X, w)[0].astype("f4") ** 2)
+    return lambda w: jnp.mean(jax.lax.scan(jax.checkpoint(layer), x, w)[0].astype("f4") ** 2)
 
 
 def test_a_sound_kernel_in_a_loop_passes_and_the_note_gives_what_would_have_shown():
@@ -180,14 +180,15 @@ def test_a_kernel_that_ignores_its_cotangent_is_wrong():
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.02, "wrong")])
 def test_a_train_step_is_judged_through_its_kernel(factor, verdict):
-    optimiser, loss = optax.sgd(0.1), network(norm(lambda d: factor * d))
+    optimiser, weights = optax.sgd(0.1), 2 * WEIGHTS[:, :4, :4]
+    loss = network(norm(lambda d: factor * d), X[:, :4])
 
     def step(w, state):
         value, gradient = jax.value_and_grad(loss)(w)
         updates, state = optimiser.update(gradient, state)
         return optax.apply_updates(w, updates), state, value
 
-    assert jaxcheck.check_step(step, WEIGHTS, optimiser.init(WEIGHTS)).verdict == verdict
+    assert jaxcheck.check_step(step, weights, optimiser.init(weights)).verdict == verdict
 
 
 def test_check_rules_and_a_sweep_judge_a_kernel_in_the_same_way():
@@ -226,6 +227,6 @@ def foreign_cube(tmp_path_factory):
 
 
 def test_a_compiled_foreign_kernel_is_judged_and_its_skipped_rows_are_found(foreign_cube):
-    assert jaxcheck.check(lambda x: jnp.tanh(foreign_cube(0)(x)), X).verdict == "pass"
+    assert jaxcheck.check(lambda x: jnp.tanh(foreign_cube(0)(x)), X[:8]).verdict == "pass"
     (culprit,) = jaxcheck.check(foreign_cube(8 * 32), X).culprits
     assert "the gradient of x is zero in rows 120 to 127, the last 8" in culprit.explanation

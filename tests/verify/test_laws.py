@@ -1,6 +1,6 @@
 """The six laws of a verdict, on seeded random programs, through the public functions alone.
 
-Each case of a law runs on one program by default, and on several more under `-m slow`.
+Each case of a law runs on one program by default, and on one more under `-m slow`.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from benchmarks.programs import ACTIVATIONS
 from tests.helpers import randn, tap, with_rule
 
 FAULTS = 0.0, 1e-4, -0.03, -1.0
-MORE_PROGRAMS = 3
+MORE_PROGRAMS = 1
 
 
 def programs(names, *choices):

@@ -11,6 +11,7 @@ from tests.helpers import flat, randn, tap, with_rule
 
 SIZE = 400
 X, W = randn(8, SIZE), randn(SIZE, SIZE, seed=1) / 20
+NARROW = W[:, :8]
 
 
 def loss(w, rule=lambda w: w, activation=jnp.tanh):
@@ -46,7 +47,7 @@ def test_one_element_is_named(dtype, activation, share):
     assert (sound.verdict, sound.leaves[0].method) == ("pass", "directions")
     assert (faulty.verdict, faulty.culprits[0].name) == ("wrong", "tapped")
     (worst,) = faulty.leaves[0].worst
-    assert worst.index == index
+    assert worst.index == index and faulty.leaves[0].analytic is None
     assert worst.analytic / worst.numeric - 1 == pytest.approx(share, rel=0.3)
 
 
@@ -113,7 +114,7 @@ def test_where_jax_cannot_reverse_the_function_bisection_remains():
         return jax.lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, 2 * s[1]), (0, w))[1]
 
     rule = with_rule(doubled, lambda g, w: (2 * g).at[4, 9].multiply(2))
-    report = jaxcheck.check(loss, W / 2, kwargs={"rule": rule})
+    report = jaxcheck.check(loss, W[:, :40] / 2, kwargs={"rule": rule}, method="directions")
     assert (report.verdict, report.leaves[0].worst[0].index, report.notes) == ("wrong", (4, 9), ())
 
 
@@ -132,7 +133,7 @@ def test_a_given_gradient_and_a_frozen_stop_are_pointed_into_too():
 
 
 def test_a_sweep_agrees():
-    w, index = W[:, :8], (5, 5)
+    w, index = NARROW, (5, 5)
     rule = with_rule(
         lambda w, share: w, lambda g, w, share: (g.at[index].add(share * g[index]), None)
     )
@@ -150,21 +151,21 @@ def test_a_sweep_agrees():
 @pytest.mark.parametrize(("share", "is_ok"), [(0.0, True), (2.0**-12, False)])
 def test_a_kink_too_small_for_the_first_pass_is_no_fault(share, is_ok):
     """On it, JAX's rule for max gives the mean of the slopes, just as a central difference does."""
-    index, slope = typical_element(W), 1e-5 * float(abs(jax.grad(loss)(W)).max())
+    index, slope = typical_element(NARROW), 1e-5 * float(abs(jax.grad(loss)(NARROW)).max())
 
     def f(w):
         return loss(w, off_at(index, share)) + slope * jax.nn.relu(w[0, 0] - W[0, 0])
 
-    report = jaxcheck.check(f, W)
+    report = jaxcheck.check(f, NARROW, method="directions")
     assert report.ok == is_ok
     assert is_ok or report.leaves[0].worst[0].index == index
 
 
 def test_kinks_that_cancel_along_an_element_are_not_called_wrong():
-    slope = 1e-5 * float(abs(jax.grad(loss)(W)).max())
+    slope = 1e-5 * float(abs(jax.grad(loss)(NARROW)).max())
 
     def f(w):
-        a, b = (w - W)[0, :2]
+        a, b = (w - NARROW)[0, :2]
         return loss(w, off_at((0, 0), 0.0)) + slope * (jax.nn.relu(a + b) - jax.nn.relu(b - a))
 
-    assert jaxcheck.check(f, W).verdict in ("nonsmooth", "inconclusive")
+    assert jaxcheck.check(f, NARROW, method="directions").verdict in ("nonsmooth", "inconclusive")

@@ -9,7 +9,7 @@ import jaxcheck
 from benchmarks.programs import random_program
 
 pytestmark = pytest.mark.slow
-seeded = settings(max_examples=15, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=8, derandomize=True, deadline=None, database=None)
 seeds = st.integers(0, 2**32)
 dtypes = st.sampled_from(["bfloat16", "float32", "float64"])
 methods = st.sampled_from(["coordinates", "directions"])

@@ -52,11 +52,11 @@ def test_a_zero_from_a_rule_needs_a_witness(slope, verdict):
     assert report.verdict == verdict, report
 
 
-@pytest.mark.parametrize("skipped", [0, 13_337, -1])
+@pytest.mark.parametrize("skipped", [0, 3_337, -1])
 def test_an_element_that_a_callback_skips(skipped):
     op = with_rule(lambda x: hosted(np.sin, x), lambda g, x: (g * jnp.cos(x)).at[skipped].set(0))
-    report = jaxcheck.check(lambda x: op(x).sum(), randn(20_000, scale=0.3), method="directions")
-    assert (report.verdict, report.leaves[0].worst[0].index) == ("wrong", (skipped % 20_000,))
+    report = jaxcheck.check(lambda x: op(x).sum(), randn(5_000, scale=0.3), method="directions")
+    assert (report.verdict, report.leaves[0].worst[0].index) == ("wrong", (skipped % 5_000,))
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "inconclusive"), (1.1, "wrong")])

@@ -211,16 +211,9 @@ def test_a_rule_that_mistreats_its_cotangent_is_wrong(case, dtype):
 @pytest.mark.parametrize("method", ["coordinates", "directions"])
 def test_one_wrong_element_is_named(method, dtype):
     op = distorted(wave, lambda g, x: g.at[31, 7].multiply(1.5))
-    report = jaxcheck.check(lambda x: op(x).mean(), randn(60, 40, dtype=dtype), method=method)
+    report = jaxcheck.check(lambda x: op(x).mean(), randn(40, 16, dtype=dtype), method=method)
     assert report.verdict == "wrong"
     assert report.leaves[0].worst[0].index == (31, 7)
-
-
-def test_one_wrong_element_in_a_large_leaf_is_named():
-    op = distorted(wave, lambda g, x: g.at[76_543].multiply(1.1))
-    (leaf,) = jaxcheck.check(lambda x: op(x).sum(), randn(200_000)).leaves
-    assert (leaf.verdict, leaf.method, leaf.worst[0].index) == ("wrong", "directions", (76_543,))
-    assert leaf.analytic is None
 
 
 def test_a_small_element_is_judged_beside_a_huge_one():

@@ -1,6 +1,5 @@
 """`watch`: faults are caught and named, healthy training is left alone, and doubt is counted."""
 
-import doctest
 import functools
 import pickle
 import subprocess
@@ -385,11 +384,6 @@ def test_bad_updates(changes, words):
 def test_importing_jaxcheck_leaves_optax_alone():
     code = "import sys, jaxcheck; print('optax' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
-
-
-def test_the_docstring():
-    (test,) = doctest.DocTestFinder().find(jaxcheck.watch)
-    assert doctest.DocTestRunner().run(test).failed == 0
 
 
 def test_the_example():

@@ -185,6 +185,8 @@ class Stacked(Kernel):
                 is_moved = is_joint | ((starts <= positions) & (positions < stops))
                 flats = np.where(is_moved, origin + steps * vector, origin)
                 stacks[n] = self.spread.split(flats.reshape(stacks[n].shape))
+            if not is_joint:  # A NumPy array in a new place would miss jit's cache for each leaf.
+                stacks[leaf] = jax.device_put(stacks[leaf])
             outputs = self._compiled(inputs.constants[0], stacks)
             blocks = [to_host(y).reshape(self.spread.count, self.lanes + 1, -1) for y in outputs]
             weights = np.concatenate([np.ravel(c) for c in inputs.cotangent])

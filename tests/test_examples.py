@@ -27,6 +27,7 @@ TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("example", "verdicts", "culprit"),
     [
@@ -45,6 +46,7 @@ def test_examples(example, verdicts, culprit):
     assert [found.name for found in causes if found.kind != "divergence"] == [culprit]
 
 
+@pytest.mark.slow
 def test_the_flax_step(capsys):
     library("flax.linen")
     reports = importlib.import_module("examples.flax_step").main()
@@ -53,6 +55,7 @@ def test_the_flax_step(capsys):
     assert "Row 17 of batch" in reports[2].notes[1] and "Step 30" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_scientific_example():
     reports = gaussian_process.main()
     assert [report.verdict for report in reports] == ["wrong", "pass", "imprecise", "pass"]
@@ -60,6 +63,7 @@ def test_the_scientific_example():
     assert reports[2].culprits[0].name == "while_loop in magnetisation"
 
 
+@pytest.mark.slow
 def test_the_audit(capsys):
     assert list(audit.main(["nn.softplus", "special.xlogy"]).values()) == ["ok", "nonfinite"]
     assert "| jax.nn.softplus | ok |" in capsys.readouterr().out
@@ -72,6 +76,7 @@ def test_the_slopes_that_confirm_the_audit():
     assert [truth for _, truth in pairs] == pytest.approx(list(wanted.values()))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "name",
     [
@@ -103,6 +108,7 @@ def test_the_tutorial_prints_what_it_shows(capsys):
         assert without_figures(capsys.readouterr().out) == without_figures(output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if "```python" in page.read_text("utf-8") and page != TUTORIAL],

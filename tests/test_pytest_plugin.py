@@ -67,6 +67,7 @@ def test_failures_show_the_report_and_the_seed_and_none_of_our_frames(tmp_path):
     assert "jaxcheck: 4 checks: 2 pass, 2 wrong (--jaxcheck-seed=7)" in output
 
 
+@pytest.mark.slow
 def test_workers_share_one_random_seed_and_one_summary(tmp_path):
     flags = "-p", "xdist.plugin", "-n", "2", "-k", "sound or raised", "--jaxcheck-seed=random"
     output = run(tmp_path, CHECKS, *flags).stdout
@@ -127,6 +128,7 @@ def test_nothing_for_jaxcheck():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["-p", "xdist", "-n", "2"]], ids=["alone", "xdist"])
 def test_one_flag_rechecks_an_old_suite(tmp_path, flags):
     result = run(tmp_path, OLD_SUITE, "--jaxcheck-replace", *flags)

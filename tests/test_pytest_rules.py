@@ -82,6 +82,7 @@ def test_every_rule_gets_a_row_and_sound_ones_fail_nothing(tmp_path):
     assert result.returncode == 0
 
 
+@pytest.mark.slow
 def test_wrong_rules_fail_the_run_under_xdist(tmp_path):
     result, verdicts = table(tmp_path, 1.01, "-p", "xdist", "-n", "2")
     wrong = {name for name, verdict in verdicts.items() if verdict == "wrong"}
@@ -89,12 +90,14 @@ def test_wrong_rules_fail_the_run_under_xdist(tmp_path):
     assert "On inputs from test_it.py::test_under_scan_and_grad, made is wrong" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_rule_that_got_no_inputs_can_fail_the_run(tmp_path):
     flags = "-o", "jaxcheck_surrogates=[dmprs][!h]*", "--jaxcheck-require-reached"
     result, _ = table(tmp_path, 1, *flags)
     assert result.returncode == 1 and "shaped (only traced), forgotten (unreached)" in result.stdout
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("flag", "words"),
     [("--jaxcheck-rules=nowhere", "no package"), ("--jaxcheck-require-reached", "needs")],

@@ -54,6 +54,7 @@ def test_errors_that_long_steps_provoke_are_not_logged(caplog):
     assert caplog.records
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
 def test_naming_a_rule_in_a_sharded_model_prints_nothing(capfd, axis_type):
     mesh = jax.make_mesh((2, 2), ("a", "b"), (jax.sharding.AxisType[axis_type],) * 2)

@@ -89,6 +89,7 @@ def test_a_surrogate_may_be_compared_with_its_reference():
     assert jaxcheck.compare(op, lambda x: x + jax.lax.stop_gradient(jnp.round(x) - x), randn(4)).ok
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("seed", range(5))
 def test_a_reference_that_rounds_luckily_sets_no_standard(seed):
     x, y = randn(50, seed=seed), randn(50, seed=seed + 10)

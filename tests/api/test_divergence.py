@@ -41,6 +41,7 @@ def looped(layers, x):
     return x
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("slip", "dtype"),
     [*((slip, "float32") for slip in SLIPS), ("activation", "bfloat16"), ("epsilon", "bfloat16")],
@@ -145,6 +146,7 @@ def in_numpy(x, ids):
     return np.sin(np.asarray(x) / 3)[ids]
 
 
+@pytest.mark.sampled(1)
 def test_a_reference_in_numpy(dtype):
     x, ids = randn(5, dtype=dtype), jnp.array([4, 0, 0])
     report = compare(lambda x, ids: jnp.sin(x * (1 / 3))[ids], in_numpy, x, ids)

@@ -155,6 +155,7 @@ def test_dense_checks_refuse_what_they_cannot_do():
         jaxcheck.check_hessian(wave, randn(2))
 
 
+@pytest.mark.sampled(1)
 def test_every_composition_passes_on_a_smooth_function(dtype):
     def f(p, ids):
         return jax.nn.softplus(p["w"] * p["b"])[ids] ** 3

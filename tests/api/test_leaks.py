@@ -56,6 +56,7 @@ LEAKS = {
 }
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", LEAKS)
 @pytest.mark.parametrize("allowed", ["same", "causal"])
 def test_leaks_that_have_no_gradient_or_hardly_any(name, allowed):

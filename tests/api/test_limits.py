@@ -106,6 +106,7 @@ def case():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 @pytest.mark.parametrize(
     ("source", "command", "words"),
@@ -131,6 +132,7 @@ def test_ctrl_c_ends_the_process_and_loses_nothing(tmp_path, source, command, wo
     assert (tmp_path / "log.txt").read_text() == "kept"
 
 
+@pytest.mark.slow
 def test_the_highest_order_can_be_reached():
     report = jaxcheck.check(jnp.tanh, 0.3, order=6)
     assert report.ok and "(order 6)" in report.notes[0]

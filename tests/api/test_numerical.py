@@ -24,6 +24,7 @@ closed_forms = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.sampled(2)
 @closed_forms
 def test_closed_forms_in_float32(f, args, expected):
     args = [jnp.asarray(x, "float32") for x in args]

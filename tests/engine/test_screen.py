@@ -64,6 +64,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", CASES)
 def test_the_odd_point_comes_to_the_host_and_few_others_do(name, on_host):
     f, verdict = CASES[name]
@@ -88,6 +89,7 @@ def test_another_value_under_autodiff_is_not_passed():
     assert np.flatnonzero([not x.ok for x in jaxcheck.sweep(f, POINTS).verdicts]) == [ODD]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rounding", "a window", "a faint output"])
 def test_the_same_in_float32(name, on_host):
     result = jaxcheck.sweep(CASES[name][0], POINTS, widen="float32")
@@ -111,6 +113,7 @@ def test_float32_does_not_pass_a_rule_that_is_off_by_less_than_its_error_bars():
     assert np.flatnonzero([not x.ok for x in result.verdicts]) == [ODD]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "options",
     [{}, {"order": 2, "wrt": "w"}, {"device": jax.devices("cpu")}, {"wrt": "x"}],

@@ -25,6 +25,7 @@ from tests.helpers import (
 wrong_above_one = distorted(wave, lambda gradient, x: jnp.where(x > 1, 1.001, 1) * gradient)
 
 
+@pytest.mark.sampled(1)
 def test_a_verdict_for_each_point_and_none_spoils_another(dtype):
     def f(x):
         return distorted(jnp.sqrt, lambda g, x: jnp.where(x > 5, 2, 1) * g)(x) + jnp.abs(x - 2)
@@ -80,6 +81,7 @@ KINDS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_verdict_is_reached_without_a_loop_and_matches_a_full_check(kind, monkeypatch):
     f, options = KINDS[kind]
@@ -120,6 +122,7 @@ def test_an_element_near_zero_does_not_inflate_the_error():
     assert jaxcheck.sweep(lambda x: jnp.sum(jnp.cos(x)), x).max_errors.max() < 1e-6
 
 
+@pytest.mark.slow
 def test_in_axes_as_in_vmap():
     def f(params, x, label, key, mode):
         noise = jax.random.normal(key, (3,))

@@ -71,6 +71,7 @@ def test_tf32_is_allowed_for_on_a_device_that_uses_it(monkeypatch):
     assert jaxcheck.check(f, w, kwargs={"fault": 1.0001}).verdict == "wrong"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "wrong")])
 def test_tf32_in_a_function_that_runs_eagerly(gpu, factor, verdict):
     def f(w, x):
@@ -242,6 +243,7 @@ def test_a_faster_device_has_more_leaves_checked_by_coordinates(monkeypatch):
     assert methods() == ["coordinates"]
 
 
+@pytest.mark.slow
 def test_our_programs_lower_for_cuda_and_the_native_ones_for_tpu(programs):
     def model(w, x):
         hidden = jax.nn.relu(x @ w)

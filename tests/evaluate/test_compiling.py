@@ -96,6 +96,7 @@ def racing(g):
     return jax.pure_callback(kernel, jax.typeof(g), g, vmap_method="sequential")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("f", "verdict"),
     [

@@ -53,6 +53,7 @@ def used(monkeypatch):
     return seen
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "device", [CPUS[1:], jax.make_mesh((2, 2), ("a", "b"), devices=CPUS)], ids=["list", "mesh"]
 )
@@ -67,6 +68,7 @@ def test_several_devices_give_the_same_results_as_one(device, used, monkeypatch)
     assert max(map(len, used)) == (3 if isinstance(device, list) else 4)
 
 
+@pytest.mark.slow
 def test_points_are_spread_even_if_they_do_not_divide(used):
     x, keys = randn(11, 2), jax.random.split(jax.random.key(0), 11)
 
@@ -80,6 +82,7 @@ def test_points_are_spread_even_if_they_do_not_divide(used):
     assert jaxcheck.hunt(wrong_above_one, 0.5, device=CPUS, points=30).worst_args[0] > 1
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("is_spread", [False, True])
 def test_parameters_that_are_sharded_already(kind, is_spread):
@@ -244,6 +247,7 @@ def test_without_float64_the_hosts_differences_are_set_against_the_devices_gradi
     assert result.notes == report.notes
 
 
+@pytest.mark.slow
 def test_sums_taken_in_another_order_each_time(x64):
     rng = np.random.default_rng(0)
 

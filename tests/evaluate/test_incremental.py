@@ -64,6 +64,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled(15)
 @pytest.mark.parametrize("name", CASES)
 def test_a_patched_run_equals_a_whole_one(name, x64):
     f, share = CASES[name]
@@ -100,6 +101,7 @@ def kernels(monkeypatch):
     return used
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("kind", ["float32", "complex64"])
 def test_a_patched_check_names_one_wrong_element(kernels, kind):
     x, w = randn(3, 20), (randn(20, 30) + 1j * randn(20, 30, seed=1)) / 9

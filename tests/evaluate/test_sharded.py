@@ -67,6 +67,7 @@ def gathered():
         yield found
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("kind", "dtype", "activation", "is_spread"),
     [
@@ -147,6 +148,7 @@ def test_a_function_that_donates_its_argument_leaves_the_users_array_alone():
     assert not any(x.is_deleted() for x in layers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (2, "wrong")])
 def test_single_elements_move_under_an_explicit_mesh(factor, verdict):
     mesh = mesh_of("Explicit")
@@ -171,6 +173,7 @@ def is_replayed(report):
     return not any("eagerly" in note for note in report.notes)
 
 
+@pytest.mark.sampled(2)
 @BOTH
 @pytest.mark.parametrize("width", [4, 2 * WIDTH])
 def test_a_reduced_parameter_has_the_sum_of_the_devices_gradients(width, factor, verdict):
@@ -182,6 +185,7 @@ def test_a_reduced_parameter_has_the_sum_of_the_devices_gradients(width, factor,
     assert is_replayed(report) and report.verdict == verdict, report
 
 
+@pytest.mark.slow
 @BOTH
 def test_a_large_leaf_that_is_offloaded_to_the_host_is_replayed(factor, verdict):
     @jax.jit

@@ -84,6 +84,7 @@ def test_a_sound_model_with_a_guard():
     assert (report.verdict, found) == ("pass", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_no_compiled_program_holds_a_wide_copy_either(model, monkeypatch):
     programs = []
@@ -109,6 +110,7 @@ def test_no_compiled_program_holds_a_wide_copy_either(model, monkeypatch):
     assert max(scratch) < 0.4 * 8 * sum(x.size for x in STACKED.values())
 
 
+@pytest.mark.slow
 def test_the_rule_free_gradient_recomputes_what_yours_does(monkeypatch):
     needs, rows = {}, randn(2048, WIDTH)
 
@@ -138,6 +140,7 @@ def test_the_watch_sees_a_model_that_is_stored(monkeypatch):
     assert ("wide", (DEPTH, WIDTH, WIDTH)) in found
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("kind", [None, "Auto", "Explicit"])
 def test_a_fault_is_named_where_the_model_lies(kind):
     layers, whole, context = STACKED, None, contextlib.nullcontext()
@@ -154,6 +157,7 @@ def test_a_fault_is_named_where_the_model_lies(kind):
     assert "1.030 times" in report.culprits[0].explanation
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.03, "wrong")])
 def test_float32_stores_and_fetches_nothing_either(factor, verdict):
     kwargs = {"on_input": tap(lambda g: factor * g.astype("float32")), "dtype": "bfloat16"}
@@ -163,6 +167,7 @@ def test_float32_stores_and_fetches_nothing_either(factor, verdict):
     assert [culprit.name for culprit in report.culprits] == ["tapped"] * (factor != 1)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("factor", "verdict"), [(3, "wrong"), (1.002, "inconclusive")])
 def test_float32_does_not_pass_an_element_that_it_cannot_confirm(factor, verdict):
     steepest = np.unravel_index(abs(jax.grad(loss)(STACKED)["b"]).argmax(), STACKED["b"].shape)
@@ -257,6 +262,7 @@ WINDOWS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("spelling", WINDOWS)
 @pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (1, "pass")])
 def test_a_window_around_one_element(spelling, slope, verdict):
@@ -277,6 +283,7 @@ def test_a_leaf_with_no_rows_is_stored_and_the_others_are_not():
     assert (list(verdicts(report).values()), found) == (["pass", "pass", "wrong"], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_a_digest_has_the_numbers_of_the_stored_gradient(model):
     options = Options()
@@ -311,6 +318,7 @@ def test_a_large_symmetric_leaf_still_gets_its_hint():
     assert "Within that set it is right" in report.leaves[0].explanation
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.25, "wrong")])
 def test_a_constant_rounded_to_bfloat16_hides_no_faulty_element(factor, verdict):
     def f(a):
@@ -320,12 +328,14 @@ def test_a_constant_rounded_to_bfloat16_hides_no_faulty_element(factor, verdict)
     assert jaxcheck.check(f, STACKED["a"]).verdict == verdict
 
 
+@pytest.mark.slow
 def test_a_fault_everywhere_is_not_called_that_of_one_element_where_constants_blur_the_rest():
     kwargs = {"on_input": scaled(jax.scipy.special.erf, 1.25), "dtype": "bfloat16"}
     report = jaxcheck.check(loss, STACKED, kwargs=kwargs)
     assert report.verdict == "wrong" and "only in" not in str(report)
 
 
+@pytest.mark.slow
 def test_a_fault_everywhere_is_counted_in_the_rows_that_are_not_fetched_too(monkeypatch):
     numbers, outliers = [], reductions.outliers
 

@@ -49,6 +49,7 @@ def in_a_loop(op):
     return with_rule(repeat, lambda g, x: jax.vjp(lambda x: op(op(x)), x)[1](g))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "nest",
     [
@@ -124,6 +125,7 @@ def test_check_rules_finds_what_a_zero_weight_hides():
         jaxcheck.check_rules(lambda x: x if x > 0 else -x, 1.0)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("distort", "words"),
     [
@@ -142,6 +144,7 @@ def test_patterns(distort, words):
     assert words in flat(jaxcheck.check(distorted(wave, distort), randn(6, 6)))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("distort", "words"),
     [
@@ -244,6 +247,7 @@ def test_a_stop_does_not_excuse_a_wrong_rule(mode):
     assert (report.verdict, names(report)) == ("wrong", ["wave"])
 
 
+@pytest.mark.sampled(1)
 def test_a_straight_through_estimator_in_a_scan(dtype):
     def f(x):
         def step(h, _):

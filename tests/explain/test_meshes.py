@@ -56,6 +56,7 @@ PLACES = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("place", PLACES)
 def test_a_rule_without_a_collective_is_named(place):
     report = jaxcheck.check(PLACES[place](scaled(wave, 1.1)), randn(4, 3))
@@ -64,6 +65,7 @@ def test_a_rule_without_a_collective_is_named(place):
     assert jaxcheck.check_rules(PLACES[place](scaled(wave, 1)), randn(4, 3))["wave"].ok
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("is_set", [True, False])
 @pytest.mark.parametrize("is_mapped", [True, False])
 def test_a_rule_is_named_under_an_explicit_mesh(is_set, is_mapped):
@@ -135,6 +137,7 @@ def same(g):
 psum, pmean = (functools.partial(total, axis_name="d") for total in (lax.psum, lax.pmean))
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("build", "right", "wrong", "words"),
     [
@@ -177,6 +180,7 @@ def patched(x):
     return jnp.where(x == 0, 0, waves)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("place", ["typed", "untyped", "scan", "pmap"])
 @pytest.mark.parametrize(("f", "name"), [(rooted, "sqrt"), (patched, "where")])
 def test_an_operation_inside_a_mesh_is_named_with_its_line(f, name, place):
@@ -184,6 +188,7 @@ def test_an_operation_inside_a_mesh_is_named_with_its_line(f, name, place):
     assert (culprit.name, culprit.line) == (name, line_of(f, name))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("spec", [P(), P("b"), P(None, ("b", "a")), P("b", "a")])
 def test_a_mesh_is_taken_apart_without_changing_the_result(spec):
     def local(x):

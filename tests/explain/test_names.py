@@ -92,6 +92,7 @@ def either_flag(request):
         jax.config.update(flag, value)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("build", [by_custom_gradient, by_flax, by_hijax, by_transpose])
 def test_a_rule_keeps_its_name_however_it_was_written(build):
     (culprit,) = jaxcheck.check(lambda x: jnp.exp(build(1.1)(x)), X).culprits
@@ -135,6 +136,7 @@ def test_a_fault_for_an_unused_output_is_not_blamed_but_check_rules_finds_it():
     assert jaxcheck.check_rules(f, X)["both"].verdict == "wrong"
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("inner", [by_decorator(2), lambda x: jnp.sin(tap(lambda g: 2 * g)(x))])
 def test_an_inner_rule_is_blamed_only_if_the_outer_one_runs_it(inner):
     def outer(x):
@@ -212,6 +214,7 @@ def twice(f):
     return lambda x: jax.lax.scan(lambda y, _: (f(y), None), x, length=2)[0]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("place", [jax.jit, twice, jax.checkpoint])
 def test_a_rule_with_a_zero_cotangent_is_named_as_unexercised(place):
     report = jaxcheck.check(behind(jnp.zeros(4), place), X)
@@ -250,6 +253,7 @@ def test_the_bare_primitive_inside_a_rule_is_not_a_rule_itself(has_jvp):
     assert named(jaxcheck.check(with_rule(ripple, lambda g, x: g), X)) == ["ripple"]
 
 
+@pytest.mark.slow
 def test_a_product_is_not_blamed_for_what_the_operation_before_it_does():
     # Equal singular values leave the basis free, so float32 and float64 choose different ones.
     def solve(x):

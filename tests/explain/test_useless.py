@@ -71,6 +71,7 @@ def test_a_rule_that_is_not_linear_for_an_input_that_matters_is_still_wrong():
     assert check(lambda x: jnp.sum(jnp.sin(tap(jnp.abs)(x))), X).verdict == "wrong"
 
 
+@pytest.mark.slow
 def test_an_fp8_layer():
     nn = library("flax.linen")
     layer = nn.Dense(2, dot_general_cls=nn.Fp8DirectDotGeneralOp)

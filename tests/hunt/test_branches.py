@@ -33,6 +33,7 @@ def within_conds(x, y):
     return lax.cond(abs(x.sum() - 7.3) < 0.01, lambda: abs(y[2] - 55) < 0.1, lambda: False)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "test",
     [
@@ -89,6 +90,7 @@ def test_a_branch_is_followed_wherever_it_is(build):
     assert "aimed at branches" in flat(found)
 
 
+@pytest.mark.sampled(1)
 def test_a_patched_value_that_drops_the_slope(dtype):
     def patched(q):
         return jnp.where(q == 0.37, jnp.sin(q.dtype.type(0.37)), jnp.sin(q))
@@ -97,6 +99,7 @@ def test_a_patched_value_that_drops_the_slope(dtype):
     assert found.verdict == "wrong" and found.worst_args[0] == jnp.asarray(0.37, dtype)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "f",
     [

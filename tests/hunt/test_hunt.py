@@ -40,6 +40,7 @@ def wrong_on_ties(x, y):
     return jnp.where(x == y, 0, x - y)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("f", "args", "verdict", "is_it"),
     [
@@ -68,6 +69,7 @@ def test_it_finds_and_simplifies_a_fault_and_prints_a_test(f, args, verdict, is_
     assert pasted(found, **{"f": f, f.__name__: f}).verdict == verdict
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("f", [jax.nn.relu, jnp.sin, jnp.tanh, jax.nn.softmax, jnp.log])
 def test_it_leaves_sound_functions_alone(f, dtype):
     found = jaxcheck.hunt(f, jnp.abs(X).astype(dtype))
@@ -75,6 +77,7 @@ def test_it_leaves_sound_functions_alone(f, dtype):
     assert len(found) > 100
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "f",
     [
@@ -101,6 +104,7 @@ def test_points_where_f_is_not_finite_are_left_out():
     assert f"Tried 40 points, and left out {40 - len(found)} where f is not finite" in flat(found)
 
 
+@pytest.mark.slow
 def test_each_verdict_belongs_to_the_arguments_at_its_point():
     def f(x, ids):
         return distorted(jnp.log, lambda g, x: jnp.where(x > 5, 2 * g, g))(x[ids])
@@ -114,6 +118,7 @@ def test_each_verdict_belongs_to_the_arguments_at_its_point():
     assert any(is_faulty) and [verdict == "wrong" for verdict in found.verdicts] == is_faulty
 
 
+@pytest.mark.slow
 def test_a_fault_at_the_example_counts_and_the_seed_repeats_a_hunt():
     first, again, other = (
         jaxcheck.hunt(scaled(wave, 1.1), X, seed=n, points=99) for n in (1, 1, 2)
@@ -142,6 +147,7 @@ class Box:
     label: str = "box"
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("params", "pick"),
     [
@@ -184,6 +190,7 @@ def test_a_point_too_large_to_write_out_is_found_again_by_the_printed_code():
     assert pasted(found, spread=spread, x=x).verdict == "wrong"
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("f", [jnp.fmod, lambda x, period: x - period * jnp.round(x / period)])
 def test_a_period_too_short_for_any_step_is_left_out_and_no_other(f):
     assert (found := jaxcheck.hunt(f, 0.7, 1.6)).verdict != "wrong", found
@@ -191,6 +198,7 @@ def test_a_period_too_short_for_any_step_is_left_out_and_no_other(f):
     assert jaxcheck.hunt(faulty, 0.7, 1.6, wrt=0, points=60).verdict == "wrong"
 
 
+@pytest.mark.slow
 def test_a_failure_that_the_example_has_is_simplified_too():
     found = jaxcheck.hunt(scaled(wave, 2), array(0.3712, -1.284, 2.913))
     assert found.verdict == "wrong" and np.array_equal(found.worst_args[0], [1, 1, 1])

@@ -77,6 +77,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("f", "x", "integers", "is_it"), FAULTS.values(), ids=FAULTS)
 def test_it_finds_a_fault(f, x, integers, is_it):
     found = jaxcheck.hunt(f, x, integers, vary="integers")
@@ -154,6 +155,7 @@ def test_constraints_say_the_rest():
         jaxcheck.hunt(f, TABLE, IDS, vary="integers", constraints={"ids": lambda x: x[1:]})
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("wrt", [None, "w"])
 def test_missing_data_where_f_tests_for_it(wrt):
     def careless(w, x, y):

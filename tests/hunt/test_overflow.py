@@ -29,6 +29,7 @@ def naive_tanh(x):
 hasty_cosh = with_rule(jnp.cosh, lambda g, x: g * ((jnp.exp(x) - jnp.exp(-x)) / 2))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("f", "x", "verdict", "low", "high"),
     [
@@ -47,6 +48,7 @@ def test_a_gradient_that_is_lost_before_the_value(f, x, verdict, low, high):
     assert pasted(found, **{"f": f, f.__name__: f}).verdict == verdict
 
 
+@pytest.mark.sampled(1)
 def test_a_rule_that_is_wrong_only_near_the_overflow(dtype):
     most = float(jnp.finfo(dtype).max)
     # No comparison gives the place away.
@@ -56,6 +58,7 @@ def test_a_rule_that_is_wrong_only_near_the_overflow(dtype):
     assert np.log(most) - 5 < found.worst_args[0] < np.log(most)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "f",
     [

@@ -50,6 +50,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("words", FAULTS)
 def test_it_finds_a_fault(words):
     f, x, y = FAULTS[words], randn(30), randn(30, seed=1)

@@ -55,6 +55,7 @@ def right_only_within(kind, factor=1.0):
     return with_rule(guarded, backward), jnp.asarray(point)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", SETS)
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "wrong")])
 def test_each_set(kind, factor, verdict):
@@ -64,6 +65,7 @@ def test_each_set(kind, factor, verdict):
     assert "Only moves that keep x" in flat(report)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", ["positive_definite", "unit", "simplex", "orthogonal"])
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.05, "wrong")])
 def test_half_precision(kind, factor, verdict):
@@ -165,6 +167,7 @@ def test_each_entry_point(entry):
     assert run(lambda a, b: solve(doubled(a), b), *args, **declared).verdict == "wrong"
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("kind", SETS)
 def test_a_hunt_stays_on_the_set(kind):
     point, distance, _ = SETS[kind]

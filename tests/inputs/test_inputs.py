@@ -108,6 +108,7 @@ def test_donated_arguments_survive():
     assert not x.is_deleted() and not fixed.is_deleted()
 
 
+@pytest.mark.slow
 @sound_and_faulty
 def test_control_flow(op, verdict):
     def f(x):
@@ -129,6 +130,7 @@ def test_a_loop_that_a_long_step_would_never_leave(op, verdict):
     assert jaxcheck.check(lambda x: op(guarded(x)), 1.0).verdict == verdict
 
 
+@pytest.mark.sampled(2)
 @sound_and_faulty
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
 def test_shard_map(op, verdict, axis_type):
@@ -172,6 +174,7 @@ def on_host(function):
     return lambda x: jax.pure_callback(function, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.02, "wrong")])
 @pytest.mark.parametrize("shift", [0, 100])
 def test_a_callback_gets_narrow_error_bars(factor, verdict, shift):
@@ -203,6 +206,7 @@ def test_logging_is_not_repeated_for_each_perturbation():
     assert sorted(seen) == [1, 1, 2, 2]  # The native gradient runs with two cotangents.
 
 
+@pytest.mark.sampled(2)
 @sound_and_faulty
 def test_a_python_branch_falls_back_and_says_so(op, verdict, dtype):
     report = jaxcheck.check(lambda x: op(x[x > 0]) if x[0] > 0 else x, randn(6, dtype=dtype))
@@ -210,6 +214,7 @@ def test_a_python_branch_falls_back_and_says_so(op, verdict, dtype):
     assert "eagerly" in flat(report)
 
 
+@pytest.mark.sampled(2)
 @sound_and_faulty
 @pytest.mark.parametrize(
     "inner",
@@ -302,6 +307,7 @@ def test_an_error_of_ours_is_not_blamed_on_f(monkeypatch):
         jaxcheck.hunt(lambda x: x if x > 0 else -x, 1.0, points=3)
 
 
+@pytest.mark.slow
 def test_matmul_algorithms_and_output_dtypes_are_widened():
     with jax.default_matmul_precision("F32_F32_F32"):
         report = jaxcheck.check(lambda w: jnp.tanh(randn(4, 3) @ w), randn(3, 2))

@@ -92,6 +92,7 @@ def test_a_filtered_rule_is_named():
     assert "square" in jaxcheck.check(lambda x: square(x).sum(), randn(3)).culprits[0].name
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("solver", ["LU", "CG"])
 def test_lineax(solver):
     lineax = library("lineax")
@@ -118,6 +119,7 @@ def test_freezing_spares_the_stop_inside_a_linear_solve():
     assert [culprit.line for culprit in report.culprits] == [line_of(f, "stop_gradient")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.05, "wrong")])
 def test_optimistix(factor, verdict):
     optimistix = library("optimistix")

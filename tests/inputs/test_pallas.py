@@ -118,6 +118,7 @@ LAYOUTS = [
 ]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_kernel_is_widened(layout):
     report = jaxcheck.check(ruled(layout, 1), half(4, 8))
@@ -199,6 +200,7 @@ def splash():
     return attend, *(half(1, 256, 128, seed=n, scale=0.3) for n in range(3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [layer_norm, rms_norm, mha, gmm, splash])
 def test_a_shipped_kernel_in_bfloat16(build):
     kernel, *args = build()

@@ -73,6 +73,7 @@ def network(kernel, x=X):
     return lambda w: jnp.mean(jax.lax.scan(jax.checkpoint(layer), x, w)[0].astype("f4") ** 2)
 
 
+@pytest.mark.slow
 def test_a_sound_kernel_in_a_loop_passes_and_the_note_gives_what_would_have_shown():
     report = jaxcheck.check(network(norm()), WEIGHTS)
     assert report.verdict == "pass"
@@ -88,6 +89,7 @@ def test_a_kernel_that_gets_no_cotangent_is_not_said_to_be_right():
     assert "check_rules" in " ".join(report.notes), report
 
 
+@pytest.mark.slow
 def test_a_factor_of_one_percent_is_measured():
     (culprit,) = jaxcheck.check(norm(lambda d: 0.99 * d), X).culprits
     assert culprit.name == "fused"
@@ -99,6 +101,7 @@ def test_a_missing_term_at_right_angles_to_the_gradient_is_found():
     assert jaxcheck.check(norm(projection=0), normal(32, 256)).verdict == "wrong"
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("rows", "factor", "words"),
     [
@@ -112,6 +115,7 @@ def test_a_fault_is_located(rows, factor, words):
     assert words in culprit.explanation
 
 
+@pytest.mark.slow
 def test_faults_on_both_sides_of_a_kernel_are_judged_far_below_its_rounding():
     kernel, before, after = norm(), off_by(1.0001), off_by(0.9999)
     report = jaxcheck.check(
@@ -132,6 +136,7 @@ def test_a_rule_before_a_kernel_is_not_blamed_where_the_kernel_gives_it_no_cotan
         assert jaxcheck.check(lambda x, rule=rule: kernel(rule(x)), X[:16]).verdict == verdict
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.5, "wrong")])
 def test_rounding_in_a_few_terms_of_the_gradient_is_no_fault(factor, verdict):
     # The last row is a small difference of terms that the rule rounds, as attention's does.
@@ -145,6 +150,7 @@ def test_rounding_in_a_few_terms_of_the_gradient_is_no_fault(factor, verdict):
     assert jaxcheck.check(kernel, normal(16, 8), normal(16, 8, seed=1)).verdict == verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.3, "wrong")])
 def test_outputs_that_seldom_move_jump_by_a_whole_rounding(factor, verdict):
     # A step in the last column moves each other output of its row by far less than a rounding.
@@ -152,6 +158,7 @@ def test_outputs_that_seldom_move_jump_by_a_whole_rounding(factor, verdict):
     assert jaxcheck.check(kernel, normal(8, 1024, seed=1, dtype="float16")).verdict == verdict
 
 
+@pytest.mark.slow
 def test_a_term_that_rounding_absorbs_in_the_kernel_is_not_called_wrong():
     def backward(g, x, w):
         return [g + g @ w.T, x.T @ g]
@@ -178,6 +185,7 @@ def test_a_kernel_that_ignores_its_cotangent_is_wrong():
     assert "not linear in its cotangent" in culprit.explanation
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.02, "wrong")])
 def test_a_train_step_is_judged_through_its_kernel(factor, verdict):
     optimiser, weights = optax.sgd(0.1), 2 * WEIGHTS[:, :4, :4]
@@ -191,6 +199,7 @@ def test_a_train_step_is_judged_through_its_kernel(factor, verdict):
     assert jaxcheck.check_step(step, weights, optimiser.init(weights)).verdict == verdict
 
 
+@pytest.mark.slow
 def test_check_rules_and_a_sweep_judge_a_kernel_in_the_same_way():
     kernel = norm(lambda d: 1.03 * d)
     assert "times the true gradient" in str(jaxcheck.check_rules(kernel, X[:32])["fused"])
@@ -226,6 +235,7 @@ def foreign_cube(tmp_path_factory):
     return having
 
 
+@pytest.mark.slow
 def test_a_compiled_foreign_kernel_is_judged_and_its_skipped_rows_are_found(foreign_cube):
     assert jaxcheck.check(lambda x: jnp.tanh(foreign_cube(0)(x)), X[:8]).verdict == "pass"
     (culprit,) = jaxcheck.check(foreign_cube(8 * 32), X).culprits

@@ -43,6 +43,7 @@ def with_slope(forward, slope, factor):
     return lambda x: fused(off_by(factor)(x))
 
 
+@pytest.mark.slow
 @BOTH
 def test_cudnn_attention_gets_a_verdict_with_plain_code_for_its_kernels(
     monkeypatch, factor, verdict
@@ -136,6 +137,7 @@ def on_a_gpu_grid(x):
     return mosaic_gpu.kernel(body, out_type=like, grid=(2,), grid_names=("rows",))(x)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("forward", [on_two_cores, on_a_gpu_grid])
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "wrong")])
 def test_a_kernel_on_a_mesh_is_interpreted_and_widened(forward, factor, verdict):

@@ -32,6 +32,7 @@ def failure(step, *args, **kwargs):
     return caught.value
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "step",
     [donating, jax.jit(fragile), fragile, lambda params, state, x: donating(params, state, x)],
@@ -119,6 +120,7 @@ def test_static_arguments_numbers_and_state_that_starts_at_inf():
     assert failure(guarded, state, 1e30, 2).inputs[1:] == (1e30, 2)
 
 
+@pytest.mark.slow
 def test_pmap():
     step = jax.pmap(fragile, devices=jax.devices()[:2], donate_argnums=(0, 1))
     guarded = catch_nan(step)

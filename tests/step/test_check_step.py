@@ -25,6 +25,7 @@ OPTIMISERS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", OPTIMISERS)
 def test_each_parameter_gets_its_own_gradient(name):
     report = check_step(step_of(optimiser=OPTIMISERS[name]), *arguments(OPTIMISERS[name]))
@@ -233,6 +234,7 @@ def test_a_model_for_each_lane():
     assert check_step(jax.vmap(step_of(), (0, 0, None)), params, jax.vmap(ADAM.init)(params), X)
 
 
+@pytest.mark.slow
 def test_flax_linen_with_dropout_and_batch_statistics():
     nn, training = library("flax.linen"), library("flax.training.train_state")
 

@@ -47,6 +47,7 @@ def mapped(function, count, **settings):
     return jax.shard_map(function, mesh=mesh(), in_specs=specs, out_specs=P(), **settings)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("layout", ["outside", "inside", "pmap"])
 def test_data_parallel_steps(layout, reduction):
@@ -94,6 +95,7 @@ def test_sharded_parameters_with_the_optimiser_inside():
     assert check_step(jax.shard_map(with_update(gradient), mesh=mesh(), **specs), w, state, X)
 
 
+@pytest.mark.slow
 def test_a_rule_that_takes_a_key_on_a_mesh_is_named():
     def dropped(z, key):
         return jnp.tanh(z) * jax.random.bernoulli(key, 0.8, z.shape)

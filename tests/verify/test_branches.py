@@ -17,6 +17,7 @@ def route(z):
     return jnp.take_along_axis(z, z.astype("bfloat16").argmax(-1)[:, None], 1)[:, 0]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("again_in", "verdict"), [("bfloat16", "pass"), ("float32", "wrong")])
 def test_a_backward_pass_must_choose_as_the_forward_pass_did(again_in, verdict):
     op = with_rule(
@@ -33,6 +34,7 @@ def pooled(h):
     return h.reshape(-1, 8).max(-1)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("function", "backward"),
     [
@@ -105,6 +107,7 @@ def test_a_long_step_does_not_run_a_loop_for_long():
     assert len(rounds) < 50_000
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("again_in", "verdict"), [("bfloat16", "pass"), ("float32", "wrong")])
 @pytest.mark.parametrize("masked", [lambda on, z: jnp.where(on, z, 0), lambda on, z: on * z])
 def test_a_tie_at_a_jump_excuses_no_other_choice(masked, again_in, verdict):
@@ -114,6 +117,7 @@ def test_a_tie_at_a_jump_excuses_no_other_choice(masked, again_in, verdict):
     assert jaxcheck.check(gate, array(1.002, 2.0, 0.5)).verdict == verdict
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("factor", "ok"), [(1.0, True), (1.01, False)])
 def test_pieces_within_a_rounding_of_the_input_are_no_other_branch(factor, ok):
     def project(x):
@@ -130,6 +134,7 @@ def test_pieces_within_a_rounding_of_the_input_are_no_other_branch(factor, ok):
     assert (report.verdict != "wrong") == ok, report
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("factor", "verdict"), [(0, "wrong"), (1, "pass"), (1.01, "wrong")])
 def test_a_short_bisection_is_judged_by_its_outline(factor, verdict):
     def cube_root(a):

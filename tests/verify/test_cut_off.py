@@ -19,6 +19,7 @@ def settle(a, goes_on):
     return lax.while_loop(goes_on, step, (0, 0.0, 0.0 * a))[2]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("most", "verdict"), [(5, "wrong"), (500, "pass")])
 def test_a_loop_that_runs_out_of_rounds_is_judged_as_written(most, verdict):
     def f(a):
@@ -61,6 +62,7 @@ def on_two_devices(f):
     return lambda x: mapped(jnp.stack([x, 2 * x]))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "around",
     [

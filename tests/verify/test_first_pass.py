@@ -42,6 +42,7 @@ def failing(report):
     return {name: verdict for name, verdict in verdicts(report).items() if verdict != "pass"}
 
 
+@pytest.mark.slow
 def test_a_fault_is_found_by_halving(alone):
     assert (check(loss, LAYERS).verdict, alone) == ("pass", set())
     report = check(loss, LAYERS, kwargs={"rules": {7: tap(lambda g: 1.0001 * g)}})
@@ -56,6 +57,7 @@ def test_faults_that_cancel_between_leaves_are_both_found():
     assert failing(report) == {"layers/0": "wrong", "layers/1": "wrong"}
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("weight", [1e-6, 1e6])
 @pytest.mark.parametrize(("factor", "expected"), [(1.0, {}), (1.01, {"other": "wrong"})])
 def test_a_leaf_counts_however_faint_or_strong(weight, factor, expected):

@@ -15,6 +15,7 @@ def check(f, *args, **options):
     return jaxcheck.check(f, *args, widen="float32", **options)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.03, "wrong")])
 def test_a_layer(dtype, factor, verdict):
@@ -26,6 +27,7 @@ def test_a_layer(dtype, factor, verdict):
     assert [culprit.name for culprit in report.culprits] == ["tanh"] * (factor != 1)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("method", ["coordinates", "directions"])
 def test_the_resolution_is_a_promise(method):
     def f(w, fault):
@@ -54,6 +56,7 @@ def test_a_gradient_that_float32_itself_loses_is_not_passed():
     assert check(f, array(18, 0.5, 20, -1)).verdict == "inconclusive"
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("f", "x"),
     [
@@ -97,6 +100,7 @@ def test_a_function_in_float64_is_never_narrowed(x64):
     assert report.verdict == "wrong" and "was not applied" in flat(report)
 
 
+@pytest.mark.slow
 def test_the_other_entry_points():
     faulty = distorted(wave, lambda gradient, x: jnp.where(x > 1, 1.03, 1) * gradient)
     xs, options = array(0.2, 1.3, -0.7), {"widen": "float32"}

@@ -137,6 +137,7 @@ def test_conditioning_is_no_excuse_for_a_gradient_without_a_digit():
     assert jaxcheck.check(lambda t: jnp.sin(1.7 * t), 123.45678).verdict == "pass"
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "f",
     [
@@ -180,6 +181,7 @@ def pooled(gains, x):
     return (y.max((1, 2), where=(np.arange(3) < 2)[:, None], initial=-9.0) ** 2).sum()
 
 
+@pytest.mark.slow
 def test_a_maximum_passes_just_where_the_compiled_gradient_finds_its_operand():
     gains = randn(3, seed=20), randn(3, seed=21)
     batches = [randn(4, 3, 3, seed=seed) for seed in range(1, 9)]
@@ -227,6 +229,7 @@ def nothing(x, dtype):
     return (jnp.sin(x) * jnp.cos(x) - half_sine(x)).sum()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("dtype", "is_ok"), [("float32", True), ("bfloat16", False)])
 @pytest.mark.parametrize(
     ("f", "unit"),

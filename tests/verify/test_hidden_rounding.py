@@ -18,6 +18,7 @@ def on_host(function, slope, factor=1):
     return with_rule(closed, lambda g, x: factor * g * slope(x))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("outside", "inside", "fault"),
     [("float32", "bfloat16", 2), ("float32", "float16", 1.2), ("float64", "float32", 1.01)],
@@ -39,6 +40,7 @@ def test_a_callback_gets_the_error_bars_of_what_it_rounds_to(outside, inside, fa
     assert jaxcheck.check(on_host(sine, jnp.cos, fault), x).verdict == "wrong"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "slope"),
     [
@@ -66,6 +68,7 @@ def test_a_kernel_that_stays_narrow_gets_the_error_bars_of_its_coarsest_dtype(fa
     assert report.verdict in verdicts and report.reference == "differences in bfloat16"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "wrong")])
 def test_a_backward_pass_that_rounds_inside_is_measured_too(factor, verdict):
     cosine = on_host(lambda x: np.cos(x).astype("bfloat16"), jnp.sin)

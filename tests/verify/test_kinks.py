@@ -13,6 +13,7 @@ def logistic(logits, labels):
     return jnp.maximum(logits, 0) - logits * labels + jnp.log1p(jnp.exp(-jnp.abs(logits)))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("offset", "verdict"), [(0.0, "wrong"), (0.1, "nonsmooth")])
 def test_a_small_penalty_does_not_excuse_the_loss(offset, verdict):
     x, labels = randn(32, 5), randn(32, seed=1) > 0
@@ -25,6 +26,7 @@ def test_a_small_penalty_does_not_excuse_the_loss(offset, verdict):
     assert ("too small to explain" in flat(report)) == (verdict == "wrong")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("at", [0.0, 1.0])
 @pytest.mark.parametrize(
     ("slope", "verdict"), [(0, "nonsmooth"), (1, "nonsmooth"), (1.2, "wrong"), (-0.2, "wrong")]
@@ -62,6 +64,7 @@ def test_along_directions_many_kinks_do_not_excuse_another_element(hidden, verdi
     assert report.ok or report.leaves[0].worst[0].index == (2999,)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("method", ["coordinates", "directions"])
 def test_zero_weights_before_a_relu_have_the_gradient_of_a_neighbouring_piece(method):
     x, v = randn(64, 12), randn(64, 30, seed=1)

@@ -39,6 +39,7 @@ def wrong_leaves(report):
     return [name for name, verdict in verdicts(report).items() if verdict != "pass"]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("activation", [jnp.tanh, jax.nn.relu])
 @pytest.mark.parametrize("depth", [1, 5])
 def test_the_evaluations_do_not_grow_with_the_leaves(evaluations, activation, depth):
@@ -48,6 +49,7 @@ def test_the_evaluations_do_not_grow_with_the_leaves(evaluations, activation, de
     assert sum(evaluations) == FIRST_PASS
 
 
+@pytest.mark.slow
 def test_one_wrong_element_is_named():
     mark = distorted(lambda w: w, lambda gradient, w: gradient.at[31, 7].multiply(1.01))
     report = jaxcheck.check(loss, LAYERS, kwargs={"at_third": lambda x, w: (x, mark(w))})
@@ -74,6 +76,7 @@ def test_without_a_pointer_wrong_leaves_do_not_each_get_a_search(monkeypatch):
     assert [bool(leaf.worst) for leaf in report.leaves[:4]] == [True, False, False, False]
 
 
+@pytest.mark.slow
 def test_a_single_step_passes_no_zero_or_faint_gradient():
     def total(x):
         return x.sum()
@@ -85,6 +88,7 @@ def test_a_single_step_passes_no_zero_or_faint_gradient():
     assert wrong_leaves(report) == ["ignored", "faint"]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("mode", "verdict"), [("report", "stopped"), ("freeze", "pass")])
 def test_stop_gradient(mode, verdict):
     kwargs = {"at_third": lambda x, w: (x * jax.lax.stop_gradient(x), w)}

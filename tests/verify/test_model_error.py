@@ -20,6 +20,7 @@ def any_size(request, monkeypatch):
     monkeypatch.setattr(plan, "MOST_COORDINATES_KEPT", request.param)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("op", [special.erf, third], ids=["in the gradient", "in the function"])
 @pytest.mark.parametrize(("fault", "verdict"), [(0, "pass"), (0.01, "wrong")])
 def test_a_rounded_constant_does_not_hide_one_percent_in_bfloat16(any_size, op, fault, verdict):
@@ -47,6 +48,7 @@ def test_a_constant_inside_a_kernel_is_disturbed_too(fault, verdict):
     assert (report.verdict, report.notes) == (verdict, ()), report
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.0002, "wrong")])
 def test_a_series(factor, verdict):
     assert jaxcheck.check(scaled(special.dawsn, factor), array(-3.5, 0.4)).verdict == verdict
@@ -65,6 +67,7 @@ def fixed_point(tolerance, factor):
     return with_rule(solve, backward)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("tolerance", "factor", "verdict"),
     [(1e-4, 1, "pass"), (1e-4, 1.02, "wrong"), (1e-12, 1, "pass"), (1e-12, 1 + 2e-6, "wrong")],
@@ -144,6 +147,7 @@ def test_a_large_model_takes_no_gradient_for_each_wrong_leaf(monkeypatch):
     assert gradients_taken(6) == gradients_taken(2)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("f", "x"),
     [

@@ -26,6 +26,7 @@ def total(accumulator):
     return lambda table: lookup(accumulator)(table).sum()
 
 
+@pytest.mark.slow
 def test_the_native_error_is_reported_and_can_be_limited():
     report = jaxcheck.check(total("bfloat16"), TABLE)
     assert report.ok and report.leaves[0].native_error == pytest.approx(64 / 320)
@@ -119,6 +120,7 @@ def test_an_overflow_in_the_native_run_is_not_taken_for_a_branch():
     )
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("inner", [jnp.tanh, lambda x: (x * x[::-1]).sum(1)], ids=["tanh", "sum"])
 def test_branches_that_the_compilers_own_rounding_decides_are_followed(inner):
     x = randn(12, 8)

@@ -27,6 +27,7 @@ def off_at(index, share):
     return tap(lambda g: g.at[index].add(share * g[index]))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("dtype", "activation", "share"),
     [
@@ -51,6 +52,7 @@ def test_one_element_is_named(dtype, activation, share):
     assert worst.analytic / worst.numeric - 1 == pytest.approx(share, rel=0.3)
 
 
+@pytest.mark.slow
 def test_resolution_is_true_beside_a_rounded_constant():
     w = W.astype("bfloat16")
     resolution = jaxcheck.check(loss, w, kwargs={"activation": erf}).leaves[0].resolution
@@ -60,6 +62,7 @@ def test_resolution_is_true_beside_a_rounded_constant():
     assert jaxcheck.check(loss, w, kwargs=kwargs).leaves[0].worst[0].index == (7, 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("index", "share", "words"),
     [
@@ -118,6 +121,7 @@ def test_where_jax_cannot_reverse_the_function_bisection_remains():
     assert (report.verdict, report.leaves[0].worst[0].index, report.notes) == ("wrong", (4, 9), ())
 
 
+@pytest.mark.slow
 def test_a_given_gradient_and_a_frozen_stop_are_pointed_into_too():
     index = typical_element(W)
     faulty = jax.grad(lambda w: loss(w, off_at(index, 2.0**-15)))
@@ -148,6 +152,7 @@ def test_a_sweep_agrees():
     assert result.verdicts == ("pass", "wrong", "pass")
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("share", "is_ok"), [(0.0, True), (2.0**-12, False)])
 def test_a_kink_too_small_for_the_first_pass_is_no_fault(share, is_ok):
     """On it, JAX's rule for max gives the mean of the slopes, just as a central difference does."""

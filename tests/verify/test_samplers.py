@@ -42,6 +42,7 @@ def test_the_differences_are_those_of_the_quantile_function(x64):
     assert slope == pytest.approx((above - below) / (2 * h), 1e-7)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("side", ["before", "after"])
 def test_a_fault_around_the_sampler_is_caught_and_named(side):
     off = tap(lambda g: 1.001 * g)
@@ -64,6 +65,7 @@ def test_a_rule_of_ones_own_for_a_sample_is_judged_by_the_cdf(factor, verdict):
     assert jaxcheck.check(sample, array(0.7, 2.5)).verdict == verdict
 
 
+@pytest.mark.slow
 def test_a_sampler_whose_shape_is_fixed_gets_no_note():
     report = jaxcheck.check(lambda scale: jnp.log(scale * random.gamma(key(), 2.5)), 1.5)
     assert (report.verdict, report.notes) == ("pass", ())

@@ -55,6 +55,7 @@ def test_a_loose_tolerance_is_native_error_and_the_loop_is_its_culprit():
     assert jaxcheck.check(settling(1e-3), P, native_rtol=0.03).verdict == "pass"
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("factor", [0.98, 1.02])
 def test_a_rule_two_percent_off_is_wrong_though_the_tolerance_costs_as_much(factor):
     report = jaxcheck.check(settling(1e-3, factor), P)
@@ -62,6 +63,7 @@ def test_a_rule_two_percent_off_is_wrong_though_the_tolerance_costs_as_much(fact
     assert re.search(f"{factor}0+ times the true gradient", flat(report))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "imprecise"), (1.02, "wrong")])
 def test_a_vmapped_solver_and_a_sweep_agree_with_one_solve(factor, verdict):
     f, batch = settling(1e-3, factor), jnp.stack([P, 1.1 * P])
@@ -111,6 +113,7 @@ def test_an_adjoint_solve_that_did_not_converge(adjoint):
     assert jaxcheck.check(settling(1e-7, adjoint=adjoint(300)), P).verdict == "pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adjoint", [capped, counted])
 def test_a_fault_that_more_rounds_do_not_mend_is_not_laid_to_them(adjoint):
     report = jaxcheck.check(settling(1e-7, 1.2, adjoint(5)), P)
@@ -133,6 +136,7 @@ def test_a_loop_that_only_halves_has_no_solution_to_reach(slope, verdict):
     assert jaxcheck.check(with_rule(halve, lambda g, x: g * slope), 5.0).verdict == verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.02, "wrong")])
 def test_a_bisection(factor, verdict):
     def root(p):
@@ -147,6 +151,7 @@ def test_a_bisection(factor, verdict):
     assert jaxcheck.check(op, 2.7).verdict == verdict
 
 
+@pytest.mark.slow
 def test_a_stopped_solution_costs_nothing_only_where_it_is_optimal():
     def energy(x, p):  # Its minimum is the fixed point.
         return (x * jnp.arctanh(x) + jnp.log1p(-(x**2)) / 2 - 0.45 * x**2 - p * x).sum()
@@ -163,6 +168,7 @@ def system():
     return root @ root.T / 12 + np.eye(12), randn(12, seed=1)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.02, "wrong")])
 def test_conjugate_gradients_in_jax(factor, verdict):
     (a, b), off = system(), tap(lambda g: factor * g)
@@ -173,6 +179,7 @@ def test_conjugate_gradients_in_jax(factor, verdict):
     assert jaxcheck.check(f, b).verdict == verdict
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("tolerance", "factor", "verdict"),
     [(1e-5, 1, "pass"), (1e-5, 1.02, "wrong"), (1e-3, 1, "pass"), (1e-3, 1.02, "inconclusive")],
@@ -216,6 +223,7 @@ def test_an_adjoint_whose_error_cannot_be_measured_is_inconclusive():
     assert report.verdict == "inconclusive" and "could not be measured" in flat(report), report
 
 
+@pytest.mark.slow
 def test_blame_through_lineax():
     lineax, (a, b), off = library("lineax"), system(), tap(lambda g: 1.02 * g)
     operator = lineax.MatrixLinearOperator(jnp.asarray(a), lineax.positive_semidefinite_tag)
@@ -225,6 +233,7 @@ def test_blame_through_lineax():
     assert [x.name for x in report.culprits] == ["tapped"], report
 
 
+@pytest.mark.slow
 def test_blame_through_optimistix():
     optimistix, off = library("optimistix"), tap(lambda g: 1.02 * g)
     solver = optimistix.Bisection(1e-4, 1e-4)
@@ -237,6 +246,7 @@ def test_blame_through_optimistix():
     assert [x.name for x in report.culprits] == ["tapped"], report
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.01, "wrong")])
 def test_a_solver_behind_a_faint_output_is_run_on_too(factor, verdict):
     def backward(g, p):

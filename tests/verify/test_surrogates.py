@@ -76,6 +76,7 @@ def around(op, before=1, after=1):
     return lambda x: last(op(first(x)))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("kind", RULES)
 def test_a_declared_rule_hides_no_fault_before_or_after_it(kind):
     def check(*factors):
@@ -87,6 +88,7 @@ def test_a_declared_rule_hides_no_fault_before_or_after_it(kind):
     assert [culprit.name for culprit in check(1, 1.01).culprits] == ["bend"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["straight through", "reversal", "clipping", "int8"])
 def test_an_undeclared_rule_is_wrong_and_the_report_says_how_to_declare_it(kind):
     report = jaxcheck.check(around(RULES[kind]()), randn(2, 4))
@@ -119,6 +121,7 @@ def in_a_rule(op):
     return scaled(lambda x: op(x) ** 2, 1)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("place", [scanned, on_mesh, jax.vmap, jax.checkpoint, in_a_rule])
 def test_a_declared_rule_is_found_at_any_depth(place):
     for factor, verdict in [(1, "pass"), (1.01, "wrong")]:
@@ -147,6 +150,7 @@ def test_other_options_honour_the_declaration(size, options):
     assert (check(1), check(1.05)) == ("pass", "wrong")
 
 
+@pytest.mark.slow
 def test_other_entry_points_honour_it():
     f, x, meant = around(straight_through()), randn(4), {"surrogates": ["meant"]}
     assert jaxcheck.sweep(f, randn(5, 4), **meant).ok and jaxcheck.check_jacobian(f, x, **meant).ok

@@ -25,6 +25,7 @@ def greatest(share):
     )
 
 
+@pytest.mark.sampled(2)
 @SHARES
 def test_the_shares_of_a_tie_add_up(share, verdict):
     x = array([0.7, 0.7, 0.7, 0.1], [0.4, 0.2, 0.9, 0.3])
@@ -34,6 +35,7 @@ def test_the_shares_of_a_tie_add_up(share, verdict):
     assert jaxcheck.sweep(greatest(share), x).verdicts == (verdict, "pass")
 
 
+@pytest.mark.sampled(1)
 @SHARES
 def test_a_tie_between_leaves_of_other_values(share, verdict):
     def f(a, b, c):
@@ -43,6 +45,7 @@ def test_a_tie_between_leaves_of_other_values(share, verdict):
     assert verdicts(report) == {"a": verdict, "b": verdict, "c": "pass"}
 
 
+@pytest.mark.sampled(2)
 @SHARES
 def test_many_ties_in_a_large_leaf(share, verdict):
     x = randn(2500, 2).at[:300].set(0.5)
@@ -55,6 +58,7 @@ def test_a_relu_layer_with_zero_weights_has_a_valid_gradient():
     assert report.verdict == "nonsmooth", report
 
 
+@pytest.mark.sampled(1)
 @SHARES
 def test_a_faint_tie_beside_a_steep_leaf(share, verdict):
     def f(a, b):
@@ -64,6 +68,7 @@ def test_a_faint_tie_beside_a_steep_leaf(share, verdict):
     assert verdicts(report) == {"a": "pass", "b": verdict}
 
 
+@pytest.mark.sampled(1)
 @SHARES
 def test_a_tie_on_top_of_another_kink(share, verdict):
     assert jaxcheck.check(lambda x: greatest(share)(jnp.abs(x)), jnp.zeros(2)).verdict == verdict

@@ -19,6 +19,7 @@ def hosted(function, x, shape=None):
     )
 
 
+@pytest.mark.sampled(2)
 @FACTORS
 @pytest.mark.parametrize("faint", [1e-9, 1e-20])
 def test_a_faint_element_of_an_output(faint, factor, verdict):
@@ -52,6 +53,7 @@ def test_a_zero_from_a_rule_needs_a_witness(slope, verdict):
     assert report.verdict == verdict, report
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("skipped", [0, 3_337, -1])
 def test_an_element_that_a_callback_skips(skipped):
     op = with_rule(lambda x: hosted(np.sin, x), lambda g, x: (g * jnp.cos(x)).at[skipped].set(0))
@@ -59,6 +61,7 @@ def test_an_element_that_a_callback_skips(skipped):
     assert (report.verdict, report.leaves[0].worst[0].index) == ("wrong", (skipped % 5_000,))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "inconclusive"), (1.1, "wrong")])
 def test_a_swallowed_row_hides_no_fault_in_another(factor, verdict):
     def f(x):
@@ -127,6 +130,7 @@ def test_rounding_that_spoils_only_a_faint_element(term, verdict):
     assert report.ok or "on its own scale" in flat(report)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("activation", [jnp.tanh, jax.nn.gelu, jax.nn.softmax])
 def test_the_tail_of_an_activation_need_not_have_digits_of_its_own(activation):
     def f(x):
@@ -163,6 +167,7 @@ def test_a_faint_element_whose_cotangent_underflows_in_float16(weight, verdict):
     assert jaxcheck.check(f, array(-0.8, 1.4)).verdict == verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("slope", "is_ok"), [(-0.5, True), (0, False)])
 def test_a_window_that_jumps_before_a_callback(x64, slope, is_ok):
     def f(x):
@@ -173,6 +178,7 @@ def test_a_window_that_jumps_before_a_callback(x64, slope, is_ok):
     assert jaxcheck.check(f, 0.25).ok == is_ok
 
 
+@pytest.mark.sampled(1)
 @FACTORS
 def test_rounding_that_grows_with_the_nudge_by_luck_is_no_faint_slope(factor, verdict):
     def f(x):

@@ -55,6 +55,7 @@ SCALES = table(
 )
 
 
+@pytest.mark.sampled(2)
 @SCALES
 def test_awkward_scales_pass(case):
     f, x = case
@@ -62,6 +63,7 @@ def test_awkward_scales_pass(case):
     assert report.verdict == "pass", report
 
 
+@pytest.mark.sampled(2)
 @SCALES
 def test_a_fault_shows_at_awkward_scales(case):
     f, x = case
@@ -69,6 +71,7 @@ def test_a_fault_shows_at_awkward_scales(case):
     assert report.verdict == "wrong", report
 
 
+@pytest.mark.sampled(2)
 @table(
     erf=special.erf,
     exact_gelu=lambda x: jax.nn.gelu(x, approximate=False),
@@ -122,6 +125,7 @@ def test_a_gradient_that_has_vanished_passes(dtype):
     assert report.verdict == "pass" and report.leaves[0].resolution == np.inf
 
 
+@pytest.mark.sampled(1)
 def test_true_zeros_pass(dtype):
     x = randn(8, 3, dtype=dtype)
 
@@ -138,6 +142,7 @@ def test_true_zeros_pass(dtype):
     assert unused == "The output does not depend on p/unused."
 
 
+@pytest.mark.sampled(2)
 @table(
     sum_of_softmax=lambda x: jax.nn.softmax(x).sum(),
     centred=lambda x: (x - x.mean()).sum(),
@@ -159,6 +164,7 @@ def test_a_masked_logit_may_be_an_argument():
     assert report.verdict == "pass", report
 
 
+@pytest.mark.sampled(4)
 @table(
     relu=(jax.nn.relu, [0.0, 1.0]),
     clip=(lambda x: jnp.clip(x, -1, 1), [1.0, 0.2]),
@@ -197,6 +203,7 @@ def test_a_kink_does_not_excuse_a_fault_in_another_element():
     assert jaxcheck.check(op, array(0.0, 2.0)).verdict == "wrong"
 
 
+@pytest.mark.sampled(2)
 @table(
     clipped=lambda g, x: jnp.maximum(g, 0) * jnp.cos(x),
     squared=lambda g, x: g * g * jnp.cos(x),
@@ -208,6 +215,7 @@ def test_a_rule_that_mistreats_its_cotangent_is_wrong(case, dtype):
     assert jaxcheck.check(lambda x: op(x).sum(), randn(4, dtype=dtype)).verdict == "wrong"
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("method", ["coordinates", "directions"])
 def test_one_wrong_element_is_named(method, dtype):
     op = distorted(wave, lambda g, x: g.at[31, 7].multiply(1.5))
@@ -237,6 +245,7 @@ def test_a_hundredth_of_a_percent_shows_in_float32():
     assert jaxcheck.check(scaled(wave, 1.0001), randn(5)).verdict == "wrong"
 
 
+@pytest.mark.sampled(2)
 @table(
     expm1=(lambda x: (jnp.exp(x) - 1) / x, 1e-4, "float32"),
     in_float64=(lambda x: (1 - jnp.cos(x)) / x**2, 1e-5, "float64"),
@@ -332,6 +341,7 @@ def test_a_deep_relu_net_passes(dtype):
     assert report.ok, report
 
 
+@pytest.mark.sampled(1)
 def test_a_constant_that_only_the_function_has_raises_no_alarm_where_terms_cancel(dtype):
     op = with_rule(lambda h: (1 / 3) * h**3, lambda g, h: g * h * h)
     x = randn(8, 30, dtype=dtype)
@@ -341,6 +351,7 @@ def test_a_constant_that_only_the_function_has_raises_no_alarm_where_terms_cance
     assert report.verdict == "pass", report
 
 
+@pytest.mark.sampled(2)
 @table(
     saturated=(jnp.tanh, [-18.33]),
     outputs_that_cannot_show_it=(jax.nn.softmax, [0.0, 0.0, -100.0]),
@@ -384,6 +395,7 @@ def regrouped_distance(x, y):
     return 1 - jnp.sum(x * y) / jnp.sqrt(jnp.sum(x * x) * jnp.sum(y * y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offset, verdict", [(0.0, "pass"), (1e-12, "wrong")])
 def test_a_value_that_cancels_at_a_minimum_is_only_as_exact_as_its_terms(offset, verdict):
     def forward(x, y):

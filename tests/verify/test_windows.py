@@ -16,6 +16,7 @@ def guarded(x, slope=0.0):
     return jnp.where(is_near, np.e + slope * (x - 1), np.e * jnp.expm1(safe - 1) / (safe - 1))
 
 
+@pytest.mark.sampled(1)
 def test_a_guard_without_a_slope_is_wrong_and_named(dtype):
     report = jaxcheck.check(guarded, array(0.5, 1, 2, dtype=dtype))
     assert report.verdict == "wrong" and "within a hair" in flat(report), report
@@ -48,6 +49,7 @@ def test_a_guard_that_takes_only_one_term():
     assert jaxcheck.check(lambda x: guarded(x) + x**2, 1.0).verdict == "wrong"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "wrong"), (1.5, "wrong")])
 def test_a_rule_that_gives_the_slope_around_the_window(factor, verdict):
     def backward(g, x):
@@ -70,6 +72,7 @@ def test_a_guard_in_python():
     assert jaxcheck.check(f, 1.0).verdict == "wrong"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("f", "x"),
     [
@@ -120,6 +123,7 @@ def test_nor_is_a_narrow_bump():
     assert jaxcheck.check(with_rule(bump, lambda g, x: 0 * g), 1.0).verdict == "wrong"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "kept_from_zero",
     [
@@ -156,6 +160,7 @@ def root(x):
     return jax.lax.fori_loop(0, 48, halve, (0 * x, 0 * x + 8))[1]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (np.e / 2, "pass")])
 def test_a_window_in_a_large_leaf(slope, verdict):
     x = (2 + abs(randn(5000))).at[77].set(1)
@@ -165,6 +170,7 @@ def test_a_window_in_a_large_leaf(slope, verdict):
         assert report.ok or report.leaves[0].worst[0].index == (77,)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "f",
     [
@@ -203,6 +209,7 @@ def test_a_window_that_jumps_in_its_middle():
     assert jaxcheck.check(lambda x: jnp.copysign(1e-5, x), 0.0).verdict == "nonsmooth"
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (np.e / 2, "pass")])
 def test_a_window_before_a_far_finer_staircase(slope, verdict):
     op = with_rule(root, lambda g, x: g / (2 * jnp.sqrt(x)))
@@ -245,6 +252,7 @@ def test_a_rule_is_held_to_the_outline_of_those_treads(x64, factor, verdict):
     assert jaxcheck.check(op, array(0.5, 20, dtype="float64")).verdict == verdict
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("logit", [18, 20])
 def test_in_float32_that_rule_ignores_a_floor_which_its_function_takes(logit):
     op = with_rule(
@@ -278,6 +286,7 @@ def test_a_window_beside_a_far_steeper_output(slope, verdict):
     assert jaxcheck.check(f, jnp.bfloat16(-1.125)).verdict == verdict
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (0.5, "pass")])
 @pytest.mark.parametrize("beside", ["bisection", "callback"])
 def test_a_window_beside_a_slope_that_cannot_be_held(x64, beside, slope, verdict):
@@ -309,6 +318,7 @@ def test_a_smooth_feature_in_tiny_units_is_no_window_though_it_cannot_be_held():
     assert jaxcheck.check(lambda x: op(x / 1e-6) + x / 1e-6, 5.5e-7).verdict == "pass"
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (0.5, "pass")])
 @pytest.mark.parametrize("curvature", [1, 1e6])
 def test_a_window_beside_an_output_at_its_minimum(curvature, slope, verdict):

@@ -44,6 +44,7 @@ def bfloat16_matmul(a, b):
     return a.astype("bfloat16") @ b.astype("bfloat16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("matmul", "default", "never_passed", "caught", "across"),
     [(tf32_matmul, "float16", 1.01, 1.03, 0.05), (bfloat16_matmul, "float32", 1.03, 1.2, 0.2)],
@@ -90,6 +91,7 @@ def test_coarse_matmuls_get_verdicts(monkeypatch, matmul, default, never_passed,
     assert "gives another gradient" in check(wrong, LAYERS, x=batches[0])[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("widen", [True, "float32"])
 def test_a_rule_that_is_off_by_less_than_bfloat16_rounds_does_not_pass(widen):
     def loss(layers, x, factor):
@@ -170,6 +172,7 @@ def test_float32_tells_a_fault_of_three_percent_from_the_kinks_of_a_relu_net():
     assert tally(in_rule=1.03) == tally(afterwards=1.03) == {FAILED}
 
 
+@pytest.mark.slow
 def test_float32_does_not_pass_what_it_cannot_feel():
     check = checker(lambda w: 1e7 + waves(w), widen="float32")
     assert check(1.2 * np.cos(W), W)[0] == check(np.cos(W), W)[0] == UNSURE

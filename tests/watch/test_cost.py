@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import jaxcheck
 from tests.watch.common import FAILED, NET, PASSED, W, X, Y, hasty_sin, jit, net_loss, recorded
@@ -24,6 +25,7 @@ def quiet_step(warn=False):
     return jax.jit(step)
 
 
+@pytest.mark.slow
 def test_without_warnings_a_step_has_no_callback_and_can_be_exported():
     assert "callback" in quiet_step(warn=True).lower(W, W).as_text()
     assert "callback" not in quiet_step().lower(W, W).as_text()
@@ -34,6 +36,7 @@ def test_without_warnings_a_step_has_no_callback_and_can_be_exported():
     assert not messages
 
 
+@pytest.mark.slow
 def test_without_warnings_a_step_enters_the_persistent_cache(tmp_path):
     from jax.experimental.compilation_cache import compilation_cache
 
@@ -94,6 +97,7 @@ def test_a_check_holds_few_reductions():
     assert 0 < compiled_check((300, 300, 300)).as_text().count("to_apply=") < 50
 
 
+@pytest.mark.slow
 def test_a_step_does_not_copy_its_donated_parameters():
     optimiser = optax.chain(jaxcheck.watch(warn=False), optax.sgd(0.1))
 

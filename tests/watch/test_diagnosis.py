@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 
 import jaxcheck
 from tests.helpers import randn
@@ -10,6 +11,7 @@ from tests.step.common import PARAMS, X, loss, mesh, times
 from tests.watch.common import FAILED, PASSED, UNSURE, checker, counts, jit
 
 
+@pytest.mark.slow
 def test_one_sentence_for_the_whole_tree():
     check, gradient = checker(loss), jax.grad(loss)(PARAMS, X)
     on_mesh = jax.device_put((times(2)(gradient), PARAMS), jax.NamedSharding(mesh(), jax.P()))
@@ -36,6 +38,7 @@ def test_a_float16_gradient_that_is_unscaled_twice_fails():
     assert check(jax.grad(faint)(w), w)[0] == UNSURE  # It was lost to rounding.
 
 
+@pytest.mark.slow
 def test_inside_multi_steps_it_sees_a_biased_accumulation():
     optimiser = optax.MultiSteps(optax.chain(jaxcheck.watch(1, warn=False), optax.sgd(0.1)), 2)
 

@@ -10,6 +10,7 @@ import jaxcheck
 from tests.watch.common import FAILED, PASSED, W, checker, hasty_sin, jit, recorded, waves
 
 
+@pytest.mark.slow
 def test_the_factor_of_a_faulty_rule_is_measured_whatever_the_directions():
     watcher = jaxcheck.watch(every=1)
     update = jit(functools.partial(watcher.update, value_fn=lambda w: hasty_sin(w).sum()))
@@ -21,6 +22,7 @@ def test_the_factor_of_a_faulty_rule_is_measured_whatever_the_directions():
         assert state.errors["params"] == pytest.approx(1 - 1 / 1.01, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_large_leaf_of_any_rank_is_summed_whole():
     shapes = [(), (5000,), (3, 5000), (5000, 3), (70, 70, 2)]
     params = [np.random.default_rng(0).standard_normal(shape, dtype=np.float32) for shape in shapes]

@@ -43,6 +43,7 @@ def test_tree_map_params_shards_the_state_of_a_chain():
     assert (placed[0].errors["params/w"].sharding, placed[1][0].mu["w"].sharding) == (whole, split)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_sharded_parameters_with_a_gradient_that_is_sharded_otherwise(kind):
     mesh = jax.make_mesh((2,), ("d",), axis_types=(getattr(jax.sharding.AxisType, kind),))

@@ -78,6 +78,7 @@ def test_noise_like_that_of_tf32_passes(check_net, gradient):
     assert check_net(noisy, NET, x=X, y=Y)[0] == PASSED
 
 
+@pytest.mark.slow
 def test_rounding_may_cost_as_much_as_it_may_in_check():
     def loss(w, shift):
         return jnp.sum(((w + shift) - shift) ** 2)
@@ -103,6 +104,7 @@ def test_a_loss_that_is_not_finite(check_net, gradient):
     assert "loss is not finite" in text
 
 
+@pytest.mark.slow
 def test_training_to_convergence_raises_no_alarm():
     batch = {"x": X[:8], "y": Y[:8]}
     optimiser = optax.chain(jaxcheck.watch(every=3), optax.adam(1e-2))
@@ -124,6 +126,7 @@ def test_training_to_convergence_raises_no_alarm():
     assert tree_get(state, "count") == 1000
 
 
+@pytest.mark.slow
 def test_a_relu_classifier_that_overfits_raises_no_alarm():
     params, xs, ys = problem((4, 24, 24, 2), 32)
     optimiser = optax.chain(jaxcheck.watch(every=1), optax.adam(3e-2))
@@ -145,6 +148,7 @@ def test_a_relu_classifier_that_overfits_raises_no_alarm():
     assert passed > 100
 
 
+@pytest.mark.slow
 def test_a_saturated_cross_entropy_raises_no_alarm():
     def loss(logits):
         return optax.softmax_cross_entropy_with_integer_labels(logits, np.zeros(3, int)).mean()
@@ -156,6 +160,7 @@ def test_a_saturated_cross_entropy_raises_no_alarm():
         assert found == PASSED if margin < 10 else found != FAILED, margin
 
 
+@pytest.mark.slow
 def test_differences_have_float64_accuracy_and_overrule_autodiff():
     # In float32 the constant would leave the loss about two digits.
     check = checker(lambda p: 1e5 + jnp.sum(hasty_sin(p["a"])) + waves(p["b"]), rtol=1e-4)
@@ -171,6 +176,7 @@ def test_differences_have_float64_accuracy_and_overrule_autodiff():
     assert not jax.config.jax_enable_x64
 
 
+@pytest.mark.slow
 def test_a_loss_without_reverse_mode():
     def loss(w):
         return jax.lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] * w), (0, w))[1][0]
@@ -191,6 +197,7 @@ def test_a_callback_gets_steps_that_float32_can_feel():
     assert check(np.cos(W) + 1, W)[0] == PASSED
 
 
+@pytest.mark.slow
 def test_blunt_differences_say_so():
     found, errors, text = checker(lambda w: 1e18 + waves(w))(np.cos(W), W)
     assert found == UNSURE
@@ -198,6 +205,7 @@ def test_blunt_differences_say_so():
     assert errors["params"] > 0.1
 
 
+@pytest.mark.slow
 def test_true_zeros_and_leaves_of_every_kind():
     def loss(p):
         centred = (p["w"] + p["shift"]) - jnp.mean(p["w"] + p["shift"])
@@ -219,6 +227,7 @@ def test_true_zeros_and_leaves_of_every_kind():
     assert "conj" not in check(right | {"z\x1b": 2 * right["z\x1b"]}, params)[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "fault"), [("bfloat16", 1.25), ("float64", 1.01)])
 def test_other_dtypes(dtype, fault):
     def loss(w):
@@ -231,6 +240,7 @@ def test_other_dtypes(dtype, fault):
         assert check(right * fault, w)[0] == FAILED
 
 
+@pytest.mark.slow
 def test_stop_gradient():
     def loss(w):
         return jnp.sum(w * jax.lax.stop_gradient(w))
@@ -256,12 +266,14 @@ def test_dropout_keys_and_options():
     assert check(gradient, params, key=jax.random.key(1), value=1.0, grad=gradient, other=0)[0][1]
 
 
+@pytest.mark.slow
 def test_a_matmul_that_xla_miscompiles_beside_a_sum():
     w = np.random.default_rng(0).standard_normal((64, 64), dtype=np.float32)
     check = checker(lambda w: (w @ jnp.ones((64, 64))).sum())
     assert check(np.full_like(w, 64), w)[0] == PASSED
 
 
+@pytest.mark.slow
 def test_unjitted_use_compiles_once(caplog):
     def run(steps, state):
         for step in steps:
@@ -317,6 +329,7 @@ def test_data_parallel_steps():
             jit(unsure)(W, X[:, :3])
 
 
+@pytest.mark.slow
 def test_inside_and_beside_other_transformations():
     def build(rate):
         accumulating = optax.MultiSteps(optax.sgd(rate), 2).gradient_transformation()
@@ -331,6 +344,7 @@ def test_inside_and_beside_other_transformations():
     assert counts(jit(step)(W, optimiser.init(W))) == PASSED
 
 
+@pytest.mark.slow
 def test_a_training_step_can_be_differentiated():
     watcher = jaxcheck.watch()
 
@@ -386,6 +400,7 @@ def test_importing_jaxcheck_leaves_optax_alone():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
+@pytest.mark.slow
 def test_the_example():
     with pytest.warns(RuntimeWarning, match="4 times the true gradient"):
         assert watch_training.main() == [0, 3]

@@ -52,7 +52,7 @@ class _Checks:
     def __init__(self, ours: Problem, theirs: Problem, *, have_same_values: bool) -> None:
         self._ours, self._theirs = ours, theirs
         self.is_foreign = not theirs.program.derivative.is_autodiff
-        # One call at a time, a model would take hours, to say of two functions that they differ.
+        # Differences of a foreign model take hours, and add nothing if the values already differ.
         self.can_check_theirs = have_same_values or not self.is_foreign
 
     @functools.cached_property
@@ -288,7 +288,8 @@ def _described(report: LeafReport, off: Finding, ours: Problem, theirs: Problem)
     n, actual, expected = off.leaf, report.analytic, report.numeric
     leaf = ours.program.leaves[n]
     assert actual is not None and expected is not None
-    if report.ok:  # Only the differences showed it.
+    # The two gradients agree within the tolerance, so report the gap from the differences.
+    if report.ok:
         return summary.leaf_report(off, _words(off))
     allowed = np.full(leaf.shape, report.worst[0].tolerance)
     if ours.options.rtol is not None:

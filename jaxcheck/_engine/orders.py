@@ -88,7 +88,8 @@ class Compositions:
         """The function itself at a point, with its gradient computed."""
         composition = ("rev",) if "rev" in self._options.modes else (self._options.modes[0],)
         session, derived, sampled = self._derive(composition, arguments)
-        if sampled:  # Its leaves are no longer the function's own.
+        # The derived function's leaves are random directions, so start again from f's own.
+        if sampled:
             session = Session(self._f, self._options, FORWARD_MODES[composition[0]])
             derived = arguments
 
@@ -243,7 +244,8 @@ def prepare(
     arguments = Session(f, options, given).arguments(args)
     is_open = options.wrt is None and len(args) > 1
     if is_open and type(given.evaluate(arguments, *arguments.arrays)) is not tuple:
-        options = dataclasses.replace(options, wrt=0)  # Like jax.grad, it covers the first.
+        # As with jax.grad, a lone gradient is that of the first argument.
+        options = dataclasses.replace(options, wrt=0)
     session = Session(f, options, given, points=points)
     covered = session.arguments(args)
     checked = set(covered.leaves)

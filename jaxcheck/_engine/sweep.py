@@ -102,7 +102,8 @@ class Sweeper:
                 raise UsageError(TOO_LATE.format(row=row, what="An array that f closes over"))
             with jax.enable_x64(x64), jax.default_device(device), settings():
                 report = self._alone(calls, row, self._compositions.check)
-            # Nothing is known of what an untraced function reads, but this is its check again.
+            # We cannot see what an untraced function closes over, but a changed verdict gives it
+            # away.
             is_ok_now = isinstance(report, Report) and report.ok
             if isinstance(program, str) and is_ok_now != is_ok(ranks[row]):
                 raise UsageError(TOO_LATE.format(row=row, what="What f gives there"))

@@ -159,7 +159,8 @@ def _in_float64(torch: Any) -> Iterator[None]:
             yield
     finally:
         torch.set_default_dtype(before)
-        copies.clear()  # They are a whole model, and the class above keeps them in a cycle.
+        # The copies are a whole model, which a reference cycle would otherwise keep alive.
+        copies.clear()
 
 
 def _listener(torch: Any, found: list[Seen]) -> contextlib.AbstractContextManager[Any]:

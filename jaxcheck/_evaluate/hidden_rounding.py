@@ -57,7 +57,8 @@ def last_calls(jaxpr: Jaxpr, inputs: Sequence[Value]) -> dict[Equation, list[Val
     """The inputs that each closed operation last saw, on the first device."""
     closed = [x for x in structure.nestings(jaxpr) if structure.is_closed(x[-1])]
     found = {}
-    with contextlib.suppress(ReplayError):  # An error of the function's own will come again.
+    # If f itself raises, the check will meet that error again and report it.
+    with contextlib.suppress(ReplayError):
         seen = guarded(lambda: capture.inputs_seen(jaxpr, inputs, closed))() if closed else {}
         for nesting in closed:
             eqn, device = nesting[-1], (0,) * len(meshes.manual_axes(nesting))

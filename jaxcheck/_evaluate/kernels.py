@@ -116,7 +116,7 @@ class Kernel(abc.ABC):
 
     def _over_lanes(self, function: Callable[[Chunk], Any], moves: Chunk) -> Any:
         results = jax.lax.map(function, moves) if self.sequential else jax.vmap(function)(moves)
-        # Or XLA would compute the outputs again inside each sum.
+        # Without the barrier, XLA would compute the outputs again inside each sum.
         return jax.lax.optimization_barrier(results)
 
     def _blocks(self, moves: Chunk) -> Any:

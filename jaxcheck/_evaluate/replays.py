@@ -60,7 +60,8 @@ class Replays:
         narrow_dtypes = {x.dtype for x in [*trace.avals, *avals] if literals.is_narrow(x)}
         # A float64 gradient is its own wide form.
         self.is_wide_native = not (widen and narrow_dtypes)
-        _ = self.is_wide_native or self.pullback  # Tracing it shows what stays narrow.
+        # Trace the widened pullback now, since that fills in which operations stay narrow.
+        _ = self.is_wide_native or self.pullback
         narrow = in_function, set(self._narrow.values()) if widen else None
         self.paths = paths.leaf_paths(
             trace.function,

@@ -84,7 +84,8 @@ class TracedProgram(Program):
                 for n, x in reals.items()
                 if np.size(x) >= shifts.FEWEST_RESIDENT and is_worthwhile
             }
-        if placement.native is not None:  # Float64 cannot be had where they are.
+        # The leaves' device has no float64, so they must go to the host.
+        if placement.native is not None:
             chosen = {}
         avals = self.trace.avals[-len(checked) :]
         placed = {n: devices.put(_on_chosen_device(x, avals[n])) for n, x in chosen.items()}

@@ -212,7 +212,8 @@ class VmappedProgram(TracedProgram):
         needed = math.ceil(self.count * (2 if lanes > LANES else 1) / self._spread.count)
         by_memory = batches.memory / (max(lanes, of_memory) * batches.bytes)
         most = max(1, int(min(max(by_time, 2), by_memory)))
-        return math.ceil(needed / math.ceil(needed / most))  # So that the last is nearly full.
+        # Even batches, so that the last one is not mostly padding.
+        return math.ceil(needed / math.ceil(needed / most))
 
     def _compile(self, key: Hashable, function: Callable[..., list[Value]]) -> Callable[..., Any]:
         def on_device(shared: Any, part: Any) -> list[Value]:

@@ -198,7 +198,8 @@ def _tails(length: int, first: int) -> list[int]:
 
 def _holds_elsewhere(finding: Finding, region: Flags) -> bool:
     assert finding.comparison is not None
-    worst = finding.comparison[0].worst_first()[0]  # Another may have shown no gap to begin with.
+    # Use the worst direction, since another may have shown no gap even with the region in.
+    worst = finding.comparison[0].worst_first()[0]
     vector = finding.comparison.directions.vectors[worst] * ~region
     rest = refined(finding.problem, along_vectors(finding.problem, finding.leaf, [vector]))
     now = claimed(finding, rest)

@@ -165,7 +165,7 @@ class Options:
 
     def _validate_modes(self) -> None:
         modes = (self.modes,) if isinstance(self.modes, str) else self.modes
-        if isinstance(modes, set | frozenset):  # Whose own order would change from run to run.
+        if isinstance(modes, set | frozenset):  # The order of a set changes from run to run.
             modes = sorted(modes, key=str, reverse=True)
         if not isinstance(modes, Sequence) or not modes:
             _refuse("modes", self.modes, "('rev',), ('fwd',) or ('rev', 'fwd')")

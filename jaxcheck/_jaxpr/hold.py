@@ -144,7 +144,8 @@ class Hold(DeepReplay):
         """Whether rounding took an operand further than across a near tie."""
         most = max(self._near, _MEETING * structure.epsilon(eqn.invars[n].aval.dtype)) * abs(exact)
         if eqn.primitive.name in ("ceil", "floor", "round", "convert_element_type"):
-            most = jnp.minimum(most, 1)  # Only neighbouring steps meet.
+            # The two pieces meet only if they round to neighbouring whole numbers.
+            most = jnp.minimum(most, 1)
         return abs(anchor - exact) > most
 
     def _selected(

@@ -377,7 +377,8 @@ def _operand_types(precision: Any) -> list[Any] | None:
         return [] if is_split else [precision.lhs_precision_type, precision.rhs_precision_type]
     if not isinstance(precision, jax.lax.DotAlgorithmPreset) or precision.name == "DEFAULT":
         return None
-    if precision.name.endswith(("_X3", "_X6", "_X9")):  # Several passes, over parts of each.
+    # These algorithms split each operand into parts, and so keep about float32's precision.
+    if precision.name.endswith(("_X3", "_X6", "_X9")):
         return []
     coarse = {"ANY": jnp.float8_e5m2, "BF16": jnp.bfloat16, "F16": np.float16, "TF32": np.float16}
     return [coarse.get(precision.name.partition("_")[0], np.float32)]

@@ -70,7 +70,8 @@ class Tape(Replay):
     def __init__(self, jaxpr: Jaxpr, inputs: Sequence[Value], *, keep_rules: bool) -> None:
         self._jaxpr, self._keep_rules = jaxpr, keep_rules
         self._nesting: tuple[Equation, ...] = ()
-        self._round: tuple[int, int | None] | None = None  # Of the outermost loop, and its length.
+        # The current round of the outermost loop, and that loop's length.
+        self._round: tuple[int, int | None] | None = None
         self.steps: list[Step] = []
         self.inputs = [Cell(jnp.asarray(value)) for value in placed(jaxpr, inputs)]
         self.outputs: list[Cell] = self.run(jaxpr, self.inputs)

@@ -158,7 +158,8 @@ class _Uses(Abstract):
 
     def _tested_for_nan(self, nesting: Nesting, facts: Facts) -> None:
         through = source.callee(nesting)
-        is_direct = not through and source.entry(nesting)[0].file  # A constraint's test has none.
+        # The test for NaN in one of our own constraints has no line of the user's.
+        is_direct = not through and source.entry(nesting)[0].file
         if is_direct or "nan" in through or "finite" in through:
             for use, _ in list(self._of(facts)) or self._of(facts, exactly=False):
                 use.is_tested_for_nan = True

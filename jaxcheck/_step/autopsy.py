@@ -124,7 +124,7 @@ def _operations(step: Jaxpr) -> trail.Names:
     facts = enumerate(losses.outputs(step, ()))
     forward = [n for n, x in facts if not (x.follows_backward or x.follows_optimiser)]
     eqns = list(structure.walk(slices.sliced(step, forward).jaxpr))
-    # Where it logs no loss, an operation is known by coming before its derivative.
+    # If the step returns no loss, the forward pass is what comes before a derivative.
     known = set(map(source.origin_key, eqns))
     for nesting in structure.nestings(step):
         if any(map(roles.is_differentiated, nesting)) and not structure.bodies(nesting[-1]):

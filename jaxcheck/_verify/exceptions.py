@@ -66,7 +66,8 @@ class Distance:
         run, leaf = self.run, self.finding.leaf
         errors = np.maximum(errors - (run.options.atol or 0), 0)
         is_narrow = run.program.paths[leaf].native != FLOAT64
-        if is_narrow and run.program.leaves[leaf].dtype != np.float16:  # There underflow matters.
+        # An underflow is a real loss in float16, so it is forgiven only in the other dtypes.
+        if is_narrow and run.program.leaves[leaf].dtype != np.float16:
             errors[errors < np.finfo(np.float32).tiny] = 0
         measure = peak if _by_element(run, leaf) else norm
         return np.asarray(~(measure(errors) <= formula.limit(run, leaf) * measure(self.sizes)))
@@ -79,7 +80,8 @@ def by_sizes(problem: Problem, run: Problem, finding: Finding) -> tuple[PerPoint
     whole = whole.or_else(first, (first.norm >= whole.norm) & (not run.is_evened))
     share = np.where(error.peak > 0, error.norm / whole.norm, 0.0)
     is_within = is_within_limit(problem, leaf, error, whole)
-    if finding.outcome.is_zero.any():  # The commonest case of `by_cancelling`, and the cheapest.
+    # A zero gradient is the commonest case of `by_cancelling`, and needs no further runs.
+    if finding.outcome.is_zero.any():
         unit = run.program.paths[leaf].unit
         roundings = limits(unit).inputs * unit * _borrowed(run, finding)
         is_within |= finding.outcome.is_zero & (error.peak <= roundings)
@@ -128,7 +130,8 @@ def across_tie(distance: Distance) -> Distance:
     # A large constant in the value must not make every piece look near.
     steepness = (np.abs(own) + np.abs(live.gradients[leaf])).sum(-1) * run.scales[leaf]
     most = np.minimum(roundings, limits(path.unit).native * steepness)
-    if path.solver:  # Its steps part the runs by its tolerance, and never by less.
+    # Two runs of a solver that take other steps differ by its tolerance, not by a rounding.
+    if path.solver:
         varies = CLEAR * np.maximum(steepness, variation(run, path.outputs))
         most = limits(path.unit).native * np.minimum(size(run, path.outputs), varies)
     meets = weighted_sizes(run.cotangent, apart)[sorted(path.outputs)].sum(0) <= most
@@ -138,7 +141,8 @@ def across_tie(distance: Distance) -> Distance:
         other = live if run.program.has_loops or run.program.solvers else near.wide
         own = np.where(meets[:, None], own, other.gradients[leaf])
     errors = distance.errors - finite(own - live.gradients[leaf])
-    is_followed = norm(errors) < norm(distance.errors)  # The compiler may have chosen otherwise.
+    # The compiled run may have taken other branches, so keep this only if it shrinks the error.
+    is_followed = norm(errors) < norm(distance.errors)
     return dataclasses.replace(
         distance, errors=np.where(is_followed[:, None], errors, distance.errors)
     )

@@ -143,11 +143,12 @@ def _spoiled(distance: Distance) -> Finding:
     """The finding for a gradient that has the right formula, and is too far off."""
     run, finding = distance.run, distance.finding
     if run.cotangent is not finding.problem.cotangent and len(run) == 1 and finding.comparison:
-        # The report shows the slopes for these weights.
+        # The report must show the slopes for the cotangent at which the gradient failed.
         weighted = dataclasses.replace(run, variant=finding.problem.variant, is_plain=False)
         finding = formula.measured(weighted, finding.leaf)
     gradient = run.native.gradients[finding.leaf]
-    errors = finite(gradient - run.wide.gradients[finding.leaf])  # With nothing excused.
+    # The report gives the whole error, without taking off what the exceptions allowed.
+    errors = finite(gradient - run.wide.gradients[finding.leaf])
     return finding.concluding(*causes.of(distance), problem=run).having(
         gap=peak(errors * reach(run.points.values[finding.leaf])),
         error=peak(relative_errors(gradient, gradient - errors, 0)),
@@ -163,7 +164,8 @@ def _is_another_function(problem: Problem, leaf: int) -> Flags:
     unit = FULL_PRECISION.inputs * epsilon(problem.program.leaves[leaf].dtype)
     is_far = np.array(list(map(peak, apart))) > unit * np.maximum(problem.scales[leaf], 1)
     is_far &= values.differ(problem, outputs, COARSER.native, coarser=0)
-    if problem.program.is_traced:  # In small units that is too much, and its terms say how much.
+    # For small inputs that bound is too loose, so use the measured rounding of f as well.
+    if problem.program.is_traced:
         coarser = unit / (noise.VALUE_ROUNDINGS * differences.unit_of(problem, leaf))
         is_far |= values.differ(problem, outputs, COARSER.native, coarser)
     is_other = is_far[sorted(problem.program.paths[leaf].outputs)].any(0)

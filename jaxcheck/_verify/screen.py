@@ -73,7 +73,8 @@ def screened(program: VmappedProgram, points: Points, options: Options) -> Scree
         return _Point(example, program, held, leaves).judged(weightings, runs)
 
     count = sum(leaf.coordinates for leaf in program.leaves)
-    lanes = 10 * count + 10 * GRADIENT_LANES  # At most, with every guard and rule.
+    # This is the most that a point takes, with every guard and rule.
+    lanes = 10 * count + 10 * GRADIENT_LANES
     return Screened(*program.beside_users_runs(judge, lanes, points, weightings))
 
 

@@ -217,7 +217,7 @@ def _meets_masked_zero(names: trail.Names, element: Element) -> bool:
     trails = (itertools.islice(trail.follow(zero, _is_zero), ZERO_STEPS) for zero in zeros)
     paths = (itertools.takewhile(_has_one_zero, x) for x in trails)
     selects = (x.step for path in paths for x in path if x.cell.step and x.step.name == "select_n")
-    # The derivative of a maximum has one too.
+    # The derivative of a maximum also holds a select, which is not the user's `where`.
     return any(names.of(select).forward not in ("max", "min") for select in selects)
 
 

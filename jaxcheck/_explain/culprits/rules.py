@@ -50,7 +50,8 @@ def _matters(call: RuleCall, examination: Examination, count: int) -> bool:
     """
     reached = analysis.union(call.sources)
     findings = [x for x in examination.with_verdict(Verdict.WRONG) if reached >> x.leaf & 1]
-    # A lead shows already that the rules make the gap, and a tie has no one direction.
+    # No experiment is needed if the pointer has implicated the only rule, and a tie has no single
+    # direction to try one along.
     is_moot = any(x.reason == Reason.TIE or (x.lead and count == 1) for x in findings)
     if is_moot or examination.is_changed.any() or call.is_nested:
         return True

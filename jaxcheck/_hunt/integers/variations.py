@@ -80,7 +80,8 @@ def on_its_set(example: Arguments, item: int, array: Array) -> Array:
 def _onto(kind: str, x: Any) -> Any:
     if kind == "positive":
         return jnp.where(x <= 0, 1, x)
-    if kind in ("symmetric", "hermitian"):  # A mean of two integers would be none.
+    # Mirror one triangle, since the mean of two integers need not be an integer.
+    if kind in ("symmetric", "hermitian"):
         return jnp.where(jnp.tri(x.shape[-1], dtype=bool), x, x.mT)
     return SETS[kind].retract(jnp.asarray(SETS[kind].prepare(x)))
 

@@ -117,7 +117,7 @@ def _on_set(kind: Any, item: Item, array: Array, example: Arguments) -> Array | 
     drawn = Item(item.path, array.astype(item.value.dtype))
     try:
         constraint = _constraint(kind, drawn, example)
-    except UsageError:  # It is no longer square, for one.
+    except UsageError:  # The new shape does not suit the set, as when a matrix is no longer square.
         return None
     leaf = drawn.as_leaf("", canonical=example.canonical)
     placed = constraint.placed(leaf.flatten(array)[None])

@@ -132,7 +132,7 @@ def smallest(sizes: Sizes, still_fails: Callable[[Sizes], bool | None]) -> Sizes
     for group in sorted(sizes, key=sizes.__getitem__, reverse=True):
         passes, rounds = 0, itertools.count()
         while passes + 1 < sizes[group] and next(tries) <= MOST_SHRINKS:
-            # The least few first, since most faults show there. Then by halves.
+            # Try the smallest few sizes first, since most faults show there, and then bisect.
             start = passes + 1 if next(rounds) < 3 else (passes + sizes[group]) // 2
             found = lowered(group, range(start, sizes[group])[:USUAL_BLOCK])
             if (

@@ -61,7 +61,8 @@ class Aim:
                 if isinstance(found, Crossing):
                     for tier, sides in zip(tiers, self._sides(found), strict=True):
                         tier += list(sides)
-                # After its sides, where a failure does not hang on a rounding.
+                # The boundary comes after its two sides, since a failure on it may hang on one
+                # rounding.
                 tiers[0].append(found.point if isinstance(found, Crossing) else found)
                 if len(tiers[0]) >= most:
                     break
@@ -116,7 +117,7 @@ class Aim:
             self._around[start] = self._measure(search.around(self._points[start]))
         slopes = search.slopes_from(self._around[start][:, *target])
         found = search.from_point(self._points[start], slopes)
-        # Where the margin is flat or has a false floor, the blind points may lie across it.
+        # If the search stalls, start from an unaimed point that is already across the boundary.
         across = np.flatnonzero(margins * np.sign(margins[start]) <= 0)
         if not found and across.size and margins[start] != 0:
             nearest = across[np.argmin(self._distances[across])]

@@ -58,7 +58,7 @@ class _Hunter:
         self._example, self._options = subject.example, subject.options
         self._given, self._problem = first(subject.problem.points.values), subject.problem
         self.aimed = self.moved_back = 0
-        # One tries the points, and the other, whose loops run as in `check`, has the last word.
+        # The scout tries the points, with short loops. The referee confirms as `check` would.
         self._scout = self._referee = subject.sweeper
         if subject.program and replay.may_not_end(subject.program.trace.pullback):
             args = self._example.build(*self._example.arrays)[0]

@@ -50,7 +50,7 @@ def state(inquiry: Inquiry) -> Iterator[Trial]:
 
 
 def _is_linear(problem: Problem, leaf: int) -> Flags:
-    # A GPU may take a sum in another order each time.
+    # The two runs need not agree exactly, since a GPU may sum in another order each time.
     gap, steepest = gaps.second(problem).gaps[leaf], gradient_size(problem, leaf).peak
     is_close = gap.peak <= noise.alike(problem) * abs(cotangents.SECOND_WEIGHT) * steepest
     if (is_close & gap.is_finite).all():

@@ -89,7 +89,7 @@ def _at_limit(inquiry: Inquiry, rows: Indices, limit: convergence.Limit) -> Iter
     moved, drift = convergence.drift(part, leaf, efforts)
     capped = convergence.drift(part, leaf, convergence.unfinished(part, efforts, adjoints=False))
     is_open &= (moved < FAR) & (capped.of_function <= formula.limit(part, leaf))
-    # So is one whose gradient was in doubt only for a kink, if that kink is not the loop's.
+    # So is a loop whose gradient was in doubt only for a kink that more effort leaves in place.
     is_kinked = ((before.ranks == Rank.NONSMOOTH) & ~_is_blurred(inquiry))[rows]
     if (is_open & is_kinked).any():
         written, solved = (refined(x, planned(part, leaf)).on_kink for x in (part, stand_in))

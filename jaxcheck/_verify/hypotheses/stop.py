@@ -47,7 +47,8 @@ def undeclared(inquiry: Inquiry) -> Iterator[Trial]:
         yield Trial(np.arange(len(problem)), stopped, is_stopped)
         if len(problem) == 1 and not is_clear and any(not x.package for x in other.stops):
             is_clear = True
-            yield Trial(rows, other)  # With the deliberate part out, a real fault shows better.
+            # A real fault is easier to describe with the user's deliberate stops frozen.
+            yield Trial(rows, other)
 
 
 def _each(

@@ -13,7 +13,8 @@ from jaxcheck._verify.measure.finding import Reason
 
 def breaks(inquiry: Inquiry) -> Iterator[Trial]:
     problem, finding, now = inquiry.problem, inquiry.finding, inquiry.finding.comparison
-    if now is None or not problem.excuses_kinks:  # A made-up point is not in the user's dtypes.
+    # A point that we made up is in float64, so it has no native gradient to appeal to.
+    if now is None or not problem.excuses_kinks:
         return
     allowed = formula.limit(problem, finding.leaf) * now.slopes.scale
     if (is_gross := peak(np.where(now.wrong, now.gaps, 0)) > CLEAR * allowed).any():

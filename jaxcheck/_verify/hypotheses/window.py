@@ -49,7 +49,7 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
     if whole.by_coordinate:
         # A guard that keeps the sign, as one of a divisor does, jumps in the middle of its window.
         is_jump = np.isinf(whole.slopes.kink)
-        # Of the guards that we cannot see, only flat ones count.
+        # A guard that is hidden from us, as in a callback, is suspected only where f is flat.
         is_seen = path.can_hold or (path.has_branches and path.has_guards)
         is_open = is_jump | ((is_seen | (whole.slopes.value == 0)) & ~whole.on_kink)
         if path.can_hold and is_open.shape[1] > MOST_SUSPECTS:
@@ -97,11 +97,13 @@ def staircase(inquiry: Inquiry) -> Iterator[Trial]:
         return
     is_stair, part = now.has_outline.copy(), now[now.has_outline]
     step = HAIR * part.directions.scales
-    if path.can_hold:  # Fine detail that is smooth gives an outline too, but holding keeps that.
+    # A fine smooth ripple has an outline too. Holding the branches flattens only a staircase.
+    if path.can_hold:
         held = differences.by_one_step(problem.under(branches=Branches.WIDE), part.directions, step)
         inner = np.where(np.isnan(part.slopes.own_piece), part.slopes.value, part.slopes.own_piece)
         is_flattened = np.abs(held.value - inner) < np.abs(held.value - part.slopes.rival)
-        is_flattened |= part.slopes.value == 0  # Treads that rounding makes are quite flat.
+        # Treads that come from rounding have no branches, but their slope is exactly zero.
+        is_flattened |= part.slopes.value == 0
         is_stair[now.has_outline], part, step = is_flattened, part[is_flattened], step[is_flattened]
     if is_stair.any():
         known = {"sequence": part.slopes.sequence, "row": part.slopes.row}

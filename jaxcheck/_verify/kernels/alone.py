@@ -162,7 +162,7 @@ class _Input:
         sizes = np.abs(finite(self._values))
         usual = np.float32(typical(sizes.reshape(1, -1))[0]) * np.isfinite(self._values)
         found: list[tuple[float, _Test]] = []
-        # Small elements move as far as the others, unless f turns out to mind.
+        # First move small elements as far as typical ones, and if that is too far, by their size.
         for scale in (np.maximum(sizes, usual), np.where(sizes > 0, sizes, usual)):
             found.append(self._shortened(_Test(is_aligned, scale, LONGEST_STEP), None))
             if found[-1][0] <= UNCERTAINTY_NARROW:
@@ -222,7 +222,7 @@ class _Input:
             return excess(position, position + 1) > 1
 
         def last_off(off: int, beyond: int) -> int:
-            # A fault that barely shows in one position may barely fail to in the next.
+            # A fault that barely shows at one position may be just under its error bar at the next.
             least = np.clip(excess(off, off + 1) / 2, SUSPICIOUS, 1)
             while abs(beyond - off) > 1:
                 middle = (off + beyond) // 2

@@ -40,7 +40,8 @@ def split(problem: Problem) -> Parts:
         return Parts(problem)
     if type(program) is not TracedProgram:
         return Parts(problem, program.sites, obstacle="it was run in a batch of points")
-    # The maps hold for one cotangent, so a gradient that does not go through them must keep to it.
+    # The linear maps hold for one cotangent only. A gradient that the user supplies would not go
+    # through them when the cotangent is reweighted.
     is_reweighted = cotangents.is_random(problem) and sum(y.size for y in problem.cotangent) > 1
     if is_reweighted and not program.derivative.is_autodiff:
         return Parts(

@@ -79,7 +79,7 @@ def limit(problem: Problem, leaf: int) -> Limit | None:
     """With all of the leaf's loops, or else with those that converge alone."""
     if not (loops := on_way(problem, leaf, *LEVELS)):
         return None
-    # Leaves share their runs if those give effort to every loop, on their way or not.
+    # Giving every loop more effort, even off this leaf's path, lets all leaves share the runs.
     everything = [n for n, x in enumerate(problem.program.solvers) if x.kind in LEVELS]
     found = _limit(problem, leaf, everything)
     if not found.is_reached.any() and len(everything) > 1:
@@ -139,7 +139,7 @@ def _limit(problem: Problem, leaf: int, chosen: Collection[int]) -> Limit:
     changes: list[PerPoint] = []
     for before, after in itertools.pairwise(levels):
         changes.append(_distance(problem, leaf, before, after))
-        # A loop that steps through time only gets further and further.
+        # A loop that steps through time never converges: more rounds only move it further.
         grows = (np.diff(changes, axis=0) > 0).all(0) & (len(changes) > 2)
         if not (np.isfinite(changes[-1]) & (changes[-1] > SETTLED) & ~grows).any():
             break

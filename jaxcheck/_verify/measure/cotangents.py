@@ -109,7 +109,7 @@ def _balance(problem: Problem) -> Sequence[PerPoint]:
     if is_uneven.any() or not problem.program.is_large:
         # An output whose terms cancel moves by its rounding, however long the nudge.
         is_felt &= (long := responses_to(LONG_NUDGE)) > CLEAR * responses
-        # One at an extremum moves by its curvature, which drowns the others just as a slope does.
+        # An output at an extremum has no slope, but its curvature can drown the others as well.
         linear = long * (RESPONSE_NUDGE / LONG_NUDGE)
         responses = np.where(linear > IMBALANCE * responses, IMBALANCE * linear, responses)
     felt = np.where(is_felt, responses, np.inf)

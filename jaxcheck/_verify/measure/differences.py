@@ -215,7 +215,8 @@ def _read(
     floor = unit * moved[:, 0] / REACH
     error = np.maximum(reading.error, floor / np.maximum(scales, 1))
     has_rival = reading.rival_error < RIVAL_ERROR * np.abs(reading.rival)
-    if is_contested and not problem.program.is_traced:  # It may be rounding that we cannot see.
+    # In an eager function, long and short steps may disagree for rounding that we cannot see.
+    if is_contested and not problem.program.is_traced:
         error = np.where(has_rival, error + np.abs(reading.rival - reading.slope), error)
     # Noise elsewhere in the function can drown short steps that were right, and leave no slope.
     drowned = np.nan_to_num(np.abs(as_seen.slope - reading.slope)) * noise.NOISE_MARGIN
@@ -226,7 +227,7 @@ def _read(
     best = np.arange(len(error)), np.argmin(plain_errors, axis=1)
     return Slopes.of(
         reading.slope,
-        # These two are left to the full sequence.
+        # A one-sided or contested slope is not trusted until the full sequence has run.
         np.where((reading.one_sided | has_rival) & (not full), np.inf, error),
         kink=reading.kink,
         unresolved=unresolved,

@@ -95,7 +95,7 @@ def _evened(
 ) -> tuple[Flags, Problem]:
     felt, is_faint, has_scale = _responses(problem, outputs, reference, leaf)
     least = np.min(felt, -1, where=is_faint, initial=np.inf, keepdims=True)
-    # A loud element is lowered by its value too, or its rounding would still hide the faint ones.
+    # A large element is weighted down for its value too, or its rounding would hide the rest.
     sizes = _joined([problem.cotangent[n] * problem.wide.outputs[n] for n in sorted(outputs)])
     others = np.fmax(np.where(has_scale, felt, felt.max(-1, keepdims=True)), finite(sizes))
     factors = least / np.where(is_faint, felt, others)
@@ -113,7 +113,8 @@ def _raised(
     weights = _joined([problem.cotangent[n] for n in sorted(outputs)])
     is_faint &= _far_changes(problem, outputs) < FAINT * peak(felt / weights)[:, None]
     factors = np.where(is_faint, CLEAR * peak(felt)[:, None] / felt, 1)
-    if may_underflow:  # A larger weight would cure that, so the others are left out instead.
+    # A larger weight would hide the underflow, so the other elements get no weight instead.
+    if may_underflow:
         factors = np.where(is_faint.any(-1, keepdims=True), is_faint, 1.0)
     return _scaled(problem, outputs, factors) if is_faint.any() else None
 
@@ -124,7 +125,7 @@ def _silent(problem: Problem, outputs: frozenset[int], leaf: int | None) -> list
     if not (~has_scale & (is_quantity := _is_quantity(problem, outputs))).any():
         return []
     own = felt / _joined([problem.cotangent[n] for n in sorted(outputs)])
-    # What moves less over a long way than a short nudge promised has only shown its rounding.
+    # If a long move changes an element less than a short one predicts, that slope was rounding.
     far, most = _far_changes(problem, outputs), np.where(has_scale, own, peak(own)[:, None])
     is_silent = is_quantity & (far > 0) & (far < FAINT * most)
     columns, chosen = np.arange(far.shape[1]), np.flatnonzero(is_silent.any(0))[:FEW_ELEMENTS]
@@ -169,7 +170,8 @@ def _responses(
     felt = responses(shares[0])
     least = faint * felt.max(-1, keepdims=True)
     has_scale = is_loud = felt >= least
-    if problem.program.in_float32:  # It has no shorter nudge to tell a slope from a rounding by.
+    # Float32 has no room for a shorter nudge, which would tell a slope from a rounding.
+    if problem.program.in_float32:
         return _Responses(felt, (felt > 0) & ~is_loud, felt > 0)
     for share in shares[: 1 if problem.program.is_large else None]:
         near = felt if share == shares[0] or has_scale.all() else responses(share)

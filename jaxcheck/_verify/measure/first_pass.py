@@ -158,7 +158,7 @@ def _members(problem: Problem) -> dict[int, _Member]:
         is_exact = problem.is_widened(n) and not path.has_series
         if not (is_exact and path.solver != Loop.OPAQUE and whole.is_finite[0]):
             continue
-        # Where the two gradients differ, it is the rule-free one that differences may bear out.
+        # Where a rule changes the gradient, test the rule-free one, as the likelier to be right.
         if (lead := pointer.leads(problem).get(n)) and lead.size.is_finite[0]:
             slopes, whole = lead.expected[0, lead.directions], lead.size
         elif lead:
@@ -213,7 +213,8 @@ def _agreeing(problem: Problem, joint: Directions, claim: _Claim) -> tuple[Slope
     paths, part = [problem.program.paths[n] for n in joint.leaves], _window(problem, claim.step)
     has_branches = any(path.has_branches for path in paths)
     first = differences.by_sequence(problem, joint[:1], part=part)
-    if first.kink[0] and has_branches:  # The steps may only have spanned one nearby.
+    # The kink may be nearby and not at the point, which shorter steps will show.
+    if first.kink[0] and has_branches:
         full = differences.by_sequence(problem, joint[:1], full=True)
         first = differences.reconciled(first, full)
     if not claim.fits(first, roughly=True)[0]:
@@ -290,7 +291,7 @@ def _part(problem: Problem, leaf: int, group: Slopes, claim: _Claim, weight: flo
     if problem.program.in_float32:
         keys = directions.joint_keys(problem, leaf)
         own_noise = noise.of_readings(problem, lambda x: reductions.projected(x, leaf, keys))
-        # One element is too faint for float32, but these slopes have borne out another gradient.
+        # Float32 cannot measure one element, so the rule-free gradient that passed here is used.
         is_measured = np.full(own_noise.shape, lead is not None)
         budget = dataclasses.replace(budget, gradient_noise=own_noise, is_measured=is_measured)
         least += own_noise.max() / SLOWEST

@@ -113,7 +113,7 @@ def alone(problem: Problem, leaf: int) -> Finding:
     is_gross |= now.wrong & (now.slopes.error < UNCERTAINTY_WIDE * now.gaps)
     is_on_tooth = np.isfinite(now.slopes.own_piece) & problem.program.paths[leaf].has_teeth
     is_gross |= now.has_outline & ~is_on_tooth
-    # A NaN slope is no blur: held branches would extend f beyond its domain, and hide it.
+    # A NaN slope must not be retried with held branches, which extend f beyond its domain.
     return finding.having(is_blurred=~(is_gross | np.isnan(now.slopes.value)).any(-1))
 
 

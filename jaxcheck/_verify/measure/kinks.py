@@ -75,7 +75,7 @@ def _spreads(problem: Problem, share: float) -> list[Spread]:
     for (low, high, count, total, squares), base in zip(tallies, bases, strict=True):
         deviation = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
         radius = (high - low) / 2 + UNSEEN_SPREAD * np.maximum((high - low) / 2 - deviation, 0)
-        # With no neighbour, nothing is known; the look beside the kink will say so.
+        # If no nearby gradient is finite, the spread is unbounded, and `kink.beside` objects.
         centre = base + np.nan_to_num((low + high) / 2)
         spreads.append(Spread(centre, unbounded(radius)))
     return spreads

@@ -37,12 +37,13 @@ def assumed(problem: Problem, directions: Directions) -> Floats:
     """The part that cannot be measured, for a grid of directions."""
     path = problem.program.paths[directions.leaf]
     unit, error = epsilon(path.forward), np.zeros(directions.starts.shape)
-    if path.has_series or not problem.program.is_traced:  # Then its constants cannot be seen.
+    # The rounded constants of a series or an eager function cannot be seen, so assume them.
+    if path.has_series or not problem.program.is_traced:
         roundings = limits(unit).series if problem.program.is_traced else limits(unit).opaque
         error += directions.bound(
             roundings * unit * np.abs(problem.wide.gradients[directions.leaf])
         )
-    # Each branch is held one rounding too far.
+    # Your run's branches may be held one rounding beyond where they apply, so allow that much.
     return error + _of_largest(
         problem, directions, unit * (problem.variant.branches == Branches.NATIVE)
     )
@@ -108,7 +109,7 @@ def measured(problem: Problem, directions: Directions, lengths: Floats, excess: 
 
     in_rules = frozenset().union(*(other.constants for other in program.paths))
     if in_rules and not plan.keeps_gradients(problem):
-        # As if the gradient and the slope never moved together, which needs no run for each leaf.
+        # Add the two effects as if they never cancelled, which saves a run for each leaf.
         error += directions.bound(_of_gradient_alone(problem, frozenset())[leaf])
         error += sum(finite(np.abs(change_of_slope(x))) for x in moving(problem, in_rules))
     if not (error.any() and (excess > CLEAR * error).all()):
@@ -117,7 +118,8 @@ def measured(problem: Problem, directions: Directions, lengths: Floats, excess: 
             error += change_of_gap(variant, is_in_function=bool(path.constants))
         if not in_rules.issuperset(program.constants):
             error += directions.bound(_of_gradient_alone(problem, in_rules)[leaf])
-    if problem.other_efforts:  # What is left of the solvers' error.
+    # The solvers' remaining error is how far the gap moves between the last two efforts.
+    if problem.other_efforts:
         variant = problem.variant.having(efforts=problem.other_efforts)
         error += change_of_gap(variant, is_in_function=True)
     if problem.variant.branches == Branches.NATIVE:
@@ -137,7 +139,7 @@ def of_series(problem: Problem, directions: Directions) -> Floats:
     if path.has_series and limits(unit) is FULL_PRECISION:
         error += directions.bound(noise.roughness(problem, leaf, INPUT_ROUNDINGS * unit))
     if path.has_series and not path.has_rule:
-        # It stops at the terms that its own dtype would swallow, and their slopes go with them.
+        # A series stops at terms too small for its dtype, and so loses their slopes too.
         swallowed = limits(unit).series * unit * size(problem, path.outputs)[directions.points]
         error += swallowed / (differences.REACH * np.maximum(directions.scales, 1))
     return error

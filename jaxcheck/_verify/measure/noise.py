@@ -74,7 +74,8 @@ def of_readings(problem: Problem, read: Callable[[Coordinates], Floats]) -> Floa
 def of_function(problem: Problem, directions: Directions, nudge: float = BESIDE) -> Floats:
     """For a list of directions, how far rounding in a traced function can move what they move."""
     outputs, points = problem.program.paths[directions.leaf].outputs, directions.points
-    nudge = max(nudge, finest(problem))  # Or nothing would move.
+    # A nudge below one rounding would leave the inputs as they are.
+    nudge = max(nudge, finest(problem))
     found = _of_values(problem, nudge)[0][sorted(outputs)].sum(0)[points]
     # Loud noise may come from a term that the coordinate does not reach, such as a masked row.
     is_loud = found > LOUD * DOUBLE_EPSILON * size(problem, outputs)[points]

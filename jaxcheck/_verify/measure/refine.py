@@ -69,13 +69,15 @@ class _Refinement:
         self._is_modelled, self._is_measured, self._is_stray = np.zeros((3, *shape), bool)
         self._is_tied = np.full(shape, is_tied)
         self._is_live = problem.variant.branches == Branches.LIVE
-        if self._path.formula != FLOAT64:  # It is sure to matter, and `resolution` must show it.
+        # A gradient that is not in float64 is always noisy, and `resolution` must show that.
+        if self._path.formula != FLOAT64:
             self._gradient_noise = directions.bound(noise.of_gradient(problem, self._leaf))
         self._suspect_jumps()
 
     def comparison(self) -> Comparison:
         slopes = self._slopes[...]
-        if not self._directions.vectors:  # It follows the slopes, which may have been refined.
+        # The tolerance is a share of the slopes, which may have been refined since.
+        if not self._directions.vectors:
             self._tolerance = tolerance(self._problem, self._directions, slopes.value)
         is_corner = np.isfinite(slopes.kink) & (slopes.depth > Depth.ONE_STEP)
         kink = np.maximum(self._kink, np.where(is_corner, slopes.kink / 2, 0))

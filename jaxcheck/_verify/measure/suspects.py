@@ -44,7 +44,8 @@ def judged(problem: Problem, finding: Finding, cleared: Cleared | None = None) -
         places = _distinct(problem, lead)
         directions = coordinates(problem, leaf, indices[0, places])
         quick = cleared and _by_one_step(problem, directions, lead, places, cleared.is_held)
-        if is_narrow and problem.points.reading and not quick:  # More steps would do no better.
+        # In float32, a longer sequence of steps would resolve one element no better.
+        if is_narrow and problem.points.reading and not quick:
             if finding.ranks[0] == Rank.WRONG:
                 return dataclasses.replace(finding, lead=lead)
             return finding.concluding(Rank.INCONCLUSIVE, Reason.UNCONFIRMED, lead=lead)
@@ -161,7 +162,8 @@ def _beside_pointer(
 def _gradient_noise(problem: Problem, directions: Directions, among: Floats) -> Floats:
     """A bound if that is well below these gaps, and otherwise the measurement."""
     leaf = directions.leaf
-    if problem.program.in_float32:  # The lead's own error has it.
+    # In float32 the noise is already a part of the lead's model error.
+    if problem.program.in_float32:
         return np.zeros_like(among)
     bound = noise.bound_beside(problem, leaf, gaps.native(problem).gaps[leaf].peak[:, None])
     if not (PROOF * bound < among).all():

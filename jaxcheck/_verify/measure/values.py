@@ -69,7 +69,8 @@ def differ(problem: Problem, outputs: Arrays, share: float = 0.0, coarser: float
         # An output that nearly cancels is no more exact than its terms.
         terms = variation(problem, frozenset({n})) / peak(weights)
         apart, allowed = np.abs(y - z), shares[n] * np.fmax(peak(z), terms)[:, None]
-        if coarser and (finite(apart) > allowed).any():  # At a minimum, no slope shows the terms.
+        # At a minimum the slope says nothing of the size of the terms, so measure the noise.
+        if coarser and (finite(apart) > allowed).any():
             allowed = allowed + coarser * noise.between_runs(problem, n).reshape(z.shape)
         differs.append(~((apart <= allowed) | (y == z) | (np.isnan(y) & np.isnan(z))).all(-1))
     return np.array(differs)

@@ -237,6 +237,8 @@ def _share_of_largest(finding: Finding, parts: list[Comparison]) -> float | None
         if now.by_coordinate and finding.elements is not finding.comparison:
             scale = max(scale, gradient_size(finding.problem, finding.leaf).peak[0])
         shares += list(now.gaps[now.mismatched | ~now.on_kink] / scale) if scale else []
+        if scale and finding.along_tie:  # Each element fits, so the gap shows only along the tie.
+            shares.append(abs(np.subtract(*finding.along_tie)) / scale)
     return float(max(shares)) if shares else None
 
 

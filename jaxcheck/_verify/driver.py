@@ -56,7 +56,7 @@ HYPOTHESES = (
         | dict.fromkeys(OK, (WRONG, STOPPED, IMPRECISE, *OK)),
     ),
     Hypothesis(solver.hidden, dict.fromkeys([WRONG, INCONCLUSIVE], ANY)),
-    Hypothesis(cotangent.drowned, dict.fromkeys([INCONCLUSIVE, *OK], NOT_OK)),
+    Hypothesis(cotangent.drowned, {x: (x, *NOT_OK) for x in (INCONCLUSIVE, *OK)}),
     Hypothesis(cotangent.state, {WRONG: [INCONCLUSIVE]}),
     Hypothesis(replicas.disagree, dict.fromkeys(ANY, (WRONG,))),
 )

@@ -271,3 +271,14 @@ def test_a_gradient_and_a_slope_on_either_side_of_the_converged_ones(threshold, 
 
     relaxed.defjvps(lambda tangent, y, x: tangent / (1 - (1 - jnp.tanh(y) ** 2) / 2))
     assert jaxcheck.check(relaxed, jnp.bfloat16(0.7)).ok == is_ok
+
+
+@pytest.mark.parametrize(("tolerance", "verdict"), [(1e-5, "pass"), (0.05, "imprecise")])
+def test_a_loose_tolerance_counts_in_a_faint_output_of_a_shared_leaf(tolerance, verdict):
+    def backward(g, p):
+        slope = 1 - iterate(p, tolerance) ** 2
+        return g * slope / (1 - 0.9 * slope)
+
+    solve = with_rule(lambda p: iterate(p, tolerance), backward)
+    report = jaxcheck.check(lambda p: jnp.stack([1e-8 * solve(p), p + 1e3]), 0.2)
+    assert report.verdict == verdict, report

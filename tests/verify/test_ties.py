@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxcheck
+from jaxcheck._render import text
 from tests.helpers import array, flat, randn, verdicts, with_rule
 
 SHARES = pytest.mark.parametrize(
@@ -32,6 +33,7 @@ def test_the_shares_of_a_tie_add_up(share, verdict):
     report = jaxcheck.check(greatest(share), x)
     assert report.verdict == verdict, report
     assert report.ok or ("keeps a tie" in flat(report) and report.culprits[0].kind == "rule")
+    assert report.ok or float(text.cells(report.leaves[0])[3]) > 0.01
     assert jaxcheck.sweep(greatest(share), x).verdicts == (verdict, "pass")
 
 

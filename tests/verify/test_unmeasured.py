@@ -198,3 +198,10 @@ def test_an_output_with_no_slope_is_lowered_by_the_size_of_its_terms(claimed, ve
         return 1e-10 * jnp.exp(x), 1e8 * (x - x), flat_op(x), 1e8 * jnp.sin(x).sum()
 
     assert jaxcheck.check(f, array(0.31, -0.83, dtype="bfloat16")).verdict == verdict
+
+
+@pytest.mark.parametrize("factor", [1, 0])
+def test_a_constant_element_does_not_drown_a_callback_beside_it(factor):
+    op = with_rule(lambda x: hosted(np.sin, x), lambda g, x: factor * g * jnp.cos(x))
+    report = jaxcheck.check(lambda x: jnp.stack([jnp.maximum(x, 1e-3), 1e-10 * op(x)]), -0.12)
+    assert (report.verdict == "wrong") == (factor == 0), report

@@ -3,12 +3,13 @@
 Or that what came back is no function of the cotangent that a gradient could be.
 """
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 
 from jaxcheck._numerics.arrays import Flags
-from jaxcheck._numerics.decide import Rank
+from jaxcheck._numerics.decide import Rank, is_ok
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import cotangents, faint, gaps, noise
 from jaxcheck._verify.measure.finding import Reason
@@ -32,7 +33,16 @@ def drowned(inquiry: Inquiry) -> Iterator[Trial]:
     """An output element that others drown was not measured, so it is given an equal say."""
     is_drowned, evened = faint.evened(inquiry.problem, inquiry.finding.leaf)
     if (rows := inquiry.rows(Rank.PASS, Rank.NONSMOOTH, Rank.INCONCLUSIVE, among=is_drowned)).size:
-        yield Trial(rows, inquiry.judge(evened.take(rows)))
+        own, other = inquiry.finding, inquiry.judge(evened.take(rows))
+        yield Trial(rows, other, ~is_ok(other.ranks))
+        # The rule may be right for the solution of a loop that stops too soon for a faint element.
+        # The gate must then see how far that solution is from the function as written.
+        if (has_drifted := is_ok(other.ranks) & ~np.isnan(other.outcome.drift)).any():
+            solved = dataclasses.replace(
+                own, outcome=own.outcome[rows], converged=own.converged or other.converged
+            )
+            drift = np.fmax(solved.outcome.drift, other.outcome.drift)
+            yield Trial(rows, solved.having(drift=drift), has_drifted & is_ok(solved.ranks))
 
 
 def state(inquiry: Inquiry) -> Iterator[Trial]:

@@ -96,8 +96,8 @@ def _evened(
     felt, is_faint, has_scale = _responses(problem, outputs, reference, leaf)
     least = np.min(felt, -1, where=is_faint, initial=np.inf, keepdims=True)
     # A large element is weighted down for its value too, or its rounding would hide the rest.
-    sizes = _joined([problem.cotangent[n] * problem.wide.outputs[n] for n in sorted(outputs)])
-    others = np.fmax(np.where(has_scale, felt, felt.max(-1, keepdims=True)), finite(sizes))
+    others = np.where(has_scale, felt, felt.max(-1, keepdims=True))
+    others = np.fmax(others, _sizes(problem, outputs))
     factors = least / np.where(is_faint, felt, others)
     factors = np.where(is_faint.any(-1, keepdims=True), np.minimum(factors, 1), 1)
     return np.asarray(is_faint.any(-1)), _scaled(problem, outputs, factors)
@@ -169,6 +169,9 @@ def _responses(
         shares, faint = [LONG_NUDGE], 1 / cotangents.IMBALANCE
     felt = responses(shares[0])
     least = faint * felt.max(-1, keepdims=True)
+    if reference != FLOAT64:  # Narrow error bars count the rounding of elements that stand still.
+        still = np.where(felt == 0, _sizes(problem, outputs), 0)
+        least = np.maximum(least, faint * still.max(-1, keepdims=True))
     has_scale = is_loud = felt >= least
     # Float32 has no room for a shorter nudge, which would tell a slope from a rounding.
     if problem.program.in_float32:
@@ -193,6 +196,11 @@ def _nudged(problem: Problem, leaf: int | None, share: float, purpose: int) -> P
         problem.rng(purpose), sizes.shape[1]
     )
     return problem.moved(values)
+
+
+def _sizes(problem: Problem, outputs: frozenset[int]) -> Floats:
+    weighted = [problem.cotangent[n] * problem.wide.outputs[n] for n in sorted(outputs)]
+    return finite(_joined(weighted))
 
 
 def _joined(arrays: Arrays) -> Floats:

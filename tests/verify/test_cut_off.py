@@ -104,3 +104,18 @@ def test_our_limit_on_rounds_is_told_from_a_nan_at_each_point():
 def test_our_limit_on_a_gamma_series_is_not_blamed_on_the_compiler():
     report = jaxcheck.check(lambda x: gammainc(2e12, x), 4e12)
     assert report.verdict == "inconclusive" and not report.culprits, report
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(1 - 0.9**5, "pass"), (1, "wrong")])
+def test_a_loop_that_is_cut_off_does_not_keep_a_solver_beside_it_from_running_on(slope, verdict):
+    def converging(a):
+        return lax.while_loop(lambda y: abs(y - a) > 1e-3, lambda y: (y + a) / 2, 0 * a)
+
+    def cut_off(a):
+        return settle(a, lambda state: (abs(state[2] - a) > 1e-3) & (state[0] < 5))
+
+    first, second = (
+        with_rule(cut_off, lambda g, a: slope * g),
+        with_rule(converging, lambda g, a: g),
+    )
+    assert jaxcheck.check(lambda a: first(a) + second(a), 2.0).verdict == verdict

@@ -205,3 +205,15 @@ def test_a_constant_element_does_not_drown_a_callback_beside_it(factor):
     op = with_rule(lambda x: hosted(np.sin, x), lambda g, x: factor * g * jnp.cos(x))
     report = jaxcheck.check(lambda x: jnp.stack([jnp.maximum(x, 1e-3), 1e-10 * op(x)]), -0.12)
     assert (report.verdict == "wrong") == (factor == 0), report
+
+
+@pytest.mark.parametrize(("offset", "is_ok"), [(0, True), (1e8, False)])
+def test_a_faint_output_that_is_too_steep_to_measure_is_not_taken_for_flat(offset, is_ok):
+    def f(x):
+        y = x / 1000 + offset
+        variance = jnp.maximum((y**2).mean() - y.mean() ** 2, 0)
+        normalised = (y - y.mean()) * jax.lax.rsqrt(variance + 1e-6)
+        return jnp.append(normalised, 100 * (x**2).sum())
+
+    report = jaxcheck.check(f, jnp.full(3, 700.0 if offset else 0.7))
+    assert report.ok == is_ok, report

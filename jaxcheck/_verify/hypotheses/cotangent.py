@@ -31,9 +31,12 @@ def not_linear(inquiry: Inquiry) -> Iterator[Trial]:
 
 def drowned(inquiry: Inquiry) -> Iterator[Trial]:
     """An output element that others drown was not measured, so it is given an equal say."""
-    is_drowned, evened = faint.evened(inquiry.problem, inquiry.finding.leaf)
-    if (rows := inquiry.rows(Rank.PASS, Rank.NONSMOOTH, Rank.INCONCLUSIVE, among=is_drowned)).size:
-        own, other = inquiry.finding, inquiry.judge(evened.take(rows))
+    problem, leaf = inquiry.problem, inquiry.finding.leaf
+    for is_drowned, weighted in [faint.evened(problem, leaf), *faint.steep(problem, leaf)]:
+        rows = inquiry.rows(Rank.PASS, Rank.NONSMOOTH, Rank.INCONCLUSIVE, among=is_drowned)
+        if not rows.size:
+            continue
+        own, other = inquiry.finding, inquiry.judge(weighted.take(rows))
         yield Trial(rows, other, ~is_ok(other.ranks))
         # The rule may be right for the solution of a loop that stops too soon for a faint element.
         # The gate must then see how far that solution is from the function as written.

@@ -43,7 +43,7 @@ def unconverged(inquiry: Inquiry) -> Iterator[Trial]:
     repeats = {n for n, x in convergence.on_way(problem, leaf, *Kind).items() if x.is_repeat}
     is_unmeasured, most = np.full(len(problem), bool(repeats)), UNMEASURED
     try:
-        if limit := convergence.limit(problem.take(rows), leaf):
+        if limit := convergence.limit(problem.take(rows), leaf, formula.limit(problem, leaf)):
             is_unmeasured[rows] &= ~(limit.is_reached & repeats.issubset(limit.chosen))
             yield from _at_limit(inquiry, rows, limit)
     except OutOfMemory:

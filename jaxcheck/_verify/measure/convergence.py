@@ -75,8 +75,13 @@ def on_way(problem: Problem, leaf: int, *kinds: Kind) -> dict[int, Solver]:
     return {n: x for n, x in solvers if x.kind in kinds and x.leaves >> leaf & 1}
 
 
-def limit(problem: Problem, leaf: int) -> Limit | None:
-    """With all of the leaf's loops, or else with those that converge alone."""
+def limit(problem: Problem, leaf: int, most: float) -> Limit | None:
+    """With all of the leaf's loops, or else with those that converge alone.
+
+    Args:
+        most: A loop that runs out of rounds further than this share from its solution is cut off
+            on purpose. It stays as it is written, while the others are run on.
+    """
     if not (loops := on_way(problem, leaf, *LEVELS)):
         return None
     # Giving every loop more effort, even off this leaf's path, lets all leaves share the runs.
@@ -85,6 +90,12 @@ def limit(problem: Problem, leaf: int) -> Limit | None:
     if not found.is_reached.any() and len(everything) > 1:
         sound = [n for n in loops if _limit(problem, leaf, [n]).is_reached.any()]
         found = _limit(problem, leaf, sound) if sound else found
+    if found.is_reached.any() and len(loops) > 1:
+        capped = np.diag(unfinished(problem, found.efforts, adjoints=False))
+        drifts = {n: drift(problem, leaf, tuple(capped[n])).of_function for n in loops}
+        cut = [n for n in loops if (drifts[n] > most).all()]
+        if cut and (others := [n for n in found.chosen if n not in cut]):
+            found = _limit(problem, leaf, others)
     return found if found.is_reached.any() else None
 
 

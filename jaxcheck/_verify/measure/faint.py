@@ -1,6 +1,7 @@
 """Elements of the output that respond so little that the others drown them."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,15 @@ from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import WIDE_RATIO
 from jaxcheck._verify.measure import cotangents, differences
 from jaxcheck._verify.measure.cotangents import LONG_NUDGE, RESPONSE_NUDGE
-from jaxcheck._verify.problem import Problem, attempted, nudged, remembered, shifted, shifts
+from jaxcheck._verify.problem import (
+    Problem,
+    attempted,
+    gradient_size,
+    nudged,
+    remembered,
+    shifted,
+    shifts,
+)
 
 # The share of the largest response below which an element is faint, and the most that it is helped.
 FAINT, MOST_WEIGHT = 2.0**-10, 2.0**80
@@ -67,6 +76,18 @@ def silent(problem: Problem, leaf: int) -> list[Problem]:
     if problem.program.paths[leaf].reference != FLOAT64 or not _may_hide_rounding(problem, leaf):
         return []
     return _silent(problem, problem.program.paths[leaf].outputs, _moving(problem, leaf))
+
+
+def steep(problem: Problem, leaf: int) -> Iterator[tuple[Flags, Problem]]:
+    """Silent elements, and the points at which the gradient claims a slope for them all the same.
+
+    Such an element may not be flat, but change too abruptly for a nudge to measure.
+    """
+    outputs = problem.program.paths[leaf].outputs
+    for alone in silent(problem, leaf):
+        weights = _joined([alone.cotangent[n] for n in sorted(outputs)])
+        claimed = gradient_size(alone, leaf).peak * problem.scales[leaf]
+        yield claimed > FAINT * peak(weights * _far_changes(problem, outputs)), alone
 
 
 def _may_hide_rounding(problem: Problem, leaf: int) -> bool:

@@ -353,3 +353,23 @@ def test_a_window_around_a_narrower_one_that_takes_nothing(slope, verdict):
         return jnp.where(is_near, 1, jnp.sin(safe) / safe) + exprel(x, slope, 1e-4)
 
     assert jaxcheck.check(f, 0.0).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("inner", "verdict"),
+    [
+        (lambda z: jnp.where(abs(z) < 1e-4, 1, jnp.exp(z)), "wrong"),
+        (lambda z: jnp.where(abs(z) < 1e-4, 1 + z, jnp.exp(z)), "nonsmooth"),
+        (lambda z: z - jnp.clip(z, -1e-4, 1e-4), "pass"),
+    ],
+    ids=["no slope", "the right slope", "a dead zone"],
+)
+def test_a_window_under_a_tie(inner, verdict):
+    def f(x):
+        return inner(x - 0.5).max()
+
+    report = jaxcheck.check(f, array(0.5, 0.5, 0.2))
+    assert report.verdict == verdict, report
+    assert report.ok or "within a hair" in flat(report)
+    result = jaxcheck.sweep(f, array([0.5, 0.5, 0.2], [0.9, 0.5, 0.2]))
+    assert result.verdicts == (verdict, "pass")

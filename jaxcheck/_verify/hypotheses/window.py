@@ -19,13 +19,13 @@ from jaxcheck._numerics.budget import PROOF, ErrorBudget
 from jaxcheck._numerics.decide import Rank
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.slopes import Depth, Slopes
-from jaxcheck._numerics.steps import NARROW_RATIO
+from jaxcheck._numerics.steps import NARROW_RATIO, first_share
 from jaxcheck._numerics.windows import HAIR, STEPS_BEYOND, Window
 from jaxcheck._verify import plan
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import differences, formula, kinks, noise, pointer
 from jaxcheck._verify.measure.comparison import Comparison
-from jaxcheck._verify.measure.directions import Directions, coordinates
+from jaxcheck._verify.measure.directions import Directions, along_vectors, coordinates
 from jaxcheck._verify.measure.finding import Reason
 from jaxcheck._verify.measure.refine import tolerance
 from jaxcheck._verify.problem import Problem, nudged, remembered
@@ -83,6 +83,32 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
         other = dataclasses.replace(finding, outcome=finding.outcome[rows], elements=elements)
         gaps = elements.gaps * elements.wrong
         other = other.having(gap=peak(gaps), error=peak(gaps / np.abs(elements.slopes.value)))
+        yield Trial(rows, other.concluding(Rank.WRONG, Reason.FLAT_WINDOW))
+
+
+def along_tie(inquiry: Inquiry) -> Iterator[Trial]:
+    """Alone, a tied element meets a corner. Only a move of all alike shows their window."""
+    problem, leaf, whole = inquiry.problem, inquiry.finding.leaf, inquiry.finding.comparison
+    has_guards = problem.program.paths[leaf].has_guards
+    if problem.options.step is not None or not (has_guards and whole and whole.by_coordinate):
+        return
+    values = problem.points.values[leaf]
+    rows = inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=(np.diff(np.sort(values)) == 0).any(-1))
+    if not rows.size:
+        return
+    moves = along_vectors(problem, leaf, [np.ones(values.shape[1])])[rows, 0]
+    lengths = first_share(differences.unit_of(problem, leaf)) * moves.scales
+    here = differences.by_one_step(problem, moves, lengths)
+    if not (moves := moves[_is_suspect(problem, moves, here.value, PROOF * here.error)]):
+        return
+    found, is_window, is_slight = _around(problem, moves, None)
+    for n in np.flatnonzero(is_window & ~is_slight & found.wrong):
+        now, rows = found[None, [n]], moves.points[[n]]
+        other = dataclasses.replace(
+            inquiry.finding, outcome=inquiry.finding.outcome[rows], comparison=now, elements=None
+        )
+        error = peak(now.gaps / np.abs(now.slopes.value))
+        other = other.having(gap=peak(now.gaps), error=error, is_zero=np.zeros(1, bool))
         yield Trial(rows, other.concluding(Rank.WRONG, Reason.FLAT_WINDOW))
 
 
@@ -235,7 +261,8 @@ def _slopes_beyond(
     """That of the next piece; and as it may be a tread of a far finer staircase, that of f."""
     part, distance = problem.take(direction.points), max(2 * width, kinks.NEAR)
     values = [x.copy() for x in part.points.values]
-    values[direction.leaf][0, direction.starts] += distance
+    speed = direction.vectors[direction.numbers[0]] if direction.vectors else 1
+    values[direction.leaf][0, direction.starts[0] : direction.stops[0]] += distance * speed
     moved = part.moved(values)
     direction = dataclasses.replace(direction, points=0 * direction.points)
     runs = [(moved, distance / 8, 0.0)]

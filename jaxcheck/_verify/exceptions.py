@@ -123,7 +123,7 @@ def across_tie(distance: Distance) -> Distance:
     held, live = as_is.under(branches=Branches.NATIVE, frozen=frozen), as_is.wide
     # At a tie the value is a mean of the pieces, which may hide how far apart they are.
     own, pieces = held.wide.gradients[leaf], [held.wide.outputs]
-    pieces += [] if path.solver else [_with_ties_broken(held)]
+    pieces += [] if path.solver else [_with_ties_broken(held, side) for side in (1.0, -1.0)]
     apart = [np.abs(np.array(ys) - z).max(0) for *ys, z in zip(*pieces, live.outputs, strict=True)]
     of_inputs = epsilon(run.program.leaves[leaf].dtype) * variation(run, path.outputs)
     roundings = noise.VALUE_ROUNDINGS * (path.unit * size(run, path.outputs) + of_inputs)
@@ -149,8 +149,8 @@ def across_tie(distance: Distance) -> Distance:
 
 
 @remembered
-def _with_ties_broken(held: Problem) -> Arrays:
-    variant = held.variant.of_gradient.having(ties=1.0)
+def _with_ties_broken(held: Problem, side: float) -> Arrays:
+    variant = held.variant.of_gradient.having(ties=side)
     return held.program.wide(held.points, held.cotangent, variant).outputs
 
 

@@ -281,3 +281,12 @@ def test_a_faint_slope_is_no_zero_though_another_outputs_noise_hides_it(x64, dty
         return noisy, 1e-10 * jnp.sin((x + 300).astype(dtype)).astype(x.dtype)
 
     assert jaxcheck.check(f, jnp.array([-0.83, 1.3, -0.4])).verdict == verdict
+
+
+@pytest.mark.parametrize(("dtype", "verdict"), [("float32", "pass"), ("bfloat16", "imprecise")])
+def test_a_tie_that_cancellation_makes_is_no_near_tie(dtype, verdict):
+    def f(x):
+        return jnp.exp(jax.nn.relu((jnp.exp(x / 1000) - 1) ** 2)).sum()
+
+    report = jaxcheck.check(f, jnp.array([-1.7, -1.7, -0.12], dtype))
+    assert report.verdict == verdict, report

@@ -13,6 +13,8 @@ import jaxcheck
 from benchmarks.measure import in_new_process, machine, peak_bytes, seconds
 
 GROWTH = 10
+# A job of the usual size is so short that one time can be off by half.
+REPEATS = 3
 X = np.linspace(0.1, 1, 8, dtype="float32")
 
 
@@ -86,6 +88,11 @@ def measure(name, count, work):
     return seconds(gradient if work == "jax" else check), peak_bytes() - before
 
 
+def cost(build, count, work, repeats):
+    job = "benchmarks.growth", "--job", build.__name__, str(count), work
+    return np.median([in_new_process(*job) for _ in range(repeats)], 0)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--job", nargs=3, help=argparse.SUPPRESS)
@@ -98,10 +105,7 @@ def main():
     for build, usual in USUAL.items():
         costs = {
             work: np.array(
-                [
-                    in_new_process("benchmarks.growth", "--job", build.__name__, str(count), work)
-                    for count in (usual, GROWTH * usual)
-                ]
+                [cost(build, usual, work, REPEATS), cost(build, GROWTH * usual, work, 1)]
             )
             for work in ("jax", "pass", "wrong")
         }
@@ -116,7 +120,7 @@ def main():
                 f"{theirs[1]:.1f} |",
                 flush=True,
             )
-    print("\nNothing grew faster than its job." if holds else "\nSomething outgrew its job.")
+    print("\nNothing outgrew both its job and JAX." if holds else "\nSomething outgrew its job.")
     return int(not holds)
 
 

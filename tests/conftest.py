@@ -33,10 +33,10 @@ def pytest_configure(config):
     if not config.getoption("optimise"):
         os.environ["XLA_FLAGS"] = " ".join([*QUICK_FLAGS, os.environ.get("XLA_FLAGS", "")])
     inspect.getmodule(mlir.make_ir_context).make_ir_context = shared_context
-    if not hasattr(config, "workerinput"):
-        # The workers and the processes that tests start inherit this, and so share one cache.
+    # The workers and the processes that tests start inherit these, and so share one cache.
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="jaxcheck-tests-")
-        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         config.add_cleanup(lambda: shutil.rmtree(cache))
     jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

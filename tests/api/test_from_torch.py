@@ -12,6 +12,8 @@ from jaxcheck import UsageError, compare, from_torch
 from tests.api.test_divergence import SLIPS, scanned, weights
 from tests.helpers import flat, line_of, randn, scaled, verdicts, wave
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def torch():

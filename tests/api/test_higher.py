@@ -120,6 +120,7 @@ def test_rosenbrocks_hessian():
     assert jaxcheck.check_hessian(rosenbrock, randn(3), hessian=jax.hessian(rosenbrock)).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"grad": rosen_der}], ids=["differences", "grad"])
 def test_a_numpy_hessian(options):
     def lopsided(x):

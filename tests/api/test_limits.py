@@ -138,6 +138,7 @@ def test_the_highest_order_can_be_reached():
     assert report.ok and "(order 6)" in report.notes[0]
 
 
+@pytest.mark.slow
 def test_many_tiny_leaves_keep_to_the_time_for_coordinates():
     def f(gains, factor):
         y = jnp.eye(128) * jnp.tanh(jnp.stack([scaled(wave, factor)(gains[-1]), *gains])).mean()

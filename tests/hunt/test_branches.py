@@ -142,6 +142,7 @@ def branchy(x, n):
     return lax.switch(n, [jnp.sin, jnp.cos, jnp.tanh], y)
 
 
+@pytest.mark.slow
 def test_the_branches_that_no_point_took():
     jax.grad(lambda x: branchy(x, jnp.array(1)).sum())(X)  # JAX now keeps the rule's trace.
     found = jaxcheck.hunt(branchy, X, jnp.array(1), points=60)

@@ -96,6 +96,7 @@ def test_a_factor_of_one_percent_is_measured():
     assert "is 0.990 ± 0.00" in culprit.explanation
 
 
+@pytest.mark.slow
 def test_a_missing_term_at_right_angles_to_the_gradient_is_found():
     # It is 1 / sqrt(256) of the gradient, and changes the slope along that by only 0.4%.
     assert jaxcheck.check(norm(projection=0), normal(32, 256)).verdict == "wrong"
@@ -128,6 +129,7 @@ def test_faults_on_both_sides_of_a_kernel_are_judged_far_below_its_rounding():
     assert "through a linear map" in report.notes[-1]
 
 
+@pytest.mark.slow
 def test_a_rule_before_a_kernel_is_not_blamed_where_the_kernel_gives_it_no_cotangent():
     mask = np.arange(32) < 16
     kernel = closed(lambda x: np.tanh(x) * mask, lambda g, x: [g * mask / np.cosh(x) ** 2])
@@ -185,7 +187,7 @@ def test_a_kernel_that_ignores_its_cotangent_is_wrong():
     assert "not linear in its cotangent" in culprit.explanation
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.02, "wrong")])
 def test_a_train_step_is_judged_through_its_kernel(factor, verdict):
     optimiser, weights = optax.sgd(0.1), 2 * WEIGHTS[:, :4, :4]

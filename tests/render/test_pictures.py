@@ -178,6 +178,7 @@ def test_a_ladder_may_span_all_of_float64(failure):
     assert points(panel(figure, "Error"), "exactly 0")[:, 0].tolist() == [1e-9]
 
 
+@pytest.mark.slow
 def test_hundreds_of_leaves():
     numeric = {f"w{n}": np.ones(2) for n in range(700)}
     report = compare_gradients(numeric | {"w650": np.zeros(2)}, numeric)

@@ -67,6 +67,7 @@ def test_many_wrong_leaves_cost_two_evaluations_each(evaluations):
     assert sum(evaluations) == 2 * FIRST_PASS + 2 * (4 + 1)
 
 
+@pytest.mark.slow
 def test_without_a_pointer_wrong_leaves_do_not_each_get_a_search(monkeypatch):
     monkeypatch.setattr(traced.TracedProgram, "rule_free", lambda *args: None)
     mark = scaled(lambda x: x, 1.001)

@@ -63,7 +63,7 @@ def test_a_rule_two_percent_off_is_wrong_though_the_tolerance_costs_as_much(fact
     assert re.search(f"{factor}0+ times the true gradient", flat(report))
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "imprecise"), (1.02, "wrong")])
 def test_a_vmapped_solver_and_a_sweep_agree_with_one_solve(factor, verdict):
     f, batch = settling(1e-3, factor), jnp.stack([P, 1.1 * P])
@@ -211,6 +211,7 @@ def test_a_continuous_adjoint(factor, allowed):
     assert [x.name for x in report.culprits if x.kind == "rule"] == ["tapped"] * (factor != 1)
 
 
+@pytest.mark.slow
 def test_an_adjoint_whose_error_cannot_be_measured_is_inconclusive():
     diffrax = library("diffrax")
 

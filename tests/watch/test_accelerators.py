@@ -155,6 +155,7 @@ def test_with_x64_on_a_tpu_gets_no_check_and_is_told_so(x64):
     assert "stablehlo.while" not in text and "no float64" in warning
 
 
+@pytest.mark.slow
 def test_float32_tells_a_fault_of_three_percent_from_the_kinks_of_a_relu_net():
     def loss(params, x, factor):
         return net_loss(params | {"w": times(params["w"], factor)}, x, Y)

@@ -92,6 +92,7 @@ def test_a_check_reserves_few_copies_of_the_parameters():
     assert reserved < 5 * (2 * 300 * 300 * 8)  # In float64.
 
 
+@pytest.mark.slow
 def test_a_check_holds_few_reductions():
     # On CPU each one costs allocations on every step, with a check or without.
     assert 0 < compiled_check((300, 300, 300)).as_text().count("to_apply=") < 50

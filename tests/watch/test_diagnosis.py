@@ -25,6 +25,7 @@ def test_one_sentence_for_the_whole_tree():
     assert "swapped" not in check(gradient | {"a": gradient["b"], "b": X[:3]}, PARAMS, x=X)[2]
 
 
+@pytest.mark.slow
 def test_a_float16_gradient_that_is_unscaled_twice_fails():
     def faint(w):
         return 1e-6 * jnp.mean(

@@ -11,6 +11,7 @@ from tests.helpers import library
 from tests.watch.common import FAILED, NET, PASSED, W, X, checker, counts, hasty_sin, jit
 
 
+@pytest.mark.slow
 def test_the_complex_gradient_that_descends_passes_and_the_one_that_climbs_fails():
     def loss(z):
         return jnp.sum(jnp.abs(z - 2j) ** 2)

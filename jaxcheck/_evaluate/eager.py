@@ -4,14 +4,14 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcheck._evaluate import callbacks, devices, program, progress
+from jaxcheck._evaluate import callbacks, devices, hidden_rounding, program, progress
 from jaxcheck._evaluate.derivative import Derivative, Evaluation
 from jaxcheck._evaluate.program import Moves, Probe, Program, Pullback, Variant, as_wide, first
 from jaxcheck._inputs.arguments import Points
@@ -20,8 +20,9 @@ from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr import hardware, hosting, meshes, structure
 from jaxcheck._jaxpr.paths import LeafPath
-from jaxcheck._jaxpr.structure import FLOAT64, Equation, coarsest
+from jaxcheck._jaxpr.structure import FLOAT64, Equation, coarsest, epsilon
 from jaxcheck._numerics.arrays import Arrays, Floats
+from jaxcheck._numerics.draws import random_weights
 
 SECONDS_PER_CALL = 1e-3
 SECONDS_PER_COORDINATE = 2e-8
@@ -61,35 +62,72 @@ class EagerProgram(Program):
             own = coarsest(x.dtype for x in (leaf, *self.outputs))
             outputs = frozenset(range(len(self.outputs)))
             self.paths.append(LeafPath(own, dtype, outputs, matmuls, dtype, formula=dtype))
-        self.narrow: EagerProgram | None = None
+        self._narrow: EagerProgram | None = None
 
     @property
     def notes(self) -> list[str]:
-        how = f"so it ran eagerly in {self.paths[0].reference}, one perturbation at a time."
+        dtype = self.widest if self._is_wide else self._dtype
+        how = f"so it ran eagerly in {dtype}, one perturbation at a time."
         return [*self._call.notes, f"{self._reason}, {how}"]
 
     def widened(self, point: Points) -> "EagerProgram":
         """The program rerun in the widest dtype, if that is the same function; else this one."""
-        is_wide = self._dtype in (FLOAT64, dtype := self.widest)
+        is_wide = self._dtype in (FLOAT64, self.widest)
         if is_wide or (hardware.is_standing_in() and not self._can_move_to_host()):
             return self
         wide = copy.copy(self)
-        wide._is_wide, wide.narrow = True, self
-        wide.paths = [dataclasses.replace(x, reference=dtype, formula=dtype) for x in self.paths]
+        wide._is_wide, wide._narrow = True, self
         expected = self.evaluate(point)
+        weights = [np.ones_like(y) for y in expected]
         try:
             outputs = wide.evaluate(point)
-            wide.wide(point, [np.ones_like(y) for y in expected], Variant())
+            wide.wide(point, weights, Variant())
         except Exception:
             return self
-        roundings = SAME_FUNCTION_ROUNDINGS * structure.epsilon(self._dtype)
+        roundings = SAME_FUNCTION_ROUNDINGS * epsilon(self._dtype)
         tolerance = min(roundings, SAME_FUNCTION_LIMIT)
         pairs = zip(outputs, expected, strict=True)
-        is_same = all(np.abs(y - z).max() <= tolerance * np.abs(z).max() for y, z in pairs)
-        return wide if is_same else self
+        if not all(np.abs(y - z).max() <= tolerance * np.abs(z).max() for y, z in pairs):
+            return self
+        wide.paths = [
+            dataclasses.replace(path, reference=x, formula=x)
+            for path, x in zip(self.paths, wide._dtypes_inside(point, weights), strict=True)
+        ]
+        return wide
+
+    def _dtypes_inside(self, point: Points, cotangent: Arrays) -> list[np.dtype[Any]]:
+        """A cast stays narrow, and shows in the noise of the leaves that reach it."""
+        rng, leaves = np.random.default_rng(0), range(len(self.leaves))
+        speeds = [random_weights(rng, x.shape[-1]) for x in point.values]
+        starts = [x if x.any() else x + v for x, v in zip(point.values, speeds, strict=True)]
+        runs = [self.evaluate]
+
+        def differentiated(point: Points) -> Arrays:
+            return self.wide(point, cotangent, Variant()).outputs
+
+        # The cast may be in a fwd rule alone.
+        if not all(map(np.array_equal, self.evaluate(point), differentiated(point))):
+            runs.append(differentiated)
+
+        def dtype_of(moving: Collection[int]) -> np.dtype[Any]:
+            def at(distance: float) -> Arrays:
+                moved = {n: starts[n] * np.exp(distance * speeds[n]) for n in moving}
+                there = point.at((dict(enumerate(point.values)) | moved).values())
+                return program.flattened([y for run in runs for y in run(there)])
+
+            def line(distances: Floats) -> list[Floats]:
+                return list(map(np.vstack, zip(*map(at, distances), strict=True)))
+
+            with contextlib.suppress(Exception):  # The line may leave the function's domain.
+                return hidden_rounding.coarseness(line, epsilon(self.widest)) or self.widest
+            return self.widest
+
+        shared = dtype_of(leaves)
+        is_settled = shared == self.widest or len(leaves) == 1
+        return [shared if is_settled else dtype_of([n]) for n in leaves]
 
     def native(self, points: Points, cotangent: Arrays) -> Pullback:
-        return (self.narrow or self).wide(points, cotangent, Variant())
+        return (self._narrow or self).wide(points, cotangent, Variant())
 
     def wide(self, points: Points, cotangent: Arrays, variant: Variant) -> Pullback:
         with self._setting():

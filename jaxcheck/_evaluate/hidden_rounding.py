@@ -103,10 +103,13 @@ def _inside(jaxpr: Jaxpr, inputs: Sequence[Value]) -> dict[Equation, np.dtype[An
 
 
 def _as_noisy(eqn: Equation, inputs: list[Value]) -> np.dtype[Any] | None:
-    unit = epsilon(structure.rounding_of(eqn))
-    coarser = [x for x in DTYPES if epsilon(x) > unit]
     draw = functools.partial(random_weights, np.random.default_rng(0))
-    run, before = line(eqn, inputs, draw), math.nan
+    return coarseness(line(eqn, inputs, draw), epsilon(structure.rounding_of(eqn)))
+
+
+def coarseness(run: Callable[[Floats], list[Floats]], unit: float) -> np.dtype[Any] | None:
+    """The dtype that rounds as the values along a `line` do, if that is coarser than `unit`."""
+    coarser, before = [x for x in DTYPES if epsilon(x) > unit], math.nan
     for spacing in SPACINGS if coarser else ():
         # The first point comes twice, since an erratic operation has no precision to measure.
         outputs = run(spacing * np.array([1, *range(1, POINTS + 1)]))

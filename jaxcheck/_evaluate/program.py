@@ -18,6 +18,7 @@ from jaxcheck._inputs.arguments import Arguments, Points
 from jaxcheck._inputs.coordinates import Coordinates, Reading
 from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr import literals
+from jaxcheck._jaxpr.cut import Site
 from jaxcheck._jaxpr.disturb import Controls
 from jaxcheck._jaxpr.paths import LeafPath
 from jaxcheck._jaxpr.solvers import Solver
@@ -143,6 +144,7 @@ class Program(abc.ABC):
         has_plain: Whether plain `jax.grad` is another run than `native`, and is affordable.
         constants: The rounded constants that the function and its gradient may not share.
         solvers: The loops and callbacks that may stop at a tolerance.
+        sites: The closed kernels at which the function can be cut.
         stops: The calls of `stop_gradient` that may count as deliberate, each with a bit mask of
             the leaves that reach it.
     """
@@ -162,6 +164,7 @@ class Program(abc.ABC):
     unit: float = 0.0
     constants: Sequence[literals.Key] = ()
     solvers: Sequence[Solver] = ()
+    sites: Sequence[Site] = ()
     stops: Mapping[Place, int] = types.MappingProxyType({})
 
     @property

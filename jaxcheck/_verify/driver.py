@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxcheck._evaluate import devices, progress, reductions
-from jaxcheck._evaluate.eager import EagerProgram
 from jaxcheck._evaluate.program import Program, all_finite
 from jaxcheck._evaluate.session import Session
 from jaxcheck._inputs.arguments import Arguments
@@ -109,29 +108,14 @@ class Examination:
 
 
 def examine_call(session: Session, arguments: Arguments) -> Examination:
-    """Check one call, with the first stand-in for the function that has its value."""
-
     def check(program: Program) -> Examination:
         point = program.point(
             arguments,
             keeps_shards=plan.keeps_shards(program, session.options),
             reading=plan.reading(program, session.options),
         )
-        problem = first_pass.unpointed(cotangents.problem_for(program, point, session.options))
-        found = examine(problem)
-        # If the stand-in's value is not the user's, vmap may have been miscompiled, or the eager
-        # run in float64 may have lost a cast. The check is then repeated without that step, as it
-        # is when an eager run in float64 is inconclusive.
-        narrow = program.narrow if isinstance(program, EagerProgram) else None
-        is_noisy = bool(narrow and found.with_verdict(Verdict.INCONCLUSIVE))
-        if narrow and (is_noisy or found.is_changed.any()):
-            again = examine(cotangents.problem_for(narrow, problem.points, session.options))
-        elif program.is_traced and found.is_changed.any():
-            again = examine(problem.under(sequential=True))
-        else:
-            return found
-        is_measured = is_noisy and not again.with_verdict(Verdict.INCONCLUSIVE)
-        return again if is_measured or again.is_changed.sum() < found.is_changed.sum() else found
+        problem = cotangents.problem_for(program, point, session.options)
+        return examine(first_pass.unpointed(problem))
 
     return session.use(arguments, check)
 
@@ -160,6 +144,7 @@ def examine(problem: Problem) -> Examination:
     divided = None
     if (rows := np.flatnonzero(is_defined & ~is_erratic)).size:
         problem = problem.under(rounds=values.rounds_allowed(problem.take(rows)))
+        problem = problem.under(sequential=values.is_lost_by_vmap(problem.take(rows)))
         part = problem.take(rows)
         progress.expect(sum(plan.evaluations_of(part)))
         findings = [joined(x, rows, _examine_leaf(part, x.leaf, notes)) for x in findings]

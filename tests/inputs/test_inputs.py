@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import io_callback
 from jax.experimental import pallas as pl
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad, batching, mlir
 
 import jaxcheck
 from tests.helpers import array, flat, randn, scaled, verdicts, wave, with_rule
@@ -227,6 +227,43 @@ def test_a_python_branch_falls_back_and_says_so(op, verdict, dtype):
 def test_an_eager_function_that_float64_would_change(op, verdict, inner):
     report = jaxcheck.check(lambda x: op(inner(x)) if x[0] > 0 else x, randn(4))
     assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.5, "wrong")])
+def test_a_cast_in_an_eager_function_coarsens_only_the_leaves_that_reach_it(factor, verdict):
+    def f(x, y):
+        cast = scaled(jnp.sin, factor)(x.astype("float16")).sum()
+        return cast + scaled(jnp.sin, 1.01)(y).sum() if x[0] > -9 else x
+
+    report = jaxcheck.check(f, randn(4, dtype="float16"), randn(4, seed=1, dtype="float16"))
+    assert [leaf.verdict for leaf in report.leaves] == [verdict, "wrong"], report
+
+
+@pytest.mark.parametrize(
+    ("value", "verdict"),
+    [(lambda x: jnp.sin(x.astype("float32")), "pass"), (lambda x: 1.00003 * jnp.sin(x), "wrong")],
+    ids=["cast", "fault"],
+)
+def test_an_eager_fwd_rule_may_round_otherwise_but_not_change_the_value(value, verdict):
+    op = jax.custom_vjp(jnp.sin)
+    op.defvjp(lambda x: (value(x).astype(x.dtype), x), lambda x, g: (g * jnp.cos(x),))
+    report = jaxcheck.check(lambda x: op(x) if x[0] > -9 else x, randn(4))
+    assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(3.0, "pass"), (3.3, "wrong")])
+def test_differences_do_without_a_vmap_that_changes_the_value(slope, verdict):
+    triple = Primitive("triple")
+    triple.def_impl(lambda x: jnp.asarray(3 * np.asarray(x)))
+    triple.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(triple, mlir.lower_fun(lambda x: 3 * x, multiple_results=False))
+    ad.defjvp(triple, lambda t, x: slope * t)
+    batching.primitive_batchers[triple] = lambda xs, axes: (3.3 * xs[0], axes[0])
+    report = jaxcheck.check(triple.bind, randn(3))
+    assert report.verdict == verdict, report
+    np.testing.assert_allclose(
+        report.leaves[0].analytic / report.leaves[0].numeric, slope / 3, 1e-3
+    )
 
 
 def test_a_boolean_mask_argument_is_still_traced():

@@ -30,6 +30,19 @@ def rounds_allowed(problem: Problem) -> int:
     return MOST_ITERATIONS
 
 
+def is_lost_by_vmap(problem: Problem) -> bool:
+    """Whether the function has another value under vmap, and its own without."""
+    program = problem.program
+    # A large model and a closed kernel take their moves one at a time anyway.
+    if not program.is_traced or program.is_large or program.sites:
+        return False
+
+    def changed(run: Problem) -> int:
+        return int(differ(run, differences.plain_outputs(run)).sum())
+
+    return bool((count := changed(problem)) and changed(problem.under(sequential=True)) < count)
+
+
 @remembered
 def uncompiled(problem: Problem) -> Pullback | None:
     return problem.program.uncompiled(problem.points, problem.cotangent)

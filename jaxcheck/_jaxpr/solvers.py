@@ -80,7 +80,7 @@ def find(function: Jaxpr, pullback: Jaxpr, masks: Sequence[int]) -> list[Solver]
             else:
                 continue
             caller = None if written.is_users else source.entry(nesting)[0]
-            key = eqn if kind == Kind.HIDDEN else (written, caller), kind, is_adjoint
+            key = eqn if kind == Kind.HIDDEN else (written, caller, _bounds(eqn)), kind, is_adjoint
             solver = found.setdefault(key, Solver(kind, nesting, is_adjoint, is_repeat))
             solver.controlled += {Kind.ITERATIVE: [eqn], Kind.ADAPTIVE: estimates}.get(kind, [])
             gradients = enumerate(dependence.outputs[outputs:])
@@ -118,6 +118,12 @@ def _test_of(eqn: Equation) -> source.Place:
     """Where the test of a loop was written, which is the same in all its copies."""
     test = eqn.params.get("cond_jaxpr")
     return source.origin(test and structure.opened(test))
+
+
+def _bounds(loop: Equation) -> frozenset[str]:
+    """The numbers in a loop's test. One line may be cut off in one call, and solve in another."""
+    atoms = (x for eqn in structure.walk(loop.params["cond_jaxpr"]) for x in eqn.invars)
+    return frozenset(str(x.val) for x in atoms if structure.is_literal(x) and not x.aval.shape)
 
 
 def _outermost(jaxpr: Jaxpr) -> Iterator[Nesting]:

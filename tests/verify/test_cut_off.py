@@ -119,3 +119,15 @@ def test_a_loop_that_is_cut_off_does_not_keep_a_solver_beside_it_from_running_on
         with_rule(converging, lambda g, a: g),
     )
     assert jaxcheck.check(lambda a: first(a) + second(a), 2.0).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("cut", "solved", "verdict"), [(1, 1, "pass"), (1.001, 1, "wrong"), (1, 1.001, "wrong")]
+)
+def test_one_loop_may_be_cut_off_in_one_call_and_solve_in_another(cut, solved, verdict):
+    def at_most(rounds):
+        return lambda a: settle(a, lambda state: (abs(state[2] - a) > 1e-3) & (state[0] < rounds))
+
+    first = with_rule(at_most(5), lambda g, a: cut * (1 - 0.9**5) * g)
+    second = with_rule(at_most(1000), lambda g, a: solved * g)
+    assert jaxcheck.check(lambda a: first(a) + second(a), 2.0).verdict == verdict

@@ -42,7 +42,7 @@ HYPOTHESES = (
     Hypothesis(branch.blur, {WRONG: [PASS, INCONCLUSIVE], INCONCLUSIVE: [PASS]}),
     Hypothesis(window.guard, dict.fromkeys([WRONG, INCONCLUSIVE, *OK], ANY)),
     Hypothesis(window.staircase, {INCONCLUSIVE: [WRONG, PASS]}),
-    Hypothesis(widening.breaks, {WRONG: [INCONCLUSIVE]}),
+    Hypothesis(widening.breaks, {WRONG: [INCONCLUSIVE], IMPRECISE: [INCONCLUSIVE]}),
     Hypothesis(kink.along, {NONSMOOTH: [WRONG]}),
     Hypothesis(window.along_tie, dict.fromkeys(OK, (WRONG,))),
     Hypothesis(kink.beside, {NONSMOOTH: [WRONG, INCONCLUSIVE]}),

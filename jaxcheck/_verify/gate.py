@@ -82,6 +82,7 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
     worst = np.fmax.reduce(shares)
     is_known = (~outcome.is_zero | (worst == 0)) & bool(problem.options.widen)
     is_known &= problem.program.is_traced or path.formula == FLOAT64
+    is_known &= finding.reason != Reason.BROKEN_BY_WIDENING
     excuses = frozenset(excuse for distance in distances for excuse in distance.excuses)
     result = dataclasses.replace(result, excuses=excuses)
     return result.having(native_error=np.where(is_known, worst, np.nan))

@@ -290,3 +290,16 @@ def test_a_tie_that_cancellation_makes_is_no_near_tie(dtype, verdict):
 
     report = jaxcheck.check(f, jnp.array([-1.7, -1.7, -0.12], dtype))
     assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize(("fault", "verdict"), [(0, "inconclusive"), (0.1, "wrong")])
+def test_noise_that_only_the_float64_run_has_is_not_called_the_users(fault, verdict):
+    def f(x):
+        y = jnp.clip(x**3 + x, 0, 1) + 1e8
+        variance = jnp.maximum((y**2).mean() - y.mean() ** 2, 0)
+        return ((y - y.mean()) * jax.lax.rsqrt(variance + 1e-6)).sum()
+
+    x = array(0.23, 1.3, 0.7)
+    assert np.abs(jax.jit(jax.grad(f))(x)).max() < 1e-3
+    report = jaxcheck.check(with_rule(f, lambda g, x: g * (jax.grad(f)(x) + fault)), x)
+    assert report.verdict == verdict, report

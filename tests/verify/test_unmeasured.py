@@ -217,3 +217,10 @@ def test_a_faint_output_that_is_too_steep_to_measure_is_not_taken_for_flat(offse
 
     report = jaxcheck.check(f, jnp.full(3, 700.0 if offset else 0.7))
     assert report.ok == is_ok, report
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (0, "wrong")])
+def test_the_value_of_another_leafs_element_does_not_hide_a_slope(factor, verdict):
+    op = with_rule(jnp.sin, lambda g, x: factor * g * jnp.cos(x))
+    report = jaxcheck.check(lambda x, y: jnp.stack([1e7 * x, 1e-10 * op(y)]), 0.55, -1.7)
+    assert report.verdict == verdict, report

@@ -16,8 +16,11 @@ def breaks(inquiry: Inquiry) -> Iterator[Trial]:
     # A point that we made up is in float64, so it has no native gradient to appeal to.
     if now is None or not problem.excuses_kinks:
         return
-    allowed = formula.limit(problem, finding.leaf) * now.slopes.scale
-    if (is_gross := peak(np.where(now.wrong, now.gaps, 0)) > CLEAR * allowed).any():
+    gap = peak(np.where(now.wrong | (finding.ranks == Rank.IMPRECISE)[:, None], now.gaps, 0))
+    # A zero slope has no size, so the user's error is measured beside that of the wide gradient.
+    sizes = np.where(now.slopes.scale > 0, now.slopes.scale, gap / CLEAR)
+    allowed = formula.limit(problem, finding.leaf) * sizes
+    if (is_gross := gap > CLEAR * allowed).any():
         native = now.directions.along(problem.native.gradients[finding.leaf])
         fits = (np.abs(native - now.slopes.value) <= allowed[:, None]).all(-1) & (allowed > 0)
         unsure = finding.concluding(Rank.INCONCLUSIVE, Reason.BROKEN_BY_WIDENING)

@@ -26,6 +26,8 @@ from jaxcheck._verify.problem import (
 
 # The share of the largest response below which an element is faint, and the most that it is helped.
 FAINT, MOST_WEIGHT = 2.0**-10, 2.0**80
+# The same share of another element's value, whose rounding in float64 hides a slope.
+BY_ROUNDING = 1e-8
 # For a response that curvature hides at the usual nudge.
 SHORT_NUDGE = 1e-11
 FAR_POINTS = 8
@@ -185,14 +187,13 @@ def _responses(
         changes = ([run.outputs[n] - base[n] for n in sorted(outputs)] for run in runs)
         return finite(weights * np.max(list(map(_joined, changes)), 0) / share)
 
-    shares, faint = [RESPONSE_NUDGE, LONG_NUDGE, SHORT_NUDGE], FAINT
+    shares, faint, by_rounding = [RESPONSE_NUDGE, LONG_NUDGE, SHORT_NUDGE], FAINT, BY_ROUNDING
     if reference != FLOAT64:
-        shares, faint = [LONG_NUDGE], 1 / cotangents.IMBALANCE
+        shares, faint, by_rounding = [LONG_NUDGE], *[1 / cotangents.IMBALANCE] * 2
     felt = responses(shares[0])
-    least = faint * felt.max(-1, keepdims=True)
-    if reference != FLOAT64:  # Narrow error bars count the rounding of elements that stand still.
-        still = np.where(felt == 0, _sizes(problem, outputs), 0)
-        least = np.maximum(least, faint * still.max(-1, keepdims=True))
+    # The error bars count the rounding of elements that stand still, so those drown others too.
+    still = np.where(felt == 0, _sizes(problem, outputs), 0)
+    least = np.maximum(faint * felt, by_rounding * still).max(-1, keepdims=True)
     has_scale = is_loud = felt >= least
     # Float32 has no room for a shorter nudge, which would tell a slope from a rounding.
     if problem.program.in_float32:

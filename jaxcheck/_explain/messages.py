@@ -86,9 +86,12 @@ def _words(finding: Finding, faulty: list[Finding], along_directions: bool) -> s
             return f"{start} a loose tolerance puts it off by {share}."
         return f"{start} it is off by {share}, and an adjoint solve did not converge."
     if reason == Reason.FLAT_WINDOW:
+        start = "is that of a branch which f takes only within a hair of the point"
+        if finding.along_tie:
+            return f"{start}. Beyond that window, {along_tie(finding)}"
         return (
-            "is that of a branch which f takes only within a hair of the point. On both sides of "
-            "that window f has one steady slope, which the differences show."
+            f"{start}. On both sides of that window f has one steady slope, which the differences "
+            "show."
         )
     if reason == Reason.REPLICAS:
         apart = replicas.differing(finding.problem)[finding.leaf].share

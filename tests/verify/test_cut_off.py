@@ -131,3 +131,12 @@ def test_one_loop_may_be_cut_off_in_one_call_and_solve_in_another(cut, solved, v
     first = with_rule(at_most(5), lambda g, a: cut * (1 - 0.9**5) * g)
     second = with_rule(at_most(1000), lambda g, a: solved * g)
     assert jaxcheck.check(lambda a: first(a) + second(a), 2.0).verdict == verdict
+
+
+@pytest.mark.parametrize(("tolerance", "is_ok"), [(1e-3, True), (0.1, False)])
+def test_a_large_constant_in_the_value_does_not_hide_a_loose_tolerance(tolerance, is_ok):
+    def f(a):
+        return settle(a, lambda state: abs(state[2] - a) > tolerance)
+
+    op = with_rule(f, lambda g, a: g)
+    assert jaxcheck.check(lambda a: op(a) + 1e4, 2.0).ok == is_ok

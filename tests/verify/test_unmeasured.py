@@ -224,3 +224,22 @@ def test_the_value_of_another_leafs_element_does_not_hide_a_slope(factor, verdic
     op = with_rule(jnp.sin, lambda g, x: factor * g * jnp.cos(x))
     report = jaxcheck.check(lambda x, y: jnp.stack([1e7 * x, 1e-10 * op(y)]), 0.55, -1.7)
     assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize(("dtype", "verdict"), [("float32", "pass"), ("float16", "imprecise")])
+def test_a_faint_slope_that_only_long_steps_show_is_not_taken_for_zero(dtype, verdict):
+    def f(x):
+        rest = jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x + 18), 1e-12))
+        return 1e-10 * jnp.sin((rest + 300).astype(dtype)).astype(x.dtype).sum()
+
+    with jax.enable_x64():
+        report = jaxcheck.check(f, array(1.45, 1.3, dtype="float64"))
+    assert report.verdict == verdict, report
+
+
+def test_a_gradient_that_underflows_is_not_taken_for_rounding_noise():
+    def f(x):
+        return 1e6 + 1e-8 * jnp.sin(x.astype("float16")).astype(x.dtype)
+
+    assert jax.grad(f)(0.3) == 0
+    assert not jaxcheck.check(f, 0.3).ok

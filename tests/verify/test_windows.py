@@ -370,6 +370,16 @@ def test_a_window_under_a_tie(inner, verdict):
 
     report = jaxcheck.check(f, array(0.5, 0.5, 0.2))
     assert report.verdict == verdict, report
-    assert report.ok or "within a hair" in flat(report)
+    assert report.ok or "keeps a tie, the slope is 1 where the gradient gives 0" in flat(report)
     result = jaxcheck.sweep(f, array([0.5, 0.5, 0.2], [0.9, 0.5, 0.2]))
     assert result.verdicts == (verdict, "pass")
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("slope", [0, 1])
+@pytest.mark.parametrize("x", [[1e-5, -2e-5], [0.0] * 20_000], ids=["unequal", "large"])
+def test_a_window_that_itself_makes_the_tie(x, slope):
+    def f(x):
+        return jnp.where(abs(x) < 1e-4, 1 + slope * x, jnp.exp(x)).max()
+
+    assert jaxcheck.check(f, array(*x)).ok == bool(slope)

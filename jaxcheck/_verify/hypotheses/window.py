@@ -26,9 +26,9 @@ from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import differences, formula, kinks, noise, pointer
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions, along_vectors, coordinates
-from jaxcheck._verify.measure.finding import Reason
+from jaxcheck._verify.measure.finding import Finding, Reason
 from jaxcheck._verify.measure.refine import tolerance
-from jaxcheck._verify.problem import Problem, nudged, remembered
+from jaxcheck._verify.problem import Problem, gradient_size, nudged, remembered
 
 # The steps that seek the window's edges, as powers of their ratio times a hair.
 RUNGS = np.arange(-44, STEPS_BEYOND + 1)
@@ -79,37 +79,40 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
         rows = np.arange(len(problem))
         yield Trial(rows, other, np.isin(rows, points[is_window]))
     for row in () if whole.by_coordinate else np.unique(points[is_window & found.wrong]):
-        elements, rows = found[None, is_window & (points == row)], np.array([row])
-        other = dataclasses.replace(finding, outcome=finding.outcome[rows], elements=elements)
-        gaps = elements.gaps * elements.wrong
-        other = other.having(gap=peak(gaps), error=peak(gaps / np.abs(elements.slopes.value)))
-        yield Trial(rows, other.concluding(Rank.WRONG, Reason.FLAT_WINDOW))
+        elements = found[None, is_window & (points == row)]
+        yield _flat_window(finding, row, elements, elements)
 
 
 def along_tie(inquiry: Inquiry) -> Iterator[Trial]:
     """Alone, a tied element meets a corner. Only a move of all alike shows their window."""
     problem, leaf, whole = inquiry.problem, inquiry.finding.leaf, inquiry.finding.comparison
-    has_guards = problem.program.paths[leaf].has_guards
-    if problem.options.step is not None or not (has_guards and whole and whole.by_coordinate):
+    count, program = problem.program.leaves[leaf].coordinates, problem.program
+    is_possible = program.paths[leaf].has_guards and count > 1 and not plan.is_costly(program)
+    if problem.options.step is not None or whole is None or not is_possible:
         return
-    values = problem.points.values[leaf]
-    rows = inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=(np.diff(np.sort(values)) == 0).any(-1))
-    if not rows.size:
+    # In a large leaf this move crosses many kinks, which could add up to the look of a window.
+    is_open = whole.by_coordinate or gradient_size(problem, leaf).peak == 0
+    if not (rows := inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=is_open)).size:
         return
-    moves = along_vectors(problem, leaf, [np.ones(values.shape[1])])[rows, 0]
+    moves = along_vectors(problem, leaf, [np.ones(count)])[rows, 0]
     lengths = first_share(differences.unit_of(problem, leaf)) * moves.scales
     here = differences.by_one_step(problem, moves, lengths)
     if not (moves := moves[_is_suspect(problem, moves, here.value, PROOF * here.error)]):
         return
     found, is_window, is_slight = _around(problem, moves, None)
     for n in np.flatnonzero(is_window & ~is_slight & found.wrong):
-        now, rows = found[None, [n]], moves.points[[n]]
-        other = dataclasses.replace(
-            inquiry.finding, outcome=inquiry.finding.outcome[rows], comparison=now, elements=None
-        )
-        error = peak(now.gaps / np.abs(now.slopes.value))
-        other = other.having(gap=peak(now.gaps), error=error, is_zero=np.zeros(1, bool))
-        yield Trial(rows, other.concluding(Rank.WRONG, Reason.FLAT_WINDOW))
+        now, slopes = found[None, [n]], (found.analytic[n], found.slopes.value[n])
+        finding = dataclasses.replace(inquiry.finding, comparison=now, along_tie=slopes)
+        yield _flat_window(finding, moves.points[n], now, None)
+
+
+def _flat_window(finding: Finding, row: int, now: Comparison, elements: Comparison | None) -> Trial:
+    """The fault at one point, in which the gradient lacks the slope on both sides of a window."""
+    rows, gaps = np.array([row]), now.gaps * now.wrong
+    other = dataclasses.replace(finding, outcome=finding.outcome[rows], elements=elements)
+    error = peak(gaps / np.abs(now.slopes.value))
+    other = other.having(gap=peak(gaps), error=error, is_zero=np.zeros(1, bool))
+    return Trial(rows, other.concluding(Rank.WRONG, Reason.FLAT_WINDOW))
 
 
 def staircase(inquiry: Inquiry) -> Iterator[Trial]:

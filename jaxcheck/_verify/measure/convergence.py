@@ -118,15 +118,19 @@ def drift(problem: Problem, leaf: int, efforts: Efforts) -> Drift:
     grid = at_random(problem, leaf)
     directions = grid[grid.starts >= 0]
     lengths = np.outer(directions.scales, DRIFT_STEPS)
-    ours, theirs = (
-        (
-            np.subtract(*differences.measure(x, directions, lengths)[:2])
-            / (2 * np.array(DRIFT_STEPS))
-        ).reshape(len(problem), -1, len(DRIFT_STEPS))
+    shape = 2, len(problem), -1, len(DRIFT_STEPS)
+    (up, down), (given_up, given_down) = (
+        np.reshape(differences.measure(x, directions, lengths)[:2], shape) / DRIFT_STEPS
         for x in (problem, given)
     )
-    # Short steps see a staircase, and long ones blur it. A slope that vanishes has no size.
-    sizes = np.maximum(np.abs(theirs).max(1), whole[:, None] / CLEAR)
+    ours, theirs = (up - down) / 2, (given_up - given_down) / 2
+    # A slope that vanishes borrows a size: from the curvature, or if the solution does not depend
+    # on the leaf at all, from the value. A large constant in the value must not hide a drift.
+    felt = peak(np.fmax(np.abs(given_up), np.abs(given_down))[..., -1])
+    is_felt = CLEAR * felt > peak(ours[..., -1])
+    least = np.fmin(whole / CLEAR, np.where(is_felt, felt, np.inf))
+    sizes = np.maximum(np.abs(theirs).max(1), least[:, None])
+    # Short steps see a staircase, and long ones blur it.
     of_slope = unbounded(np.abs(ours - theirs).max(1) / sizes).min(-1)
     of_value = cost(problem, efforts).values[sorted(outputs)].sum(0) / (2 * whole)
     of_function = of_gradient = np.fmax(finite(of_slope), finite(of_value))

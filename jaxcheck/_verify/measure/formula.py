@@ -227,17 +227,20 @@ def _negligible(problem: Problem, now: Comparison, among: Flags) -> PerPoint:
     usual = np.maximum(others / scale, 1 / np.maximum(scale, 1))
     # A gradient vanishes if it is within its own rounding. One that is only small does not.
     vanishes = (np.abs(now.analytic) <= budget.gradient_noise + budget.model_error).all(-1)
-    vanishes |= steepest <= gaps.native(problem).gaps[leaf].peak
+    # A narrow run is much noisier than that. One that underflows is off by just the gradient.
+    noisier = 1 if problem.program.in_float32 else CLEAR
+    vanishes |= noisier * steepest <= gaps.native(problem).gaps[leaf].peak
     if (among & ~vanishes).any() and not (problem.program.in_float32 and problem.points.reading):
         nudges = (max(noise.BESIDE, noise.least_nudge(problem, leaf)),) * len(problem.scales)
         vanishes |= steepest <= FEWEST_ULPS * peak(noise.sensitivity(problem, nudges)[leaf])
     climb = peak(np.where(now.has_outline, now.slopes.rival, 0)) * scale
-    vanishes &= ~(climb > LEAST_CLIMB * size(problem, path.outputs))
+    climbs = climb > LEAST_CLIMB * size(problem, path.outputs)
+    vanishes &= ~climbs
     if path.has_rule and (among & vanishes & (peak(now.slopes.error) > FAINT / scale)).any():
         vanishes &= (steepest > 0) | _is_flat(problem, now)
     # A gradient that has vanished through many layers is zero as far as anyone can measure.
     # That says nothing of a formula, so it is accepted only where nobody wrote one by hand.
-    return usual * np.where(vanishes, QUIET, -1 if path.has_rule else FAINT)
+    return usual * np.select([vanishes, climbs | path.has_rule], [QUIET, -1], FAINT)
 
 
 def _is_flat(problem: Problem, now: Comparison) -> Flags:

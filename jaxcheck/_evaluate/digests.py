@@ -191,6 +191,7 @@ def _sink(request: Request) -> streaming.Stream:
     return streaming.Stream(functools.partial(_digested, request, rank), request.other, rank)
 
 
+@functools.partial(jax.jit, static_argnums=1)  # Layers of one shape then share a trace.
 def _digested(request: Request, rank: int, block: Value, other: Value, offset: Value) -> Any:
     terms = [t for x in (block, block - other) for t in ((lax.add, x * x), (lax.max, abs(x)))]
     terms += [(lax.add, block * shifts.speeds(key, block, offset)) for key in request.keys]

@@ -31,6 +31,7 @@ def positions(like: Value, dtype: Any, offset: Value = 0) -> Value:
     return functools.reduce(operator.add, terms, start)
 
 
+@jax.jit
 def speeds(key: Value, like: Value, offset: Value = 0) -> Value:
     """The direction of a key, drawn on the devices."""
     return hashed_weights(key.astype(np.uint32), positions(like, np.uint32, offset))

@@ -64,26 +64,38 @@ def ratio_of(problem: Problem, dtype: Any) -> float:
 
 
 def measure(
-    problem: Problem, directions: Directions, lengths: Floats, *, plainly: bool = False
+    problem: Problem,
+    directions: Directions,
+    lengths: Floats,
+    *,
+    plainly: bool = False,
+    signs: tuple[int, ...] = (1, -1),
 ) -> tuple[Floats, Floats, Floats]:
-    """The changes for each step up and down a list of directions, and the size of what changed."""
+    """The changes for each step up and down a list of directions, and the size of what changed.
+
+    Args:
+        signs: With only one, the change to the other side is taken to mirror it.
+    """
     up, down, sizes = np.full((3, *lengths.shape), np.nan)
     for number, vector in enumerate(directions.vectors or [None]):
         is_taken = ~np.isnan(lengths) & (directions.numbers == number)[:, None]
         if is_taken.any():
-            twice = directions[np.repeat(np.nonzero(is_taken)[0], 2)]
-            signed = np.outer(lengths[is_taken], [1, -1]).ravel()
-            moves = Moves(twice.points, twice.starts, twice.stops, signed)
-            changes, moved = probe(problem).changes(directions.leaf, vector, moves, plainly=plainly)
-            up[is_taken], down[is_taken] = changes[0::2], changes[1::2]
-            sizes[is_taken] = np.fmax(moved[0::2], moved[1::2])
+            each = directions[np.repeat(np.nonzero(is_taken)[0], len(signs))]
+            signed = np.outer(lengths[is_taken], signs).ravel()
+            moves = Moves(each.points, each.starts, each.stops, signed)
+            found = probe(problem).changes(directions.leaf, vector, moves, plainly=plainly)
+            changes, moved = np.reshape(found, (2, -1, len(signs)))
+            up[is_taken], down[is_taken] = signs[0] * changes[:, 0], -signs[-1] * changes[:, -1]
+            sizes[is_taken] = np.fmax.reduce(moved, -1)
     return up, down, sizes
 
 
-def by_one_step(problem: Problem, directions: Directions, lengths: Floats) -> Slopes:
-    """Measure with two evaluations each."""
+def by_one_step(
+    problem: Problem, directions: Directions, lengths: Floats, signs: tuple[int, ...] = (1, -1)
+) -> Slopes:
+    """Measure with one evaluation for each sign."""
     lengths = _representable(problem, directions, lengths[:, None])
-    up, down, sizes = (array[:, 0] for array in measure(problem, directions, lengths))
+    up, down, sizes = (x[:, 0] for x in measure(problem, directions, lengths, signs=signs))
     # Outputs that did not move may only have rounded back to themselves.
     sizes = np.where(sizes > 0, sizes, _size(problem, directions))
     unit = unit_of(problem, directions.leaf)

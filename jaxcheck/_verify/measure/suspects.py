@@ -43,7 +43,7 @@ def judged(problem: Problem, finding: Finding, cleared: Cleared | None = None) -
     if lead and len(problem) == 1:
         places = _distinct(problem, lead)
         directions = coordinates(problem, leaf, indices[0, places])
-        quick = cleared and _by_one_step(problem, directions, lead, places, cleared.is_held)
+        quick = cleared and _by_one_step(problem, directions, lead, places, cleared)
         # In float32, a longer sequence of steps would resolve one element no better.
         if is_narrow and problem.points.reading and not quick:
             if finding.ranks[0] == Rank.WRONG:
@@ -101,16 +101,20 @@ def _distinct(problem: Problem, lead: Lead) -> Indices:
 
 
 def _by_one_step(
-    problem: Problem, directions: Directions, lead: Lead, places: Indices, is_held: bool
+    problem: Problem, directions: Directions, lead: Lead, places: Indices, cleared: Cleared
 ) -> Comparison | None:
     """A fault that single steps confirm, or None."""
     apart, claimed = lead.gaps[:, places], lead.claimed[:, places]
-    slopes = _beside_pointer(problem, directions[0], lead.expected[0, places], apart[0])[None]
+    # A kink as large as these gaps would have shown in the first pass, so one side will do.
+    is_smooth = not cleared.is_held and (apart > CLEAR * cleared.resolution * lead.size.peak).all()
+    is_quick = is_smooth and plan.is_costly(problem.program) and not problem.program.in_float32
+    signs, expected = (1,) if is_quick else (1, -1), lead.expected[0, places]
+    slopes = _beside_pointer(problem, directions[0], expected, apart[0], signs)[None]
     # Kinks may cancel along one element, but a first pass without holding rules out large ones.
     if (
         problem.program.paths[directions.leaf].has_branches
         and not problem.program.in_float32
-        and (is_held or plan.keeps_gradients(problem))
+        and (cleared.is_held or plan.keeps_gradients(problem))
     ):
         slopes.error += noise.ONE_RUN_MARGIN * pointer.jumps(problem)[directions.leaf][:, places]
     if not (is_clear := np.abs(claimed - slopes.value) > CLEAR * slopes.error).any():
@@ -127,7 +131,11 @@ def _by_one_step(
 
 
 def _beside_pointer(
-    problem: Problem, directions: Directions, expected: Floats, sizes: Floats
+    problem: Problem,
+    directions: Directions,
+    expected: Floats,
+    sizes: Floats,
+    signs: tuple[int, ...],
 ) -> Slopes:
     """Slopes from one step each, that can show gaps of these sizes.
 
@@ -136,8 +144,8 @@ def _beside_pointer(
     joins it too, since there both may give the mean of the two sides.
     """
 
-    def measure(rows: Any, lengths: Floats) -> Slopes:
-        slopes = differences.by_one_step(problem, directions[rows], lengths[rows])
+    def measure(rows: Any, lengths: Floats, signs: tuple[int, ...] = (1, -1)) -> Slopes:
+        slopes = differences.by_one_step(problem, directions[rows], lengths[rows], signs)
         slopes.error += np.abs(slopes.value - expected[rows])
         return slopes
 
@@ -146,7 +154,7 @@ def _beside_pointer(
     wanted = SAFETY * unit * whole / (PRECISION * sizes)
     shortest = first_share(unit) * directions.scales
     lengths = np.clip(wanted, shortest, LONGEST * directions.scales)
-    slopes = measure(slice(None), lengths)
+    slopes = measure(slice(None), lengths, signs)
     if (rows := np.flatnonzero(~(slopes.error + slopes.kink < CLEAR * PRECISION * sizes))).size:
         longer, shorter = slopes[rows], measure(rows, lengths / SHORTER)
         is_better = ~(longer.error <= shorter.error)

@@ -90,7 +90,7 @@ def _words(finding: Finding, faulty: list[Finding], along_directions: bool) -> s
         if finding.along_tie:
             return f"{start}. Beyond that window, {along_tie(finding)}"
         return (
-            f"{start}. On both sides of that window f has one steady slope, which the differences "
+            f"{start}. On both sides of that window f has another slope, which the differences "
             "show."
         )
     if reason == Reason.REPLICAS:

@@ -75,7 +75,7 @@ class Window:
         apart = np.abs(self.up - self.down - own[0] + own[1]) / (2 * self.steps)
         slack = STEADY * apart[:, [-STEPS_BEYOND - 1]]
         is_abrupt = self._is_abrupt(apart, slack) & (slopes != 0)
-        return dataclasses.replace(self, own=own, slack=slack * is_abrupt[:, None])
+        return dataclasses.replace(self, own=own, slack=np.where(is_abrupt[:, None], slack, 0))
 
     def _is_abrupt(self, apart: Floats, least: Floats) -> Flags:
         """Curvature also leads the slope away by that much, but only a guard does so at once."""
@@ -86,7 +86,8 @@ class Window:
     @functools.cached_property
     def _own_edge(self) -> Indices:
         """The first step from which on the function has left the piece, on both sides."""
-        apart = np.abs([self.up, self.down] - self.own).min(0)
+        # Where the piece is not defined, the function has left it.
+        apart = unbounded(np.abs([self.up, self.down] - self.own)).min(0)
         has_left = apart > FAR_ABOVE_ROUNDING * self.unit * self.sizes + self.slack * self.steps
         has_left[:, -STEPS_BEYOND:] = True
         return _first_of_last(has_left)
@@ -148,6 +149,8 @@ class Window:
         # A guard that rounds off a corner leaves two slopes.
         bends = right - left
         corners = _steadily_least(bends[:, :-1] - np.diff(bends) / (NARROW_RATIO - 1))
+        # A flat piece rounds off nothing if f climbs the same way on both sides, as under a tie.
+        is_straight = corners <= np.where(self.inside.slope == 0, 1, STEADY) * taken
         # A dead zone or a ramp leaves one slope, but moves the two sides apart.
         across = (self.up - self.down)[:, :-1] - self.steps[:, :-1] * (right + left)
         offsets = self._at_edge(across / 2, 3)
@@ -156,9 +159,7 @@ class Window:
         # On a bump the point stands apart from both sides.
         height = self._at_edge(np.abs(self.up + self.down) / 2 - JUMP * self.sizes)[:, 0]
         is_level = height <= (2 * taken + np.abs(self._at_edge(bends)[:, 0])) * width
-        return np.asarray(
-            is_narrow & is_steady & (corners <= STEADY * taken) & ~is_offset & is_level
-        )
+        return np.asarray(is_narrow & is_steady & is_straight & ~is_offset & is_level)
 
     def _from(self, first: Indices) -> Floats:
         return np.where(np.arange(self.steps.shape[1]) >= first[:, None], self.steps, np.nan)

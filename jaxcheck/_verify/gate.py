@@ -53,13 +53,15 @@ def weightings(problem: Problem, leaf: int) -> list[Problem]:
 def _gated(problem: Problem, finding: Finding) -> Finding:
     leaf, outcome, path = finding.leaf, finding.outcome, problem.program.paths[finding.leaf]
     is_open = is_ok(outcome.ranks) | (outcome.agrees & (outcome.ranks == Rank.INCONCLUSIVE))
-    runs = [(run, finding) for each in weightings(problem, leaf) for run in users_runs(each)]
+    # A gradient that is too faint for the differences must still keep its digits.
+    sloped = finding.having(is_zero=outcome.is_zero & ~outcome.is_faint)
+    runs = [(run, sloped) for each in weightings(problem, leaf) for run in users_runs(each)]
     zero = finding.having(is_zero=np.ones_like(is_open), variation=np.zeros(len(problem)))
     if is_open.any() and (raised := faint.raised(problem, leaf)):
         # A faint element has a slope of its own, even if the noise of the others hid it.
         pairs = zip(raised.cotangent, problem.cotangent, strict=True)
         is_raised = np.hstack(flattened([new != old for new, old in pairs])).any(-1)
-        sloped = finding.having(is_zero=outcome.is_zero & ~is_raised)
+        sloped = sloped.having(is_zero=sloped.outcome.is_zero & ~is_raised)
         runs += [(run, sloped) for run in users_runs(raised)]
     if is_open.any():
         runs += [(run, zero) for each in faint.silent(problem, leaf) for run in users_runs(each)]

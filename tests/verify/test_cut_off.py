@@ -140,3 +140,12 @@ def test_a_large_constant_in_the_value_does_not_hide_a_loose_tolerance(tolerance
 
     op = with_rule(f, lambda g, a: g)
     assert jaxcheck.check(lambda a: op(a) + 1e4, 2.0).ok == is_ok
+
+
+@pytest.mark.parametrize(("most", "verdict"), [(36, "wrong"), (80, "pass")])
+def test_a_steep_element_does_not_hide_one_whose_loop_runs_out_of_rounds(most, verdict):
+    def f(a):
+        return settle(a, lambda state: (abs(state[2] - a) > 1e-9) & (state[0] < most))
+
+    op = with_rule(f, lambda g, a: g)
+    assert jaxcheck.check(lambda x: op(x[0]) + 8 * x[1], jnp.ones(2)).verdict == verdict

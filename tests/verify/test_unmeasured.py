@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxcheck
-from tests.helpers import array, flat, randn, tap, with_rule
+from tests.helpers import array, flat, randn, scaled, tap, with_rule
 
 FACTORS = pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "wrong")])
 
@@ -229,8 +229,8 @@ def test_the_value_of_another_leafs_element_does_not_hide_a_slope(factor, verdic
 @pytest.mark.parametrize(("dtype", "verdict"), [("float32", "pass"), ("float16", "imprecise")])
 def test_a_faint_slope_that_only_long_steps_show_is_not_taken_for_zero(dtype, verdict):
     def f(x):
-        rest = jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x + 18), 1e-12))
-        return 1e-10 * jnp.sin((rest + 300).astype(dtype)).astype(x.dtype).sum()
+        stairs = jax.lax.optimization_barrier(x + 1e8) - 1e8
+        return 1e-11 * jnp.sin(stairs.astype(dtype)).astype(x.dtype).sum()
 
     with jax.enable_x64():
         report = jaxcheck.check(f, array(1.45, 1.3, dtype="float64"))
@@ -239,7 +239,22 @@ def test_a_faint_slope_that_only_long_steps_show_is_not_taken_for_zero(dtype, ve
 
 def test_a_gradient_that_underflows_is_not_taken_for_rounding_noise():
     def f(x):
-        return 1e6 + 1e-8 * jnp.sin(x.astype("float16")).astype(x.dtype)
+        return 1e8 + 1e-8 * jnp.sin(x.astype("float16")).astype(x.dtype)
 
     assert jax.grad(f)(0.3) == 0
     assert not jaxcheck.check(f, 0.3).ok
+
+
+@pytest.mark.parametrize(("x", "factor", "verdict"), [(-60, 1, "pass"), (-20, 1.1, "wrong")])
+def test_a_subtraction_may_swallow_its_first_term(x, factor, verdict):
+    chance = jax.nn.sigmoid if factor == 1 else scaled(jax.nn.sigmoid, factor)
+    report = jaxcheck.check(lambda x: jnp.log(-(chance(x) - 1)), array(x, x + 1))
+    assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize(
+    ("rise", "verdict"), [(jnp.expm1, "pass"), (lambda x: jnp.exp(x) - 1, "imprecise")]
+)
+def test_a_gradient_too_faint_for_the_differences_must_keep_its_digits(rise, verdict):
+    report = jaxcheck.check(lambda x: rise(1e-8 * x) ** 2 - 0.7, array(-0.4, 1.9))
+    assert report.verdict == verdict, report

@@ -383,3 +383,20 @@ def test_a_window_that_itself_makes_the_tie(x, slope):
         return jnp.where(abs(x) < 1e-4, 1 + slope * x, jnp.exp(x)).max()
 
     assert jaxcheck.check(f, array(*x)).ok == bool(slope)
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0.5, "pass"), (0, "wrong")])
+def test_a_window_beside_a_floor_whose_piece_ends_inside_it(slope, verdict):
+    def f(x):
+        return exprel(x - 3e-8, slope, 1e-4) + 1e-16 * jax.lax.rsqrt(jnp.maximum(x, 1e-12))
+
+    assert jaxcheck.check(f, 3e-8).verdict == verdict
+
+
+@pytest.mark.parametrize(("inside", "is_ok"), [("patched", False), ("dead zone", True)])
+def test_a_flat_window_between_two_slopes(inside, is_ok):
+    def f(x):
+        z = jnp.where(abs(x) < 1e-5, 0, x) if inside == "patched" else x - jnp.clip(x, -1e-5, 1e-5)
+        return jnp.maximum(z, 2 * z)
+
+    assert jaxcheck.check(f, 0.0).ok == is_ok

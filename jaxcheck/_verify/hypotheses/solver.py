@@ -15,7 +15,7 @@ from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._jaxpr.solvers import Kind
 from jaxcheck._numerics.arrays import Flags, Indices, PerPoint, norm, peak, reach
 from jaxcheck._numerics.budget import FULL_PRECISION
-from jaxcheck._numerics.decide import Rank
+from jaxcheck._numerics.decide import CLEAR, Rank
 from jaxcheck._render import text
 from jaxcheck._verify import plan
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
@@ -88,7 +88,10 @@ def _at_limit(inquiry: Inquiry, rows: Indices, limit: convergence.Limit) -> Iter
     efforts = stand_in.variant.controls.efforts
     moved, drift = convergence.drift(part, leaf, efforts)
     capped = convergence.drift(part, leaf, convergence.unfinished(part, efforts, adjoints=False))
-    is_open &= (moved < FAR) & (capped.of_function <= formula.limit(part, leaf))
+    # The limit is a share of the largest slope, and must not hide a smaller element that is off.
+    share = formula.limit(part, leaf)
+    most = np.where(before.outcome.error[rows] > share, share / CLEAR, share)
+    is_open &= (moved < FAR) & (capped.of_function <= most)
     # So is a loop whose gradient was in doubt only for a kink that more effort leaves in place.
     is_kinked = ((before.ranks == Rank.NONSMOOTH) & ~_is_blurred(inquiry))[rows]
     if (is_open & is_kinked).any():

@@ -65,6 +65,7 @@ class Outcome(Table):
 
     Attributes:
         is_zero: Whether the gradient vanishes, so that relative errors mean nothing.
+        is_faint: Whether such a gradient is only too small to measure, and has digits of its own.
         is_sharp: Whether it has a slope, and differences as precise as float64's must be.
         agrees: Whether every gap is within its budget.
         is_blurred: Whether it failed by no more than kinks that the steps crossed could cause.
@@ -79,6 +80,7 @@ class Outcome(Table):
 
     ranks: Indices
     is_zero: Flags
+    is_faint: Flags
     is_sharp: Flags
     agrees: Flags
     is_blurred: Flags
@@ -93,7 +95,7 @@ class Outcome(Table):
     @classmethod
     def of(cls, ranks: Indices, **known: Any) -> "Outcome":
         defaults = {field.name: np.nan for field in dataclasses.fields(cls)[1:]}
-        flags = dict.fromkeys(["is_zero", "is_sharp", "agrees", "is_blurred"], False)
+        flags = dict.fromkeys(["is_zero", "is_faint", "is_sharp", "agrees", "is_blurred"], False)
         fields = defaults | flags | known
         return cls(ranks, **{name: np.full(ranks.shape, x) for name, x in fields.items()})
 

@@ -173,8 +173,9 @@ def decided(problem: Problem, now: Comparison) -> Finding:
     leaf, slopes = now.directions.leaf, now.slopes
     standard = standard_for(problem, leaf)
     decision = decide(now.analytic, slopes, now.budget, standard)
+    vanishes = np.ones(len(problem), bool)
     if decision.is_uncertain.any():
-        negligible = _negligible(problem, now, decision.is_uncertain)
+        negligible, vanishes = _negligible(problem, now, decision.is_uncertain)
         standard = dataclasses.replace(standard, negligible=negligible)
         decision = decide(now.analytic, slopes, now.budget, standard)
     is_known = np.isfinite(now.gaps) & (now.wrong | ~now.on_kink)
@@ -189,6 +190,7 @@ def decided(problem: Problem, now: Comparison) -> Finding:
     outcome = Outcome.of(
         decision.ranks,
         is_zero=decision.is_zero,
+        is_faint=decision.is_zero & ~vanishes,
         agrees=~now.mismatched.any(-1),
         is_sharp=~decision.is_zero & (error_bar <= UNCERTAINTY_WIDE * slopes.scale),
         error_bar=error_bar,
@@ -217,12 +219,12 @@ def noise_of(now: Comparison) -> Floats:
     return sizes
 
 
-def _negligible(problem: Problem, now: Comparison, among: Flags) -> PerPoint:
-    """The error bar within which the leaf's gradient may be accepted as zero."""
+def _negligible(problem: Problem, now: Comparison, among: Flags) -> tuple[PerPoint, Flags]:
+    """The error bar within which a gradient may be accepted as zero, and whether it is noise."""
     leaf, budget, scale = now.directions.leaf, now.budget, problem.scales[now.directions.leaf]
     path, steepest = problem.program.paths[leaf], gradient_size(problem, leaf).peak
     if not path.outputs:
-        return np.inf
+        return np.inf, among
     others = np.maximum(variation(problem, path.outputs), peak(now.slopes.variation))
     usual = np.maximum(others / scale, 1 / np.maximum(scale, 1))
     # A gradient vanishes if it is within its own rounding. One that is only small does not.
@@ -240,7 +242,7 @@ def _negligible(problem: Problem, now: Comparison, among: Flags) -> PerPoint:
         vanishes &= (steepest > 0) | _is_flat(problem, now)
     # A gradient that has vanished through many layers is zero as far as anyone can measure.
     # That says nothing of a formula, so it is accepted only where nobody wrote one by hand.
-    return usual * np.select([vanishes, climbs | path.has_rule], [QUIET, -1], FAINT)
+    return usual * np.select([vanishes, climbs | path.has_rule], [QUIET, -1], FAINT), vanishes
 
 
 def _is_flat(problem: Problem, now: Comparison) -> Flags:

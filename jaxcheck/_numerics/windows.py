@@ -159,6 +159,9 @@ class Window:
         # On a bump the point stands apart from both sides.
         height = self._at_edge(np.abs(self.up + self.down) / 2 - JUMP * self.sizes)[:, 0]
         is_level = height <= (2 * taken + np.abs(self._at_edge(bends)[:, 0])) * width
+        # A fine detail that the point's own piece has too is not lost to the window.
+        apart = np.fmax(*np.abs([self.up, self.down] - self.own))
+        is_narrow &= self._at_edge(apart)[:, 0] > STEADY * taken * width
         return np.asarray(is_narrow & is_steady & is_straight & ~is_offset & is_level)
 
     def _from(self, first: Indices) -> Floats:

@@ -228,12 +228,12 @@ def test_the_value_of_another_leafs_element_does_not_hide_a_slope(factor, verdic
 
 @pytest.mark.parametrize(("dtype", "verdict"), [("float32", "pass"), ("float16", "imprecise")])
 def test_a_faint_slope_that_only_long_steps_show_is_not_taken_for_zero(dtype, verdict):
-    def f(x):
-        stairs = jax.lax.optimization_barrier(x + 1e8) - 1e8
-        return 1e-11 * jnp.sin(stairs.astype(dtype)).astype(x.dtype).sum()
+    def f(x, y):
+        rest = jnp.log(jnp.maximum(-(jax.nn.sigmoid(x + 18) - 1), 1e-12))
+        return 1e-10 * jnp.sin((rest + 300).astype(dtype)).astype(x.dtype).sum(), y.sum()
 
     with jax.enable_x64():
-        report = jaxcheck.check(f, array(1.45, 1.3, dtype="float64"))
+        report = jaxcheck.check(f, *[array(1.45, 1.3, 1.45, dtype="float64")] * 2)
     assert report.verdict == verdict, report
 
 

@@ -388,7 +388,7 @@ def test_a_window_that_itself_makes_the_tie(x, slope):
 @pytest.mark.parametrize(("slope", "verdict"), [(0.5, "pass"), (0, "wrong")])
 def test_a_window_beside_a_floor_whose_piece_ends_inside_it(slope, verdict):
     def f(x):
-        return exprel(x - 3e-8, slope, 1e-4) + 1e-16 * jax.lax.rsqrt(jnp.maximum(x, 1e-12))
+        return exprel(x - 3e-8, slope, 1e-4) + 1e-12 * jax.lax.rsqrt(jnp.maximum(x, 1e-12))
 
     assert jaxcheck.check(f, 3e-8).verdict == verdict
 

@@ -205,12 +205,15 @@ def _wide(program: Program) -> np.ndarray:
         return _compiled(f, args, **QUICK_COMPILE)
 
 
-def _is_lost_in_float64(program: Program, truth: Truth) -> np.ndarray:
+def _is_lost_in_float64(program: Program, truth: Truth, given: np.ndarray) -> np.ndarray:
     """For each row, whether even float64, the widest that jaxcheck has, gets its value wrong."""
     with loaded(program, is_wide=True) as (f, args):
         values = _flat(jax.jit(f, compiler_options=QUICK_COMPILE)(*args))
-    size = np.abs(truth.values)
-    return (np.abs(values - truth.values) > LIMITS["float64"] * size) & (size > NEGLIGIBLE)
+    size, errors = np.abs(truth.values), np.abs(values - truth.values)
+    # A true zero is lost only to a gradient that is as small as what rounding left of the value.
+    effects = np.abs(given * np.array(truth.point, float)).max(axis=1)
+    is_residue = (effects > 0) & (effects <= MANY * errors)
+    return (errors > LIMITS["float64"] * size) & ((size > NEGLIGIBLE) | is_residue)
 
 
 def label(program: Program) -> Label:
@@ -229,7 +232,7 @@ def label(program: Program) -> Label:
     def fault(how: str, given: np.ndarray) -> Label:
         if not np.isfinite(given).all():
             return result("faulty", f"the gradient {how} is not finite", given)
-        is_lost = _is_lost_in_float64(program, main.truth)[:, None]
+        is_lost = _is_lost_in_float64(program, main.truth, given)[:, None]
         if is_lost.any() and not is_faulty(np.where(is_lost, main.pieces[0], given)):
             return result("borderline", "a fault where float64 loses the value too", given)
         is_slight = main.error(given, FAULTY, np.zeros_like(given), together=True)[0] <= 1

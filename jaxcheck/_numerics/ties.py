@@ -22,23 +22,23 @@ class Ties:
     """Gathers the gradients around some points."""
 
     def __init__(self, values: Floats, gradient: Floats, scales: Floats) -> None:
-        self._gradient, self._scales, self._jumps = gradient, scales, np.zeros(gradient.shape)
+        self.gradient, self.scales, self._jumps = gradient, scales, np.zeros(gradient.shape)
         groups = np.array([np.unique(row, return_inverse=True)[1] for row in values])
         self._groups = groups + values.shape[1] * np.arange(len(values))[:, None]
         self._low, self._high = np.full((2, values.size), np.nan)
         self._changes: list[Floats] = []
 
     def add(self, gradient: Floats) -> None:
-        change = gradient - self._gradient
+        change = gradient - self.gradient
         sums = np.bincount(self._groups.ravel(), change.ravel(), change.size)
         self._low, self._high = np.fmin(self._low, sums), np.fmax(self._high, sums)
-        self._jumps = np.fmax(self._jumps, np.abs(change * self._scales))
+        self._jumps = np.fmax(self._jumps, np.abs(change * self.scales))
         if change.shape[1] <= MOST_COORDINATES:
-            self._changes.append(change * self._scales)
+            self._changes.append(change * self.scales)
 
     def moves(self) -> Iterator[tuple[Floats, Floats]]:
         """Each move, zero where there is none, and what the gradient lacks along it."""
-        sizes = np.fmax(np.abs(self._gradient * self._scales), self._jumps)
+        sizes = np.fmax(np.abs(self.gradient * self.scales), self._jumps)
         jumps, level = np.where(self._jumps > SMOOTH * sizes, self._jumps, 0), peak(sizes)[:, None]
         for _ in range(1 + MOST_LEVELS):
             among = sizes <= CLEAR * level
@@ -49,14 +49,31 @@ class Ties:
             if not (level := peak(np.where(CLEAR * jumps < level, jumps, 0))[:, None]).any():
                 return
 
+    def beyond_hull(self) -> Floats:
+        """The shortest way to a mixture of the pieces, where they are so few that all were seen."""
+        # It is slow to import, and seldom needed.
+        from scipy.optimize import nnls  # type: ignore[import-untyped]
+
+        found = np.zeros(self.gradient.shape)
+        sizes = norm(np.fmax(np.abs(self.gradient * self.scales), self._jumps))
+        for row in np.flatnonzero(sizes > 0) if self._changes else ():
+            changes = np.array([x[row] for x in self._changes]) / sizes[row]
+            # A piece that was met only once makes it likely that others were missed.
+            if all((norm(changes - x) < CLEAR * SMOOTH).sum() > 1 for x in changes):
+                system = np.vstack([changes.T, np.ones(len(changes))])
+                weights, _ = nnls(system, np.arange(len(system)) == changes.shape[1])
+                way = weights @ changes / weights.sum()
+                found[row] = way * (np.linalg.norm(way) > CLEAR**2 * SMOOTH)
+        return found
+
     def _of_equals(self, among: Flags) -> tuple[Floats, Floats]:
         """Equal coordinates stay tied if they all move alike."""
         is_steady = np.abs(self._low) > CLEAR * (self._high - self._low)
-        gaps = finite(np.where(is_steady, self._low, 0))[self._groups] * self._scales * among
+        gaps = finite(np.where(is_steady, self._low, 0))[self._groups] * self.scales * among
         worst = np.argmax(np.abs(gaps), -1)[:, None]
-        arrays = gaps, self._scales, self._groups
+        arrays = gaps, self.scales, self._groups
         gap, scale, group = (np.take_along_axis(x, worst, -1) for x in arrays)
-        return (self._groups == group) * scale / self._scales, gap[:, 0]
+        return (self._groups == group) * scale / self.scales, gap[:, 0]
 
     def _of_any(self, among: Flags, smooth: Floats) -> tuple[Floats, Floats]:
         """The shortest way from the gradient to the plane in which those around it lie."""

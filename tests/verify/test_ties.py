@@ -74,3 +74,20 @@ def test_a_faint_tie_beside_a_steep_leaf(share, verdict):
 @SHARES
 def test_a_tie_on_top_of_another_kink(share, verdict):
     assert jaxcheck.check(lambda x: greatest(share)(jnp.abs(x)), jnp.zeros(2)).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("larger", "verdict"),
+    [(jnp.maximum, "nonsmooth"), (lambda a, b: jnp.where(a > b, a, b), "inconclusive")],
+    ids=["a mixture", "each prefers its neighbour"],
+)
+def test_a_gradient_outside_the_hull_of_its_pieces_does_not_pass(larger, verdict):
+    def f(x):
+        return larger(x, jnp.roll(x, 1)) @ jnp.array([1, -2, 0.5])
+
+    x = jnp.full(3, 0.55)
+    assert jaxcheck.check(f, x).verdict == verdict
+    assert jaxcheck.sweep(f, jnp.stack([x, x.at[0].set(1).at[1].set(2)])).verdicts == (
+        verdict,
+        "pass",
+    )

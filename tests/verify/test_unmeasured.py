@@ -258,3 +258,23 @@ def test_a_subtraction_may_swallow_its_first_term(x, factor, verdict):
 def test_a_gradient_too_faint_for_the_differences_must_keep_its_digits(rise, verdict):
     report = jaxcheck.check(lambda x: rise(1e-8 * x) ** 2 - 0.7, array(-0.4, 1.9))
     assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0.5, "nonsmooth"), (0, "wrong")])
+def test_a_kink_in_one_output_does_not_excuse_a_fault_in_another(slope, verdict):
+    def f(x):
+        safe = jnp.where(x == 0, 1, x)
+        guarded = jnp.where(x == 0, 1 + slope * x, jnp.expm1(safe) / safe)
+        return -x, 1e-5 * guarded, abs(x)
+
+    assert jaxcheck.check(f, 0.0).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("rise", "verdict"), [(jnp.expm1, "pass"), (lambda x: jnp.exp(x) - 1, "imprecise")]
+)
+def test_a_faint_element_near_its_minimum_is_not_taken_for_zero(rise, verdict):
+    def f(x):
+        return jnp.append(rise(100 * x) ** 2, 1e10 * x.sum())
+
+    assert jaxcheck.check(f, array(0, 3e-14, 1e-6, -8.3e-7)).verdict == verdict

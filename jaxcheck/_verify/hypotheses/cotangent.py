@@ -48,6 +48,17 @@ def drowned(inquiry: Inquiry) -> Iterator[Trial]:
             yield Trial(rows, solved.having(drift=drift), has_drifted & is_ok(solved.ranks))
 
 
+def masked(inquiry: Inquiry) -> Iterator[Trial]:
+    """One element's kink excuses another's fault, and no nudge shows what a guard has taken."""
+    problem, leaf = inquiry.problem, inquiry.finding.leaf
+    is_open = inquiry.finding.ranks == Rank.NONSMOOTH
+    if problem.program.paths[leaf].has_guards:
+        is_open |= faint.evened(problem, leaf)[0]
+    for alone in faint.each_alone(problem, leaf) if is_open.any() else ():
+        if (rows := inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=is_open)).size:
+            yield Trial(rows, inquiry.judge(alone.take(rows)))
+
+
 def state(inquiry: Inquiry) -> Iterator[Trial]:
     """That a rule returns new state in place of a gradient, such as a cotangent's norm.
 

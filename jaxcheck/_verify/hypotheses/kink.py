@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxcheck._evaluate.program import weighted_sizes
-from jaxcheck._numerics.arrays import Floats, norm, peak, relative_errors
+from jaxcheck._numerics.arrays import Flags, Floats, norm, peak, relative_errors
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.ties import MOST_COORDINATES, Ties
@@ -36,31 +36,56 @@ def beside(inquiry: Inquiry) -> Iterator[Trial]:
 def along(inquiry: Inquiry) -> Iterator[Trial]:
     """Each element may suit some piece, and their sum none. A move that keeps the tie shows it."""
     problem, leaf, rows = inquiry.problem, inquiry.finding.leaf, inquiry.rows(Rank.NONSMOOTH)
-    edges = np.cumsum([0, *(x.coordinates for x in problem.program.leaves)])
-    if edges[-1] > MOST_COORDINATES and not problem.program.paths[leaf].has_rule:
+    if not (_is_small(problem) or problem.program.paths[leaf].has_rule):
         return
     part = problem.take(rows)
     for move, claimed, slope in _contradictions(part):
-        is_involved = norm(move[:, edges[leaf] : edges[leaf + 1]]) > norm(move) / CLEAR
         finding = inquiry.finding
         if len(problem) > 1:
             finding = Finding.unmeasured(part, leaf, Rank.WRONG, Reason.TIE)
         finding = finding.concluding(Rank.WRONG, Reason.TIE, along_tie=(claimed[0], slope[0]))
         error = relative_errors(claimed, slope, 0)
-        yield Trial(rows, finding.having(error=error), is_involved)
+        yield Trial(rows, finding.having(error=error), _is_involved(problem, leaf, move))
+
+
+def mixture(inquiry: Inquiry) -> Iterator[Trial]:
+    """It may fit along all such moves, and yet lie outside the convex hull of the pieces."""
+    problem, finding, rows = inquiry.problem, inquiry.finding, inquiry.rows(Rank.NONSMOOTH)
+    # At a jump the point may have a piece of its own.
+    has_jump = finding.comparison is None or np.isinf(finding.comparison.slopes.kink).any()
+    if _is_small(problem) and not has_jump:
+        is_outside = _is_involved(problem, finding.leaf, _ties(problem.take(rows)).beyond_hull())
+        unsure = finding.concluding(Rank.INCONCLUSIVE, Reason.NO_MIXTURE)
+        everything = np.arange(len(problem))
+        yield Trial(everything, unsure, np.isin(everything, rows[is_outside]))
+
+
+def _is_small(problem: Problem) -> bool:
+    return sum(x.coordinates for x in problem.program.leaves) <= MOST_COORDINATES
+
+
+def _is_involved(problem: Problem, leaf: int, move: Floats) -> Flags:
+    edges = np.cumsum([0, *(x.coordinates for x in problem.program.leaves)])
+    return np.asarray(norm(move[:, edges[leaf] : edges[leaf + 1]]) > norm(move) / CLEAR)
+
+
+@remembered
+def _ties(problem: Problem) -> Ties:
+    sizes, leaves = [x.coordinates for x in problem.program.leaves], range(len(problem.scales))
+    gradient, values = (np.hstack(list(x)) for x in (problem.wide.gradients, problem.points.values))
+    ties = Ties(values, gradient, np.repeat(np.stack(problem.scales, -1), sizes, -1))
+    share = max(kinks.NEAR, *(noise.least_nudge(problem, n) for n in leaves))
+    for around in kinks.around(problem, share):
+        ties.add(np.hstack(around))
+    return ties
 
 
 @remembered
 def _contradictions(problem: Problem) -> list[tuple[Floats, Floats, Floats]]:
     """Moves along which f is smooth, with the slopes claimed and found; zero where those agree."""
     sizes, leaves = [x.coordinates for x in problem.program.leaves], range(len(problem.scales))
-    gradient, values = (np.hstack(list(x)) for x in (problem.wide.gradients, problem.points.values))
-    scales = np.repeat(np.stack(problem.scales, -1), sizes, -1)
-    ties, found = Ties(values, gradient, scales), []
-    for around in kinks.around(
-        problem, max(kinks.NEAR, *(noise.least_nudge(problem, n) for n in leaves))
-    ):
-        ties.add(np.hstack(around))
+    ties, found = _ties(problem), []
+    gradient, scales = ties.gradient, ties.scales
     step = max(kinks.NEAR, *(differences.unit_of(problem, n) ** 0.5 for n in leaves))
     here = differences.plain_outputs(problem)
     # The nearby gradients may be wrong too, so they only choose moves for the differences to test.

@@ -1,6 +1,7 @@
 """Elements of the output that respond so little that the others drown them."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -92,6 +93,14 @@ def steep(problem: Problem, leaf: int) -> Iterator[tuple[Flags, Problem]]:
         yield claimed > FAINT * peak(weights * _far_changes(problem, outputs)), alone
 
 
+def each_alone(problem: Problem, leaf: int) -> list[Problem]:
+    """Weights for each element that is a quantity of its own."""
+    if not may_drown(problem, leaf) or problem.program.is_large:
+        return []
+    outputs = problem.program.paths[leaf].outputs
+    return _alone(problem, outputs, _is_quantity(problem, outputs)[None])
+
+
 def _may_hide_rounding(problem: Problem, leaf: int) -> bool:
     path = problem.program.paths[leaf]
     # A float32 callback keeps its arithmetic, but the code around it is widened all the same.
@@ -150,9 +159,13 @@ def _silent(problem: Problem, outputs: frozenset[int], leaf: int | None) -> list
     own = felt / _joined([problem.cotangent[n] for n in sorted(outputs)])
     # If a long move changes an element less than a short one predicts, that slope was rounding.
     far, most = _far_changes(problem, outputs), np.where(has_scale, own, peak(own)[:, None])
-    is_silent = is_quantity & (far > 0) & (far < FAINT * most)
-    columns, chosen = np.arange(far.shape[1]), np.flatnonzero(is_silent.any(0))[:FEW_ELEMENTS]
-    return [_scaled(problem, outputs, 1.0 * is_silent * (columns == n)) for n in chosen]
+    return _alone(problem, outputs, is_quantity & (far > 0) & (far < FAINT * most))
+
+
+def _alone(problem: Problem, outputs: frozenset[int], is_chosen: Flags) -> list[Problem]:
+    columns, chosen = np.arange(is_chosen.shape[1]), np.flatnonzero(is_chosen.any(0))
+    factors = (np.ones((len(problem), 1)) * is_chosen * (columns == n) for n in chosen)
+    return [_scaled(problem, outputs, x) for x in itertools.islice(factors, FEW_ELEMENTS)]
 
 
 def _is_quantity(problem: Problem, outputs: frozenset[int]) -> Flags:

@@ -28,6 +28,7 @@ class Reason(enum.Enum):
     CUT_OFF = enum.auto()
     BESIDE_KINK = enum.auto()
     KINK_UNJUDGED = enum.auto()
+    NO_MIXTURE = enum.auto()
     OTHER_BRANCH = enum.auto()
     NOT_LINEAR = enum.auto()
     MISCOMPILED = enum.auto()

@@ -26,8 +26,8 @@ _SENTENCES = {
     "and jaxcheck runs none further than that.",
     Reason.KINK_UNJUDGED: "cannot be judged: the point is on a kink, "
     "and the points beside it could not be judged.",
-    Reason.NO_MIXTURE: "cannot be judged: the point is on a kink, and the gradient is no mixture of "
-    "those that were found around it.",
+    Reason.NO_MIXTURE: "cannot be judged: the point is on a kink, and the gradient is no mixture "
+    "of those that were found around it.",
     Reason.FINE_TEETH: "cannot be judged: it is right for the piece of f that the point lies on, "
     "but f leaves that piece within the shortest step.",
     Reason.BROKEN_BY_WIDENING: "cannot be judged: in your dtypes it fits the differences, but its "

@@ -49,22 +49,26 @@ class Ties:
             if not (level := peak(np.where(CLEAR * jumps < level, jumps, 0))[:, None]).any():
                 return
 
-    def beyond_hull(self) -> Floats:
-        """The shortest way to a mixture of the pieces, where they are so few that all were seen."""
+    def beyond_hull(self) -> tuple[Floats, Floats]:
+        """The shortest way to a mixture of the pieces, and the chance that one more is a new one.
+
+        That chance is the share of the points whose piece was met only once (Good, 1953).
+        """
         # It is slow to import, and seldom needed.
         from scipy.optimize import nnls  # type: ignore[import-untyped]
 
-        found = np.zeros(self.gradient.shape)
+        ways, unseen = np.zeros(self.gradient.shape), np.zeros(len(self.gradient))
         sizes = norm(np.fmax(np.abs(self.gradient * self.scales), self._jumps))
-        for row in np.flatnonzero(sizes > 0) if self._changes else ():
+        for row in np.flatnonzero(sizes > 0):
             changes = np.array([x[row] for x in self._changes]) / sizes[row]
-            # A piece that was met only once makes it likely that others were missed.
-            if all((norm(changes - x) < CLEAR * SMOOTH).sum() > 1 for x in changes):
-                system = np.vstack([changes.T, np.ones(len(changes))])
-                weights, _ = nnls(system, np.arange(len(system)) == changes.shape[1])
-                way = weights @ changes / weights.sum()
-                found[row] = way * (np.linalg.norm(way) > CLEAR**2 * SMOOTH)
-        return found
+            if not np.isfinite(changes).all():
+                continue
+            system = np.vstack([changes.T, np.ones(len(changes))])
+            weights, _ = nnls(system, np.arange(len(system)) == changes.shape[1])
+            if np.linalg.norm(way := weights @ changes / weights.sum()) > CLEAR**2 * SMOOTH:
+                twins = [(norm(changes - x) < CLEAR * SMOOTH).sum() for x in changes]
+                ways[row], unseen[row] = way, np.mean(np.equal(twins, 1))
+        return ways, unseen
 
     def _of_equals(self, among: Flags) -> tuple[Floats, Floats]:
         """Equal coordinates stay tied if they all move alike."""

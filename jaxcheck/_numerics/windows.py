@@ -58,6 +58,7 @@ class Window:
         sizes: Of the outputs that changed, and `unit`, the epsilon of their arithmetic.
         own_size: That of the outputs that the piece changes, even if a short step is lost in them.
         slack: The slope by which the function may depart from `own`, and still be on that piece.
+        is_on_kink: Whether it has a corner at the point itself.
     """
 
     steps: Floats
@@ -68,6 +69,7 @@ class Window:
     unit: float
     own_size: Floats | float = 0.0
     slack: Floats | float = 0.0
+    is_on_kink: Flags | bool = False
 
     def tilted(self, slopes: Floats) -> "Window":
         """With these slopes added to the point's piece, which then lacks their curvature."""
@@ -140,25 +142,41 @@ class Window:
         """How much curvature changes the slope from one side of the window to the other."""
         return _steadily_least(np.subtract(*self._chords))
 
+    @functools.cached_property
+    def _corner(self) -> Floats:
+        """The part of that which does not shrink with the step."""
+        bends = np.subtract(*self._chords)
+        return _steadily_least(bends[:, :-1] - np.diff(bends) / (NARROW_RATIO - 1))
+
+    @property
+    def _tied_corner(self) -> Floats:
+        """The same where a tie may have made it: on a kink, or where the window is flat."""
+        return np.where(self.is_on_kink | (self.inside.slope == 0), self._corner, 0)
+
+    @property
+    def is_slight(self) -> Flags:
+        """Whether curvature explains what the window takes."""
+        return self.taken - self._tied_corner / 2 <= np.abs(self.bend - self._tied_corner)
+
     @property
     def is_hole(self) -> Flags:
         """Whether the two sides are parts of one smooth function, of which the point is too."""
         (right, left), taken, width = self._chords, self.taken, self.width
         is_narrow = self.edge < self.steps.shape[1] - STEPS_BEYOND
         is_steady = np.abs(self.outside.slope) > CLEAR * self.outside.error
-        # A guard that rounds off a corner leaves two slopes.
-        bends = right - left
-        corners = _steadily_least(bends[:, :-1] - np.diff(bends) / (NARROW_RATIO - 1))
-        # A flat piece rounds off nothing if f climbs the same way on both sides, as under a tie.
-        is_straight = corners <= np.where(self.inside.slope == 0, 1, STEADY) * taken
+        # A guard that rounds off a corner leaves two slopes, and its own lies between them.
+        least = taken - self._tied_corner / 2
+        is_straight = np.where(
+            least < taken, least > STEADY * taken, self._corner <= STEADY * taken
+        )
         # A dead zone or a ramp leaves one slope, but moves the two sides apart.
         across = (self.up - self.down)[:, :-1] - self.steps[:, :-1] * (right + left)
         offsets = self._at_edge(across / 2, 3)
         offset = np.abs(offsets[:, 0])
-        is_offset = (np.ptp(offsets, axis=-1) < STEADY * offset) & (CLEAR * offset > taken * width)
+        is_offset = (np.ptp(offsets, axis=-1) < STEADY * offset) & (CLEAR * offset > least * width)
         # On a bump the point stands apart from both sides.
         height = self._at_edge(np.abs(self.up + self.down) / 2 - JUMP * self.sizes)[:, 0]
-        is_level = height <= (2 * taken + np.abs(self._at_edge(bends)[:, 0])) * width
+        is_level = height <= (2 * taken + np.abs(self._at_edge(right - left)[:, 0])) * width
         # A fine detail that the point's own piece has too is not lost to the window.
         apart = np.fmax(*np.abs([self.up, self.down] - self.own))
         is_narrow &= self._at_edge(apart)[:, 0] > STEADY * taken * width

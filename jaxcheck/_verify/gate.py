@@ -56,27 +56,17 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
     # A gradient that is too faint for the differences must still keep its digits.
     sloped = finding.having(is_zero=outcome.is_zero & ~outcome.is_faint)
     runs = [(run, sloped) for each in weightings(problem, leaf) for run in users_runs(each)]
-    if is_open.any() and (raised := faint.raised(problem, leaf)):
-        # A faint element has a slope of its own, even if the noise of the others hid it.
-        pairs = zip(raised.cotangent, problem.cotangent, strict=True)
-        is_raised = np.hstack(flattened([new != old for new, old in pairs])).any(-1)
-        sloped = sloped.having(is_zero=sloped.outcome.is_zero & ~is_raised)
-        runs += [(run, sloped) for run in users_runs(raised)]
-    counted = len(runs)
-    for each in faint.silent(problem, leaf) if is_open.any() else ():
-        own = formula.measured(each, leaf).outcome
-        is_zero = (own.is_zero & ~own.is_faint) | ~is_ok(own.ranks)
-        alone = finding.having(is_zero=is_zero, variation=np.zeros(len(problem)))
-        runs += [(run, alone) for run in users_runs(each)]
+    for each in faint.lone(problem, leaf) if is_open.any() else ():
+        runs += [(run, _of_element(problem, run, finding)) for run in users_runs(each)]
     # Where float64 itself is imprecise, the native gradient shares the wide one's error.
     of_wide = np.where(outcome.ranks == Rank.IMPRECISE, finite(outcome.excess), 0)
     shares, distances = [np.nan_to_num(outcome.drift), of_wide], []
-    for n, (run, found) in enumerate(runs if is_open.any() else runs[:1]):
+    for run, found in runs if is_open.any() else runs[:1]:
         share, is_within = exceptions.by_sizes(problem, run, found)
         if (is_open & ~is_within).any():
             distances.append(_excused(Distance.of(problem, run, found, is_open & ~is_within)))
             share, is_open = distances[-1].share, is_open & ~distances[-1].is_beyond
-        shares += [share] if n < counted else []
+        shares.append(np.where(run.is_evened & found.outcome.is_zero, 0, share))
 
     # The first objection to a point stands.
     result, is_refused = finding, np.zeros(len(problem), bool)
@@ -91,6 +81,15 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
     excuses = frozenset(excuse for distance in distances for excuse in distance.excuses)
     result = dataclasses.replace(result, excuses=excuses)
     return result.having(native_error=np.where(is_known, worst, np.nan))
+
+
+def _of_element(problem: Problem, run: Problem, finding: Finding) -> Finding:
+    """The finding for one faint element, which has a slope of its own unless it is found flat."""
+    sloped = finding.having(is_zero=np.zeros(len(run), bool), variation=np.zeros(len(run)))
+    if exceptions.by_sizes(problem, run, sloped)[1].all():
+        return sloped
+    own = formula.measured(run, finding.leaf).outcome
+    return sloped.having(is_zero=(own.is_zero & ~own.is_faint) | ~is_ok(own.ranks))
 
 
 def _excused(distance: Distance) -> Distance:

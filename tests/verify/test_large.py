@@ -58,13 +58,13 @@ def test_one_wrong_element_is_named():
     assert "only in 1 element" in report.leaves[4].explanation
 
 
-def test_many_wrong_leaves_cost_two_evaluations_each(evaluations):
+def test_many_wrong_leaves_cost_one_evaluation_each(evaluations):
     mark = scaled(lambda x: x, 1.001)
     report = jaxcheck.check(loss, LAYERS, kwargs={"at_third": lambda x, w: (mark(x), w)})
     assert wrong_leaves(report) == ["layers/0/0", "layers/0/1", "layers/1/0", "layers/1/1"]
     assert all("1.0010 times" in leaf.explanation and leaf.worst for leaf in report.leaves[:4])
     # The model, and then the rule alone: each has a first pass, and each wrong leaf one step.
-    assert sum(evaluations) == 2 * FIRST_PASS + 2 * (4 + 1)
+    assert sum(evaluations) == 2 * FIRST_PASS + 4 + 1
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """That a gradient on a kink is wrong all the same: beside the kink, or along it."""
 
+import copy
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,6 +14,9 @@ from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import differences, kinks, noise
 from jaxcheck._verify.measure.finding import Finding, Reason
 from jaxcheck._verify.problem import Problem, remembered, shifted, weighted_value
+
+# Pieces are sought in up to this many batches of points, unless this share of them finds a new one.
+MOST_BATCHES, MANY_PIECES = 8, 0.5
 
 
 def beside(inquiry: Inquiry) -> Iterator[Trial]:
@@ -54,7 +58,7 @@ def mixture(inquiry: Inquiry) -> Iterator[Trial]:
     # At a jump the point may have a piece of its own.
     has_jump = finding.comparison is None or np.isinf(finding.comparison.slopes.kink).any()
     if _is_small(problem) and not has_jump:
-        is_outside = _is_involved(problem, finding.leaf, _ties(problem.take(rows)).beyond_hull())
+        is_outside = _is_involved(problem, finding.leaf, _beyond_hull(problem.take(rows)))
         unsure = finding.concluding(Rank.INCONCLUSIVE, Reason.NO_MIXTURE)
         everything = np.arange(len(problem))
         yield Trial(everything, unsure, np.isin(everything, rows[is_outside]))
@@ -70,14 +74,30 @@ def _is_involved(problem: Problem, leaf: int, move: Floats) -> Flags:
 
 
 @remembered
+def _beyond_hull(problem: Problem) -> Floats:
+    """The way to the hull where the pieces are so few that all can be found, and else zero."""
+    ties = copy.deepcopy(_ties(problem))
+    for batch in range(1, MOST_BATCHES + 1):
+        ways, unseen = ties.beyond_hull()
+        if batch == MOST_BATCHES or not ((unseen > 0) & (unseen < MANY_PIECES)).any():
+            break
+        _look_around(problem, ties, batch)
+    return np.where(unseen[:, None] == 0, ways, 0)
+
+
+@remembered
 def _ties(problem: Problem) -> Ties:
-    sizes, leaves = [x.coordinates for x in problem.program.leaves], range(len(problem.scales))
+    sizes = [x.coordinates for x in problem.program.leaves]
     gradient, values = (np.hstack(list(x)) for x in (problem.wide.gradients, problem.points.values))
     ties = Ties(values, gradient, np.repeat(np.stack(problem.scales, -1), sizes, -1))
-    share = max(kinks.NEAR, *(noise.least_nudge(problem, n) for n in leaves))
-    for around in kinks.around(problem, share):
-        ties.add(np.hstack(around))
+    _look_around(problem, ties, 0)
     return ties
+
+
+def _look_around(problem: Problem, ties: Ties, batch: int) -> None:
+    least = (noise.least_nudge(problem, n) for n in range(len(problem.scales)))
+    for around in kinks.around(problem, max(kinks.NEAR, *least), batch):
+        ties.add(np.hstack(around))
 
 
 @remembered

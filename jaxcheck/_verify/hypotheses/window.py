@@ -51,7 +51,9 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
         is_jump = np.isinf(whole.slopes.kink)
         # A guard that is hidden from us, as in a callback, is suspected only where f is flat.
         is_seen = path.can_hold or (path.has_branches and path.has_guards)
-        is_open = is_jump | ((is_seen | (whole.slopes.value == 0)) & ~whole.on_kink)
+        is_open = is_jump | (
+            (is_seen | (whole.slopes.value == 0)) & (path.can_hold | ~whole.on_kink)
+        )
         if path.can_hold and is_open.shape[1] > MOST_SUSPECTS:
             is_pointed = np.zeros_like(is_open)
             is_pointed[_pointed_at(problem, leaf)[:2]] = True
@@ -59,7 +61,9 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
         is_open = foremost(is_open, whole.gaps, MOST_SUSPECTS)
         if is_open.any():
             inside = whole[is_open]
-            allowed = inside.budget.differences + inside.budget.tolerance
+            # Where short steps find f flat, the error bar may only be the distance to long ones.
+            allowed = inside.budget.differences * (inside.slopes.value != 0)
+            allowed += inside.budget.tolerance
             is_open[is_open] = _is_suspect(problem, inside.directions, inside.slopes.value, allowed)
         suspects, here = whole.directions[is_open], whole.slopes[is_open]
     else:
@@ -247,7 +251,7 @@ def _around(
     if here is not None:  # Holding flattens a bisection, and a callback cannot be held at all.
         lost = finite(here.value - window.inside.slope)
         lost *= (here.kink == 0) & (np.abs(lost) > PROOF * (here.error + window.inside.error))
-        window = window.tilted(lost)
+        window = dataclasses.replace(window.tilted(lost), is_on_kink=here.kink > 0)
     outside, taken, width, bend = window.outside, window.taken, window.width, window.bend
     known = {"step": NARROW_RATIO * width, "sequence": window.sequence, "row": np.arange(len(up))}
     found = _beside(problem, directions, Slopes.of(outside.slope, outside.error, **known))
@@ -255,7 +259,7 @@ def _around(
     for n in np.flatnonzero(is_window):  # On a staircase the next piece is as flat as this one.
         beyond = _slopes_beyond(problem, directions[[n]], width[n], window.own_width[n], lost[n])
         is_window[n] = any(abs(x - outside.slope[n]) <= taken[n] / 2 + 2 * bend[n] for x in beyond)
-    return found, is_window, taken <= bend
+    return found, is_window, window.is_slight
 
 
 def _slopes_beyond(

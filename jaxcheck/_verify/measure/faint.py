@@ -58,39 +58,30 @@ def evened(problem: Problem, leaf: int) -> tuple[Flags, Problem]:
     return _evened(problem, path.outputs, path.reference, _moving(problem, leaf))
 
 
-def raised(problem: Problem, leaf: int) -> Problem | None:
-    """Weights under which faint elements lead. Lowering the others might underflow a native run.
+def lone(problem: Problem, leaf: int) -> list[Problem]:
+    """Weights for each element alone that is faint wherever the inputs are.
 
-    The tail of a saturating function is left as it is. It is faint only here, and rounds as
+    The tail of a saturating function is not among them. It is faint only here, and rounds as
     coarsely as the rest does.
     """
-    if not _may_hide_rounding(problem, leaf):
-        return None
-    path, moving = problem.program.paths[leaf], _moving(problem, leaf)
-    may_underflow = path.native == np.float16 and moving is not None
-    return _raised(problem, path.outputs, path.reference, moving, may_underflow)
-
-
-def silent(problem: Problem, leaf: int) -> list[Problem]:
-    """Weights for each element alone that has no slope here, and hardly moves anywhere.
-
-    No weight can give it a say among the others, yet rounding may have given it a gradient.
-    """
-    if problem.program.paths[leaf].reference != FLOAT64 or not _may_hide_rounding(problem, leaf):
+    path = problem.program.paths[leaf]
+    # A float32 callback keeps its arithmetic, but the code around it is widened all the same.
+    is_widened = path.native != FLOAT64 and path.reference in (FLOAT64, np.float32)
+    if not (is_widened and problem.program.is_traced and may_drown(problem, leaf)):
         return []
-    return _silent(problem, problem.program.paths[leaf].outputs, _moving(problem, leaf))
+    return _lone(problem, path.outputs, path.reference, _moving(problem, leaf))
 
 
 def steep(problem: Problem, leaf: int) -> Iterator[tuple[Flags, Problem]]:
-    """Silent elements, and the points at which the gradient claims a slope for them all the same.
+    """Such elements, and the points at which the gradient claims a slope for them.
 
-    Such an element may not be flat, but change too abruptly for a nudge to measure.
+    One may change too abruptly for a nudge to measure, and so get no say among the others.
     """
-    outputs = problem.program.paths[leaf].outputs
-    for alone in silent(problem, leaf):
-        weights = _joined([alone.cotangent[n] for n in sorted(outputs)])
+    path = problem.program.paths[leaf]
+    for alone in lone(problem, leaf) if path.reference == FLOAT64 else ():
+        weights = _joined([alone.cotangent[n] for n in sorted(path.outputs)])
         claimed = gradient_size(alone, leaf).peak * problem.scales[leaf]
-        yield claimed > FAINT * peak(weights * _far_changes(problem, outputs)), alone
+        yield claimed > FAINT * peak(weights * _far_changes(problem, path.outputs)), alone
 
 
 def each_alone(problem: Problem, leaf: int) -> list[Problem]:
@@ -99,13 +90,6 @@ def each_alone(problem: Problem, leaf: int) -> list[Problem]:
         return []
     outputs = problem.program.paths[leaf].outputs
     return _alone(problem, outputs, _is_quantity(problem, outputs)[None])
-
-
-def _may_hide_rounding(problem: Problem, leaf: int) -> bool:
-    path = problem.program.paths[leaf]
-    # A float32 callback keeps its arithmetic, but the code around it is widened all the same.
-    is_widened = path.native != FLOAT64 and path.reference in (FLOAT64, np.float32)
-    return is_widened and problem.program.is_traced and may_drown(problem, leaf)
 
 
 def _moving(problem: Problem, leaf: int) -> int | None:
@@ -136,30 +120,16 @@ def _evened(
 
 
 @remembered
-def _raised(
-    problem: Problem, outputs: frozenset[int], reference: Any, leaf: int | None, may_underflow: bool
-) -> Problem | None:
-    felt, is_faint, _ = _responses(problem, outputs, reference, leaf)
-    if not (is_faint := is_faint & _is_quantity(problem, outputs)).any():
-        return None
-    weights = _joined([problem.cotangent[n] for n in sorted(outputs)])
-    is_faint &= _far_changes(problem, outputs) < FAINT * peak(felt / weights)[:, None]
-    factors = np.where(is_faint, CLEAR * peak(felt)[:, None] / felt, 1)
-    # A larger weight would hide the underflow, so the other elements get no weight instead.
-    if may_underflow:
-        factors = np.where(is_faint.any(-1, keepdims=True), is_faint, 1.0)
-    return _scaled(problem, outputs, factors) if is_faint.any() else None
-
-
-@remembered
-def _silent(problem: Problem, outputs: frozenset[int], leaf: int | None) -> list[Problem]:
-    felt, _, has_scale = _responses(problem, outputs, FLOAT64, leaf)
-    if not (~has_scale & (is_quantity := _is_quantity(problem, outputs))).any():
-        return []
+def _lone(
+    problem: Problem, outputs: frozenset[int], reference: Any, leaf: int | None
+) -> list[Problem]:
+    felt = _responses(problem, outputs, reference, leaf).felt
     own = felt / _joined([problem.cotangent[n] for n in sorted(outputs)])
-    # If a long move changes an element less than a short one predicts, that slope was rounding.
-    far, most = _far_changes(problem, outputs), np.where(has_scale, own, peak(own)[:, None])
-    return _alone(problem, outputs, is_quantity & (far > 0) & (far < FAINT * most))
+    least, is_quantity = FAINT * peak(own)[:, None], _is_quantity(problem, outputs)
+    if not (is_quantity & (own < least)).any():
+        return []
+    far = _far_changes(problem, outputs)
+    return _alone(problem, outputs, is_quantity & (far > 0) & (far < least))
 
 
 def _alone(problem: Problem, outputs: frozenset[int], is_chosen: Flags) -> list[Problem]:

@@ -242,7 +242,8 @@ def _negligible(problem: Problem, now: Comparison, among: Flags) -> tuple[PerPoi
         vanishes &= (steepest > 0) | _is_flat(problem, now)
     # A gradient that has vanished through many layers is zero as far as anyone can measure.
     # That says nothing of a formula, so it is accepted only where nobody wrote one by hand.
-    return usual * np.select([vanishes, climbs | path.has_rule], [QUIET, -1], FAINT), vanishes
+    bar = usual * np.where(vanishes, QUIET, -1 if path.has_rule else FAINT)
+    return np.where(climbs, np.minimum(bar, climb / scale / CLEAR), bar), vanishes
 
 
 def _is_flat(problem: Problem, now: Comparison) -> Flags:

@@ -48,9 +48,9 @@ def spread(problem: Problem, leaf: int, share: float = NEAR) -> Spread:
     return _spreads(problem, max(share, noise.least_nudge(problem, leaf)))[leaf]
 
 
-def around(problem: Problem, share: float) -> Iterator[list[Floats]]:
+def around(problem: Problem, share: float, batch: int = 0) -> Iterator[list[Floats]]:
     """The gradients at points around, NaN outside the function's domain."""
-    rng = problem.rng(Purpose.SPREAD)
+    rng = problem.rng(Purpose.SPREAD, batch)
     for pair in range(PAIRS):
         # Leaves move by different amounts, so that each is sometimes the one that picks the piece.
         moves = [move * 10 ** rng.uniform(-2, 0) for move in shifts(problem, share, rng)]

@@ -166,13 +166,16 @@ def near_kink(distance: Distance) -> Distance:
         return distance
     least = max(noise.UNRESOLVED, noise.least_nudge(run, leaf))
     smooth = noise.roughness(run, leaf, least) * _nudges(run)[leaf] / least
-    pieces = np.where(distance.exceeds(smooth)[:, None], 0, conditioning(run, leaf))
+    pieces = np.where(distance.exceeds(smooth)[:, None], 0, _sensitivity(run, leaf))
     if (distance.is_beyond & on_kink).any():
         around = kinks.spread(run, leaf)
         spread = finite(np.abs(around.centre - run.wide.gradients[leaf]) + around.radius)
         pieces = np.where(on_kink[:, None], np.maximum(spread, conditioning(run, leaf)), pieces)
-    rest = distance.errors - np.clip(distance.errors, -pieces, pieces)
-    errors = np.where(distance.exceeds(np.abs(rest))[:, None], distance.errors, rest)
+    # A piece on one side of the wide gradient excuses no error to the other.
+    whole = run.native.gradients[leaf] - run.wide.gradients[leaf]
+    fall, rise = pieces if path.can_hold else [pieces.max(0)] * 2
+    rest = np.fmin(np.abs(distance.errors), np.abs(whole - np.clip(whole, -fall, rise)))
+    errors = np.where(distance.exceeds(rest)[:, None], distance.errors, rest)
     return dataclasses.replace(distance, errors=errors)
 
 
@@ -196,6 +199,10 @@ def by_cancelling(distance: Distance) -> Distance:
 
 def conditioning(problem: Problem, leaf: int, further: float = 1) -> Floats:
     """How far the wide gradient moves when all that f is given moves by a few roundings."""
+    return np.asarray(_sensitivity(problem, leaf, further).max(0))
+
+
+def _sensitivity(problem: Problem, leaf: int, further: float = 1) -> Floats:
     nudges = tuple(further * nudge for nudge in _nudges(problem))
     return noise.sensitivity(problem, nudges, nudges[leaf])[leaf]
 

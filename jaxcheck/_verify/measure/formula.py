@@ -234,7 +234,7 @@ def _negligible(problem: Problem, now: Comparison, among: Flags) -> tuple[PerPoi
     vanishes |= noisier * steepest <= gaps.native(problem).gaps[leaf].peak
     if (among & ~vanishes).any() and not (problem.program.in_float32 and problem.points.reading):
         nudges = (max(noise.BESIDE, noise.least_nudge(problem, leaf)),) * len(problem.scales)
-        vanishes |= steepest <= FEWEST_ULPS * peak(noise.sensitivity(problem, nudges)[leaf])
+        vanishes |= steepest <= FEWEST_ULPS * peak(noise.sensitivity(problem, nudges)[leaf]).max(0)
     climb = peak(np.where(now.has_outline, now.slopes.rival, 0)) * scale
     climbs = climb > LEAST_CLIMB * size(problem, path.outputs)
     vanishes &= ~climbs

@@ -197,11 +197,12 @@ def _roughness(problem: Problem, nudge: float) -> list[Floats]:
 
 @remembered
 def sensitivity(problem: Problem, nudges: tuple[float, ...], of_data: float = 0) -> list[Floats]:
-    """How far each wide gradient moves when each leaf, and the data, move by relative nudges."""
-    moves = [np.zeros_like(gradient) for gradient in problem.wide.gradients]
+    """How far each wide gradient falls and rises when the leaves and the data are nudged."""
+    moves = [np.zeros((2, *gradient.shape)) for gradient in problem.wide.gradients]
     for run in _nudged_gradients(problem, nudges, of_data):
-        for move, moved, base in zip(moves, run, problem.wide.gradients, strict=True):
-            np.fmax(move, np.abs(moved - base), out=move)
+        for (fall, rise), moved, base in zip(moves, run, problem.wide.gradients, strict=True):
+            np.fmax(fall, base - moved, out=fall)
+            np.fmax(rise, moved - base, out=rise)
     return moves
 
 

@@ -6,6 +6,7 @@ Only the `EXCEPTIONS` may excuse a part of that.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -57,7 +58,7 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
     sloped = finding.having(is_zero=outcome.is_zero & ~outcome.is_faint)
     runs = [(run, sloped) for each in weightings(problem, leaf) for run in users_runs(each)]
     for each in faint.lone(problem, leaf) if is_open.any() else ():
-        runs += [(run, _of_element(problem, run, finding)) for run in users_runs(each)]
+        runs += zip(users_runs(each), itertools.repeat(_of_element(problem, each, finding)))
     # Where float64 itself is imprecise, the native gradient shares the wide one's error.
     of_wide = np.where(outcome.ranks == Rank.IMPRECISE, finite(outcome.excess), 0)
     shares, distances = [np.nan_to_num(outcome.drift), of_wide], []
@@ -83,12 +84,12 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
     return result.having(native_error=np.where(is_known, worst, np.nan))
 
 
-def _of_element(problem: Problem, run: Problem, finding: Finding) -> Finding:
+def _of_element(problem: Problem, alone: Problem, finding: Finding) -> Finding:
     """The finding for one faint element, which has a slope of its own unless it is found flat."""
-    sloped = finding.having(is_zero=np.zeros(len(run), bool), variation=np.zeros(len(run)))
-    if exceptions.by_sizes(problem, run, sloped)[1].all():
+    sloped = finding.having(is_zero=np.zeros(len(alone), bool), variation=np.zeros(len(alone)))
+    if all(exceptions.by_sizes(problem, run, sloped)[1].all() for run in users_runs(alone)):
         return sloped
-    own = formula.measured(run, finding.leaf).outcome
+    own = formula.measured(alone, finding.leaf).outcome
     return sloped.having(is_zero=(own.is_zero & ~own.is_faint) | ~is_ok(own.ranks))
 
 

@@ -303,3 +303,14 @@ def test_noise_that_only_the_float64_run_has_is_not_called_the_users(fault, verd
     assert np.abs(jax.jit(jax.grad(f))(x)).max() < 1e-3
     report = jaxcheck.check(with_rule(f, lambda g, x: g * (jax.grad(f)(x) + fault)), x)
     assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize(("error", "is_ok"), [(-1, True), (1, False)])
+def test_a_piece_nearby_excuses_an_error_only_on_its_own_side(error, is_ok):
+    def backward(g, x):
+        # One in bfloat16, which rounds 513 to 512, and zero in wider dtypes.
+        lost = 1 - (jax.lax.optimization_barrier(x**0 + 512) - 512)
+        return (g * (1 + 0.6 * error * lost)).astype(x.dtype)
+
+    op = with_rule(lambda x: x, backward)
+    assert jaxcheck.check(lambda x: jnp.maximum(op(x), 0.996), jnp.bfloat16(1)).ok == is_ok

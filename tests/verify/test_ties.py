@@ -86,6 +86,8 @@ def test_a_gradient_outside_the_hull_of_its_pieces_does_not_pass(larger, verdict
         return larger(x, jnp.roll(x, 1)) @ jnp.array([1, -2, 0.5])
 
     x = jnp.full(3, 0.55)
+    four = jaxcheck.check(lambda x: larger(x, jnp.roll(x, 1)) @ array(2, 1, -3, -1), jnp.ones(4))
+    assert four.verdict == verdict, four
     assert jaxcheck.check(f, x).verdict == verdict
     assert jaxcheck.sweep(f, jnp.stack([x, x.at[0].set(1).at[1].set(2)])).verdicts == (
         verdict,

@@ -278,3 +278,11 @@ def test_a_faint_element_near_its_minimum_is_not_taken_for_zero(rise, verdict):
         return jnp.append(rise(100 * x) ** 2, 1e10 * x.sum())
 
     assert jaxcheck.check(f, array(0, 3e-14, 1e-6, -8.3e-7)).verdict == verdict
+
+
+@pytest.mark.parametrize(("dtype", "verdict"), [("float32", "pass"), ("float16", "imprecise")])
+def test_one_faint_output_does_not_hide_the_underflow_of_a_fainter(dtype, verdict):
+    def f(x):
+        return 1e-10 * jnp.sin(x.astype(dtype)).astype(x.dtype), x + 1e4, jnp.expm1(x / 1000) ** 2
+
+    assert jaxcheck.check(f, 0.31).verdict == verdict

@@ -400,3 +400,17 @@ def test_a_flat_window_between_two_slopes(inside, is_ok):
         return jnp.maximum(z, 2 * z)
 
     assert jaxcheck.check(f, 0.0).ok == is_ok
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0.5, "pass"), (0, "wrong")])
+def test_a_window_as_wide_as_a_leaf_of_tiny_units(slope, verdict):
+    report = jaxcheck.check(lambda x: exprel(x / 1e-6, slope, 1e-7).sum(), array(3e-17, 1e-9))
+    assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0.5, "nonsmooth"), (0, "wrong")])
+def test_a_window_on_a_kink(slope, verdict):
+    def f(x):
+        return exprel(x - x.max(), slope, 1e-4) @ array(1, -2, 0.5, 3)
+
+    assert jaxcheck.check(f, array(-0.12, 0.7, -0.12, 0.7)).verdict == verdict

@@ -266,7 +266,8 @@ def _slopes_beyond(
     problem: Problem, direction: Directions, width: float, own_width: float, lost: float
 ) -> Iterator[float]:
     """That of the next piece; and as it may be a tread of a far finer staircase, that of f."""
-    part, distance = problem.take(direction.points), max(2 * width, kinks.NEAR)
+    part = problem.take(direction.points)
+    distance = max(2 * width, kinks.NEAR * direction.scales[0])
     values = [x.copy() for x in part.points.values]
     speed = direction.vectors[direction.numbers[0]] if direction.vectors else 1
     values[direction.leaf][0, direction.starts[0] : direction.stops[0]] += distance * speed

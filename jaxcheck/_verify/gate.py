@@ -57,7 +57,7 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
     # A gradient that is too faint for the differences must still keep its digits.
     sloped = finding.having(is_zero=outcome.is_zero & ~outcome.is_faint)
     runs = [(run, sloped) for each in weightings(problem, leaf) for run in users_runs(each)]
-    for each in faint.lone(problem, leaf) if is_open.any() else ():
+    for _, each in faint.lone(problem, leaf) if is_open.any() else ():
         runs += zip(users_runs(each), itertools.repeat(_of_element(problem, each, finding)))
     # Where float64 itself is imprecise, the native gradient shares the wide one's error.
     of_wide = np.where(outcome.ranks == Rank.IMPRECISE, finite(outcome.excess), 0)

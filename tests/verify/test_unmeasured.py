@@ -286,3 +286,14 @@ def test_one_faint_output_does_not_hide_the_underflow_of_a_fainter(dtype, verdic
         return 1e-10 * jnp.sin(x.astype(dtype)).astype(x.dtype), x + 1e4, jnp.expm1(x / 1000) ** 2
 
     assert jaxcheck.check(f, 0.31).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("same", "verdict"),
+    [(lambda x: x, "pass"), (lambda x: jax.nn.relu(x) - jax.nn.relu(-x), "wrong")],
+)
+def test_tiny_coordinates_do_not_keep_a_faint_element_from_being_judged(same, verdict):
+    def f(x):
+        return jnp.append(jnp.cos(300 - x), 1e-10 * same(x).sum())
+
+    assert jaxcheck.check(f, array(0.5, 0, 3e-8, 3e-8)).verdict == verdict

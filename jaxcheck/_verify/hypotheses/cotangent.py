@@ -32,7 +32,9 @@ def not_linear(inquiry: Inquiry) -> Iterator[Trial]:
 def drowned(inquiry: Inquiry) -> Iterator[Trial]:
     """An output element that others drown was not measured, so it is given an equal say."""
     problem, leaf = inquiry.problem, inquiry.finding.leaf
-    for is_drowned, weighted in [faint.evened(problem, leaf), *faint.steep(problem, leaf)]:
+    # A nudge may misjudge how much an element responds, so the faintest are also judged alone.
+    lone = faint.lone(problem, leaf) if problem.is_widened(leaf) else []
+    for is_drowned, weighted in [faint.evened(problem, leaf), *lone]:
         rows = inquiry.rows(Rank.PASS, Rank.NONSMOOTH, Rank.INCONCLUSIVE, among=is_drowned)
         if not rows.size:
             continue
@@ -54,7 +56,7 @@ def masked(inquiry: Inquiry) -> Iterator[Trial]:
     is_open = inquiry.finding.ranks == Rank.NONSMOOTH
     if problem.program.paths[leaf].has_guards:
         is_open |= faint.evened(problem, leaf)[0]
-    for alone in faint.each_alone(problem, leaf) if is_open.any() else ():
+    for _, alone in faint.each_alone(problem, leaf) if is_open.any() else ():
         if (rows := inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=is_open)).size:
             yield Trial(rows, inquiry.judge(alone.take(rows)))
 

@@ -1,8 +1,6 @@
 """Elements of the output that respond so little that the others drown them."""
 
 import dataclasses
-import itertools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +16,6 @@ from jaxcheck._verify.measure.cotangents import LONG_NUDGE, RESPONSE_NUDGE
 from jaxcheck._verify.problem import (
     Problem,
     attempted,
-    gradient_size,
     nudged,
     remembered,
     shifted,
@@ -36,6 +33,9 @@ FAR_POINTS = 8
 FEW_ELEMENTS = 32
 FEW_LEAVES = 4
 
+# The points at which other weights apply, and the problem with those.
+Weighting = tuple[Flags, Problem]
+
 
 class _Responses(NamedTuple):
     """A row for each point, and a column for each element of some outputs.
@@ -50,7 +50,7 @@ class _Responses(NamedTuple):
     has_scale: Flags
 
 
-def evened(problem: Problem, leaf: int) -> tuple[Flags, Problem]:
+def evened(problem: Problem, leaf: int) -> Weighting:
     """Where a leaf reaches faint elements, and weights that bring the others down to those."""
     path = problem.program.paths[leaf]
     if not may_drown(problem, leaf):
@@ -58,7 +58,7 @@ def evened(problem: Problem, leaf: int) -> tuple[Flags, Problem]:
     return _evened(problem, path.outputs, path.reference, _moving(problem, leaf))
 
 
-def lone(problem: Problem, leaf: int) -> list[Problem]:
+def lone(problem: Problem, leaf: int) -> list[Weighting]:
     """Weights for each element alone that is faint wherever the inputs are.
 
     The tail of a saturating function is not among them. It is faint only here, and rounds as
@@ -66,30 +66,18 @@ def lone(problem: Problem, leaf: int) -> list[Problem]:
     """
     path = problem.program.paths[leaf]
     # A float32 callback keeps its arithmetic, but the code around it is widened all the same.
-    is_widened = path.native != FLOAT64 and path.reference in (FLOAT64, np.float32)
+    is_widened = path.reference in (FLOAT64, np.float32)
     if not (is_widened and problem.program.is_traced and may_drown(problem, leaf)):
         return []
     return _lone(problem, path.outputs, path.reference, _moving(problem, leaf))
 
 
-def steep(problem: Problem, leaf: int) -> Iterator[tuple[Flags, Problem]]:
-    """Such elements, and the points at which the gradient claims a slope for them.
-
-    One may change too abruptly for a nudge to measure, and so get no say among the others.
-    """
-    path = problem.program.paths[leaf]
-    for alone in lone(problem, leaf) if path.reference == FLOAT64 else ():
-        weights = _joined([alone.cotangent[n] for n in sorted(path.outputs)])
-        claimed = gradient_size(alone, leaf).peak * problem.scales[leaf]
-        yield claimed > FAINT * peak(weights * _far_changes(problem, path.outputs)), alone
-
-
-def each_alone(problem: Problem, leaf: int) -> list[Problem]:
+def each_alone(problem: Problem, leaf: int) -> list[Weighting]:
     """Weights for each element that is a quantity of its own."""
     if not may_drown(problem, leaf) or problem.program.is_large:
         return []
     outputs = problem.program.paths[leaf].outputs
-    return _alone(problem, outputs, _is_quantity(problem, outputs)[None])
+    return _alone(problem, outputs, _is_quantity(problem, outputs))
 
 
 def _moving(problem: Problem, leaf: int) -> int | None:
@@ -108,7 +96,7 @@ def may_drown(problem: Problem, leaf: int) -> bool:
 @remembered
 def _evened(
     problem: Problem, outputs: frozenset[int], reference: Any, leaf: int | None
-) -> tuple[Flags, Problem]:
+) -> Weighting:
     felt, is_faint, has_scale = _responses(problem, outputs, reference, leaf)
     least = np.min(felt, -1, where=is_faint, initial=np.inf, keepdims=True)
     # A large element is weighted down for its value too, or its rounding would hide the rest.
@@ -122,7 +110,7 @@ def _evened(
 @remembered
 def _lone(
     problem: Problem, outputs: frozenset[int], reference: Any, leaf: int | None
-) -> list[Problem]:
+) -> list[Weighting]:
     felt = _responses(problem, outputs, reference, leaf).felt
     own = felt / _joined([problem.cotangent[n] for n in sorted(outputs)])
     least, is_quantity = FAINT * peak(own)[:, None], _is_quantity(problem, outputs)
@@ -132,10 +120,13 @@ def _lone(
     return _alone(problem, outputs, is_quantity & (far > 0) & (far < least))
 
 
-def _alone(problem: Problem, outputs: frozenset[int], is_chosen: Flags) -> list[Problem]:
-    columns, chosen = np.arange(is_chosen.shape[1]), np.flatnonzero(is_chosen.any(0))
-    factors = (np.ones((len(problem), 1)) * is_chosen * (columns == n) for n in chosen)
-    return [_scaled(problem, outputs, x) for x in itertools.islice(factors, FEW_ELEMENTS)]
+def _alone(problem: Problem, outputs: frozenset[int], is_chosen: Flags) -> list[Weighting]:
+    is_chosen = np.broadcast_to(is_chosen, (len(problem), is_chosen.shape[-1]))
+    columns, chosen = np.arange(is_chosen.shape[1]), np.flatnonzero(is_chosen.any(0))[:FEW_ELEMENTS]
+    return [
+        (is_chosen[:, n], _scaled(problem, outputs, 1.0 * is_chosen * (columns == n)))
+        for n in chosen
+    ]
 
 
 def _is_quantity(problem: Problem, outputs: frozenset[int]) -> Flags:

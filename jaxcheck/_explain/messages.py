@@ -28,6 +28,8 @@ _SENTENCES = {
     "and the points beside it could not be judged.",
     Reason.NO_MIXTURE: "cannot be judged: the point is on a kink, and the gradient is no mixture "
     "of those that were found around it.",
+    Reason.HIDDEN_WINDOW: "cannot be judged: a narrow guard takes its slope once the other leaves "
+    "are moved by a hair, and they may tie with it here.",
     Reason.FINE_TEETH: "cannot be judged: it is right for the piece of f that the point lies on, "
     "but f leaves that piece within the shortest step.",
     Reason.BROKEN_BY_WIDENING: "cannot be judged: in your dtypes it fits the differences, but its "

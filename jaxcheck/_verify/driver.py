@@ -44,7 +44,7 @@ HYPOTHESES = (
     Hypothesis(window.staircase, {INCONCLUSIVE: [WRONG, PASS]}),
     Hypothesis(widening.breaks, {WRONG: [INCONCLUSIVE], IMPRECISE: [INCONCLUSIVE]}),
     Hypothesis(kink.along, {NONSMOOTH: [WRONG]}),
-    Hypothesis(window.along_tie, dict.fromkeys(OK, (WRONG,))),
+    Hypothesis(window.along_tie, dict.fromkeys(OK, (WRONG, INCONCLUSIVE))),
     Hypothesis(kink.beside, {NONSMOOTH: [WRONG, INCONCLUSIVE]}),
     Hypothesis(branch.other_branch, dict.fromkeys(OK, (WRONG,))),
     Hypothesis(stop.undeclared, {WRONG: [STOPPED, WRONG]}),

@@ -414,3 +414,12 @@ def test_a_window_on_a_kink(slope, verdict):
         return exprel(x - x.max(), slope, 1e-4) @ array(1, -2, 0.5, 3)
 
     assert jaxcheck.check(f, array(-0.12, 0.7, -0.12, 0.7)).verdict == verdict
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0.5, "nonsmooth"), (0, "inconclusive")])
+def test_a_window_under_a_tie_with_another_leaf(slope, verdict):
+    def f(x, y):
+        return jnp.maximum(exprel(x - 0.5, slope, 1e-4), exprel(0.3 - y, slope, 1e-4))
+
+    assert jaxcheck.check(f, 0.5, 0.3).verdict == verdict
+    assert jaxcheck.check(f, 0.5, 0.1).verdict == "pass"

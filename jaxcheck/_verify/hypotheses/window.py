@@ -28,7 +28,7 @@ from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions, along_vectors, coordinates
 from jaxcheck._verify.measure.finding import Finding, Reason
 from jaxcheck._verify.measure.refine import tolerance
-from jaxcheck._verify.problem import Problem, gradient_size, nudged, remembered
+from jaxcheck._verify.problem import Problem, gradient_size, nudged, remembered, shifted
 
 # The steps that seek the window's edges, as powers of their ratio times a hair.
 RUNGS = np.arange(-44, STEPS_BEYOND + 1)
@@ -89,25 +89,39 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
 
 def along_tie(inquiry: Inquiry) -> Iterator[Trial]:
     """Alone, a tied element meets a corner. Only a move of all alike shows their window."""
-    problem, leaf, whole = inquiry.problem, inquiry.finding.leaf, inquiry.finding.comparison
-    count, program = problem.program.leaves[leaf].coordinates, problem.program
-    is_possible = program.paths[leaf].has_guards and count > 1 and not plan.is_costly(program)
-    if problem.options.step is not None or whole is None or not is_possible:
-        return
-    # In a large leaf this move crosses many kinks, which could add up to the look of a window.
-    is_open = whole.by_coordinate or gradient_size(problem, leaf).peak == 0
-    if not (rows := inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=is_open)).size:
-        return
-    moves = along_vectors(problem, leaf, [np.ones(count)])[rows, 0]
-    lengths = first_share(differences.unit_of(problem, leaf)) * moves.scales
-    here = differences.by_one_step(problem, moves, lengths)
-    if not (moves := moves[_is_suspect(problem, moves, here.value, PROOF * here.error)]):
+    problem, program, leaf = inquiry.problem, inquiry.problem.program, inquiry.finding.leaf
+    has_rivals = len(program.leaves) > 1 and program.paths[leaf].can_hold and not program.is_large
+    if not (has_rivals or program.leaves[leaf].coordinates > 1) or not (moves := _alike(inquiry)):
         return
     found, is_window, is_slight = _around(problem, moves, None)
     for n in np.flatnonzero(is_window & ~is_slight & found.wrong):
         now, slopes = found[None, [n]], (found.analytic[n], found.slopes.value[n])
         finding = dataclasses.replace(inquiry.finding, comparison=now, along_tie=slopes)
         yield _flat_window(finding, moves.points[n], now, None)
+    # Another leaf hides the window until it is moved away. That it ties here is then only likely.
+    for side in (2, -2) if has_rivals and not is_window.all() else ():
+        hairs = [windows.hair(x)[:, None] * (n != leaf) for n, x in enumerate(problem.scales)]
+        found, is_window, is_slight = _around(shifted(problem, hairs, side), moves, None)
+        rows, unsure = np.arange(len(problem)), inquiry.finding
+        is_hidden = np.isin(rows, moves.points[is_window & ~is_slight & found.wrong])
+        yield Trial(rows, unsure.concluding(Rank.INCONCLUSIVE, Reason.HIDDEN_WINDOW), is_hidden)
+
+
+def _alike(inquiry: Inquiry) -> Directions | None:
+    """A list of moves of the whole leaf alike, at the points where they may leave a window."""
+    problem, leaf, whole = inquiry.problem, inquiry.finding.leaf, inquiry.finding.comparison
+    is_possible = problem.program.paths[leaf].has_guards and not plan.is_costly(problem.program)
+    if problem.options.step is not None or whole is None or not is_possible:
+        return None
+    # In a large leaf this move crosses many kinks, which could add up to the look of a window.
+    is_open = whole.by_coordinate or gradient_size(problem, leaf).peak == 0
+    if not (rows := inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=is_open)).size:
+        return None
+    ones = np.ones(problem.program.leaves[leaf].coordinates)
+    moves = along_vectors(problem, leaf, [ones])[rows, 0]
+    lengths = first_share(differences.unit_of(problem, leaf)) * moves.scales
+    here = differences.by_one_step(problem, moves, lengths)
+    return moves[_is_suspect(problem, moves, here.value, PROOF * here.error)]
 
 
 def _flat_window(finding: Finding, row: int, now: Comparison, elements: Comparison | None) -> Trial:

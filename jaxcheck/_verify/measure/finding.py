@@ -37,6 +37,7 @@ class Reason(enum.Enum):
     UNCONVERGED_ADJOINT = enum.auto()
     UNMEASURED_SOLVER = enum.auto()
     FLAT_WINDOW = enum.auto()
+    HIDDEN_WINDOW = enum.auto()
     FINE_TEETH = enum.auto()
     TIE = enum.auto()
     BROKEN_BY_WIDENING = enum.auto()

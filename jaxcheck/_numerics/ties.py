@@ -49,24 +49,28 @@ class Ties:
             if not (level := peak(np.where(CLEAR * jumps < level, jumps, 0))[:, None]).any():
                 return
 
-    def beyond_hull(self) -> tuple[Floats, Floats]:
+    def beyond_hull(self, start: Floats, part: slice, least: float) -> tuple[Floats, Floats]:
         """The shortest way to a mixture of the pieces, and the chance that one more is a new one.
 
         That chance is the share of the points whose piece was met only once (Good, 1953).
+
+        Args:
+            start: A gradient in this `part` of the coordinates.
+            least: A way that is shorter than this share of the gradients counts as none.
         """
         # It is slow to import, and seldom needed.
         from scipy.optimize import nnls  # type: ignore[import-untyped]
 
-        ways, unseen = np.zeros(self.gradient.shape), np.zeros(len(self.gradient))
-        sizes = norm(np.fmax(np.abs(self.gradient * self.scales), self._jumps))
-        for row in np.flatnonzero(sizes > 0):
-            changes = np.array([x[row] for x in self._changes]) / sizes[row]
+        ways, unseen = np.zeros(start.shape), np.zeros(len(start))
+        for row, scales in enumerate(self.scales[:, part]):
+            pieces = self.gradient[row, part] * scales + [x[row, part] for x in self._changes]
+            changes = (pieces - start[row] * scales) / norm(pieces).max()
             if not np.isfinite(changes).all():
                 continue
             system = np.vstack([changes.T, np.ones(len(changes))])
             weights, _ = nnls(system, np.arange(len(system)) == changes.shape[1])
-            if np.linalg.norm(way := weights @ changes / weights.sum()) > CLEAR**2 * SMOOTH:
-                twins = [(norm(changes - x) < CLEAR * SMOOTH).sum() for x in changes]
+            if np.linalg.norm(way := weights @ changes / weights.sum()) > least:
+                twins = [(norm(changes - x) < least / CLEAR).sum() for x in changes]
                 ways[row], unseen[row] = way, np.mean(np.equal(twins, 1))
         return ways, unseen
 

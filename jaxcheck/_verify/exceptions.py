@@ -12,7 +12,7 @@ from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, norm, peak
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._numerics.decide import CLEAR, Rank
-from jaxcheck._verify.measure import formula, gaps, kinks, noise
+from jaxcheck._verify.measure import formula, gaps, hull, kinks, noise
 from jaxcheck._verify.measure.finding import Excuse, Finding
 from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
 
@@ -157,7 +157,7 @@ def _with_ties_broken(held: Problem, side: float) -> Arrays:
 def near_kink(distance: Distance) -> Distance:
     """Rounding picks one of the pieces that meet at the point, or within a few roundings of it.
 
-    Cap: the spread of their gradients, less what the function's smooth change accounts for.
+    Cap: the hull of their gradients, or their spread if they are many, less the smooth change.
     """
     run, leaf = distance.run, distance.finding.leaf
     path, on_kink = run.program.paths[leaf], distance.finding.ranks == Rank.NONSMOOTH
@@ -171,11 +171,17 @@ def near_kink(distance: Distance) -> Distance:
         around = kinks.spread(run, leaf)
         spread = finite(np.abs(around.centre - run.wide.gradients[leaf]) + around.radius)
         pieces = np.where(on_kink[:, None], np.maximum(spread, conditioning(run, leaf)), pieces)
-    # A piece on one side of the wide gradient excuses no error to the other.
-    whole = run.native.gradients[leaf] - run.wide.gradients[leaf]
-    fall, rise = pieces if path.can_hold else [pieces.max(0)] * 2
-    rest = np.fmin(np.abs(distance.errors), np.abs(whole - np.clip(whole, -fall, rise)))
-    errors = np.where(distance.exceeds(rest)[:, None], distance.errors, rest)
+    # A piece on one side of the wide gradient excuses no error to the other. Errors that are
+    # measured from another piece, or from one that is hidden from us, have no such side.
+    whole = finite(run.native.gradients[leaf] - run.wide.gradients[leaf])
+    has_side = path.can_hold & (distance.errors == whole).all(-1, keepdims=True)
+    fall, rise = np.where(has_side, pieces, pieces.max(0))
+    rest = distance.errors - np.clip(distance.errors, -fall, rise)
+    is_excused = ~distance.exceeds(np.abs(rest))
+    if (distance.is_beyond & is_excused).any() and path.can_hold and kinks.is_small(run):
+        share = max(kinks.NEAR, _nudges(run)[leaf])
+        is_excused &= ~hull.way(run, formula.limit(run, leaf), share, leaf).any(-1)
+    errors = np.where(is_excused[:, None], rest, distance.errors)
     return dataclasses.replace(distance, errors=errors)
 
 

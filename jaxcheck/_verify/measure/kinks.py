@@ -44,6 +44,11 @@ class Spread(NamedTuple):
     radius: Floats
 
 
+def is_small(problem: Problem) -> bool:
+    """Whether all the gradients around can be kept."""
+    return sum(x.coordinates for x in problem.program.leaves) <= MOST_COORDINATES
+
+
 def spread(problem: Problem, leaf: int, share: float = NEAR) -> Spread:
     return _spreads(problem, max(share, noise.least_nudge(problem, leaf)))[leaf]
 
@@ -174,8 +179,7 @@ def neighbours(problem: Problem, leaf: int) -> Iterator[tuple[Indices, Problem]]
 
 def tied_neighbours(problem: Problem, leaf: int) -> tuple[Indices, Problem]:
     """Rows and neighbours that keep their ties but leave other kinks, as `max(abs(x))` has at 0."""
-    is_small = sum(x.coordinates for x in problem.program.leaves) <= MOST_COORDINATES
-    if not (is_small and problem.program.paths[leaf].has_rule):
+    if not (is_small(problem) and problem.program.paths[leaf].has_rule):
         return np.zeros(0, int), problem
     has_tie = (np.diff(np.sort(np.abs(problem.points.values[leaf]))) == 0).any(-1)
     if not has_tie.any():

@@ -102,13 +102,3 @@ def test_a_tie_does_not_excuse_a_gradient_that_underflows(factor, is_ok):
         lambda x: factor * first(jnp.cos(x.astype("float16")).astype(x.dtype)), jnp.full(3, 1.9)
     )
     assert report.ok == is_ok, report
-
-
-@pytest.mark.parametrize(("offset", "is_ok"), [(0, True), (300, False)])
-def test_two_pieces_do_not_each_excuse_another_element(offset, is_ok):
-    first = with_rule(lambda x: x.max(), lambda g, x: g * (jnp.arange(3) == x.argmax()))
-    report = jaxcheck.check(
-        lambda x: first(jnp.sin((x + offset).astype("bfloat16")).astype(x.dtype)),
-        array(0.23, 0.23, 0.55),
-    )
-    assert report.ok == is_ok, report

@@ -251,13 +251,18 @@ def test_an_eager_fwd_rule_may_round_otherwise_but_not_change_the_value(value, v
     assert report.verdict == verdict, report
 
 
-@pytest.mark.parametrize(("slope", "verdict"), [(3.0, "pass"), (3.3, "wrong")])
-def test_differences_do_without_a_vmap_that_changes_the_value(slope, verdict):
+def tripling(slope):
     triple = Primitive("triple")
     triple.def_impl(lambda x: jnp.asarray(3 * np.asarray(x)))
     triple.def_abstract_eval(lambda x: x)
     mlir.register_lowering(triple, mlir.lower_fun(lambda x: 3 * x, multiple_results=False))
     ad.defjvp(triple, lambda t, x: slope * t)
+    return triple
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(3.0, "pass"), (3.3, "wrong")])
+def test_differences_do_without_a_vmap_that_changes_the_value(slope, verdict):
+    triple = tripling(slope)
     batching.primitive_batchers[triple] = lambda xs, axes: (3.3 * xs[0], axes[0])
     report = jaxcheck.check(triple.bind, randn(3))
     assert report.verdict == verdict, report
@@ -283,11 +288,7 @@ def test_a_rule_may_close_over_an_argument():
 
 @pytest.mark.parametrize(("slope", "verdict"), [(3.0, "pass"), (3.3, "wrong")])
 def test_an_opaque_primitive_without_a_batching_rule(slope, verdict):
-    triple = Primitive("triple")
-    triple.def_impl(lambda x: jnp.asarray(3 * np.asarray(x)))
-    triple.def_abstract_eval(lambda x: x)
-    mlir.register_lowering(triple, mlir.lower_fun(lambda x: 3 * x, multiple_results=False))
-    ad.defjvp(triple, lambda t, x: slope * t)
+    triple = tripling(slope)
     report = jaxcheck.check(triple.bind, randn(3))
     assert report.verdict == verdict, report
     assert "vmap failed" in flat(report) and "triple" in flat(report)

@@ -297,3 +297,14 @@ def test_tiny_coordinates_do_not_keep_a_faint_element_from_being_judged(same, ve
         return jnp.append(jnp.cos(300 - x), 1e-10 * same(x).sum())
 
     assert jaxcheck.check(f, array(0.5, 0, 3e-8, 3e-8)).verdict == verdict
+
+
+def test_noise_beside_a_callback_is_not_taken_for_a_window(x64):
+    cube = with_rule(lambda x: hosted(lambda x: x**3 + x, x), lambda g, x: g * (3 * x**2 + 1))
+
+    def f(x):
+        rest = jnp.log(jnp.maximum(-(jax.nn.sigmoid(x / 1000 + 25) - 1), 1e-12))
+        return jnp.stack([cube(x / 1000) @ array(1, -2), 0 * x[0] + 1e8, 1e-5 * rest.sum()])
+
+    report = jaxcheck.check(f, array(700, 0, dtype="float64"))
+    assert report.verdict == "pass", report

@@ -423,3 +423,17 @@ def test_a_window_under_a_tie_with_another_leaf(slope, verdict):
 
     assert jaxcheck.check(f, 0.5, 0.3).verdict == verdict
     assert jaxcheck.check(f, 0.5, 0.1).verdict == "pass"
+
+
+@pytest.mark.parametrize("factor", [1, 1e-5])
+def test_a_noisy_staircase_is_not_taken_for_flat_however_small_it_is(x64, factor):
+    def halve(x, ends):
+        y = (ends[0] + ends[1]) / 2
+        return jnp.where(y**3 + y < x, y, ends[0]), jnp.where(y**3 + y < x, ends[1], y)
+
+    def f(x):
+        high = jnp.full_like(x, 8)
+        root = jax.lax.fori_loop(0, 48, lambda _, ends: halve(x, ends), (-high, high))[1]
+        return factor * jnp.log(1 - jax.nn.sigmoid(root + 25)) @ array(1, -2)
+
+    assert jaxcheck.check(f, array(-0.83, -0.12, dtype="float64")).verdict == "wrong"

@@ -113,8 +113,9 @@ def _alike(inquiry: Inquiry) -> Directions | None:
     is_possible = problem.program.paths[leaf].has_guards and not plan.is_costly(problem.program)
     if problem.options.step is not None or whole is None or not is_possible:
         return None
-    # In a large leaf this move crosses many kinks, which could add up to the look of a window.
-    is_open = whole.by_coordinate or gradient_size(problem, leaf).peak == 0
+    # Many kinks in a large leaf could look like a window, and so could noise where nothing is held.
+    is_seen = whole.by_coordinate and problem.program.paths[leaf].can_hold
+    is_open = is_seen or gradient_size(problem, leaf).peak == 0
     if not (rows := inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=is_open)).size:
         return None
     ones = np.ones(problem.program.leaves[leaf].coordinates)

@@ -236,14 +236,14 @@ def _negligible(problem: Problem, now: Comparison, among: Flags) -> tuple[PerPoi
         nudges = (max(noise.BESIDE, noise.least_nudge(problem, leaf)),) * len(problem.scales)
         vanishes |= steepest <= FEWEST_ULPS * peak(noise.sensitivity(problem, nudges)[leaf]).max(0)
     climb = peak(np.where(now.has_outline, now.slopes.rival, 0)) * scale
-    climbs = climb > LEAST_CLIMB * size(problem, path.outputs)
-    vanishes &= ~climbs
+    vanishes &= ~(climb > LEAST_CLIMB * size(problem, path.outputs))
     if path.has_rule and (among & vanishes & (peak(now.slopes.error) > FAINT / scale)).any():
         vanishes &= (steepest > 0) | _is_flat(problem, now)
     # A gradient that has vanished through many layers is zero as far as anyone can measure.
     # That says nothing of a formula, so it is accepted only where nobody wrote one by hand.
-    bar = usual * np.where(vanishes, QUIET, -1 if path.has_rule else FAINT)
-    return np.where(climbs, np.minimum(bar, climb / scale / CLEAR), bar), vanishes
+    # Nor where such treads make up a part of f's own variation, however small f is.
+    is_doubted = path.has_rule | (climb > QUIET * peak(now.slopes.variation))
+    return usual * np.select([vanishes, is_doubted], [QUIET, -1], FAINT), vanishes
 
 
 def _is_flat(problem: Problem, now: Comparison) -> Flags:

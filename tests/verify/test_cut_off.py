@@ -149,3 +149,13 @@ def test_a_steep_element_does_not_hide_one_whose_loop_runs_out_of_rounds(most, v
 
     op = with_rule(f, lambda g, a: g)
     assert jaxcheck.check(lambda x: op(x[0]) + 8 * x[1], jnp.ones(2)).verdict == verdict
+
+
+@pytest.mark.parametrize(("tolerance", "verdict"), [(1e-4, "nonsmooth"), (0.1, "imprecise")])
+def test_a_tie_after_a_solver_is_not_taken_for_the_cost_of_its_tolerance(tolerance, verdict):
+    def solve(a):
+        return settle(a, lambda state: abs(state[2] - a).max() > tolerance)
+
+    op = with_rule(solve, lambda g, a: g)
+    first = with_rule(lambda y: y.max(), lambda g, y: g * (jnp.arange(3) == y.argmax()))
+    assert jaxcheck.check(lambda a: first(op(a)), jnp.full(3, 2.0)).verdict == verdict

@@ -140,7 +140,9 @@ def drift(problem: Problem, leaf: int, efforts: Efforts) -> Drift:
         own = np.abs(ours[..., 0]).max(1)
         is_smooth = (sizes[:, 0] / CLEAR < own) & (own < CLEAR * sizes[:, 0])
         claimed = grid.along(problem.wide.gradients[leaf]) * grid.scales
-        apart = np.abs(claimed - ours[..., 0]).max(1) / np.maximum(sizes[:, 0], own)
+        # On a kink outside the loop, the gradient may give any slope between those of the sides.
+        gaps = np.abs(claimed - ours[..., 0]) - np.abs(up + down)[..., 0] / 2
+        apart = gaps.max(1) / np.maximum(sizes[:, 0], own)
         of_gradient = np.fmax(of_function, finite(np.where(is_smooth, apart, 0)))
     return Drift(of_function, of_gradient)
 

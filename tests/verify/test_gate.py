@@ -292,8 +292,8 @@ def test_a_tie_that_cancellation_makes_is_no_near_tie(dtype, verdict):
     assert report.verdict == verdict, report
 
 
-@pytest.mark.parametrize(("fault", "verdict"), [(0, "inconclusive"), (0.1, "wrong")])
-def test_noise_that_only_the_float64_run_has_is_not_called_the_users(fault, verdict):
+@pytest.mark.parametrize(("fault", "fair"), [(0, {"inconclusive", "pass"}), (0.1, {"wrong"})])
+def test_noise_that_only_the_float64_run_has_is_not_called_the_users(fault, fair):
     def f(x):
         y = jnp.clip(x**3 + x, 0, 1) + 1e8
         variance = jnp.maximum((y**2).mean() - y.mean() ** 2, 0)
@@ -302,7 +302,8 @@ def test_noise_that_only_the_float64_run_has_is_not_called_the_users(fault, verd
     x = array(0.23, 1.3, 0.7)
     assert np.abs(jax.jit(jax.grad(f))(x)).max() < 1e-3
     report = jaxcheck.check(with_rule(f, lambda g, x: g * (jax.grad(f)(x) + fault)), x)
-    assert report.verdict == verdict, report
+    # With some compilers the float64 run is right too, by luck.
+    assert str(report.verdict) in fair, report
 
 
 @pytest.mark.parametrize(("error", "is_ok"), [(-1, True), (1, False)])

@@ -101,8 +101,7 @@ class Compiled:
                 self.backend,
                 max_memory=self._max_memory,
                 sequential=variant.sequential,
-                needs_lanes=bool(self.replays.frozen(variant))
-                and variant.branches == Branches.LIVE,
+                needs_lanes=self.replays.needs_lanes(variant),
                 is_sharded=is_sharded,
                 is_stepwise=variant.branches != Branches.LIVE and self._is_repetitive,
                 points=self._points,

@@ -44,7 +44,8 @@ class Variant:
         sequential: Whether to do without `vmap`.
         converges: Whether solvers can be taken past their tolerances.
         near: See `Hold`. It is no control, since even unused it can make a solver run for hours.
-        controls: What can be changed without compiling again.
+        pinned: A flag for each of the program's `guards`, if any are to be pinned; see `Pin`.
+        controls: What can be changed without compiling again, as those flags can.
     """
 
     branches: Branches = Branches.LIVE
@@ -52,6 +53,7 @@ class Variant:
     sequential: bool = False
     converges: bool = False
     near: float = 0.0
+    pinned: tuple[bool, ...] = ()
     controls: Controls = dataclasses.field(default_factory=Controls)
 
     def having(self, **changes: Any) -> "Variant":
@@ -62,7 +64,7 @@ class Variant:
     @property
     def compiled(self) -> "Variant":
         """The part that needs a compilation of its own."""
-        return dataclasses.replace(self, controls=Controls())
+        return dataclasses.replace(self, pinned=(False,) * len(self.pinned), controls=Controls())
 
     @property
     def of_gradient(self) -> "Variant":
@@ -170,6 +172,11 @@ class Program(abc.ABC):
     @property
     def in_float32(self) -> bool:
         return bool(self.widest != FLOAT64)
+
+    @property
+    def guards(self) -> Sequence[int]:
+        """For each choice that may open a narrow window, a bit mask of the leaves that reach it."""
+        return ()
 
     @property
     @abc.abstractmethod

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxcheck._evaluate.derivative import Absent, Forward
 from jaxcheck._evaluate.program import Branches, Variant
@@ -27,11 +28,12 @@ from jaxcheck._jaxpr import (
 from jaxcheck._jaxpr.converge import Converge
 from jaxcheck._jaxpr.disturb import Controls, Disturb
 from jaxcheck._jaxpr.hold import Hold, is_branch
+from jaxcheck._jaxpr.pin import Pin
 from jaxcheck._jaxpr.random_rounding import RandomRounding
 from jaxcheck._jaxpr.reach import LocalRounding, Marking
 from jaxcheck._jaxpr.replay import Bounded, DeepReplay, Fenced, placed
 from jaxcheck._jaxpr.source import Place
-from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, Value, wide_aval
+from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, Nesting, Value, wide_aval
 from jaxcheck._jaxpr.widen import Widen, coarse_comparisons, run_widened, widened
 from jaxcheck._numerics.budget import SINGLE_EPSILON
 
@@ -85,9 +87,7 @@ class Replays:
         count = len(trace.leaves)
 
         def live(vector: Value, *inputs: Value) -> list[Value]:
-            return self._disturb(vector, self.frozen(variant), variant.converges).run(
-                trace.function, inputs
-            )
+            return self._disturb(vector, variant, self.frozen(variant)).run(trace.function, inputs)
 
         def held(vector: Value, *inputs: Value) -> list[Value]:
             moved = [*inputs[: -2 * count], *inputs[-count:]]
@@ -96,11 +96,15 @@ class Replays:
         if variant not in self._functions:
             is_live = variant.branches == Branches.LIVE
             avals = trace.avals if is_live else [*trace.avals, *trace.avals[-count:]]
-            self._functions[variant] = self._traced(live if is_live else held, avals)
+            self._functions[variant] = self._traced(live if is_live else held, avals, variant)
         return self._functions[variant]
 
-    def packed(self, controls: Controls) -> Value:
-        return controls.packed(len(self.constants), len(self.solvers))
+    def packed(self, controls: Controls, pinned: Sequence[bool] = ()) -> Value:
+        return np.append(controls.packed(len(self.constants), len(self.solvers)), pinned)
+
+    def needs_lanes(self, variant: Variant) -> bool:
+        """Whether the function reads the point itself from lane 0 of a `vmap`."""
+        return variant.branches == Branches.LIVE and bool(self.frozen(variant) or variant.pinned)
 
     def frozen(self, variant: Variant) -> frozenset[Place]:
         return variant.frozen | {source.ANCHOR}.intersection(self.trace.stops)
@@ -180,17 +184,23 @@ class Replays:
         return run
 
     @functools.cached_property
-    def choices(self) -> Replayed | None:
-        """How the guards choose, if that can be seen. It takes no controls."""
+    def guards(self) -> list[Nesting]:
         function, dependence = self.trace.function, self.trace.dependence
         found = set(filter(dependence.of, guards.Guards(function, dependence).found))
+        return [nesting for nesting in structure.nestings(function) if nesting[-1] in found]
+
+    @functools.cached_property
+    def choices(self) -> Replayed | None:
+        """How the guards choose, if that can be seen. It takes no controls."""
+        function, found = self.trace.function, {nesting[-1] for nesting in self.guards}
 
         def run(*inputs: Value) -> list[Value]:
             replay = guards.Choices(found)
             replay.run(function, placed(function, inputs))
             return replay.found
 
-        return run if guards.are_in_plain_sight(function, found) else None
+        # Nothing can be recorded inside a loop, a branch or a kernel.
+        return run if all(structure.as_call(eqn) for x in self.guards for eqn in x[:-1]) else None
 
     @functools.cached_property
     def _lean(self) -> Jaxpr | None:
@@ -203,17 +213,16 @@ class Replays:
         }
 
         def live(vector: Value, *inputs: Value) -> list[Value]:
-            replay = self._disturb(vector, self.frozen(Variant()))
+            replay = self._disturb(vector, Variant(), self.frozen(Variant()))
             replay.checkpoints = found
             return replay.run(self.trace.function, inputs)
 
-        return self._traced(live, self.trace.avals) if found else None
+        return self._traced(live, self.trace.avals, Variant()) if found else None
 
-    def _disturb(
-        self, vector: Value, frozen: Collection[Place] = (), converges: bool = False
-    ) -> Disturb:
-        solvers = self.solvers if converges else ()
-        replay = Converge(vector, self.constants, solvers, frozen, enabled=self._widens)
+    def _disturb(self, vector: Value, variant: Variant, frozen: Collection[Place] = ()) -> Disturb:
+        solvers = self.solvers if variant.converges else ()
+        kind = functools.partial(Pin, self.guards) if variant.pinned else Converge
+        replay: Disturb = kind(vector, self.constants, solvers, frozen, enabled=self._widens)
         replay.narrow, replay.coarse = self._narrow, self._coarse
         return replay
 
@@ -224,7 +233,7 @@ class Replays:
 
     def _hold(self, vector: Value, variant: Variant) -> Hold:
         natively = variant.branches == Branches.NATIVE or not self._widens
-        moving, frozen = self._disturb(vector), self.frozen(variant)
+        moving, frozen = self._disturb(vector, Variant()), self.frozen(variant)
         return Hold(moving, natively=natively, frozen=frozen, near=variant.near)
 
     @property
@@ -234,16 +243,16 @@ class Replays:
 
     def _pullback(self, converges: bool) -> Jaxpr:
         def run(vector: Value, *inputs: Value) -> list[Value]:
-            replay = self._fencing(self._disturb(vector, (), converges))
+            replay = self._fencing(self._disturb(vector, Variant(converges=converges)))
             return replay.run(self.trace.pullback, inputs)
 
         if converges not in self._pullbacks:
-            self._pullbacks[converges] = self._traced(run, self.trace.pullback.in_avals)
+            self._pullbacks[converges] = self._traced(run, self.trace.pullback.in_avals, Variant())
         return self._pullbacks[converges]
 
-    def _traced(self, replay: Replayed, avals: Sequence[Any]) -> Jaxpr:
+    def _traced(self, replay: Replayed, avals: Sequence[Any], variant: Variant) -> Jaxpr:
         with hardware.widely():
-            vector = self.packed(Controls())
+            vector = self.packed(Controls(), variant.pinned)
             return jax.make_jaxpr(replay)(vector, *map(wide_aval, avals))
 
 

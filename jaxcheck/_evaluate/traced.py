@@ -69,6 +69,10 @@ class TracedProgram(Program):
         self._placement = devices.current()
 
     @property
+    def guards(self) -> Sequence[int]:
+        return [self.trace.dependence.of(x[-1]) for x in self.compiled.replays.guards]
+
+    @property
     def notes(self) -> list[str]:
         return self.trace.notes + self._placement.notes + self.compiled.notes
 
@@ -199,7 +203,7 @@ class TracedProgram(Program):
         is_live = variant.branches == Branches.LIVE
         is_streamed = bool(points.reading) and points.values.is_as_given
         held = self.held(points) if is_live else self.wide_inputs(points, is_streamed=is_streamed)
-        inputs = [self.compiled.replays.packed(variant.controls), *held]
+        inputs = [self.compiled.replays.packed(variant.controls, variant.pinned), *held]
         batches = self.compiled.batches(variant, is_sharded=points.values.is_sharded)
         return BatchedProbe(batches, inputs, points.values, cotangent, evaluations, is_streamed)
 

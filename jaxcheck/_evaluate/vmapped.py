@@ -81,7 +81,7 @@ class VmappedProgram(TracedProgram):
             rows: The point of each row.
             moves: The starts, the stops and the steps.
         """
-        variant, controls = probe.variant.compiled, probe.variant.controls
+        variant = probe.variant.compiled
         function = self._replays.function(variant)
 
         def row(speeds: Value, *inputs: Value) -> list[Value]:
@@ -97,7 +97,7 @@ class VmappedProgram(TracedProgram):
             return [*weigh_lanes(weights, outputs), *(y[0] for y in outputs)]
 
         inputs = [np.concatenate(probe.points.values, -1), probe.cotangent]
-        common = speeds, self._replays.packed(controls)
+        common = speeds, self._replays.packed(probe.variant.controls, probe.variant.pinned)
         with hardware.widely():
             return self._map(variant, row, probe.points, inputs, *common, rows=rows, moves=[moves])
 
@@ -256,7 +256,7 @@ class VmappedProgram(TracedProgram):
             self._notes.append(f"The points could not be spread over the devices ({error}).")
             self._compiled, self._traced = {}, set()
         elif not (
-            key in self._sequential or (isinstance(key, Variant) and self._replays.frozen(key))
+            key in self._sequential or (isinstance(key, Variant) and self._replays.needs_lanes(key))
         ):
             self._sequential.add(key)
             del self._compiled[key]

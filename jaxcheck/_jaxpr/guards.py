@@ -67,12 +67,6 @@ class Choices(Widen):
         return super().primitive(eqn, inputs)
 
 
-def are_in_plain_sight(function: Jaxpr, guards: Collection[Equation]) -> bool:
-    """Whether none is in a loop, a branch or a kernel, which `Choices` cannot record."""
-    around = (x[:-1] for x in structure.nestings(function) if x[-1] in guards)
-    return all(structure.as_call(eqn) for nesting in around for eqn in nesting)
-
-
 def flips_both_ways(here: list[Value], up: list[Value], down: list[Value]) -> Value:
     """Whether guards change sides on a move up and on one down, as they do in a window.
 

@@ -14,26 +14,21 @@ import numpy as np
 from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches
 from jaxcheck._numerics import windows
-from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite, foremost, namespace, peak
-from jaxcheck._numerics.budget import PROOF, ErrorBudget
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, namespace, peak
+from jaxcheck._numerics.budget import PROOF
 from jaxcheck._numerics.decide import Rank
 from jaxcheck._numerics.draws import Purpose
-from jaxcheck._numerics.slopes import Depth, Slopes
-from jaxcheck._numerics.steps import NARROW_RATIO, first_share
-from jaxcheck._numerics.windows import HAIR, STEPS_BEYOND, Window
+from jaxcheck._numerics.slopes import Slopes
+from jaxcheck._numerics.steps import first_share
+from jaxcheck._numerics.windows import HAIR, LEAST_TAKEN
 from jaxcheck._verify import plan
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
-from jaxcheck._verify.measure import differences, formula, kinks, noise, pointer
+from jaxcheck._verify.measure import differences, formula, guards, pointer
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions, along_vectors, coordinates
 from jaxcheck._verify.measure.finding import Finding, Reason
-from jaxcheck._verify.measure.refine import tolerance
 from jaxcheck._verify.problem import Problem, gradient_size, nudged, remembered, shifted
 
-# The steps that seek the window's edges, as powers of their ratio times a hair.
-RUNGS = np.arange(-44, STEPS_BEYOND + 1)
-# In a large leaf, gradients point to an element only if it loses this share of its slope.
-LEAST_TAKEN = 1e-3
 # Up to this many coordinates of a leaf get steps that clear a window.
 MOST_SUSPECTS = 144
 # Where evaluations are costly, a suspect first gets this many, and at least so many suspects do.
@@ -65,12 +60,12 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
             allowed = inside.budget.differences * (inside.slopes.value != 0)
             allowed += inside.budget.tolerance
             is_open[is_open] = _is_suspect(problem, inside.directions, inside.slopes.value, allowed)
-        suspects, here = whole.directions[is_open], whole.slopes[is_open]
+        suspects = whole.directions[is_open]
     else:
-        suspects, here = _in_large_leaf(problem, leaf) if path.has_guards else None, None
+        suspects = _in_large_leaf(problem, leaf) if path.has_guards else None
     if not suspects:
         return
-    found, is_window, is_slight = _around(problem, suspects, here)
+    found, is_window, is_slight = guards.around(problem, suspects)
     # Where curvature explains what the window takes, the slope on either side of its edge is right.
     is_window &= ~is_slight | (whole.mismatched[is_open] if whole.by_coordinate else False)
     points = found.directions.points
@@ -93,17 +88,18 @@ def along_tie(inquiry: Inquiry) -> Iterator[Trial]:
     has_rivals = len(program.leaves) > 1 and program.paths[leaf].can_hold and not program.is_large
     if not (has_rivals or program.leaves[leaf].coordinates > 1) or not (moves := _alike(inquiry)):
         return
-    found, is_window, is_slight = _around(problem, moves, None)
-    for n in np.flatnonzero(is_window & ~is_slight & found.wrong):
-        now, slopes = found[None, [n]], (found.analytic[n], found.slopes.value[n])
+    around = guards.around(problem, moves)
+    for n in np.flatnonzero(around.is_lost):
+        now = around.comparison[None, [n]]
+        slopes = now.analytic.item(), now.slopes.value.item()
         finding = dataclasses.replace(inquiry.finding, comparison=now, along_tie=slopes)
         yield _flat_window(finding, moves.points[n], now, None)
     # Another leaf hides the window until it is moved away. That it ties here is then only likely.
-    for side in (2, -2) if has_rivals and not is_window.all() else ():
+    for side in (2, -2) if has_rivals and not around.is_window.all() else ():
         hairs = [windows.hair(x)[:, None] * (n != leaf) for n, x in enumerate(problem.scales)]
-        found, is_window, is_slight = _around(shifted(problem, hairs, side), moves, None)
+        around = guards.around(shifted(problem, hairs, side), moves)
         rows, unsure = np.arange(len(problem)), inquiry.finding
-        is_hidden = np.isin(rows, moves.points[is_window & ~is_slight & found.wrong])
+        is_hidden = np.isin(rows, moves.points[around.is_lost])
         yield Trial(rows, unsure.concluding(Rank.INCONCLUSIVE, Reason.HIDDEN_WINDOW), is_hidden)
 
 
@@ -156,19 +152,8 @@ def staircase(inquiry: Inquiry) -> Iterator[Trial]:
     if is_stair.any():
         known = {"sequence": part.slopes.sequence, "row": part.slopes.row}
         slopes = Slopes.of(part.slopes.rival, part.slopes.rival_error, step=step, **known)
-        other = _merged(now, is_stair, _beside(problem, part.directions, slopes))
+        other = _merged(now, is_stair, guards.beside(problem, part.directions, slopes))
         yield Trial(np.arange(len(problem)), formula.decided(problem, other), is_stair.any(-1))
-
-
-def _beside(problem: Problem, directions: Directions, slopes: Slopes) -> Comparison:
-    """The gradient beside the slopes around, which a guard or a rule has from rounded constants."""
-    slopes.depth[:] = Depth.SEQUENCE
-    unit = problem.program.paths[directions.leaf].unit
-    allowed = tolerance(problem, directions, slopes.value)
-    allowed += noise.VALUE_ROUNDINGS * unit * np.abs(slopes.value)
-    budget = ErrorBudget.of(PROOF * slopes.error, tolerance=allowed, is_measured=True)
-    claimed = directions.read(problem.wide.gradients)
-    return Comparison(directions, claimed, slopes, budget)
 
 
 def _is_suspect(problem: Problem, directions: Directions, slopes: Floats, allowed: Floats) -> Flags:
@@ -242,58 +227,6 @@ def _taken(here: Any, up: Any, down: Any) -> Any:
     is_flat = (here == 0) & (up != 0) & (down != 0)
     is_clear = (taken > LEAST_TAKEN * abs(here)) & xp.isfinite(taken)
     return xp.where(is_clear & ((abs(up - down) < taken) | is_flat), taken, 0)
-
-
-def _around(
-    problem: Problem, directions: Directions, here: Slopes | None
-) -> tuple[Comparison, Flags, Flags]:
-    """For a list of coordinates, the slopes beyond the edges of the point's own piece.
-
-    Args:
-        here: Their slopes at the point, if those were measured.
-
-    Returns:
-        Those, whether the piece is a window, and whether curvature explains what it takes.
-    """
-    lengths = np.outer(windows.hair(directions.scales), NARROW_RATIO**RUNGS)
-    up, down, sizes = differences.measure(problem, directions, lengths, plainly=True)
-    own = np.zeros((3, *lengths.shape))
-    if problem.program.paths[directions.leaf].can_hold:
-        own[:] = differences.measure(problem.under(branches=Branches.WIDE), directions, lengths)
-    unit = differences.unit_of(problem, directions.leaf)
-    window = Window(lengths, up, down, own[:2], sizes, unit, finite(own[2][:, RUNGS == 0]))
-    lost = np.zeros(len(up))
-    if here is not None:  # Holding flattens a bisection, and a callback cannot be held at all.
-        lost = finite(here.value - window.inside.slope)
-        lost *= (here.kink == 0) & (np.abs(lost) > PROOF * (here.error + window.inside.error))
-        window = dataclasses.replace(window.tilted(lost), is_on_kink=here.kink > 0)
-    outside, taken, width, bend = window.outside, window.taken, window.width, window.bend
-    known = {"step": NARROW_RATIO * width, "sequence": window.sequence, "row": np.arange(len(up))}
-    found = _beside(problem, directions, Slopes.of(outside.slope, outside.error, **known))
-    is_window = window.is_hole & (taken > found.budget.total + PROOF * window.inside.error)
-    for n in np.flatnonzero(is_window):  # On a staircase the next piece is as flat as this one.
-        beyond = _slopes_beyond(problem, directions[[n]], width[n], window.own_width[n], lost[n])
-        is_window[n] = any(abs(x - outside.slope[n]) <= taken[n] / 2 + 2 * bend[n] for x in beyond)
-    return found, is_window, window.is_slight
-
-
-def _slopes_beyond(
-    problem: Problem, direction: Directions, width: float, own_width: float, lost: float
-) -> Iterator[float]:
-    """That of the next piece; and as it may be a tread of a far finer staircase, that of f."""
-    part = problem.take(direction.points)
-    distance = max(2 * width, kinks.NEAR * direction.scales[0])
-    values = [x.copy() for x in part.points.values]
-    speed = direction.vectors[direction.numbers[0]] if direction.vectors else 1
-    values[direction.leaf][0, direction.starts[0] : direction.stops[0]] += distance * speed
-    moved = part.moved(values)
-    direction = dataclasses.replace(direction, points=0 * direction.points)
-    runs = [(moved, distance / 8, 0.0)]
-    if problem.program.paths[direction.leaf].can_hold:
-        held = moved.under(branches=Branches.WIDE)
-        runs = [(held, distance / 8, lost), (moved, own_width / 16, 0.0)]
-    for run, length, rest in runs:
-        yield rest + float(differences.by_one_step(run, direction, np.array([length])).value[0])
 
 
 def _merged(whole: Comparison, places: Any, part: Comparison) -> Comparison:

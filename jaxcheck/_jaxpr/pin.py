@@ -1,0 +1,50 @@
+"""A replay in which some guards choose as they do at the point, while all else is live.
+
+Run it under `vmap`, with the point in lane 0.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.converge import Converge
+from jaxcheck._jaxpr.structure import Equation, Nesting, Value
+from jaxcheck._jaxpr.widen import first_lane
+
+
+class Pin(Converge):
+    """The vector of controls ends with a flag for each guard, which is set to pin that one.
+
+    Tests of a sign are pinned with any guard, since one that keeps a divisor from zero needs them.
+    """
+
+    def __init__(self, guards: Sequence[Nesting], vector: Value, *rest: Any, enabled: bool) -> None:
+        super().__init__(vector, *rest, enabled=enabled)
+        self._guards = {nesting: n for n, nesting in enumerate(guards)}
+        self._flags, self._nesting = vector[-len(guards) :] > 0, Nesting()
+
+    def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        # Calls of one jitted function share their equations, so only the way there parts them.
+        enclosing, self._nesting = self._nesting, (*self._nesting, eqn)
+        outputs = super().equation(eqn, inputs)
+        self._nesting = enclosing
+        return outputs
+
+    def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        if (number := self._guards.get(self._nesting)) is None and not _tests_sign(eqn):
+            return super().primitive(eqn, inputs)
+        is_pinned = self._flags.any() if number is None else self._flags[number]
+        (live,) = super().primitive(eqn, inputs)
+        pinned = first_lane(live)
+        if eqn.primitive.name in ("max", "min", "clamp"):
+            was_chosen = [first_lane(jnp.asarray(x)) == pinned for x in inputs]
+            pinned = jnp.select(was_chosen, inputs, live)
+        return [jnp.where(is_pinned, pinned, live)]
+
+
+def _tests_sign(eqn: Equation) -> bool:
+    """`signbit`, and so `copysign`, reads the bits of a float."""
+    is_test = eqn.primitive.name in {"sign", "bitcast_convert_type", *structure.ORDERINGS}
+    return is_test and structure.is_inexact(eqn.invars[0].aval)

@@ -1,0 +1,189 @@
+"""The slope that guards take from a function within a hair of the point.
+
+The function is compared with a copy in which those guards are pinned. All else cancels between the
+two, however steep or kinked it is.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcheck._evaluate.compiling import OutOfMemory, PointError, ReplayError
+from jaxcheck._evaluate.program import Branches
+from jaxcheck._numerics import windows
+from jaxcheck._numerics.arrays import Flags, Floats, Indices
+from jaxcheck._numerics.budget import PROOF, ErrorBudget
+from jaxcheck._numerics.slopes import Depth, Slopes
+from jaxcheck._numerics.steps import NARROW_RATIO
+from jaxcheck._numerics.windows import STEPS_BEYOND, Window
+from jaxcheck._verify.measure import differences, kinks, noise
+from jaxcheck._verify.measure.comparison import Comparison
+from jaxcheck._verify.measure.directions import Directions
+from jaxcheck._verify.measure.refine import tolerance
+from jaxcheck._verify.problem import Problem, remembered
+
+# The steps that seek the window's edges, as powers of their ratio times a hair.
+RUNGS = np.arange(-44, STEPS_BEYOND + 1)
+# Up to this many guards, or pairs of guards, are tried one at a time.
+MOST_CANDIDATES = 16
+
+# The numbers of some guards, or this group for those that cannot be pinned.
+Group = frozenset[int]
+NONE, HIDDEN = Group(), Group({-1})
+
+
+class Around(NamedTuple):
+    """For a list of directions, the gradient beside the slopes on both sides of a window.
+
+    Attributes:
+        is_window: Where there is one. Elsewhere nothing was measured.
+        is_slight: Whether curvature explains what it takes.
+    """
+
+    comparison: Comparison
+    is_window: Flags
+    is_slight: Flags
+
+    @property
+    def is_lost(self) -> Flags:
+        return self.is_window & ~self.is_slight & self.comparison.wrong
+
+
+def around(problem: Problem, directions: Directions) -> Around:
+    groups, edges = _opening(problem, directions, NONE)
+    slopes, (taken, is_slight) = Slopes.of(np.full(len(edges), np.nan)), np.zeros((2, len(edges)))
+    # Windows may add up, cancel, or follow one another, so their guards are pinned together.
+    for group in filter(None, dict.fromkeys(groups)):
+        rows = groups == group
+        window = _Pinning(problem, NONE, group).window(directions[rows], edges[rows])
+        slopes[rows] = window.restored(_Pinning(problem, NONE, group).inside(directions[rows]))
+        taken[rows], is_slight[rows] = window.taken, window.is_slight
+    found = beside(problem, directions, slopes)
+    return Around(found, taken > found.budget.total - found.budget.kink, is_slight > 0)
+
+
+def beside(problem: Problem, directions: Directions, slopes: Slopes) -> Comparison:
+    """The gradient beside the slopes around, which a guard or a rule has from rounded constants."""
+    slopes.depth[:] = Depth.SEQUENCE
+    unit = problem.program.paths[directions.leaf].unit
+    allowed = tolerance(problem, directions, slopes.value)
+    allowed += noise.VALUE_ROUNDINGS * unit * np.abs(slopes.value)
+    budget = ErrorBudget.of(
+        PROOF * slopes.error, tolerance=allowed, kink=slopes.kink / 2, is_measured=True
+    )
+    return Comparison(directions, directions.read(problem.wide.gradients), slopes, budget)
+
+
+def _opening(problem: Problem, directions: Directions, known: Group) -> tuple[Any, Indices]:
+    """For each direction, the known guards and all others that open a window; and its `edge`."""
+    groups, edges = np.full(len(directions), known), np.zeros(len(directions), int)
+    for group, is_open, is_part in _candidates(problem, directions, known):
+        if (rows := np.flatnonzero(is_open & (is_part | (groups == known)))).size:
+            found = _Pinning(problem, known, known | group).edges(directions[rows])
+            groups[rows[found >= 0]] |= group
+            edges[rows] = np.maximum(edges[rows], found)
+    # Another guard may give the slope back, and show that only once the first is pinned.
+    for group in (x for x in dict.fromkeys(groups) if x not in (known, HIDDEN)):
+        rows = groups == group
+        groups[rows], further = _opening(problem, directions[rows], group)
+        edges[rows] = np.maximum(edges[rows], further)
+    return groups, edges
+
+
+def _candidates(
+    problem: Problem, directions: Directions, known: Group
+) -> Iterator[tuple[Group, Flags | bool, bool]]:
+    """Groups to try, along which directions, and whether also where a window has been found."""
+    leaf, masks = directions.leaf, enumerate(problem.program.guards)
+    guards = [n for n, leaves in masks if leaves >> leaf & 1 and n not in known]
+    is_seen = bool(guards) and _can_pin(problem)
+    lengths, flips = NARROW_RATIO * windows.hair(directions.scales)[:, None], {}
+    for n in guards if is_seen else ():
+        added = _Pinning(problem, known, known | {n}).added(directions, lengths)[:2, :, 0]
+        if (is_flipped := np.abs(added) > 0).any():
+            flips[n] = is_flipped
+    # One guard flips on both sides, or two are each an edge.
+    found: dict[Group, Flags] = {}
+    for first, second in itertools.product(flips, repeat=2):
+        (up, back), (forth, down) = flips[first], flips[second]
+        if (is_open := up & down & ((first == second) | ~(back | forth))).any():
+            group = Group({first, second})
+            found[group] = is_open | found.get(group, False)
+    if len(found) <= MOST_CANDIDATES:
+        yield from ((group, is_open, True) for group, is_open in found.items())
+    if len(found) > 1:  # As where a quotient guards its numerator and its divisor apart.
+        yield Group().union(*found), np.any(list(found.values()), 0), False
+    if not known and (problem.program.paths[leaf].is_opaque or not is_seen):
+        yield HIDDEN, True, False
+
+
+@remembered
+def _can_pin(problem: Problem) -> bool:
+    """Not without `vmap`."""
+    try:
+        run = _pinned(problem, NONE)
+        return not problem.variant.sequential and bool(differences.plain_outputs(run))
+    except (OutOfMemory, PointError):
+        raise
+    except ReplayError:
+        return False
+
+
+def _pinned(problem: Problem, group: Group) -> Problem:
+    flags = tuple(n in group for n in range(len(problem.program.guards)))
+    # One that `under` remembered would keep its copy of the point on the device.
+    return dataclasses.replace(problem, variant=problem.variant.having(pinned=flags))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pinning:
+    """The function with fewer guards pinned, beside the same with more."""
+
+    problem: Problem
+    fewer: Group
+    more: Group
+
+    def added(self, directions: Directions, lengths: Floats) -> Floats:
+        """What those guards add to the changes up and down, and the size of what changed."""
+        # Only runs of one program round alike, so that their noise cancels too.
+        live = self.problem if self.more == HIDDEN else _pinned(self.problem, self.fewer)
+        found = np.array(differences.measure(live, directions, lengths, plainly=True))
+        if held := self._held(directions.leaf):
+            found[:2] -= differences.measure(held, directions, lengths, plainly=True)[:2]
+        return found
+
+    def window(self, directions: Directions, least_edge: Indices | int = 0) -> Window:
+        lengths = np.outer(windows.hair(directions.scales), NARROW_RATIO**RUNGS)
+        up, down, sizes = self.added(directions, lengths)
+        unit = differences.unit_of(self.problem, directions.leaf)
+        return Window(lengths, up, down, sizes, unit, least_edge)
+
+    def edges(self, directions: Directions) -> Indices:
+        """The `edge` of the window that they open, or -1."""
+        window = self.window(directions)
+        # On a staircase the next piece is as flat as this one, unless its treads are far finer.
+        distance = np.maximum(2 * window.width, kinks.NEAR * directions.scales)
+        distance = np.where(window.is_hole, distance, np.nan)
+        up = self.added(directions, np.outer(distance, [1, 9 / 8]))[0]
+        apart = np.abs(np.diff(up)[:, 0] / (distance / 8) - window.lost.slope)
+        return np.where(apart <= window.taken / 2 + 2 * window.bend, window.edge, -1)
+
+    def inside(self, directions: Directions) -> Slopes:
+        """The slopes that they leave."""
+        if (held := self._held(directions.leaf)) is None:
+            return Slopes.of(np.zeros(len(directions)), 0.0)
+        slopes = differences.by_sequence(held, directions)
+        if (is_open := np.isinf(slopes.error) | (slopes.kink > 0)).any():
+            full = differences.by_sequence(held, directions[is_open], full=True)
+            slopes[is_open] = differences.reconciled(slopes[is_open], full)
+        return slopes
+
+    def _held(self, leaf: int) -> Problem | None:
+        """None if nothing can be held, so that only a flat piece can be told from the rest."""
+        if self.more != HIDDEN:
+            return _pinned(self.problem, self.more)
+        can_hold = self.problem.program.paths[leaf].can_hold
+        return self.problem.under(branches=Branches.WIDE) if can_hold else None

@@ -20,6 +20,7 @@ from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr import literals
 from jaxcheck._jaxpr.cut import Site
 from jaxcheck._jaxpr.disturb import Controls
+from jaxcheck._jaxpr.guards import Guard
 from jaxcheck._jaxpr.paths import LeafPath
 from jaxcheck._jaxpr.solvers import Solver
 from jaxcheck._jaxpr.source import Place
@@ -174,8 +175,8 @@ class Program(abc.ABC):
         return bool(self.widest != FLOAT64)
 
     @property
-    def guards(self) -> Sequence[int]:
-        """For each choice that may open a narrow window, a bit mask of the leaves that reach it."""
+    def guards(self) -> Sequence[Guard]:
+        """The choices that may make up a narrow window."""
         return ()
 
     @property

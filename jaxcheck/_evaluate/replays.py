@@ -33,7 +33,7 @@ from jaxcheck._jaxpr.random_rounding import RandomRounding
 from jaxcheck._jaxpr.reach import LocalRounding, Marking
 from jaxcheck._jaxpr.replay import Bounded, DeepReplay, Fenced, placed
 from jaxcheck._jaxpr.source import Place
-from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, Nesting, Value, wide_aval
+from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, Value, wide_aval
 from jaxcheck._jaxpr.widen import Widen, coarse_comparisons, run_widened, widened
 from jaxcheck._numerics.budget import SINGLE_EPSILON
 
@@ -184,23 +184,21 @@ class Replays:
         return run
 
     @functools.cached_property
-    def guards(self) -> list[Nesting]:
-        function, dependence = self.trace.function, self.trace.dependence
-        found = set(filter(dependence.of, guards.Guards(function, dependence).found))
-        return [nesting for nesting in structure.nestings(function) if nesting[-1] in found]
+    def guards(self) -> list[guards.Guard]:
+        return guards.find(self.trace.function, self.trace.dependence)
 
     @functools.cached_property
     def choices(self) -> Replayed | None:
         """How the guards choose, if that can be seen. It takes no controls."""
-        function, found = self.trace.function, {nesting[-1] for nesting in self.guards}
+        function, found = self.trace.function, [x.nesting for x in self.guards if not x.is_sign]
 
         def run(*inputs: Value) -> list[Value]:
-            replay = guards.Choices(found)
+            replay = guards.Choices({nesting[-1] for nesting in found})
             replay.run(function, placed(function, inputs))
             return replay.found
 
         # Nothing can be recorded inside a loop, a branch or a kernel.
-        return run if all(structure.as_call(eqn) for x in self.guards for eqn in x[:-1]) else None
+        return run if all(structure.as_call(eqn) for x in found for eqn in x[:-1]) else None
 
     @functools.cached_property
     def _lean(self) -> Jaxpr | None:

@@ -69,8 +69,8 @@ class TracedProgram(Program):
         self._placement = devices.current()
 
     @property
-    def guards(self) -> Sequence[int]:
-        return [self.trace.dependence.of(x[-1]) for x in self.compiled.replays.guards]
+    def guards(self) -> Sequence[guards.Guard]:
+        return self.compiled.replays.guards
 
     @property
     def notes(self) -> list[str]:

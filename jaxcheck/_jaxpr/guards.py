@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +15,31 @@ from jaxcheck._jaxpr.widen import Widen
 
 # A constant that is no threshold, such as 0 or inf; and a value to which a level was added.
 _TRIVIAL, _SHIFTED = frozenset({"trivial"}), frozenset({"shifted"})
+# The last is how `signbit`, and so `copysign`, reads a float.
+_SIGN_TESTS = frozenset({"sign", *structure.ORDERINGS, "bitcast_convert_type"})
+
+
+class Guard(NamedTuple):
+    """One place that chooses.
+
+    Attributes:
+        leaves: A bit mask of those that reach it.
+        is_sign: Whether it only tests a sign. That opens no window, but may be a part of one.
+    """
+
+    nesting: Nesting
+    leaves: int
+    is_sign: bool
+
+
+def find(function: Jaxpr, dependence: Dependence) -> list[Guard]:
+    guards, found = Guards(function, dependence).found, []
+    for nesting in structure.nestings(function):
+        eqn = nesting[-1]
+        tests_sign = eqn.primitive.name in _SIGN_TESTS and structure.is_inexact(eqn.invars[0].aval)
+        if (tests_sign or eqn in guards) and dependence.of(eqn):
+            found.append(Guard(nesting, dependence.of(eqn), eqn not in guards))
+    return found
 
 
 class Guards(Abstract):

@@ -8,21 +8,18 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.converge import Converge
+from jaxcheck._jaxpr.guards import Guard
 from jaxcheck._jaxpr.structure import Equation, Nesting, Value
 from jaxcheck._jaxpr.widen import first_lane
 
 
 class Pin(Converge):
-    """The vector of controls ends with a flag for each guard, which is set to pin that one.
+    """The vector of controls ends with a flag for each guard, which is set to pin that one."""
 
-    Tests of a sign are pinned with any guard, since one that keeps a divisor from zero needs them.
-    """
-
-    def __init__(self, guards: Sequence[Nesting], vector: Value, *rest: Any, enabled: bool) -> None:
+    def __init__(self, guards: Sequence[Guard], vector: Value, *rest: Any, enabled: bool) -> None:
         super().__init__(vector, *rest, enabled=enabled)
-        self._guards = {nesting: n for n, nesting in enumerate(guards)}
+        self._guards = {guard.nesting: n for n, guard in enumerate(guards)}
         self._flags, self._nesting = vector[-len(guards) :] > 0, Nesting()
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
@@ -33,18 +30,11 @@ class Pin(Converge):
         return outputs
 
     def primitive(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
-        if (number := self._guards.get(self._nesting)) is None and not _tests_sign(eqn):
+        if (number := self._guards.get(self._nesting)) is None:
             return super().primitive(eqn, inputs)
-        is_pinned = self._flags.any() if number is None else self._flags[number]
         (live,) = super().primitive(eqn, inputs)
         pinned = first_lane(live)
         if eqn.primitive.name in ("max", "min", "clamp"):
             was_chosen = [first_lane(jnp.asarray(x)) == pinned for x in inputs]
             pinned = jnp.select(was_chosen, inputs, live)
-        return [jnp.where(is_pinned, pinned, live)]
-
-
-def _tests_sign(eqn: Equation) -> bool:
-    """`signbit`, and so `copysign`, reads the bits of a float."""
-    is_test = eqn.primitive.name in {"sign", "bitcast_convert_type", *structure.ORDERINGS}
-    return is_test and structure.is_inexact(eqn.invars[0].aval)
+        return [jnp.where(self._flags[number], pinned, live)]

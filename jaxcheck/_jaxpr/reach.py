@@ -9,12 +9,10 @@ from collections.abc import Callable
 import jax.numpy as jnp
 
 from jaxcheck._jaxpr import axes, structure
+from jaxcheck._jaxpr.hold import is_branch
 from jaxcheck._jaxpr.random_rounding import RandomRounding
 from jaxcheck._jaxpr.structure import Equation, Value
 from jaxcheck._jaxpr.widen import Widen, first_lane
-
-# Near 1 these swallow a move whole, so no later operation would show that it came this way.
-_SATURATING = frozenset({"erf", "logistic"})
 
 
 class LocalRounding(RandomRounding):
@@ -24,7 +22,8 @@ class LocalRounding(RandomRounding):
         shaken = super().primitive(eqn, inputs)
         if eqn.effects or structure.is_opaque(eqn):
             return shaken
-        if eqn.primitive.name in _SATURATING:
+        # A function may swallow a move whole, as exp does near 0, and no later one would show it.
+        if eqn.primitive.name in axes.ELEMENTWISE and len(inputs) == 1 and not is_branch(eqn):
             shaken = self._shaken(shaken, shaken)
         moved = [_has_moved(x) for x in inputs if structure.is_inexact(x)]
         is_fed: Value = False

@@ -49,7 +49,9 @@ class Ties:
             if not (level := peak(np.where(CLEAR * jumps < level, jumps, 0))[:, None]).any():
                 return
 
-    def beyond_hull(self, start: Floats, part: slice, least: float) -> tuple[Floats, Floats]:
+    def beyond_hull(
+        self, start: Floats, part: slice, least: float, further: list[Floats]
+    ) -> tuple[Floats, Floats]:
         """The shortest way to a mixture of the pieces, and the chance that one more is a new one.
 
         That chance is the share of the points whose piece was met only once (Good, 1953).
@@ -57,6 +59,7 @@ class Ties:
         Args:
             start: A gradient in this `part` of the coordinates.
             least: A way that is shorter than this share of the gradients counts as none.
+            further: Gradients around, besides those that were added.
         """
         # It is slow to import, and seldom needed.
         from scipy.optimize import nnls  # type: ignore[import-untyped]
@@ -64,6 +67,7 @@ class Ties:
         ways, unseen = np.zeros(start.shape), np.zeros(len(start))
         for row, scales in enumerate(self.scales[:, part]):
             pieces = self.gradient[row, part] * scales + [x[row, part] for x in self._changes]
+            pieces = np.vstack([pieces, *(x[row, part] * scales for x in further)])
             changes = (pieces - start[row] * scales) / norm(pieces).max()
             if not np.isfinite(changes).all():
                 continue

@@ -58,7 +58,6 @@ HYPOTHESES = (
     Hypothesis(solver.hidden, dict.fromkeys([WRONG, INCONCLUSIVE], ANY)),
     Hypothesis(kink.mixture, {NONSMOOTH: [INCONCLUSIVE]}),
     Hypothesis(cotangent.drowned, {x: (x, *NOT_OK) for x in (INCONCLUSIVE, *OK)}),
-    Hypothesis(cotangent.masked, dict.fromkeys(OK, (WRONG,))),
     Hypothesis(cotangent.state, {WRONG: [INCONCLUSIVE]}),
     Hypothesis(replicas.disagree, dict.fromkeys(ANY, (WRONG,))),
 )

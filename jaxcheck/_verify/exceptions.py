@@ -180,7 +180,7 @@ def near_kink(distance: Distance) -> Distance:
     is_excused = ~distance.exceeds(np.abs(rest))
     if (distance.is_beyond & is_excused).any() and path.can_hold and kinks.is_small(run):
         share = max(kinks.NEAR, _nudges(run)[leaf])
-        is_excused &= ~hull.way(run, formula.limit(run, leaf), share, leaf).any(-1)
+        is_excused &= ~hull.from_native(run, leaf, share, formula.limit(run, leaf)).any(-1)
     errors = np.where(is_excused[:, None], rest, distance.errors)
     return dataclasses.replace(distance, errors=errors)
 

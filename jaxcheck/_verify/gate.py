@@ -6,7 +6,6 @@ Only the `EXCEPTIONS` may excuse a part of that.
 """
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -15,13 +14,16 @@ from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import flattened
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Flags, finite, peak, reach, relative_errors
-from jaxcheck._numerics.budget import COARSER, FULL_PRECISION
+from jaxcheck._numerics.budget import COARSER, FULL_PRECISION, limits
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._verify import causes, exceptions
 from jaxcheck._verify.exceptions import Distance
 from jaxcheck._verify.measure import cotangents, differences, faint, formula, gaps, noise, values
 from jaxcheck._verify.measure.finding import Excuse, Finding, Reason, joined
 from jaxcheck._verify.problem import Problem, gradient_size, users_runs
+
+# One of the user's gradients, what is known of its slope, and the points at which it counts.
+Run = tuple[Problem, Finding, Flags | bool]
 
 # Each takes from a distance the part that it explains, up to the cap that it states.
 EXCEPTIONS: dict[Excuse, Callable[[Distance], Distance]] = {
@@ -56,18 +58,19 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
     is_open = is_ok(outcome.ranks) | (outcome.agrees & (outcome.ranks == Rank.INCONCLUSIVE))
     # A gradient that is too faint for the differences must still keep its digits.
     sloped = finding.having(is_zero=outcome.is_zero & ~outcome.is_faint)
-    runs = [(run, sloped) for each in weightings(problem, leaf) for run in users_runs(each)]
-    for _, each in faint.lone(problem, leaf) if is_open.any() else ():
-        runs += zip(users_runs(each), itertools.repeat(_of_element(problem, each, finding)))
+    runs: list[Run] = [
+        (run, sloped, True) for x in weightings(problem, leaf) for run in users_runs(x)
+    ]
+    runs = [*runs, *_of_elements(problem, finding)] if is_open.any() else runs[:1]
     # Where float64 itself is imprecise, the native gradient shares the wide one's error.
     of_wide = np.where(outcome.ranks == Rank.IMPRECISE, finite(outcome.excess), 0)
     shares, distances = [np.nan_to_num(outcome.drift), of_wide], []
-    for run, found in runs if is_open.any() else runs[:1]:
+    for run, found, among in runs:
         share, is_within = exceptions.by_sizes(problem, run, found)
-        if (is_open & ~is_within).any():
-            distances.append(_excused(Distance.of(problem, run, found, is_open & ~is_within)))
+        if (is_unclear := is_open & among & ~is_within).any():
+            distances.append(_excused(Distance.of(problem, run, found, is_unclear)))
             share, is_open = distances[-1].share, is_open & ~distances[-1].is_beyond
-        shares.append(np.where(run.is_evened & found.outcome.is_zero, 0, share))
+        shares.append(np.where(among & ~(run.is_evened & found.outcome.is_zero), share, 0))
 
     # The first objection to a point stands.
     result, is_refused = finding, np.zeros(len(problem), bool)
@@ -84,13 +87,22 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
     return result.having(native_error=np.where(is_known, worst, np.nan))
 
 
-def _of_element(problem: Problem, alone: Problem, finding: Finding) -> Finding:
-    """The finding for one faint element, which has a slope of its own unless it is found flat."""
-    sloped = finding.having(is_zero=np.zeros(len(alone), bool), variation=np.zeros(len(alone)))
-    if all(exceptions.by_sizes(problem, run, sloped)[1].all() for run in users_runs(alone)):
-        return sloped
-    own = formula.measured(alone, finding.leaf).outcome
-    return sloped.having(is_zero=(own.is_zero & ~own.is_faint) | ~is_ok(own.ranks))
+def _of_elements(problem: Problem, finding: Finding) -> Iterator[Run]:
+    """The user's runs of each faint element alone."""
+    leaf, nothing = finding.leaf, np.zeros(len(problem))
+    sloped = finding.having(is_zero=nothing > 0, variation=nothing)
+    # Half precision has too few digits to spare any for an element that is faint only here.
+    is_full = limits(epsilon(problem.program.paths[leaf].native)) is FULL_PRECISION
+    for alone, is_faint, usual in faint.elements(problem, leaf):
+        among, found = is_faint & (is_full | (usual == 0)), sloped
+        least = formula.limit(problem, leaf) * faint.FAINT * usual
+        for run in users_runs(alone) if among.any() else ():
+            is_felt = among & ~(gaps.native(run).gaps[leaf].peak < least)
+            # It has a slope of its own, unless the differences find it flat.
+            if found is sloped and (is_felt & ~exceptions.by_sizes(problem, run, found)[1]).any():
+                own = formula.measured(alone, leaf).outcome
+                found = sloped.having(is_zero=(own.is_zero & ~own.is_faint) | ~is_ok(own.ranks))
+            yield run, found, is_felt
 
 
 def _excused(distance: Distance) -> Distance:

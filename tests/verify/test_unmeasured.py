@@ -132,11 +132,12 @@ def test_rounding_that_spoils_only_a_faint_element(term, verdict):
 
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("activation", [jnp.tanh, jax.nn.gelu, jax.nn.softmax])
-def test_the_tail_of_an_activation_need_not_have_digits_of_its_own(activation):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_tail_of_an_activation_need_not_have_digits_of_its_own(activation, dtype):
     def f(x):
-        return activation(x.sum() * array(1, -0.5, -4, -6, dtype=x.dtype))
+        return activation(x.sum() * array(1, -0.5, -4, -6, -8, dtype=x.dtype))
 
-    assert jaxcheck.check(f, array(0.3, 0.7, dtype=jnp.bfloat16)).verdict == "pass"
+    assert jaxcheck.check(f, array(0.3, 0.7, dtype=dtype)).verdict == "pass"
 
 
 @pytest.mark.parametrize(("slope", "is_ok"), [(-0.5, True), (0, False)])
@@ -308,3 +309,29 @@ def test_noise_beside_a_callback_is_not_taken_for_a_window(x64):
 
     report = jaxcheck.check(f, array(700, 0, dtype="float64"))
     assert report.verdict == "pass", report
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "pass"), (1e8, "imprecise")])
+def test_an_element_is_faint_for_one_leaf_though_another_moves_it(offset, verdict):
+    def f(x, y):
+        return jnp.append((jnp.sin(x + offset - offset) + 1e6 * y).sum(), 1e4 * x**2)
+
+    report = jaxcheck.check(f, *(array(*x, dtype=jnp.bfloat16) for x in [(-0.83, 1), (0.1, 0.2)]))
+    assert [leaf.verdict for leaf in report.leaves] == [verdict, "pass"], report
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "pass"), (8, "imprecise")])
+def test_an_element_that_is_faint_only_here_may_round_no_worse_than_the_rest(offset, verdict):
+    def normalised(x):
+        y = x + offset
+        return (y - y.mean()) * jax.lax.rsqrt((y**2).mean() - y.mean() ** 2 + 1e-6)
+
+    assert jaxcheck.check(normalised, array(-0.12, 0.31, -0.12)).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("term", "verdict"), [(jnp.expm1, "nonsmooth"), (lambda x: jnp.exp(x) - 1, "imprecise")]
+)
+def test_treads_that_a_function_makes_by_rounding_do_not_hide_a_tie(term, verdict):
+    x = array(0.7, 1.3, 1.3)
+    assert jaxcheck.check(lambda x: 1e4 * (term(x / 1e8) ** 2).max(), x).verdict == verdict

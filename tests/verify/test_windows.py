@@ -385,12 +385,69 @@ def test_a_window_that_itself_makes_the_tie(x, slope):
     assert jaxcheck.check(f, array(*x)).ok == bool(slope)
 
 
-@pytest.mark.parametrize(("slope", "verdict"), [(0.5, "pass"), (0, "wrong")])
-def test_a_window_beside_a_floor_whose_piece_ends_inside_it(slope, verdict):
-    def f(x):
-        return exprel(x - 3e-8, slope, 1e-4) + 1e-12 * jax.lax.rsqrt(jnp.maximum(x, 1e-12))
+def floored(z, slope, width):
+    """With a slope of 1/2, the second guard gives back what the first takes."""
+    safe = jnp.copysign(jnp.maximum(abs(z), width), z)
+    return jnp.expm1(safe) / safe + slope * jnp.where(abs(z) < width, z - safe, 0)
 
-    assert jaxcheck.check(f, 3e-8).verdict == verdict
+
+def between(z, slope, width):
+    safe = jnp.where(is_near := (z > -width) & (z < width), 1, z)
+    return jnp.where(is_near, 1 + slope * z, jnp.expm1(safe) / safe)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("guard", [exprel, floored, between])
+@pytest.mark.parametrize(
+    "detail",
+    [
+        lambda x: -2 * jax.lax.rsqrt(jnp.maximum(x, 1e-4)),
+        lambda x: jnp.tanh(x - 1),
+        lambda x: jnp.clip(x, 0, 3),
+        lambda x: x**3 / 3,
+        abs,
+        jax.nn.leaky_relu,
+    ],
+    ids=["floor", "smooth", "clip", "curved", "corner", "corner by a test"],
+)
+def test_a_window_beside_a_steep_detail_that_is_no_wider(guard, detail):
+    def f(x, place, slope):
+        return guard(x - place, slope, 1e-4) + 10 * place * detail(x / place)
+
+    checker = jaxcheck.Checker(f, 1.0, 1.0, 1.0, wrt=0)
+    for place in (3e-8, 7e-5):
+        assert checker(place, place, 0.5).ok
+        report = checker(place, place, 0.0)
+        assert report.verdict == "wrong", report
+        assert report.leaves[0].worst[0].numeric == pytest.approx(10.5, 1e-3)
+
+
+@pytest.mark.parametrize(("weight", "verdict"), [(1, "pass"), (0.9, "wrong")])
+def test_two_windows_may_take_opposite_slopes(weight, verdict):
+    def f(x):
+        return exprel(x, 0, 1e-4) + weight * exprel(-x, 0, 1e-6) + x
+
+    assert jaxcheck.check(f, 0.0).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (2, "wrong")])
+def test_a_slope_that_two_windows_take_in_turn_is_counted_once(factor, verdict):
+    op = with_rule(
+        lambda x: exprel(exprel(x, 0, 1e-4) - 1, 0, 1e-6),
+        lambda g, x: factor * g / 4,
+    )
+    assert jaxcheck.check(op, 0.0).verdict == verdict
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0.5, "pass"), (0, "wrong")])
+def test_a_window_inside_a_loop(slope, verdict):
+    def f(x):
+        def step(total, shift):
+            return total + exprel(x - shift, slope, 1e-4) + 10 * abs(x - 1.00002), None
+
+        return jax.lax.scan(step, 0 * x, array(0.5, 1))[0]
+
+    assert jaxcheck.check(f, 1.0).verdict == verdict
 
 
 @pytest.mark.parametrize(("inside", "is_ok"), [("patched", False), ("dead zone", True)])

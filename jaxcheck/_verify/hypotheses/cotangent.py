@@ -30,35 +30,38 @@ def not_linear(inquiry: Inquiry) -> Iterator[Trial]:
 
 
 def drowned(inquiry: Inquiry) -> Iterator[Trial]:
-    """An output element that others drown was not measured, so it is given an equal say."""
+    """An element of the output that others hide was not measured, so it is given an equal say."""
     problem, leaf = inquiry.problem, inquiry.finding.leaf
-    # A nudge may misjudge how much an element responds, so the faintest are also judged alone.
-    lone = faint.lone(problem, leaf) if problem.is_widened(leaf) else []
-    for is_drowned, weighted in [faint.evened(problem, leaf), *lone]:
-        rows = inquiry.rows(Rank.PASS, Rank.NONSMOOTH, Rank.INCONCLUSIVE, among=is_drowned)
-        if not rows.size:
-            continue
-        own, other = inquiry.finding, inquiry.judge(weighted.take(rows))
-        yield Trial(rows, other, ~is_ok(other.ranks))
-        # The rule may be right for the solution of a loop that stops too soon for a faint element.
-        # The gate must then see how far that solution is from the function as written.
-        if (has_drifted := is_ok(other.ranks) & ~np.isnan(other.outcome.drift)).any():
-            solved = dataclasses.replace(
-                own, outcome=own.outcome[rows], converged=own.converged or other.converged
-            )
-            drift = np.fmax(solved.outcome.drift, other.outcome.drift)
-            yield Trial(rows, solved.having(drift=drift), has_drifted & is_ok(solved.ranks))
+    is_drowned, evened = faint.evened(problem, leaf)
+    yield from _reweighted(inquiry, evened, is_drowned, False)
+    # One element's kink excuses another's fault, and no nudge shows what a guard has taken.
+    is_masked = is_drowned & problem.program.paths[leaf].has_guards
+    is_masked |= inquiry.finding.ranks == Rank.NONSMOOTH
+    for alone, is_faint, usual in faint.elements(problem, leaf, are_all_wanted=any(is_masked)):
+        # A nudge may misjudge how much an element responds, so the faintest are judged alone too.
+        is_lone = is_faint & (usual == 0) & problem.is_widened(leaf)
+        yield from _reweighted(inquiry, alone, is_lone, is_masked & is_ok(inquiry.finding.ranks))
 
 
-def masked(inquiry: Inquiry) -> Iterator[Trial]:
-    """One element's kink excuses another's fault, and no nudge shows what a guard has taken."""
-    problem, leaf = inquiry.problem, inquiry.finding.leaf
-    is_open = inquiry.finding.ranks == Rank.NONSMOOTH
-    if problem.program.paths[leaf].has_guards:
-        is_open |= faint.evened(problem, leaf)[0]
-    for _, alone in faint.each_alone(problem, leaf) if is_open.any() else ():
-        if (rows := inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=is_open)).size:
-            yield Trial(rows, inquiry.judge(alone.take(rows)))
+def _reweighted(
+    inquiry: Inquiry, weighted: Problem, is_faint: Flags, is_masked: Flags | bool
+) -> Iterator[Trial]:
+    """Any objection counts for a faint element, and for one that is only masked, a fault."""
+    rows = inquiry.rows(Rank.PASS, Rank.NONSMOOTH, Rank.INCONCLUSIVE, among=is_faint | is_masked)
+    if not rows.size:
+        return
+    own, other = inquiry.finding, inquiry.judge(weighted.take(rows))
+    yield Trial(
+        rows, other, np.where(is_faint[rows], ~is_ok(other.ranks), other.ranks == Rank.WRONG)
+    )
+    # The rule may be right for the solution of a loop that stops too soon for a faint element.
+    # The gate must then see how far that solution is from the function as written.
+    if (has_drifted := is_faint[rows] & is_ok(other.ranks) & ~np.isnan(other.outcome.drift)).any():
+        solved = dataclasses.replace(
+            own, outcome=own.outcome[rows], converged=own.converged or other.converged
+        )
+        drift = np.fmax(solved.outcome.drift, other.outcome.drift)
+        yield Trial(rows, solved.having(drift=drift), has_drifted & is_ok(solved.ranks))
 
 
 def state(inquiry: Inquiry) -> Iterator[Trial]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxcheck._evaluate.program import weighted_sizes
 from jaxcheck._numerics.arrays import Flags, Floats, norm, peak, relative_errors
-from jaxcheck._numerics.budget import DOUBLE_EPSILON, FULL_PRECISION
+from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import differences, hull, kinks
@@ -53,7 +53,7 @@ def mixture(inquiry: Inquiry) -> Iterator[Trial]:
     # At a jump the point may have a piece of its own.
     has_jump = finding.comparison is None or np.isinf(finding.comparison.slopes.kink).any()
     if kinks.is_small(problem) and not has_jump:
-        way = hull.way(problem.take(rows), FULL_PRECISION.native)
+        way = hull.from_wide(problem.take(rows))
         is_outside = _is_involved(problem, finding.leaf, way)
         unsure = finding.concluding(Rank.INCONCLUSIVE, Reason.NO_MIXTURE)
         everything = np.arange(len(problem))
@@ -67,14 +67,13 @@ def _is_involved(problem: Problem, leaf: int, move: Floats) -> Flags:
 @remembered
 def _contradictions(problem: Problem) -> list[tuple[Floats, Floats, Floats]]:
     """Moves along which f is smooth, with the slopes claimed and found; zero where those agree."""
-    sizes, leaves = [x.coordinates for x in problem.program.leaves], range(len(problem.scales))
-    ties, found = hull.ties(problem, kinks.NEAR), []
+    ties, leaves, found = hull.ties(problem, kinks.NEAR), range(len(problem.scales)), []
     gradient, scales = ties.gradient, ties.scales
     step = max(kinks.NEAR, *(differences.unit_of(problem, n) ** 0.5 for n in leaves))
     here = differences.plain_outputs(problem)
     # The nearby gradients may be wrong too, so they only choose moves for the differences to test.
     for move, lack in (pair for pair in ties.moves() if pair[0].any()):
-        speeds = np.split(move * scales, np.cumsum(sizes)[:-1], -1)
+        speeds = [(move * scales)[:, hull.columns(problem, n)] for n in leaves]
         sides = [differences.plain_outputs(shifted(problem, speeds, x)) for x in (step, -step)]
         up, down = (weighted_value(problem, list(map(np.subtract, y, here))) for y in sides)
         claimed, fastest = np.vecdot(gradient, move * scales), peak(move * scales)

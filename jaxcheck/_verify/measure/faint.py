@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxcheck._evaluate.program import flattened
 from jaxcheck._jaxpr.structure import FLOAT64
-from jaxcheck._numerics.arrays import Arrays, Flags, Floats, finite, peak
+from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, peak
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import WIDE_RATIO
@@ -33,8 +33,19 @@ FAR_POINTS = 8
 FEW_ELEMENTS = 32
 FEW_LEAVES = 4
 
-# The points at which other weights apply, and the problem with those.
-Weighting = tuple[Flags, Problem]
+
+class Element(NamedTuple):
+    """One element of an output, with weights for it alone.
+
+    Attributes:
+        is_faint: At each point, whether it responds far less than another does.
+        usual: The slope that its rounding goes by, if it is faint only there, as the tail of a
+            saturating function is. It is 0 for one that is faint wherever the inputs are.
+    """
+
+    alone: Problem
+    is_faint: Flags
+    usual: PerPoint
 
 
 class _Responses(NamedTuple):
@@ -50,7 +61,7 @@ class _Responses(NamedTuple):
     has_scale: Flags
 
 
-def evened(problem: Problem, leaf: int) -> Weighting:
+def evened(problem: Problem, leaf: int) -> tuple[Flags, Problem]:
     """Where a leaf reaches faint elements, and weights that bring the others down to those."""
     path = problem.program.paths[leaf]
     if not may_drown(problem, leaf):
@@ -58,26 +69,33 @@ def evened(problem: Problem, leaf: int) -> Weighting:
     return _evened(problem, path.outputs, path.reference, _moving(problem, leaf))
 
 
-def lone(problem: Problem, leaf: int) -> list[Weighting]:
-    """Weights for each element alone that is faint wherever the inputs are.
-
-    The tail of a saturating function is not among them. It is faint only here, and rounds as
-    coarsely as the rest does.
-    """
+def elements(problem: Problem, leaf: int, *, are_all_wanted: bool = False) -> list[Element]:
+    """Of those that are quantities of their own, the faint ones; and then perhaps the others."""
     path = problem.program.paths[leaf]
+    if not may_drown(problem, leaf):
+        return []
+    sizes = np.array([problem.cotangent[n][0].size for n in sorted(path.outputs)])
+    is_quantity = np.repeat(sizes <= FEW_ELEMENTS, sizes)
+    is_faint, usual = np.zeros((len(problem), sizes.sum()), bool), np.zeros(sizes.sum())[None]
     # A float32 callback keeps its arithmetic, but the code around it is widened all the same.
-    is_widened = path.reference in (FLOAT64, np.float32)
-    if not (is_widened and problem.program.is_traced and may_drown(problem, leaf)):
-        return []
-    return _lone(problem, path.outputs, path.reference, _moving(problem, leaf))
-
-
-def each_alone(problem: Problem, leaf: int) -> list[Weighting]:
-    """Weights for each element that is a quantity of its own."""
-    if not may_drown(problem, leaf) or problem.program.is_large:
-        return []
-    outputs = problem.program.paths[leaf].outputs
-    return _alone(problem, outputs, _is_quantity(problem, outputs))
+    if path.reference in (FLOAT64, np.float32) and problem.program.is_traced:
+        moving = _moving(problem, leaf)
+        weights = _joined([problem.cotangent[n] for n in sorted(path.outputs)])
+        own = _responses(problem, path.outputs, path.reference, moving).felt / weights
+        loudest = peak(own)[:, None]
+        if (is_faint := is_quantity & (own < FAINT * loudest)).any():
+            far = _far_changes(problem, path.outputs, moving)
+            usual = np.where(far < FAINT * loudest, 0, np.maximum(far, loudest) * weights)
+            is_faint &= not problem.program.is_large
+            is_faint = (is_faint | (usual == 0)) & is_quantity & (far > 0)
+    is_wanted = is_faint.any(0) | (is_quantity & (are_all_wanted and not problem.program.is_large))
+    order = np.lexsort((usual.all(0), ~is_faint.any(0)))
+    return [
+        Element(
+            _alone(problem, path.outputs, n), is_faint[:, n], usual[:, n] / problem.scales[leaf]
+        )
+        for n in order[is_wanted[order]][:FEW_ELEMENTS]
+    ]
 
 
 def _moving(problem: Problem, leaf: int) -> int | None:
@@ -96,7 +114,7 @@ def may_drown(problem: Problem, leaf: int) -> bool:
 @remembered
 def _evened(
     problem: Problem, outputs: frozenset[int], reference: Any, leaf: int | None
-) -> Weighting:
+) -> tuple[Flags, Problem]:
     felt, is_faint, has_scale = _responses(problem, outputs, reference, leaf)
     least = np.min(felt, -1, where=is_faint, initial=np.inf, keepdims=True)
     # A large element is weighted down for its value too, or its rounding would hide the rest.
@@ -108,45 +126,27 @@ def _evened(
 
 
 @remembered
-def _lone(
-    problem: Problem, outputs: frozenset[int], reference: Any, leaf: int | None
-) -> list[Weighting]:
-    felt = _responses(problem, outputs, reference, leaf).felt
-    own = felt / _joined([problem.cotangent[n] for n in sorted(outputs)])
-    least, is_quantity = FAINT * peak(own)[:, None], _is_quantity(problem, outputs)
-    if not (is_quantity & (own < least)).any():
-        return []
-    far = _far_changes(problem, outputs)
-    return _alone(problem, outputs, is_quantity & (far > 0) & (far < least))
-
-
-def _alone(problem: Problem, outputs: frozenset[int], is_chosen: Flags) -> list[Weighting]:
-    is_chosen = np.broadcast_to(is_chosen, (len(problem), is_chosen.shape[-1]))
-    columns, chosen = np.arange(is_chosen.shape[1]), np.flatnonzero(is_chosen.any(0))[:FEW_ELEMENTS]
-    return [
-        (is_chosen[:, n], _scaled(problem, outputs, 1.0 * is_chosen * (columns == n)))
-        for n in chosen
-    ]
-
-
-def _is_quantity(problem: Problem, outputs: frozenset[int]) -> Flags:
-    sizes = np.array([problem.cotangent[n][0].size for n in sorted(outputs)])
-    return np.repeat(sizes <= FEW_ELEMENTS, sizes)
+def _alone(problem: Problem, outputs: frozenset[int], element: int) -> Problem:
+    columns = np.arange(sum(problem.cotangent[n][0].size for n in outputs))
+    return _scaled(problem, outputs, np.tile(1.0 * (columns == element), (len(problem), 1)))
 
 
 @remembered
-def _far_changes(problem: Problem, outputs: frozenset[int]) -> Floats:
-    """How far each element moves when all that f is given shrinks, grows or changes its sign."""
+def _far_changes(problem: Problem, outputs: frozenset[int], leaf: int | None) -> Floats:
+    """How far a leaf moves each element when all that f is given shrinks, grows or changes sign."""
     rng, changes = problem.rng(Purpose.NEARBY), []
     for seed in range(FAR_POINTS):
         moves = shifts(problem, 1, rng) if seed else [-x for x in problem.points.values]
-        moved = shifted(problem, moves)
-        moved = dataclasses.replace(
-            moved, points=dataclasses.replace(moved.points, jitter=(1, seed))
-        )
-        far = differences.plain_outputs(moved)
-        changes.append(finite(_joined([far[n] - problem.wide.outputs[n] for n in sorted(outputs)])))
+        far, start = _jittered(problem, moves, seed), problem.wide.outputs
+        if leaf is not None and len(moves) > 1:
+            start = _jittered(problem, [x * (n != leaf) for n, x in enumerate(moves)], seed)
+        changes.append(finite(_joined([far[n] - start[n] for n in sorted(outputs)])))
     return np.asarray(np.max(changes, 0))
+
+
+def _jittered(problem: Problem, moves: list[Floats], seed: int) -> Arrays:
+    points = dataclasses.replace(shifted(problem, moves).points, jitter=(1, seed))
+    return differences.plain_outputs(dataclasses.replace(problem, points=points, known={}))
 
 
 @remembered

@@ -27,7 +27,7 @@ from jaxcheck._verify.problem import Problem, remembered
 
 # The steps that seek the window's edges, as powers of their ratio times a hair.
 RUNGS = np.arange(-44, STEPS_BEYOND + 1)
-# Up to this many guards, or pairs of guards, are tried one at a time.
+# Up to this many small groups of guards are tried, before all are pinned together.
 MOST_CANDIDATES = 16
 
 # The numbers of some guards, or this group for those that cannot be pinned.
@@ -97,25 +97,30 @@ def _candidates(
     problem: Problem, directions: Directions, known: Group
 ) -> Iterator[tuple[Group, Flags | bool, bool]]:
     """Groups to try, along which directions, and whether also where a window has been found."""
-    leaf, masks = directions.leaf, enumerate(problem.program.guards)
-    guards = [n for n, leaves in masks if leaves >> leaf & 1 and n not in known]
-    is_seen = bool(guards) and _can_pin(problem)
-    lengths, flips = NARROW_RATIO * windows.hair(directions.scales)[:, None], {}
-    for n in guards if is_seen else ():
-        added = _Pinning(problem, known, known | {n}).added(directions, lengths)[:2, :, 0]
-        if (is_flipped := np.abs(added) > 0).any():
-            flips[n] = is_flipped
+    leaf, guards = directions.leaf, problem.program.guards
+    reached = [n for n, x in enumerate(guards) if x.leaves >> leaf & 1 and n not in known]
+    is_seen = not all(guards[n].is_sign for n in reached) and _can_pin(problem)
+    lengths = NARROW_RATIO * windows.hair(directions.scales)[:, None]
+
+    def flipping(*, is_sign: bool) -> Iterator[tuple[int, Flags]]:
+        for n in (n for n in reached if is_seen and guards[n].is_sign == is_sign):
+            added = _Pinning(problem, known, known | {n}).added(directions, lengths)
+            if (flips := np.abs(added[:2, :, 0]) > 0).any():
+                yield n, flips
+
     # One guard flips on both sides, or two are each an edge.
     found: dict[Group, Flags] = {}
-    for first, second in itertools.product(flips, repeat=2):
-        (up, back), (forth, down) = flips[first], flips[second]
+    pairs = itertools.product(flipping(is_sign=False), repeat=2)
+    for (first, (up, back)), (second, (forth, down)) in pairs:
         if (is_open := up & down & ((first == second) | ~(back | forth))).any():
             group = Group({first, second})
             found[group] = is_open | found.get(group, False)
-    if len(found) <= MOST_CANDIDATES:
-        yield from ((group, is_open, True) for group, is_open in found.items())
-    if len(found) > 1:  # As where a quotient guards its numerator and its divisor apart.
-        yield Group().union(*found), np.any(list(found.values()), 0), False
+    # A guard of a divisor may keep its sign.
+    signs = [n for n, _ in flipping(is_sign=True)] if found else []
+    for extra in [NONE, *(Group({n}) for n in signs)][: MOST_CANDIDATES // max(len(found), 1)]:
+        yield from ((group | extra, is_open, not extra) for group, is_open in found.items())
+    if len(found) > 1 or len(signs) > 1:  # A quotient may guard its two parts one by one.
+        yield Group(signs).union(*found), np.any(list(found.values()), 0), False
     if not known and (problem.program.paths[leaf].is_opaque or not is_seen):
         yield HIDDEN, True, False
 

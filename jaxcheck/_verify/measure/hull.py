@@ -1,10 +1,11 @@
 """Whether a gradient is a mixture of those around its point, and not only within their range."""
 
-import copy
+from collections.abc import Iterator
 
 import numpy as np
 
 from jaxcheck._numerics.arrays import Floats
+from jaxcheck._numerics.budget import FULL_PRECISION
 from jaxcheck._numerics.ties import Ties
 from jaxcheck._verify.measure import kinks, noise
 from jaxcheck._verify.problem import Problem, remembered
@@ -24,31 +25,34 @@ def ties(problem: Problem, share: float) -> Ties:
     sizes = [x.coordinates for x in problem.program.leaves]
     gradient, values = (np.hstack(list(x)) for x in (problem.wide.gradients, problem.points.values))
     found = Ties(values, gradient, np.repeat(np.stack(problem.scales, -1), sizes, -1))
-    _look_around(problem, found, share, 0)
+    for nearby in _around(problem, share, 0):
+        found.add(nearby)
     return found
 
 
 @remembered
-def way(problem: Problem, least: float, share: float = kinks.NEAR, leaf: int = -1) -> Floats:
-    """The way to the hull where the pieces are so few that all can be found, and else zero.
+def from_wide(problem: Problem) -> Floats:
+    """The way to the hull from the wide gradients of all the leaves."""
+    start = ties(problem, kinks.NEAR).gradient
+    return _way(problem, kinks.NEAR, start, slice(None), FULL_PRECISION.native)
 
-    Args:
-        least: A way that is shorter than this share of the gradients counts as none.
-        share: How far the points around may lie.
-        leaf: The one whose native gradient it starts from; by default, all the wide ones.
-    """
-    found = copy.deepcopy(ties(problem, share))
-    part = slice(None) if leaf < 0 else columns(problem, leaf)
-    start = found.gradient if leaf < 0 else problem.native.gradients[leaf]
+
+def from_native(problem: Problem, leaf: int, share: float, least: float) -> Floats:
+    """The same from one leaf's native gradient, to the pieces within this share of the point."""
+    return _way(problem, share, problem.native.gradients[leaf], columns(problem, leaf), least)
+
+
+def _way(problem: Problem, share: float, start: Floats, part: slice, least: float) -> Floats:
+    """It is zero unless the pieces are so few that all can be found."""
+    further: list[Floats] = []
     for batch in range(1, MOST_BATCHES + 1):
-        ways, unseen = found.beyond_hull(start, part, least)
+        ways, unseen = ties(problem, share).beyond_hull(start, part, least, further)
         if batch == MOST_BATCHES or not ((unseen > 0) & (unseen < MANY_PIECES)).any():
             break
-        _look_around(problem, found, share, batch)
+        further += _around(problem, share, batch)
     return np.where(unseen[:, None] == 0, ways, 0)
 
 
-def _look_around(problem: Problem, found: Ties, share: float, batch: int) -> None:
+def _around(problem: Problem, share: float, batch: int) -> Iterator[Floats]:
     least = (noise.least_nudge(problem, n) for n in range(len(problem.scales)))
-    for around in kinks.around(problem, max(share, *least), batch):
-        found.add(np.hstack(around))
+    return map(np.hstack, kinks.around(problem, max(share, *least), batch))

@@ -295,6 +295,13 @@ def test_an_opaque_primitive_without_a_batching_rule(slope, verdict):
     assert [culprit.name for culprit in report.culprits] == ["triple"] * (verdict == "wrong")
 
 
+def test_a_narrow_window_is_found_without_vmap():
+    def f(x, slope):
+        return jnp.where(abs(x) < 1e-4, slope * x, tripling(3.0).bind(x))
+
+    assert [jaxcheck.check(f, 0.0, x, wrt=0).verdict for x in (3.0, 0.0)] == ["pass", "wrong"]
+
+
 def test_a_closed_over_ref_is_left_alone():
     calls = jax.new_ref(jnp.ones(()))
 

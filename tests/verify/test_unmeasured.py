@@ -335,3 +335,14 @@ def test_an_element_that_is_faint_only_here_may_round_no_worse_than_the_rest(off
 def test_treads_that_a_function_makes_by_rounding_do_not_hide_a_tie(term, verdict):
     x = array(0.7, 1.3, 1.3)
     assert jaxcheck.check(lambda x: 1e4 * (term(x / 1e8) ** 2).max(), x).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (0, "wrong")])
+@pytest.mark.parametrize(
+    ("exp", "x"), [(lambda x: hosted(np.exp, x), 1e-9), (jnp.exp, 1e-20)], ids=["hosted", "wide"]
+)
+def test_an_output_that_swallows_every_move_of_a_tiny_leaf(exp, x, factor, verdict):
+    op = with_rule(exp, lambda g, x: factor * g * jnp.exp(x))
+    assert jaxcheck.check(lambda x: jnp.stack([1e-5 * op(x), 1e6 * x]), x).verdict == verdict
+    # An output that really stands still is no objection.
+    assert jaxcheck.check(lambda x: jnp.stack([0 * op(x) + 1, 1e6 * x]), x).verdict == "pass"

@@ -39,8 +39,9 @@ def drowned(inquiry: Inquiry) -> Iterator[Trial]:
     is_masked |= inquiry.finding.ranks == Rank.NONSMOOTH
     for alone, is_faint, usual in faint.elements(problem, leaf, are_all_wanted=any(is_masked)):
         # A nudge may misjudge how much an element responds, so the faintest are judged alone too.
-        is_lone = is_faint & (usual == 0) & problem.is_widened(leaf)
-        yield from _reweighted(inquiry, alone, is_lone, is_masked & is_ok(inquiry.finding.ranks))
+        is_lone = is_faint & (usual == 0)
+        is_open = (is_masked | is_lone) & is_ok(inquiry.finding.ranks)
+        yield from _reweighted(inquiry, alone, is_lone & problem.is_widened(leaf), is_open)
 
 
 def _reweighted(

@@ -74,28 +74,41 @@ def elements(problem: Problem, leaf: int, *, are_all_wanted: bool = False) -> li
     path = problem.program.paths[leaf]
     if not may_drown(problem, leaf):
         return []
-    sizes = np.array([problem.cotangent[n][0].size for n in sorted(path.outputs)])
-    is_quantity = np.repeat(sizes <= FEW_ELEMENTS, sizes)
-    is_faint, usual = np.zeros((len(problem), sizes.sum()), bool), np.zeros(sizes.sum())[None]
-    # A float32 callback keeps its arithmetic, but the code around it is widened all the same.
-    if path.reference in (FLOAT64, np.float32) and problem.program.is_traced:
-        moving = _moving(problem, leaf)
-        weights = _joined([problem.cotangent[n] for n in sorted(path.outputs)])
-        own = _responses(problem, path.outputs, path.reference, moving).felt / weights
-        loudest = peak(own)[:, None]
-        if (is_faint := is_quantity & (own < FAINT * loudest)).any():
-            far = _far_changes(problem, path.outputs, moving)
-            usual = np.where(far < FAINT * loudest, 0, np.maximum(far, loudest) * weights)
-            is_faint &= not problem.program.is_large
-            is_faint = (is_faint | (usual == 0)) & is_quantity & (far > 0)
+    is_quantity = _is_quantity(problem, path.outputs)
+    is_faint, usual = _faintness(problem, leaf)
     is_wanted = is_faint.any(0) | (is_quantity & (are_all_wanted and not problem.program.is_large))
     order = np.lexsort((usual.all(0), ~is_faint.any(0)))
     return [
-        Element(
-            _alone(problem, path.outputs, n), is_faint[:, n], usual[:, n] / problem.scales[leaf]
-        )
+        Element(_alone(problem, path.outputs, n), is_faint[:, n], usual[:, n])
         for n in order[is_wanted[order]][:FEW_ELEMENTS]
     ]
+
+
+def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
+    """Those fields of every `Element`, with a column for each."""
+    path, moving = problem.program.paths[leaf], _moving(problem, leaf)
+    weights = _joined([problem.cotangent[n] for n in sorted(path.outputs)])
+    is_quantity, none = _is_quantity(problem, path.outputs), (weights < 0, 0 * weights)
+    # A float32 callback keeps its arithmetic, but the code around it is widened all the same.
+    if not (path.reference in (FLOAT64, np.float32) and problem.program.is_traced):
+        return none
+    own = _responses(problem, path.outputs, path.reference, moving).felt / weights
+    loudest, scale = peak(own)[:, None], problem.scales[leaf][:, None]
+    if not (is_faint := is_quantity & (own < FAINT * loudest)).any():
+        return none
+    far = _far_changes(problem, path.outputs, moving)
+    usual = np.where(far < FAINT * loudest, 0, np.maximum(far, loudest) * weights / scale)
+    is_faint = (is_faint & (not problem.program.is_large)) | (is_quantity & (usual == 0))
+    # One that stands still may have swallowed every move, and a rule may have lost that slope.
+    may_swallow = path.has_rule & (
+        (path.reference != problem.program.widest) | (scale < BY_ROUNDING)
+    )
+    return is_faint & ((far > 0) | may_swallow), usual
+
+
+def _is_quantity(problem: Problem, outputs: frozenset[int]) -> Flags:
+    sizes = np.array([problem.cotangent[n][0].size for n in sorted(outputs)])
+    return np.repeat(sizes <= FEW_ELEMENTS, sizes)
 
 
 def _moving(problem: Problem, leaf: int) -> int | None:

@@ -11,6 +11,7 @@ from jaxcheck._jaxpr.replay import MOST_ITERATIONS
 from jaxcheck._jaxpr.solvers import Kind
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import largest
+from jaxcheck._render import text
 from jaxcheck._report import Verdict
 from jaxcheck._verify.hypotheses import replicas
 from jaxcheck._verify.measure import convergence
@@ -28,8 +29,6 @@ _SENTENCES = {
     "and the points beside it could not be judged.",
     Reason.NO_MIXTURE: "cannot be judged: the point is on a kink, and the gradient is no mixture "
     "of those that were found around it.",
-    Reason.HIDDEN_WINDOW: "cannot be judged: a narrow guard takes its slope once the other leaves "
-    "are moved by a hair, and they may tie with it here.",
     Reason.FINE_TEETH: "cannot be judged: it is right for the piece of f that the point lies on, "
     "but f leaves that piece within the shortest step.",
     Reason.BROKEN_BY_WIDENING: "cannot be judged: in your dtypes it fits the differences, but its "
@@ -97,6 +96,12 @@ def _words(finding: Finding, faulty: list[Finding], along_directions: bool) -> s
             f"{start}. On both sides of that window f has another slope, which the differences "
             "show."
         )
+    if reason == Reason.HIDDEN_WINDOW:
+        at = f" at {text.listed(list(map(str, finding.guards)), 3)}" if finding.guards else ""
+        return (
+            f"cannot be judged: a narrow guard{at} takes a slope from f, but a jump, or a tie with "
+            "another leaf, hides whether this gradient lacks it. Check the guarded function alone."
+        )
     if reason == Reason.REPLICAS:
         apart = replicas.differing(finding.problem)[finding.leaf].share
         return f"differs from one device to the next by {amount(apart)}."
@@ -125,7 +130,10 @@ def _words(finding: Finding, faulty: list[Finding], along_directions: bool) -> s
     if verdict == Verdict.IMPRECISE:
         dtype = finding.problem.program.paths[finding.leaf].native
         share = amount(finding.outcome.excess[0]) + _in_run(finding)
-        return f"has the right formula, but rounding in {dtype} puts it off by {share}."
+        start = "has the right formula, but"
+        if finding.outcome.is_faint[0]:
+            start = "is too faint for the differences to confirm its formula, and"
+        return f"{start} rounding in {dtype} puts it off by {share}."
     if verdict == Verdict.INCONCLUSIVE:
         return _SENTENCES.get(reason, "").format(widest) or _inconclusive(finding)
     if verdict == Verdict.NONSMOOTH:

@@ -46,6 +46,7 @@ HYPOTHESES = (
     Hypothesis(kink.along, {NONSMOOTH: [WRONG]}),
     Hypothesis(window.along_tie, dict.fromkeys(OK, (WRONG, INCONCLUSIVE))),
     Hypothesis(kink.beside, {NONSMOOTH: [WRONG, INCONCLUSIVE]}),
+    Hypothesis(kink.near, {PASS: [WRONG]}),
     Hypothesis(branch.other_branch, dict.fromkeys(OK, (WRONG,))),
     Hypothesis(stop.undeclared, {WRONG: [STOPPED, WRONG]}),
     Hypothesis(stop.declared, dict.fromkeys(NOT_OK, OK)),

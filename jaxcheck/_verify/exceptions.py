@@ -165,7 +165,7 @@ def near_kink(distance: Distance) -> Distance:
     if run.options.native_rtol is not None or not may_bend:
         return distance
     least = max(noise.UNRESOLVED, noise.least_nudge(run, leaf))
-    smooth = noise.roughness(run, leaf, least) * _nudges(run)[leaf] / least
+    smooth = noise.roughness(run, leaf, least) * nudges_of(run)[leaf] / least
     pieces = np.where(distance.exceeds(smooth)[:, None], 0, _sensitivity(run, leaf))
     if (distance.is_beyond & on_kink).any():
         around = kinks.spread(run, leaf)
@@ -179,7 +179,7 @@ def near_kink(distance: Distance) -> Distance:
     rest = distance.errors - np.clip(distance.errors, -fall, rise)
     is_excused = ~distance.exceeds(np.abs(rest))
     if (distance.is_beyond & is_excused).any() and path.can_hold and kinks.is_small(run):
-        share = max(kinks.NEAR, _nudges(run)[leaf])
+        share = max(kinks.NEAR, nudges_of(run)[leaf])
         is_excused &= ~hull.from_native(run, leaf, share, formula.limit(run, leaf)).any(-1)
     errors = np.where(is_excused[:, None], rest, distance.errors)
     return dataclasses.replace(distance, errors=errors)
@@ -209,11 +209,11 @@ def conditioning(problem: Problem, leaf: int, further: float = 1) -> Floats:
 
 
 def _sensitivity(problem: Problem, leaf: int, further: float = 1) -> Floats:
-    nudges = tuple(further * nudge for nudge in _nudges(problem))
+    nudges = tuple(further * nudge for nudge in nudges_of(problem))
     return noise.sensitivity(problem, nudges, nudges[leaf])[leaf]
 
 
-def _nudges(problem: Problem) -> list[float]:
+def nudges_of(problem: Problem) -> list[float]:
     pairs = zip(problem.program.leaves, problem.program.paths, strict=True)
     units = (max(epsilon(leaf.dtype), epsilon(path.matmuls)) for leaf, path in pairs)
     return [unit * limits(unit).inputs for unit in units]

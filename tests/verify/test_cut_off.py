@@ -52,6 +52,17 @@ def test_a_kink_elsewhere_does_not_make_a_solver_of_a_loop_that_waits_for_an_eve
     assert jaxcheck.check(lambda a: op(a) + jnp.abs(a - 2), 2.0).verdict == verdict
 
 
+@pytest.mark.parametrize(("factor", "is_ok"), [(1, True), (2, False)])
+def test_a_kink_within_a_rounding_excuses_only_a_rule_that_is_right_beyond_it(factor, is_ok):
+    op = with_rule(
+        lambda a: settle(a, lambda state: abs(state[2]) < 0.25),
+        lambda g, a: factor * (1 - 0.9**10) * g,
+    )
+    # In bfloat16 the point equals the bound, though without rounding it lies below.
+    report = jaxcheck.check(lambda x: op(jnp.clip(x, -0.4, 0.3).max()), jnp.bfloat16([-0.4, -0.4]))
+    assert report.ok == is_ok, report
+
+
 def count_to(last):
     return lax.while_loop(lambda n: n < last, lambda n: n + 1, 0)
 

@@ -377,10 +377,14 @@ def test_a_window_under_a_tie(inner, verdict):
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("slope", [0, 1])
-@pytest.mark.parametrize("x", [[1e-5, -2e-5], [0.0] * 20_000], ids=["unequal", "large"])
-def test_a_window_that_itself_makes_the_tie(x, slope):
+@pytest.mark.parametrize(
+    ("x", "width"),
+    [([1e-5, -2e-5], 1e-4), ([0.0] * 20_000, 1e-4), ([0.0, 0.0], 1e-8)],
+    ids=["unequal", "large", "narrower than a step"],
+)
+def test_a_window_that_itself_makes_the_tie(x, width, slope):
     def f(x):
-        return jnp.where(abs(x) < 1e-4, 1 + slope * x, jnp.exp(x)).max()
+        return jnp.where(abs(x) < width, 1 + slope * x, jnp.exp(x)).max()
 
     assert jaxcheck.check(f, array(*x)).ok == bool(slope)
 
@@ -439,6 +443,26 @@ def test_a_slope_that_two_windows_take_in_turn_is_counted_once(factor, verdict):
     assert jaxcheck.check(op, 0.0).verdict == verdict
 
 
+def test_a_window_under_a_tie_beside_a_jump():
+    def f(x):
+        return exprel(x - 0.75, 0, 1e-4).max() + 3e-3 * (x - 0.75 + 1e-8 > 0).sum()
+
+    assert jaxcheck.check(f, array(0.75, 0.75)).verdict == "inconclusive"
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("term", [abs, lambda x: 10 * x * x], ids=["corner", "curved"])
+def test_a_window_in_a_large_leaf_beside_a_penalty(term):
+    def f(x, slope):
+        return (exprel(x, slope, 1e-4) + 3 * term(x)).sum()
+
+    x = randn(3000).at[77].set(5e-5)
+    checker = jaxcheck.Checker(f, x, 0.0, wrt=0, method="directions")
+    assert checker(x, 0.5).verdict == "pass"
+    report = checker(x, 0.0)
+    assert report.verdict == "wrong" and report.leaves[0].worst[0].index == (77,)
+
+
 @pytest.mark.parametrize(("slope", "verdict"), [(0.5, "pass"), (0, "wrong")])
 def test_a_window_inside_a_loop(slope, verdict):
     def f(x):
@@ -478,7 +502,9 @@ def test_a_window_under_a_tie_with_another_leaf(slope, verdict):
     def f(x, y):
         return jnp.maximum(exprel(x - 0.5, slope, 1e-4), exprel(0.3 - y, slope, 1e-4))
 
-    assert jaxcheck.check(f, 0.5, 0.3).verdict == verdict
+    report = jaxcheck.check(f, 0.5, 0.3)
+    assert report.verdict == verdict
+    assert report.ok or f"test_windows.py:{line_of(exprel, 'abs(z)')} takes a slope" in flat(report)
     assert jaxcheck.check(f, 0.5, 0.1).verdict == "pass"
 
 

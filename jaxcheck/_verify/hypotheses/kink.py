@@ -1,13 +1,15 @@
 """That a gradient on a kink is wrong all the same: beside the kink, or along it."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import numpy as np
 
 from jaxcheck._evaluate.program import weighted_sizes
-from jaxcheck._numerics.arrays import Flags, Floats, norm, peak, relative_errors
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, norm, peak, relative_errors
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
+from jaxcheck._verify import exceptions
+from jaxcheck._verify.exceptions import Distance
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import differences, hull, kinks
 from jaxcheck._verify.measure.finding import Finding, Reason
@@ -18,18 +20,41 @@ def beside(inquiry: Inquiry) -> Iterator[Trial]:
     """The gradients around a kink excuse the one on it only if they are right themselves."""
     problem, leaf, on_kink = inquiry.problem, inquiry.finding.leaf, inquiry.rows(Rank.NONSMOOTH)
     unjudged = inquiry.finding.concluding(Rank.INCONCLUSIVE, Reason.KINK_UNJUDGED)
-    is_seen, is_unsure = np.zeros((2, len(problem)), bool)
-    for near, neighbours in kinks.neighbours(problem.take(on_kink), leaf):
-        other, rows = inquiry.judge(neighbours), on_kink[near]
-        is_seen[rows], is_unsure[rows] = True, is_unsure[rows] | ~is_ok(other.ranks)
-        is_wrong = other.ranks == Rank.WRONG
-        yield Trial(rows, other.concluding(Rank.WRONG, Reason.BESIDE_KINK), is_wrong)
+    is_right = yield from _wrong_beside(inquiry, on_kink, 0)
     near, tied = kinks.tied_neighbours(problem.take(on_kink), leaf)
     if near.size and inquiry.rows(Rank.NONSMOOTH).size:
         other = inquiry.judge(tied)
         is_wrong = other.ranks == Rank.WRONG
         yield Trial(on_kink[near], other.concluding(Rank.WRONG, Reason.BESIDE_KINK), is_wrong)
-    yield Trial(np.arange(len(problem)), unjudged, is_unsure | ~is_seen)
+    yield Trial(np.arange(len(problem)), unjudged, ~is_right)
+
+
+def near(inquiry: Inquiry) -> Iterator[Trial]:
+    """The same for a kink a few roundings away. Where no solver runs, `other_branch` does it."""
+    problem, finding, leaf = inquiry.problem, inquiry.finding, inquiry.finding.leaf
+    path = problem.program.paths[leaf]
+    if not (path.has_rule and path.solver and problem.excuses_kinks):
+        return
+    is_far = (finding.ranks == Rank.PASS) & ~exceptions.by_sizes(problem, problem, finding)[1]
+    if is_far.any():
+        is_far &= ~exceptions.near_kink(Distance.of(problem, problem, finding, is_far)).is_beyond
+    if (rows := np.flatnonzero(is_far)).size:
+        yield from _wrong_beside(inquiry, rows, exceptions.nudges_of(problem)[leaf])
+
+
+def _wrong_beside(
+    inquiry: Inquiry, on_kink: Indices, least: float
+) -> Generator[Trial, None, Flags]:
+    """Its result is where the neighbours of these rows were all judged right."""
+    is_seen, is_unsure = np.zeros((2, len(inquiry.problem)), bool)
+    for near, neighbours in kinks.neighbours(
+        inquiry.problem.take(on_kink), inquiry.finding.leaf, least
+    ):
+        other, rows = inquiry.judge(neighbours), on_kink[near]
+        is_seen[rows], is_unsure[rows] = True, is_unsure[rows] | ~is_ok(other.ranks)
+        is_wrong = other.ranks == Rank.WRONG
+        yield Trial(rows, other.concluding(Rank.WRONG, Reason.BESIDE_KINK), is_wrong)
+    return is_seen & ~is_unsure
 
 
 def along(inquiry: Inquiry) -> Iterator[Trial]:

@@ -16,7 +16,7 @@ from jaxcheck._evaluate.program import Branches
 from jaxcheck._numerics import windows
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, namespace, peak
 from jaxcheck._numerics.budget import PROOF
-from jaxcheck._numerics.decide import Rank
+from jaxcheck._numerics.decide import CLEAR, Rank
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.slopes import Slopes
 from jaxcheck._numerics.steps import first_share
@@ -65,9 +65,10 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
         suspects = _in_large_leaf(problem, leaf) if path.has_guards else None
     if not suspects:
         return
-    found, is_window, is_slight = guards.around(problem, suspects)
+    around = guards.around(problem, suspects)
     # Where curvature explains what the window takes, the slope on either side of its edge is right.
-    is_window &= ~is_slight | (whole.mismatched[is_open] if whole.by_coordinate else False)
+    is_off = whole.mismatched[is_open] if whole.by_coordinate else False
+    found, is_window = around.comparison, around.is_clear | (around.is_window & is_off)
     points = found.directions.points
     if whole.by_coordinate and is_window.any():
         part = found[is_window]
@@ -94,13 +95,18 @@ def along_tie(inquiry: Inquiry) -> Iterator[Trial]:
         slopes = now.analytic.item(), now.slopes.value.item()
         finding = dataclasses.replace(inquiry.finding, comparison=now, along_tie=slopes)
         yield _flat_window(finding, moves.points[n], now, None)
+    yield _hidden_window(inquiry, around, around.is_blurred)
     # Another leaf hides the window until it is moved away. That it ties here is then only likely.
     for side in (2, -2) if has_rivals and not around.is_window.all() else ():
         hairs = [windows.hair(x)[:, None] * (n != leaf) for n, x in enumerate(problem.scales)]
         around = guards.around(shifted(problem, hairs, side), moves)
-        rows, unsure = np.arange(len(problem)), inquiry.finding
-        is_hidden = np.isin(rows, moves.points[around.is_lost])
-        yield Trial(rows, unsure.concluding(Rank.INCONCLUSIVE, Reason.HIDDEN_WINDOW), is_hidden)
+        yield _hidden_window(inquiry, around, around.is_lost)
+
+
+def _hidden_window(inquiry: Inquiry, around: guards.Around, among: Flags) -> Trial:
+    rows, places = np.arange(len(inquiry.problem)), guards.places(inquiry.problem, around.groups)
+    unsure = inquiry.finding.concluding(Rank.INCONCLUSIVE, Reason.HIDDEN_WINDOW, guards=places)
+    return Trial(rows, unsure, np.isin(rows, around.comparison.directions.points[among]))
 
 
 def _alike(inquiry: Inquiry) -> Directions | None:
@@ -117,8 +123,9 @@ def _alike(inquiry: Inquiry) -> Directions | None:
     ones = np.ones(problem.program.leaves[leaf].coordinates)
     moves = along_vectors(problem, leaf, [ones])[rows, 0]
     lengths = first_share(differences.unit_of(problem, leaf)) * moves.scales
-    here = differences.by_one_step(problem, moves, lengths)
-    return moves[_is_suspect(problem, moves, here.value, PROOF * here.error)]
+    # One step may clear the window too, so it gives only the error bar.
+    error = differences.by_one_step(problem, moves, lengths).error
+    return moves[_is_suspect(problem, moves, moves.read(problem.wide.gradients), PROOF * error)]
 
 
 def _flat_window(finding: Finding, row: int, now: Comparison, elements: Comparison | None) -> Trial:
@@ -173,8 +180,6 @@ def _in_large_leaf(problem: Problem, leaf: int) -> Directions | None:
     if len(problem) > 1:
         return coordinates(problem, leaf)[points, indices]
     suspects = coordinates(problem, leaf, indices)[0]
-    if not plan.is_costly(problem.program):
-        return suspects
     gradients = pointer.rule_free_gradient(problem, leaf)
     assert gradients is not None
     slopes = suspects.read(gradients)
@@ -223,10 +228,11 @@ def _pointed_at(problem: Problem, leaf: int) -> tuple[Indices, Indices, Floats]:
 def _taken(here: Any, up: Any, down: Any) -> Any:
     """What each element seems to have lost to a window, or 0. In NumPy or JAX."""
     taken, xp = abs(here - (up + down) / 2), namespace(here)
-    # Near a stationary point, curvature parts the two sides by more than their slope.
-    is_flat = (here == 0) & (up != 0) & (down != 0)
+    # A corner or curvature parts the two sides too, and near a stationary point, by any amount.
+    apart, is_flat = abs(up - down), (here == 0) & (up != 0) & (down != 0)
     is_clear = (taken > LEAST_TAKEN * abs(here)) & xp.isfinite(taken)
-    return xp.where(is_clear & ((abs(up - down) < taken) | is_flat), taken, 0)
+    score = xp.where((apart < taken) | is_flat, taken, taken / CLEAR * (apart < CLEAR * taken))
+    return xp.where(is_clear, score, 0)
 
 
 def _merged(whole: Comparison, places: Any, part: Comparison) -> Comparison:

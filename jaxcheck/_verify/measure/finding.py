@@ -114,6 +114,7 @@ class Finding:
         resolution: That of the first pass, if the leaf was judged there.
         converged: How the solvers were run on, at the points that have a `drift`.
         along_tie: The slope that the gradient claims along a move that keeps a tie, and f's own.
+        guards: Those that open a window which could not be judged.
         excuses: The exceptions that the gate made.
         kernels: What was found of the closed kernels on the leaf's way, each alone.
     """
@@ -129,6 +130,7 @@ class Finding:
     resolution: float | None = None
     converged: Variant | None = None
     along_tie: tuple[float, float] | None = None
+    guards: tuple[Place, ...] = ()
     excuses: frozenset[Excuse] = frozenset()
     kernels: tuple[KernelFinding, ...] = ()
 

@@ -6,13 +6,15 @@ two, however steep or kinked it is.
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxcheck._evaluate.compiling import OutOfMemory, PointError, ReplayError
 from jaxcheck._evaluate.program import Branches
+from jaxcheck._jaxpr import source
+from jaxcheck._jaxpr.source import Place
 from jaxcheck._numerics import windows
 from jaxcheck._numerics.arrays import Flags, Floats, Indices
 from jaxcheck._numerics.budget import PROOF, ErrorBudget
@@ -40,29 +42,46 @@ class Around(NamedTuple):
 
     Attributes:
         is_window: Where there is one. Elsewhere nothing was measured.
-        is_slight: Whether curvature explains what it takes.
+        is_clear: Where it takes more than curvature explains.
+        is_blurred: Where a jump or noise in the rest of f hides whether the gradient lacks that.
+        groups: The guards that open it.
     """
 
     comparison: Comparison
     is_window: Flags
-    is_slight: Flags
+    is_clear: Flags
+    is_blurred: Flags
+    groups: Any
 
     @property
     def is_lost(self) -> Flags:
-        return self.is_window & ~self.is_slight & self.comparison.wrong
+        return self.is_clear & self.comparison.wrong
 
 
 def around(problem: Problem, directions: Directions) -> Around:
     groups, edges = _opening(problem, directions, NONE)
-    slopes, (taken, is_slight) = Slopes.of(np.full(len(edges), np.nan)), np.zeros((2, len(edges)))
+    slopes = Slopes.of(np.full(len(edges), np.nan))
+    taken, errors, is_slight = np.zeros((3, len(edges)))
     # Windows may add up, cancel, or follow one another, so their guards are pinned together.
     for group in filter(None, dict.fromkeys(groups)):
-        rows = groups == group
-        window = _Pinning(problem, NONE, group).window(directions[rows], edges[rows])
-        slopes[rows] = window.restored(_Pinning(problem, NONE, group).inside(directions[rows]))
-        taken[rows], is_slight[rows] = window.taken, window.is_slight
+        rows, pinning = groups == group, _Pinning(problem, NONE, group)
+        window = pinning.window(directions[rows], edges[rows])
+        slopes[rows] = window.restored(pinning.inside(directions[rows]))
+        taken[rows], errors[rows], is_slight[rows] = (
+            window.taken,
+            window.lost.error,
+            window.is_slight,
+        )
     found = beside(problem, directions, slopes)
-    return Around(found, taken > found.budget.total - found.budget.kink, is_slight > 0)
+    is_window = taken > found.budget.tolerance + PROOF * errors
+    is_clear = is_window & (is_slight == 0)
+    is_blurred = is_clear & ((found.budget.differences > taken / 2) | np.isinf(slopes.kink))
+    return Around(found, is_window, is_clear, is_blurred, groups)
+
+
+def places(problem: Problem, groups: Iterable[Group]) -> tuple[Place, ...]:
+    guards = (problem.program.guards[n] for n in sorted(NONE.union(*groups) - HIDDEN))
+    return tuple(dict.fromkeys(source.entry(x.nesting)[0] for x in guards if not x.is_sign))
 
 
 def beside(problem: Problem, directions: Directions, slopes: Slopes) -> Comparison:

@@ -166,12 +166,17 @@ def is_tied(problem: Problem, leaf: int, index: int) -> bool:
     return bool(joint.kink[0] or abs(joint.value[0] - speeds @ single.value) > margin)
 
 
-def neighbours(problem: Problem, leaf: int) -> Iterator[tuple[Indices, Problem]]:
-    """Rows and their neighbours: two for each point, or one at the edge of the domain."""
+def neighbours(problem: Problem, leaf: int, least: float) -> Iterator[tuple[Indices, Problem]]:
+    """Rows and their neighbours: two for each point, or one at the edge of the domain.
+
+    Args:
+        least: The share of each coordinate that they lie away, or more if a kink needs that.
+    """
     seen, unit = np.zeros(len(problem), int), differences.unit_of(problem, leaf)
+    share = min(max(CLEAR_OF_KINK, ROOM * unit, least), FARTHEST)
     for number in range(3):
         if (seen < 2).any():
-            is_defined, beside = _beside(problem, unit, number)
+            is_defined, beside = _beside(problem, share, unit, number)
             if (rows := np.flatnonzero(is_defined & (seen < 2))).size:
                 seen[rows] += 1
                 yield rows, beside.take(rows)
@@ -192,8 +197,7 @@ def tied_neighbours(problem: Problem, leaf: int) -> tuple[Indices, Problem]:
 
 
 @remembered
-def _beside(problem: Problem, unit: float, number: int) -> tuple[Flags, Problem]:
-    share = min(max(CLEAR_OF_KINK, ROOM * unit), FARTHEST)
+def _beside(problem: Problem, share: float, unit: float, number: int) -> tuple[Flags, Problem]:
     moves = shifts(problem, share, problem.rng(Purpose.NEARBY))
     beside = shifted(problem, _inward(problem, moves) if number == 2 else moves, (-1) ** number)
     if unit > DOUBLE_EPSILON:

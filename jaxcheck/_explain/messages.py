@@ -27,8 +27,6 @@ _SENTENCES = {
     "and jaxcheck runs none further than that.",
     Reason.KINK_UNJUDGED: "cannot be judged: the point is on a kink, "
     "and the points beside it could not be judged.",
-    Reason.NO_MIXTURE: "cannot be judged: the point is on a kink, and the gradient is no mixture "
-    "of those that were found around it.",
     Reason.FINE_TEETH: "cannot be judged: it is right for the piece of f that the point lies on, "
     "but f leaves that piece within the shortest step.",
     Reason.BROKEN_BY_WIDENING: "cannot be judged: in your dtypes it fits the differences, but its "
@@ -99,8 +97,13 @@ def _words(finding: Finding, faulty: list[Finding], along_directions: bool) -> s
     if reason == Reason.HIDDEN_WINDOW:
         at = f" at {text.listed(list(map(str, finding.guards)), 3)}" if finding.guards else ""
         return (
-            f"cannot be judged: a narrow guard{at} takes a slope from f, but a jump, or a tie with "
-            "another leaf, hides whether this gradient lacks it. Check the guarded function alone."
+            f"cannot be judged: a narrow guard{at} takes a slope from f, but noise, a jump or a "
+            "tie hides whether this gradient lacks it. Check the guarded function alone."
+        )
+    if reason == Reason.NO_MIXTURE:
+        return (
+            "cannot be judged: the point is on a kink. The gradients around it are right, but this "
+            f"one is {amount(finding.outcome.excess[0])} from every mixture of those found."
         )
     if reason == Reason.REPLICAS:
         apart = replicas.differing(finding.problem)[finding.leaf].share

@@ -195,11 +195,13 @@ def by_cancelling(distance: Distance) -> Distance:
         return distance
     unit = run.program.paths[leaf].unit
     limit = limits(unit).native
-    excused = np.minimum(conditioning(run, leaf), conditioning(run, leaf, 4 / limit) * limit / 2)
+    far = conditioning(run, leaf, 4 / limit)
+    excused = np.minimum(conditioning(run, leaf), far * limit / 2)
     if is_zero.any():  # Terms that cancel everywhere show only in the noise of their sum.
-        noise_unit = epsilon(run.program.paths[leaf].formula)
-        roundings = noise.VALUE_ROUNDINGS * noise.of_gradient(run, leaf) * max(unit / noise_unit, 1)
-        excused = np.maximum(excused, np.where(is_zero[:, None], finite(roundings), 0))
+        roundings = finite(noise.VALUE_ROUNDINGS * noise.of_gradient(run, leaf))
+        roundings *= is_zero[:, None] & (far <= CLEAR * roundings)
+        coarser = max(unit / epsilon(run.program.paths[leaf].formula), 1)
+        excused = np.maximum(excused, coarser * roundings)
     return dataclasses.replace(distance, excused=excused)
 
 

@@ -16,11 +16,12 @@ from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Flags, finite, peak, reach, relative_errors
 from jaxcheck._numerics.budget import COARSER, FULL_PRECISION, limits
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
+from jaxcheck._numerics.draws import Purpose
 from jaxcheck._verify import causes, exceptions
 from jaxcheck._verify.exceptions import Distance
 from jaxcheck._verify.measure import cotangents, differences, faint, formula, gaps, noise, values
 from jaxcheck._verify.measure.finding import Excuse, Finding, Reason, joined
-from jaxcheck._verify.problem import Problem, gradient_size, users_runs
+from jaxcheck._verify.problem import Problem, attempted, gradient_size, nudged, users_runs
 
 # One of the user's gradients, what is known of its slope, and the points at which it counts.
 Run = tuple[Problem, Finding, Flags | bool]
@@ -186,5 +187,9 @@ def _is_another_function(problem: Problem, leaf: int) -> Flags:
     if problem.program.is_traced:
         coarser = unit / (noise.VALUE_ROUNDINGS * differences.unit_of(problem, leaf))
         is_far |= values.differ(problem, outputs, COARSER.native, coarser)
+    if is_far.any():  # At a minimum, rounding changes f only in the second order.
+        moved = (attempted(nudged(problem, unit, Purpose.NUDGE)) or problem.wide).outputs
+        changes = flattened([y - z for y, z in zip(moved, problem.wide.outputs, strict=True)])
+        is_far &= [~(peak(x) <= peak(y)) for x, y in zip(apart, changes, strict=True)]
     is_other = is_far[sorted(problem.program.paths[leaf].outputs)].any(0)
     return np.asarray(is_other & (is_other.any() and not values.is_miscompiled(problem)))

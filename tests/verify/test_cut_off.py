@@ -63,6 +63,16 @@ def test_a_kink_within_a_rounding_excuses_only_a_rule_that_is_right_beyond_it(fa
     assert report.ok == is_ok, report
 
 
+@pytest.mark.parametrize(("tolerance", "verdict"), [(1e-3, "pass"), (0.05, "imprecise")])
+def test_noise_beside_a_solver_is_not_taken_for_its_drift(x64, tolerance, verdict):
+    op = with_rule(lambda a: settle(a, lambda state: abs(state[2] - a) > tolerance), lambda g, a: g)
+
+    def f(a):
+        return op(a) + 0.1 * jnp.log(1 - jax.nn.sigmoid(a + 25))
+
+    assert jaxcheck.check(f, 0.7).verdict == verdict
+
+
 def count_to(last):
     return lax.while_loop(lambda n: n < last, lambda n: n + 1, 0)
 

@@ -247,6 +247,28 @@ def test_a_zero_may_lose_a_few_roundings_of_its_own_terms(f, unit, dtype, is_ok)
     assert not is_ok or report.ok or "another value" in flat(report), report
 
 
+@pytest.mark.parametrize(("offset", "is_ok"), [(1, True), (1e4, False)])
+def test_a_zero_at_a_minimum_may_lose_no_more_than_the_points_beside_it(offset, is_ok):
+    checker = jaxcheck.Checker(lambda x: (x[0] + offset - offset - x[1]) ** 2, jnp.ones(2))
+    assert [checker(array(0.3, x)).ok for x in (0.3, 0.300001)] == [is_ok, is_ok]
+
+
+@pytest.mark.parametrize(
+    "f", [jnp.var, lambda x: ((x + 1 - (x + 1).mean()) ** 2)[0]], ids=["variance", "one term"]
+)
+def test_equal_inputs_are_a_minimum_however_their_mean_rounds(f):
+    def off_by(slope):
+        return jaxcheck.Checker(
+            with_rule(lambda x: f(x), lambda g, x: g * (jax.grad(f)(x) + slope)), x
+        )
+
+    x = jnp.ones(7)
+    sound, faulty = off_by(0), off_by(1e-10)
+    for value in (0.3, 0.55, 0.7437, 1.9472, 2.4585):
+        assert sound(value * x).ok, sound(value * x)
+        assert faulty(value * x).verdict == "wrong"
+
+
 @pytest.mark.parametrize(("slope", "verdict"), [(0, "pass"), (1e-15, "wrong")])
 def test_the_noise_of_the_differences_at_a_minimum_is_not_the_gradients(x64, slope, verdict):
     def f(x):

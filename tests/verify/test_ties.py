@@ -1,5 +1,7 @@
 """Along a move that keeps a tie, f is smooth and the gradient must match."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -88,6 +90,7 @@ def test_a_gradient_outside_the_hull_of_its_pieces_does_not_pass(larger, verdict
     x = jnp.full(3, 0.55)
     four = jaxcheck.check(lambda x: larger(x, jnp.roll(x, 1)) @ array(2, 1, -3, -1), jnp.ones(4))
     assert four.verdict == verdict, four
+    assert four.ok or re.search(r"is [1-9][\d.]+% from every mixture", flat(four)), four
     assert jaxcheck.check(f, x).verdict == verdict
     assert jaxcheck.sweep(f, jnp.stack([x, x.at[0].set(1).at[1].set(2)])).verdicts == (
         verdict,

@@ -443,6 +443,13 @@ def test_a_slope_that_two_windows_take_in_turn_is_counted_once(factor, verdict):
     assert jaxcheck.check(op, 0.0).verdict == verdict
 
 
+def test_a_faint_window_is_not_cleared_by_the_noise_of_another_output():
+    def f(x):
+        return jnp.stack([jnp.cos(x - x), 1e-10 * floored(x + 2e-5, 0, 1e-5)])
+
+    assert jaxcheck.check(f, -2e-5).verdict == "wrong"
+
+
 def test_a_window_under_a_tie_beside_a_jump():
     def f(x):
         return exprel(x - 0.75, 0, 1e-4).max() + 3e-3 * (x - 0.75 + 1e-8 > 0).sum()

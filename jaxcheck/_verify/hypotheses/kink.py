@@ -78,11 +78,10 @@ def mixture(inquiry: Inquiry) -> Iterator[Trial]:
     # At a jump the point may have a piece of its own.
     has_jump = finding.comparison is None or np.isinf(finding.comparison.slopes.kink).any()
     if kinks.is_small(problem) and not has_jump:
-        way = hull.from_wide(problem.take(rows))
-        is_outside = _is_involved(problem, finding.leaf, way)
-        unsure = finding.concluding(Rank.INCONCLUSIVE, Reason.NO_MIXTURE)
-        everything = np.arange(len(problem))
-        yield Trial(everything, unsure, np.isin(everything, rows[is_outside]))
+        way = np.zeros((len(problem), sum(x.coordinates for x in problem.program.leaves)))
+        way[rows] = hull.from_wide(problem.take(rows))
+        unsure = finding.concluding(Rank.INCONCLUSIVE, Reason.NO_MIXTURE).having(excess=norm(way))
+        yield Trial(np.arange(len(problem)), unsure, _is_involved(problem, finding.leaf, way))
 
 
 def _is_involved(problem: Problem, leaf: int, move: Floats) -> Flags:

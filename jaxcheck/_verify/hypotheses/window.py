@@ -16,7 +16,7 @@ from jaxcheck._evaluate.program import Branches
 from jaxcheck._numerics import windows
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, namespace, peak
 from jaxcheck._numerics.budget import PROOF
-from jaxcheck._numerics.decide import CLEAR, Rank
+from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.slopes import Slopes
 from jaxcheck._numerics.steps import first_share
@@ -69,6 +69,7 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
     # Where curvature explains what the window takes, the slope on either side of its edge is right.
     is_off = whole.mismatched[is_open] if whole.by_coordinate else False
     found, is_window = around.comparison, around.is_clear | (around.is_window & is_off)
+    is_window &= found.wrong | ~around.is_blurred
     points = found.directions.points
     if whole.by_coordinate and is_window.any():
         part = found[is_window]
@@ -81,6 +82,7 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
     for row in () if whole.by_coordinate else np.unique(points[is_window & found.wrong]):
         elements = found[None, is_window & (points == row)]
         yield _flat_window(finding, row, elements, elements)
+    yield _hidden_window(inquiry, around, around.is_blurred)
 
 
 def along_tie(inquiry: Inquiry) -> Iterator[Trial]:
@@ -106,7 +108,8 @@ def along_tie(inquiry: Inquiry) -> Iterator[Trial]:
 def _hidden_window(inquiry: Inquiry, around: guards.Around, among: Flags) -> Trial:
     rows, places = np.arange(len(inquiry.problem)), guards.places(inquiry.problem, around.groups)
     unsure = inquiry.finding.concluding(Rank.INCONCLUSIVE, Reason.HIDDEN_WINDOW, guards=places)
-    return Trial(rows, unsure, np.isin(rows, around.comparison.directions.points[among]))
+    is_hidden = np.isin(rows, around.comparison.directions.points[among])
+    return Trial(rows, unsure, is_hidden & is_ok(inquiry.finding.ranks))
 
 
 def _alike(inquiry: Inquiry) -> Directions | None:

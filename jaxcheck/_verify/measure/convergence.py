@@ -139,10 +139,10 @@ def drift(problem: Problem, leaf: int, efforts: Efforts) -> Drift:
         # shortest step gives its slope, unless that meets such a change or finds it flat.
         own = np.abs(ours[..., 0]).max(1)
         is_smooth = (sizes[:, 0] / CLEAR < own) & (own < CLEAR * sizes[:, 0])
-        claimed = grid.along(problem.wide.gradients[leaf]) * grid.scales
-        # On a kink outside the loop, the gradient may give any slope between those of the sides.
-        gaps = np.abs(claimed - ours[..., 0]) - np.abs(up + down)[..., 0] / 2
-        apart = gaps.max(1) / np.maximum(sizes[:, 0], own)
+        # Noise and kinks outside the loop are the same with more effort, and so cancel here.
+        claimed = [grid.read(plan.in_passing(x).wide.gradients) for x in (problem, given)]
+        gaps = np.subtract(*claimed) * grid.scales - (ours - theirs)[..., 0]
+        apart = peak(gaps) / np.maximum(sizes[:, 0], own)
         of_gradient = np.fmax(of_function, finite(np.where(is_smooth, apart, 0)))
     return Drift(of_function, of_gradient)
 

@@ -11,12 +11,13 @@ from jaxcheck._numerics.arrays import (
     Floats,
     Indices,
     PerPoint,
+    finite,
     namespace,
     peak,
     reach,
     relative_errors,
 )
-from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, limits
+from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, FULL_PRECISION, limits
 from jaxcheck._numerics.decide import (
     CLEAR,
     UNCERTAINTY_NARROW,
@@ -178,6 +179,11 @@ def decided(problem: Problem, now: Comparison) -> Finding:
         negligible, vanishes = _negligible(problem, now, decision.is_uncertain)
         standard = dataclasses.replace(standard, negligible=negligible)
         decision = decide(now.analytic, slopes, now.budget, standard)
+    if (is_imprecise := decision.ranks == Rank.IMPRECISE).any():
+        # At a minimum, a few roundings of the point make all the slope that there is.
+        blur = now.budget.function_noise + is_imprecise[:, None] * _of_rounded_point(problem, now)
+        budget = dataclasses.replace(now.budget, function_noise=blur)
+        decision = decide(now.analytic, slopes, budget, standard)
     is_known = np.isfinite(now.gaps) & (now.wrong | ~now.on_kink)
     values = problem.points.values
     reached = now.gaps * reach(
@@ -201,6 +207,13 @@ def decided(problem: Problem, now: Comparison) -> Finding:
     )
     elements = now if now.by_coordinate else None
     return Finding(leaf, problem, outcome, now, elements, stops=problem.variant.frozen)
+
+
+def _of_rounded_point(problem: Problem, now: Comparison) -> Floats:
+    """It is scaled down from a far longer move, so that the gradient's own noise does not count."""
+    leaf, few = now.directions.leaf, FULL_PRECISION.inputs * DOUBLE_EPSILON
+    moves = noise.sensitivity(problem, (noise.BESIDE,) * len(problem.scales))[leaf]
+    return finite(now.directions.bound(moves.max(0)) * few / noise.BESIDE)
 
 
 def errors_of(now: Comparison) -> Floats:

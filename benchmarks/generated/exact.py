@@ -166,7 +166,7 @@ class Run:
             return gap > self.jitter() * max(abs(x.value), abs(y.value))
 
         pair = (y, x) if self.choose(is_greater) else (x, y)
-        if not self.first and x.value == y.value:
+        if not self.first and abs(x.value - y.value) < STEP**2:  # Equal but for mpmath's rounding.
             # Either operand may carry the gradient, so the terms of both count.
             pair = (Number(x.value, np.maximum(x.terms, y.terms)),) * 2
         return pair

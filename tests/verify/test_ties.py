@@ -39,6 +39,19 @@ def test_the_shares_of_a_tie_add_up(share, verdict):
     assert jaxcheck.sweep(greatest(share), x).verdicts == (verdict, "pass")
 
 
+@pytest.mark.sampled(2)
+@SHARES
+def test_the_shares_of_a_tie_that_rounding_makes_add_up_too(share, verdict):
+    report = jaxcheck.check(lambda x: greatest(share)(x + 1e4), jnp.bfloat16([-0.83, -1.7]))
+    assert report.ok == (verdict != "wrong"), report
+
+
+@pytest.mark.parametrize(("below", "verdict"), [(1, "nonsmooth"), (0, "wrong")])
+def test_a_fault_on_the_side_that_a_maximum_hides(below, verdict):
+    op = with_rule(jnp.sin, lambda g, x: g * jnp.cos(x) * jnp.where(x > 0, 1, below))
+    assert jaxcheck.check(lambda x: op(x).max(), jnp.zeros(8)).verdict == verdict
+
+
 @pytest.mark.sampled(1)
 @SHARES
 def test_a_tie_between_leaves_of_other_values(share, verdict):

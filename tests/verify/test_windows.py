@@ -450,6 +450,14 @@ def test_a_faint_window_is_not_cleared_by_the_noise_of_another_output():
     assert jaxcheck.check(f, -2e-5).verdict == "wrong"
 
 
+@pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (0.5, "pass")])
+def test_another_outputs_slope_earns_a_guard_no_rounding(slope, verdict):
+    def f(x):
+        return jnp.stack([exprel(x - 0.75, slope, 1e-7), 100 * x])
+
+    assert jaxcheck.check(f, jnp.bfloat16(0.75)).verdict == verdict
+
+
 def test_a_window_under_a_tie_beside_a_jump():
     def f(x):
         return exprel(x - 0.75, 0, 1e-4).max() + 3e-3 * (x - 0.75 + 1e-8 > 0).sum()

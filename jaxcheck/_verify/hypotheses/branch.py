@@ -13,8 +13,9 @@ from jaxcheck._numerics.decide import Rank, is_ok
 from jaxcheck._numerics.richardson import STEADY_PIECE
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import differences, formula, gaps, kinks, noise
-from jaxcheck._verify.measure.directions import at_random
-from jaxcheck._verify.measure.finding import Reason
+from jaxcheck._verify.measure.directions import along_vectors, at_random
+from jaxcheck._verify.measure.finding import Reason, joined
+from jaxcheck._verify.measure.refine import refined
 from jaxcheck._verify.problem import Problem, gradient_size, variation
 
 
@@ -57,6 +58,11 @@ def other_branch(inquiry: Inquiry) -> Iterator[Trial]:
     if formula.in_first_pass(own, leaf):
         return
     other, outputs = formula.alone(own, leaf), problem.program.paths[leaf].outputs
+    # A tie that rounding made excuses each element alone, but not a move of them all alike.
+    if other.comparison and other.comparison.by_coordinate and not all(other.ranks == Rank.WRONG):
+        ones = along_vectors(own, leaf, [np.ones(problem.program.leaves[leaf].coordinates)])
+        alike = formula.decided(own, refined(own, ones))
+        other = joined(other, np.arange(len(own)), alike, alike.ranks == Rank.WRONG)
     # Two programs may round differently, and the differences must follow the gradient's own run.
     pairs = [(differences.plain_outputs(own)[n], own.wide.outputs[n]) for n in outputs]
     is_wrong = (other.ranks == Rank.WRONG) & _are_equal(pairs, noise.alike(problem))

@@ -20,12 +20,10 @@ def beside(inquiry: Inquiry) -> Iterator[Trial]:
     """The gradients around a kink excuse the one on it only if they are right themselves."""
     problem, leaf, on_kink = inquiry.problem, inquiry.finding.leaf, inquiry.rows(Rank.NONSMOOTH)
     unjudged = inquiry.finding.concluding(Rank.INCONCLUSIVE, Reason.KINK_UNJUDGED)
-    is_right = yield from _wrong_beside(inquiry, on_kink, 0)
-    near, tied = kinks.tied_neighbours(problem.take(on_kink), leaf)
-    if near.size and inquiry.rows(Rank.NONSMOOTH).size:
-        other = inquiry.judge(tied)
-        is_wrong = other.ranks == Rank.WRONG
-        yield Trial(on_kink[near], other.concluding(Rank.WRONG, Reason.BESIDE_KINK), is_wrong)
+    part = problem.take(on_kink)
+    is_right = yield from _at_neighbours(inquiry, on_kink, kinks.neighbours(part, leaf))
+    if inquiry.rows(Rank.NONSMOOTH).size:
+        yield from _at_neighbours(inquiry, on_kink, kinks.tied_neighbours(part, leaf))
     yield Trial(np.arange(len(problem)), unjudged, ~is_right)
 
 
@@ -39,18 +37,17 @@ def near(inquiry: Inquiry) -> Iterator[Trial]:
     if is_far.any():
         is_far &= ~exceptions.near_kink(Distance.of(problem, problem, finding, is_far)).is_beyond
     if (rows := np.flatnonzero(is_far)).size:
-        yield from _wrong_beside(inquiry, rows, exceptions.nudges_of(problem)[leaf])
+        share = exceptions.nudges_of(problem)[leaf]
+        yield from _at_neighbours(inquiry, rows, kinks.neighbours(problem.take(rows), leaf, share))
 
 
-def _wrong_beside(
-    inquiry: Inquiry, on_kink: Indices, least: float
+def _at_neighbours(
+    inquiry: Inquiry, on_kink: Indices, neighbours: Iterator[tuple[Indices, Problem]]
 ) -> Generator[Trial, None, Flags]:
-    """Its result is where the neighbours of these rows were all judged right."""
+    """The faults beside these rows. Its result is where all the neighbours were judged right."""
     is_seen, is_unsure = np.zeros((2, len(inquiry.problem)), bool)
-    for near, neighbours in kinks.neighbours(
-        inquiry.problem.take(on_kink), inquiry.finding.leaf, least
-    ):
-        other, rows = inquiry.judge(neighbours), on_kink[near]
+    for among, neighbour in neighbours:
+        other, rows = inquiry.judge(neighbour), on_kink[among]
         is_seen[rows], is_unsure[rows] = True, is_unsure[rows] | ~is_ok(other.ranks)
         is_wrong = other.ranks == Rank.WRONG
         yield Trial(rows, other.concluding(Rank.WRONG, Reason.BESIDE_KINK), is_wrong)

@@ -65,7 +65,9 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
         suspects = _in_large_leaf(problem, leaf) if path.has_guards else None
     if not suspects:
         return
-    around = guards.around(problem, suspects)
+    around, rows = guards.around(problem, suspects), np.arange(len(problem))
+    if places := guards.places(problem, around.groups):
+        yield Trial(rows, dataclasses.replace(finding, guards=places))
     # Where curvature explains what the window takes, the slope on either side of its edge is right.
     is_off = whole.mismatched[is_open] if whole.by_coordinate else False
     found, is_window = around.comparison, around.is_clear | (around.is_window & is_off)
@@ -77,7 +79,6 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
         other = formula.decided(problem, _merged(whole, places, part))
         is_flat = (found.wrong & ~whole.mismatched[is_open])[is_window].any()
         other = other.concluding(other.ranks, Reason.FLAT_WINDOW if is_flat else Reason.NONE)
-        rows = np.arange(len(problem))
         yield Trial(rows, other, np.isin(rows, points[is_window]))
     for row in () if whole.by_coordinate else np.unique(points[is_window & found.wrong]):
         elements = found[None, is_window & (points == row)]

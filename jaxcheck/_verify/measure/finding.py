@@ -114,7 +114,7 @@ class Finding:
         resolution: That of the first pass, if the leaf was judged there.
         converged: How the solvers were run on, at the points that have a `drift`.
         along_tie: The slope that the gradient claims along a move that keeps a tie, and f's own.
-        guards: Those that open a window which could not be judged.
+        guards: Those that were found to open a narrow window.
         excuses: The exceptions that the gate made.
         kernels: What was found of the closed kernels on the leaf's way, each alone.
     """

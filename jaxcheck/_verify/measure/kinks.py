@@ -166,40 +166,46 @@ def is_tied(problem: Problem, leaf: int, index: int) -> bool:
     return bool(joint.kink[0] or abs(joint.value[0] - speeds @ single.value) > margin)
 
 
-def neighbours(problem: Problem, leaf: int, least: float) -> Iterator[tuple[Indices, Problem]]:
+def neighbours(problem: Problem, leaf: int, least: float = 0) -> Iterator[tuple[Indices, Problem]]:
     """Rows and their neighbours: two for each point, or one at the edge of the domain.
 
     Args:
         least: The share of each coordinate that they lie away, or more if a kink needs that.
     """
     seen, unit = np.zeros(len(problem), int), differences.unit_of(problem, leaf)
-    share = min(max(CLEAR_OF_KINK, ROOM * unit, least), FARTHEST)
     for number in range(3):
         if (seen < 2).any():
-            is_defined, beside = _beside(problem, share, unit, number)
+            is_defined, beside = _beside(problem, unit, number, least)
             if (rows := np.flatnonzero(is_defined & (seen < 2))).size:
                 seen[rows] += 1
                 yield rows, beside.take(rows)
 
 
-def tied_neighbours(problem: Problem, leaf: int) -> tuple[Indices, Problem]:
-    """Rows and neighbours that keep their ties but leave other kinks, as `max(abs(x))` has at 0."""
-    if not (is_small(problem) and problem.program.paths[leaf].has_rule):
-        return np.zeros(0, int), problem
+def tied_neighbours(problem: Problem, leaf: int) -> Iterator[tuple[Indices, Problem]]:
+    """Rows with ties, and neighbours to which all the tied elements move the same way.
+
+    The first keeps the ties but leaves other kinks, as `max(abs(x))` has at 0. The others are on
+    the sides that a maximum or a minimum hides from a random move.
+    """
     has_tie = (np.diff(np.sort(np.abs(problem.points.values[leaf]))) == 0).any(-1)
-    if not has_tie.any():
-        return np.zeros(0, int), problem
+    if not (has_tie.any() and is_small(problem) and problem.program.paths[leaf].has_rule):
+        return
     pairs = zip(problem.points.values, problem.scales, strict=True)
     moves = [CLEAR_OF_KINK * np.where(x == 0, scale[:, None], x) for x, scale in pairs]
-    beside = shifted(problem, _inward(problem, moves))
-    rows = np.flatnonzero(has_tie & defined(beside)[0])
-    return rows, beside.take(rows)
+    tied, unit = shifted(problem, _inward(problem, moves)), differences.unit_of(problem, leaf)
+    for is_defined, beside in (
+        (defined(tied)[0], tied),
+        *(_beside(problem, unit, n) for n in (2, 3)),
+    ):
+        if (rows := np.flatnonzero(has_tie & is_defined)).size:
+            yield rows, beside.take(rows)
 
 
 @remembered
-def _beside(problem: Problem, share: float, unit: float, number: int) -> tuple[Flags, Problem]:
+def _beside(problem: Problem, unit: float, number: int, least: float = 0) -> tuple[Flags, Problem]:
+    share = min(max(CLEAR_OF_KINK, ROOM * unit, least), FARTHEST)
     moves = shifts(problem, share, problem.rng(Purpose.NEARBY))
-    beside = shifted(problem, _inward(problem, moves) if number == 2 else moves, (-1) ** number)
+    beside = shifted(problem, _inward(problem, moves) if number >= 2 else moves, (-1) ** number)
     if unit > DOUBLE_EPSILON:
         beside = beside.moved(map(Leaf.rounded, problem.program.leaves, beside.points.values))
     beside = dataclasses.replace(beside, excuses_kinks=False)

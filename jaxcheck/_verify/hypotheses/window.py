@@ -66,8 +66,8 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
     if not suspects:
         return
     around, rows = guards.around(problem, suspects), np.arange(len(problem))
-    if places := guards.places(problem, around.groups):
-        yield Trial(rows, dataclasses.replace(finding, guards=places))
+    if opening := guards.places(problem, around.groups):
+        yield Trial(rows, dataclasses.replace(finding, guards=opening))
     # Where curvature explains what the window takes, the slope on either side of its edge is right.
     is_off = whole.mismatched[is_open] if whole.by_coordinate else False
     found, is_window = around.comparison, around.is_clear | (around.is_window & is_off)

@@ -15,6 +15,7 @@ from jaxcheck._jaxpr.widen import Widen
 
 # A constant that is no threshold, such as 0 or inf; and a value to which a level was added.
 _TRIVIAL, _SHIFTED = frozenset({"trivial"}), frozenset({"shifted"})
+CORNERS = frozenset({"max", "min", "clamp"})
 # The last is how `signbit`, and so `copysign`, reads a float.
 _SIGN_TESTS = frozenset({"sign", *structure.ORDERINGS, "bitcast_convert_type"})
 
@@ -30,6 +31,11 @@ class Guard(NamedTuple):
     nesting: Nesting
     leaves: int
     is_sign: bool
+
+    @property
+    def is_corner(self) -> bool:
+        """Whether it cannot make f jump, and so opens no window without another."""
+        return self.nesting[-1].primitive.name in CORNERS
 
 
 def find(function: Jaxpr, dependence: Dependence) -> list[Guard]:
@@ -65,7 +71,7 @@ class Guards(Abstract):
         )
         if structure.is_float_ordering(eqn):
             is_guard = not everything >= _TRIVIAL or bool(shifted)
-        elif name in ("max", "min", "clamp"):
+        elif name in CORNERS:
             is_guard = has_level or bool(shifted)
         else:
             is_guard = name == "sign" and bool(shifted)

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxcheck._jaxpr.converge import Converge
-from jaxcheck._jaxpr.guards import Guard
+from jaxcheck._jaxpr.guards import CORNERS, Guard
 from jaxcheck._jaxpr.structure import Equation, Nesting, Value
 from jaxcheck._jaxpr.widen import first_lane
 
@@ -34,7 +34,7 @@ class Pin(Converge):
             return super().primitive(eqn, inputs)
         (live,) = super().primitive(eqn, inputs)
         pinned = first_lane(live)
-        if eqn.primitive.name in ("max", "min", "clamp"):
+        if eqn.primitive.name in CORNERS:
             was_chosen = [first_lane(jnp.asarray(x)) == pinned for x in inputs]
             pinned = jnp.select(was_chosen, inputs, live)
         return [jnp.where(self._flags[number], pinned, live)]

@@ -6,6 +6,7 @@ Arrays have a row for each coordinate, and a column for each step, shortest firs
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ JUMP = 1e-3
 LEAST_TAKEN = 1e-3
 # This many of the longest steps are beyond any window.
 STEPS_BEYOND = 5
+# An edge is closed in on this many times, after which a corner has hardly moved the function.
+HALVINGS = 8
 
 
 def hair(scales: Floats) -> Floats:
@@ -69,13 +72,38 @@ class Window:
     least_edge: Indices | int = 0
 
     @functools.cached_property
+    def _departures(self) -> Indices:
+        """Up and down, the first step from which on the function has left the piece."""
+        has_left = self._has_left(np.array([self.up, self.down]), self.sizes)
+        has_left[..., -STEPS_BEYOND:] = True
+        return np.asarray(np.logical_and.accumulate(has_left[..., ::-1], -1)[..., ::-1].argmax(-1))
+
+    def _has_left(self, changes: Floats, sizes: Floats) -> Flags:
+        return np.asarray(unbounded(np.abs(changes)) > FAR_ABOVE_ROUNDING * self.unit * sizes)
+
+    @functools.cached_property
     def edge(self) -> Indices:
-        """The first step from which on the function has left the piece, on both sides."""
-        apart = unbounded(np.abs([self.up, self.down])).min(0)
-        has_left = apart > FAR_ABOVE_ROUNDING * self.unit * self.sizes
-        has_left[:, -STEPS_BEYOND:] = True
-        first = np.logical_and.accumulate(has_left[:, ::-1], -1)[:, ::-1].argmax(-1)
-        return np.asarray(np.maximum(first, self.least_edge))
+        """The first step that is beyond the window on both sides."""
+        return np.asarray(np.maximum(self._departures.max(0), self.least_edge))
+
+    def jumps(self, measure: Callable[[Floats], Floats], among: Flags) -> Flags:
+        """Whether the function leaves the piece by a jump, on one side at least.
+
+        It must, to reach a line through the point. Corners alone can only happen to add up to one.
+
+        Args:
+            measure: Gives `up`, `down` and `sizes` for other steps.
+        """
+        far = np.take_along_axis(self.steps, self._departures.T, -1)
+        far = np.where(among[:, None], far, np.nan)
+        near, changes, sides = far / NARROW_RATIO, 0 * far, np.arange(2)
+        for halving in range(1 + HALVINGS):
+            middle = (near + far) / 2 if halving else far
+            found = measure(middle)
+            has_left = self._has_left(own := found[sides, :, sides].T, found[2]) | (not halving)
+            near, far = np.where(has_left, near, middle), np.where(has_left, middle, far)
+            changes = np.where(has_left, own, changes)
+        return np.asarray((np.abs(changes) / far > self._least[:, None] / 2).any(-1))
 
     @property
     def width(self) -> Floats:

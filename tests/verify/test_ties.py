@@ -46,6 +46,13 @@ def test_the_shares_of_a_tie_that_rounding_makes_add_up_too(share, verdict):
     assert report.ok == (verdict != "wrong"), report
 
 
+@pytest.mark.sampled(2)
+@SHARES
+def test_a_tie_that_rounding_keeps_over_short_moves(x64, share, verdict):
+    x = array(0.31, 0.31, dtype="float64")
+    assert jaxcheck.check(lambda x: greatest(share)(x + 1e9) - 1e9, x).verdict == verdict
+
+
 @pytest.mark.parametrize(("below", "verdict"), [(1, "nonsmooth"), (0, "wrong")])
 def test_a_fault_on_the_side_that_a_maximum_hides(below, verdict):
     op = with_rule(jnp.sin, lambda g, x: g * jnp.cos(x) * jnp.where(x > 0, 1, below))

@@ -458,6 +458,16 @@ def test_another_outputs_slope_earns_a_guard_no_rounding(slope, verdict):
     assert jaxcheck.check(f, jnp.bfloat16(0.75)).verdict == verdict
 
 
+@pytest.mark.parametrize(("edge", "verdict"), [("corners", "pass"), ("jumps", "wrong")])
+def test_corners_that_add_up_to_a_line_through_the_point_are_no_window(edge, verdict):
+    def f(x):
+        ramp = 2 * abs(x) - 1e-4 if edge == "corners" else 0
+        inner = jnp.where(abs(x) < 5e-5, 0, jnp.sign(x) * ramp)
+        return 1 + jnp.where(abs(x) < 1e-4, inner, x)
+
+    assert jaxcheck.check(f, 0.0).verdict == verdict
+
+
 def test_a_window_under_a_tie_beside_a_jump():
     def f(x):
         return exprel(x - 0.75, 0, 1e-4).max() + 3e-3 * (x - 0.75 + 1e-8 > 0).sum()

@@ -60,7 +60,9 @@ def along(inquiry: Inquiry) -> Iterator[Trial]:
     if not (kinks.is_small(problem) or problem.program.paths[leaf].has_rule):
         return
     part = problem.take(rows)
-    for move, claimed, slope in _contradictions(part):
+    # Rounding may swallow the shorter moves, which then keep every tie and repeat a rule's fault.
+    shares = (kinks.NEAR, kinks.CLEAR_OF_KINK)[: 1 + problem.program.paths[leaf].has_rule]
+    for move, claimed, slope in (x for share in shares for x in _contradictions(part, share)):
         finding = inquiry.finding
         if len(problem) > 1:
             finding = Finding.unmeasured(part, leaf, Rank.WRONG, Reason.TIE)
@@ -86,11 +88,11 @@ def _is_involved(problem: Problem, leaf: int, move: Floats) -> Flags:
 
 
 @remembered
-def _contradictions(problem: Problem) -> list[tuple[Floats, Floats, Floats]]:
+def _contradictions(problem: Problem, share: float) -> list[tuple[Floats, Floats, Floats]]:
     """Moves along which f is smooth, with the slopes claimed and found; zero where those agree."""
-    ties, leaves, found = hull.ties(problem, kinks.NEAR), range(len(problem.scales)), []
+    ties, leaves, found = hull.ties(problem, share), range(len(problem.scales)), []
     gradient, scales = ties.gradient, ties.scales
-    step = max(kinks.NEAR, *(differences.unit_of(problem, n) ** 0.5 for n in leaves))
+    step = max(share, *(differences.unit_of(problem, n) ** 0.5 for n in leaves))
     here = differences.plain_outputs(problem)
     # The nearby gradients may be wrong too, so they only choose moves for the differences to test.
     for move, lack in (pair for pair in ties.moves() if pair[0].any()):

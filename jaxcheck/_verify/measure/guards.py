@@ -5,6 +5,7 @@ two, however steep or kinked it is.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -118,6 +119,8 @@ def _candidates(
     """Groups to try, along which directions, and whether also where a window has been found."""
     leaf, guards = directions.leaf, problem.program.guards
     reached = [n for n, x in enumerate(guards) if x.leaves >> leaf & 1 and n not in known]
+    if all(guards[n].is_corner for n in reached) and not problem.program.paths[leaf].is_opaque:
+        return
     is_seen = not all(guards[n].is_sign for n in reached) and _can_pin(problem)
     lengths = NARROW_RATIO * windows.hair(directions.scales)[:, None]
 
@@ -137,7 +140,9 @@ def _candidates(
     # A guard of a divisor may keep its sign.
     signs = [n for n, _ in flipping(is_sign=True)] if found else []
     for extra in [NONE, *(Group({n}) for n in signs)][: MOST_CANDIDATES // max(len(found), 1)]:
-        yield from ((group | extra, is_open, not extra) for group, is_open in found.items())
+        for group, is_open in found.items():
+            if not all(guards[n].is_corner for n in group | extra):
+                yield group | extra, is_open, not extra
     if len(found) > 1 or len(signs) > 1:  # A quotient may guard its two parts one by one.
         yield Group(signs).union(*found), np.any(list(found.values()), 0), False
     if not known and (problem.program.paths[leaf].is_opaque or not is_seen):
@@ -193,7 +198,9 @@ class _Pinning:
         distance = np.where(window.is_hole, distance, np.nan)
         up = self.added(directions, np.outer(distance, [1, 9 / 8]))[0]
         apart = np.abs(np.diff(up)[:, 0] / (distance / 8) - window.lost.slope)
-        return np.where(apart <= window.taken / 2 + 2 * window.bend, window.edge, -1)
+        if (is_hole := apart <= window.taken / 2 + 2 * window.bend).any():
+            is_hole = window.jumps(functools.partial(self.added, directions), is_hole)
+        return np.where(is_hole, window.edge, -1)
 
     def inside(self, directions: Directions) -> Slopes:
         """The slopes that they leave."""

@@ -22,6 +22,8 @@ from jaxcheck._numerics.steps import NARROW_RATIO
 HAIR, LEAST_HAIR = 4e-3, 5e-4
 # Slopes outside the window are steady if they differ by this share of what it takes.
 STEADY = 0.25
+# The slope that it takes is known to this share. Many edges of wide guards only average to one.
+SHARP = 5e-3
 # The jump that a window leaves in f is at most this share of its value.
 JUMP = 1e-3
 # Curvature, or in a large leaf the other elements, may hide a window that takes less than this.
@@ -159,7 +161,7 @@ class Window:
         (right, left), taken, width = self._chords, self.taken, self.width
         is_narrow = self.edge < self.steps.shape[1] - STEPS_BEYOND
         # A guard that rounds off a corner leaves two slopes, and its own lies between them.
-        is_steady = (taken > CLEAR * self.lost.error) & (self._least > STEADY * taken)
+        is_steady = (self.lost.error < SHARP * taken) & (self._least > STEADY * taken)
         # A dead zone or a ramp leaves one slope, but moves the two sides apart.
         across = (self.up - self.down)[:, :-1] - self.steps[:, :-1] * (right + left)
         offsets = self._at_edge(across / 2, 3)

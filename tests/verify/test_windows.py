@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxcheck
+from jaxcheck._numerics.windows import Window
 from tests.helpers import array, flat, line_of, randn, with_rule
 
 
@@ -458,14 +459,32 @@ def test_another_outputs_slope_earns_a_guard_no_rounding(slope, verdict):
     assert jaxcheck.check(f, jnp.bfloat16(0.75)).verdict == verdict
 
 
-@pytest.mark.parametrize(("edge", "verdict"), [("corners", "pass"), ("jumps", "wrong")])
-def test_corners_that_add_up_to_a_line_through_the_point_are_no_window(edge, verdict):
-    def f(x):
-        ramp = 2 * abs(x) - 1e-4 if edge == "corners" else 0
-        inner = jnp.where(abs(x) < 5e-5, 0, jnp.sign(x) * ramp)
-        return 1 + jnp.where(abs(x) < 1e-4, inner, x)
+@pytest.mark.parametrize(("ramp", "jumps"), [(2, False), (0, True)])
+def test_corners_that_add_up_to_a_line_through_the_point_are_no_jump(ramp, jumps):
+    def measure(steps):
+        up = np.where(steps < 1e-4, ramp * np.maximum(steps - 5e-5, 0), steps)
+        return np.array([up, -up, 1 + 0 * up])
 
-    assert jaxcheck.check(f, 0.0).verdict == verdict
+    steps = 4e-3 * 1.9 ** np.arange(-44, 6)[None]
+    window = Window(steps, *measure(steps), unit=2.0**-52)
+    assert window.is_hole and window.jumps(measure, window.is_hole) == jumps
+
+
+@pytest.mark.slow
+def test_the_many_edges_of_a_wide_guard_in_a_network_are_no_window():
+    rng = np.random.default_rng(0)
+    rng.normal(size=4 * 48 * 48 + 16 * 48)
+    layers = [(array(*rng.normal(size=(48, 48))) / 48**0.5 * 2, jnp.zeros(48)) for _ in range(4)]
+    data = array(*rng.normal(size=(16, 48)))
+
+    def loss(layers):
+        x = data
+        for weights, bias in layers:
+            x = x @ weights + bias
+            x = jnp.where(abs(x) > 0.01, x, 0)
+        return (x**2).mean()
+
+    assert jaxcheck.check(loss, layers).verdict == "pass"
 
 
 def test_a_window_under_a_tie_beside_a_jump():

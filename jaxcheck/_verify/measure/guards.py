@@ -68,11 +68,8 @@ def around(problem: Problem, directions: Directions) -> Around:
         rows, pinning = groups == group, _Pinning(problem, NONE, group)
         window = pinning.window(directions[rows], edges[rows])
         slopes[rows] = window.restored(pinning.inside(directions[rows]))
-        taken[rows], errors[rows], is_slight[rows] = (
-            window.taken,
-            window.lost.error,
-            window.is_slight,
-        )
+        taken[rows], errors[rows] = window.taken, window.lost.error
+        is_slight[rows] = window.is_slight
     found = beside(problem, directions, slopes)
     is_window = taken > found.budget.tolerance + PROOF * errors
     is_clear = is_window & (is_slight == 0)
@@ -193,9 +190,12 @@ class _Pinning:
     def edges(self, directions: Directions) -> Indices:
         """The `edge` of the window that they open, or -1."""
         window = self.window(directions)
+        # A move of many elements is longer than its step, and would make a wide guard look narrow.
+        length = np.sqrt(directions.stops - directions.starts)
+        is_hole = window.is_hole & (window.width <= windows.hair(directions.scales / length))
         # On a staircase the next piece is as flat as this one, unless its treads are far finer.
         distance = np.maximum(2 * window.width, kinks.NEAR * directions.scales)
-        distance = np.where(window.is_hole, distance, np.nan)
+        distance = np.where(is_hole, distance, np.nan)
         up = self.added(directions, np.outer(distance, [1, 9 / 8]))[0]
         apart = np.abs(np.diff(up)[:, 0] / (distance / 8) - window.lost.slope)
         if (is_hole := apart <= window.taken / 2 + 2 * window.bend).any():

@@ -54,7 +54,9 @@ def is_suspect(around: Floats, slopes: Floats, allowed: Floats) -> Any:
     curved = (long - short) / (NARROW_RATIO**2 - 1)
     # What the parabola leaves out is far less again, and must not hide a share that counts.
     rest = namespace(around).minimum(abs(curved) / CLEAR, LEAST_TAKEN * abs(slopes))
-    return (abs(short - curved - slopes) > rest + allowed[..., None]).any(-1)
+    is_off = abs(short - curved - slopes) > rest + allowed[..., None]
+    # Steps that leave the function's domain clear nothing.
+    return is_off.any(-1) | ~namespace(around).isfinite(curved[..., 0])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -125,7 +125,9 @@ def across_tie(distance: Distance) -> Distance:
     own, pieces = held.wide.gradients[leaf], [held.wide.outputs]
     pieces += [] if path.solver else [_with_ties_broken(held, side) for side in (1.0, -1.0)]
     apart = [np.abs(np.array(ys) - z).max(0) for *ys, z in zip(*pieces, live.outputs, strict=True)]
-    of_inputs = epsilon(run.program.leaves[leaf].dtype) * variation(run, path.outputs)
+    of_inputs = epsilon(run.program.leaves[leaf].dtype) * variation(
+        run, path.outputs, of_zeros=False
+    )
     roundings = noise.VALUE_ROUNDINGS * (path.unit * size(run, path.outputs) + of_inputs)
     # A large constant in the value must not make every piece look near.
     steepness = (np.abs(own) + np.abs(live.gradients[leaf])).sum(-1) * run.scales[leaf]

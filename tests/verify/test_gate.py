@@ -221,6 +221,15 @@ def test_a_solver_beside_a_large_constant_does_not_bring_pieces_together():
     assert not jaxcheck.check(f, 1.45).ok
 
 
+@pytest.mark.parametrize(("logit", "is_ok"), [(-2, True), (25, False)])
+def test_a_leaf_of_zeros_has_no_rounding_that_could_make_two_pieces_meet(logit, is_ok):
+    def f(x):
+        return jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x / 1e-6 + logit), 1e-12)).sum()
+
+    report = jaxcheck.check(f, jnp.zeros(2, jnp.bfloat16))
+    assert report.ok == is_ok, report
+
+
 def nothing(x, dtype):
     """Zero on paper. One term of its slope is rounded to this dtype."""
     half_sine = with_rule(

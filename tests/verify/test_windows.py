@@ -487,6 +487,14 @@ def test_the_many_edges_of_a_wide_guard_in_a_network_are_no_window():
     assert jaxcheck.check(loss, layers).verdict == "pass"
 
 
+@pytest.mark.parametrize(("slope", "verdict"), [(0.5, "pass"), (0, "wrong")])
+def test_a_window_within_a_hair_of_the_end_of_the_domain(slope, verdict):
+    def f(x):
+        return exprel(x, slope, 1e-7) + 1e-3 * jnp.sqrt(x + 7e-3)
+
+    assert jaxcheck.check(f, 0.0).verdict == verdict
+
+
 def test_a_window_under_a_tie_beside_a_jump():
     def f(x):
         return exprel(x - 0.75, 0, 1e-4).max() + 3e-3 * (x - 0.75 + 1e-8 > 0).sum()

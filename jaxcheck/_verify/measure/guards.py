@@ -124,7 +124,7 @@ def _candidates(
     def flipping(*, is_sign: bool) -> Iterator[tuple[int, Flags]]:
         for n in (n for n in reached if is_seen and guards[n].is_sign == is_sign):
             added = _Pinning(problem, known, known | {n}).added(directions, lengths)
-            if (flips := np.abs(added[:2, :, 0]) > 0).any():
+            if (flips := added[:2, :, 0] != 0).any():
                 yield n, flips
 
     # One guard flips on both sides, or two are each an edge.

@@ -119,6 +119,12 @@ class Window:
         return richardson.read(self._central(0))
 
     @property
+    def is_flat(self) -> Flags:
+        """Whether the last step inside leaves the piece exactly as it is, on one side at least."""
+        sides = np.array([self.up, self.down])[:, np.arange(len(self.edge)), self.edge - 1]
+        return np.asarray((self.edge > 0) & (sides == 0).any(0))
+
+    @property
     def taken(self) -> Floats:
         return np.abs(self.lost.slope)
 

@@ -300,6 +300,16 @@ def test_tiny_coordinates_do_not_keep_a_faint_element_from_being_judged(same, ve
     assert jaxcheck.check(f, array(0.5, 0, 3e-8, 3e-8)).verdict == verdict
 
 
+@pytest.mark.parametrize("factor", [1, 0])
+def test_a_smooth_term_in_tiny_units_behind_a_callback_is_no_window_and_no_staircase(x64, factor):
+    op = with_rule(lambda x: hosted(np.sin, x), lambda g, x: factor * g * jnp.cos(x))
+
+    def f(x):
+        return jnp.log(jnp.maximum(1 - jax.nn.sigmoid(op(x / 1e-6) + 25), 1e-12)) + x / 1e-6
+
+    assert [jaxcheck.check(f, x).ok for x in (2.9e-6, 1.9e-6)] == [bool(factor)] * 2
+
+
 def test_noise_beside_a_callback_is_not_taken_for_a_window(x64):
     cube = with_rule(lambda x: hosted(lambda x: x**3 + x, x), lambda g, x: g * (3 * x**2 + 1))
 

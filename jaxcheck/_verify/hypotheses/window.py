@@ -152,14 +152,17 @@ def staircase(inquiry: Inquiry) -> Iterator[Trial]:
         return
     is_stair, part = now.has_outline.copy(), now[now.has_outline]
     step = HAIR * part.directions.scales
+    inner = np.where(np.isnan(part.slopes.own_piece), part.slopes.value, part.slopes.own_piece)
     # A fine smooth ripple has an outline too. Holding the branches flattens only a staircase.
     if path.can_hold:
         held = differences.by_one_step(problem.under(branches=Branches.WIDE), part.directions, step)
-        inner = np.where(np.isnan(part.slopes.own_piece), part.slopes.value, part.slopes.own_piece)
-        is_flattened = np.abs(held.value - inner) < np.abs(held.value - part.slopes.rival)
-        # Treads that come from rounding have no branches, but their slope is exactly zero.
-        is_flattened |= part.slopes.value == 0
-        is_stair[now.has_outline], part, step = is_flattened, part[is_flattened], step[is_flattened]
+        is_fine = np.abs(held.value - inner) < np.abs(held.value - part.slopes.rival)
+    else:  # Its outline must at least show within the size of the coordinate.
+        live = differences.by_one_step(problem, part.directions, CLEAR * step)
+        is_fine = np.abs(live.value - part.slopes.rival) < np.abs(live.value - inner)
+    # Treads that come from rounding have no branches, but their slope is exactly zero.
+    is_fine |= part.slopes.value == 0
+    is_stair[now.has_outline], part, step = is_fine, part[is_fine], step[is_fine]
     if is_stair.any():
         known = {"sequence": part.slopes.sequence, "row": part.slopes.row}
         slopes = Slopes.of(part.slopes.rival, part.slopes.rival_error, step=step, **known)

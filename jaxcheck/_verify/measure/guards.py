@@ -193,6 +193,8 @@ class _Pinning:
         # A move of many elements is longer than its step, and would make a wide guard look narrow.
         length = np.sqrt(directions.stops - directions.starts)
         is_hole = window.is_hole & (window.width <= windows.hair(directions.scales / length))
+        if self._held(directions.leaf) is None:
+            is_hole &= window.is_flat
         # On a staircase the next piece is as flat as this one, unless its treads are far finer.
         distance = np.maximum(2 * window.width, kinks.NEAR * directions.scales)
         distance = np.where(is_hole, distance, np.nan)

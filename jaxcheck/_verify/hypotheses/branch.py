@@ -58,10 +58,13 @@ def other_branch(inquiry: Inquiry) -> Iterator[Trial]:
     if formula.in_first_pass(own, leaf):
         return
     other, outputs = formula.alone(own, leaf), problem.program.paths[leaf].outputs
+    other = other.concluding(other.ranks, Reason.OTHER_BRANCH)
     # A tie that rounding made excuses each element alone, but not a move of them all alike.
     if other.comparison and other.comparison.by_coordinate and not all(other.ranks == Rank.WRONG):
         ones = along_vectors(own, leaf, [np.ones(problem.program.leaves[leaf].coordinates)])
-        alike = formula.decided(own, refined(own, ones))
+        alike = formula.decided(own, now := refined(own, ones))
+        slopes = now.analytic[0, 0], now.slopes.value[0, 0]
+        alike = alike.concluding(alike.ranks, Reason.TIE, along_tie=slopes)
         other = joined(other, np.arange(len(own)), alike, alike.ranks == Rank.WRONG)
     # Two programs may round differently, and the differences must follow the gradient's own run.
     pairs = [(differences.plain_outputs(own)[n], own.wide.outputs[n]) for n in outputs]
@@ -71,7 +74,7 @@ def other_branch(inquiry: Inquiry) -> Iterator[Trial]:
         # on the float64 run's branches, so those serve as a control.
         control = problem.take(rows[is_wrong]).under(branches=Branches.WIDE)
         is_wrong[is_wrong] = is_ok(formula.alone(control, leaf).ranks)
-    yield Trial(rows, other.concluding(Rank.WRONG, Reason.OTHER_BRANCH), is_wrong)
+    yield Trial(rows, other.concluding(Rank.WRONG, other.reason), is_wrong)
 
 
 def may_take_other_branches(problem: Problem, leaf: int) -> bool:

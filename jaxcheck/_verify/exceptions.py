@@ -134,9 +134,10 @@ def across_tie(distance: Distance) -> Distance:
     most = np.minimum(roundings, limits(path.unit).native * steepness)
     # Two runs of a solver that take other steps differ by its tolerance, not by a rounding.
     if path.solver:
-        varies = CLEAR * np.maximum(steepness, variation(run, path.outputs))
-        most = limits(path.unit).native * np.minimum(size(run, path.outputs), varies)
+        most = limits(path.unit).native * np.minimum(size(run, path.outputs), steepness)
     meets = weighted_sizes(run.cotangent, apart)[sorted(path.outputs)].sum(0) <= most
+    if path.solver:  # No value shows a branch that only its rule takes.
+        meets &= norm(own - live.gradients[leaf]) <= norm(live.gradients[leaf]) / 2
     if not meets.all():
         # A loop that followed only some of its own choices might never end.
         near = held.under(near=noise.VALUE_ROUNDINGS * run.program.unit)
@@ -203,7 +204,10 @@ def by_cancelling(distance: Distance) -> Distance:
         roundings = finite(noise.VALUE_ROUNDINGS * noise.of_gradient(run, leaf))
         roundings *= is_zero[:, None] & (far <= CLEAR * roundings)
         coarser = max(unit / epsilon(run.program.paths[leaf].formula), 1)
-        excused = np.maximum(excused, coarser * roundings)
+        # An offset makes such noise too, so it must be small beside f, unless f itself cancels.
+        ordinary = _borrowed(run, distance.finding)
+        most = np.where(ordinary > CLEAR**2 * peak(roundings), limit * ordinary, np.inf)
+        excused = np.maximum(excused, np.minimum(coarser * roundings, most[:, None]))
     return dataclasses.replace(distance, excused=excused)
 
 

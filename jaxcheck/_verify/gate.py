@@ -14,7 +14,7 @@ from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import flattened
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Flags, finite, peak, reach, relative_errors
-from jaxcheck._numerics.budget import COARSER, FULL_PRECISION, limits
+from jaxcheck._numerics.budget import COARSER, FULL_PRECISION
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._verify import causes, exceptions
@@ -92,11 +92,10 @@ def _of_elements(problem: Problem, finding: Finding) -> Iterator[Run]:
     """The user's runs of each faint element alone."""
     leaf, nothing = finding.leaf, np.zeros(len(problem))
     sloped = finding.having(is_zero=nothing > 0, variation=nothing)
-    # Half precision has too few digits to spare any for an element that is faint only here.
-    is_full = limits(epsilon(problem.program.paths[leaf].native)) is FULL_PRECISION
+    share = faint.least_share(problem, leaf)
     for alone, is_faint, usual in faint.elements(problem, leaf):
-        among, found = is_faint & (is_full | (usual == 0)), sloped
-        least = formula.limit(problem, leaf) * faint.FAINT * usual
+        among, found = is_faint & ((share < 1) | (usual == 0)), sloped
+        least = formula.limit(problem, leaf) * share * usual
         for run in users_runs(alone) if among.any() else ():
             is_felt = among & ~(gaps.native(run).gaps[leaf].peak < least)
             # It has a slope of its own, unless the differences find it flat.

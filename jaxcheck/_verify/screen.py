@@ -213,12 +213,13 @@ class _Point:
         """The gate's limit, on each gradient that the user may get."""
         is_within = functools.partial(exceptions.is_within_limit, self._problem)
         usual = list(map(_size, self._wide.gradients))
+        shares = [faint.least_share(self._problem, n) for n in range(len(usual))]
         for weights, results in zip(weightings, runs, strict=True):
             wide = self._wide if weights is weightings[0] else self._run(self._live, weights)
             for run in map(self._as_run, results):
                 yield from (jnp.isfinite(y).all() for y in run.outputs)
                 for n, (ours, theirs) in enumerate(zip(wide.gradients, run.gradients, strict=True)):
-                    error, whole = _size(theirs - ours), _size(ours)
+                    error, whole = _size((theirs - ours) / shares[n]), _size(ours)
                     whole = whole.or_else(usual[n], usual[n].norm >= whole.norm)
                     yield error.is_finite & is_within(n, error, whole)
 

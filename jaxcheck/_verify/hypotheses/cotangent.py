@@ -32,6 +32,8 @@ def not_linear(inquiry: Inquiry) -> Iterator[Trial]:
 def drowned(inquiry: Inquiry) -> Iterator[Trial]:
     """An element of the output that others hide was not measured, so it is given an equal say."""
     problem, leaf = inquiry.problem, inquiry.finding.leaf
+    if not faint.may_drown(problem, leaf):
+        return
     is_drowned, evened = faint.evened(problem, leaf)
     yield from _reweighted(inquiry, evened, is_drowned, False)
     # One element's kink excuses another's fault, and no nudge shows what a guard has taken.

@@ -15,6 +15,9 @@ from jaxcheck._verify.measure import differences, hull, kinks
 from jaxcheck._verify.measure.finding import Finding, Reason
 from jaxcheck._verify.problem import Problem, remembered, shifted, weighted_value
 
+# The share of their scale by which tied elements may be moved together.
+LONGEST = 0.5
+
 
 def beside(inquiry: Inquiry) -> Iterator[Trial]:
     """The gradients around a kink excuse the one on it only if they are right themselves."""
@@ -92,18 +95,21 @@ def _contradictions(problem: Problem, share: float) -> list[tuple[Floats, Floats
     """Moves along which f is smooth, with the slopes claimed and found; zero where those agree."""
     ties, leaves, found = hull.ties(problem, share), range(len(problem.scales)), []
     gradient, scales = ties.gradient, ties.scales
-    step = max(share, *(differences.unit_of(problem, n) ** 0.5 for n in leaves))
+    least = max(share, *(differences.unit_of(problem, n) ** 0.5 for n in leaves))
     here = differences.plain_outputs(problem)
+    whole = weighted_sizes(problem.cotangent, here).sum(0)
     # The nearby gradients may be wrong too, so they only choose moves for the differences to test.
     for move, lack in (pair for pair in ties.moves() if pair[0].any()):
-        speeds = [(move * scales)[:, hull.columns(problem, n)] for n in leaves]
-        sides = [differences.plain_outputs(shifted(problem, speeds, x)) for x in (step, -step)]
+        # Under a large offset, only a long step shows what the gradient lacks.
+        step = np.fmax(least, np.fmin(CLEAR**2 * DOUBLE_EPSILON * whole / np.abs(lack), LONGEST))
+        moves = [(step[:, None] * move * scales)[:, hull.columns(problem, n)] for n in leaves]
+        sides = [differences.plain_outputs(shifted(problem, moves, x)) for x in (1, -1)]
         up, down = (weighted_value(problem, list(map(np.subtract, y, here))) for y in sides)
         claimed, fastest = np.vecdot(gradient, move * scales), peak(move * scales)
         # Moved points cannot keep stopped values frozen, so then they show only smoothness.
         off = np.abs(up / step - claimed - lack) * (not problem.variant.frozen)
         moved = [y * (y != z) for y, z in zip(here, sides[0], strict=True)]
-        own, whole = (weighted_sizes(problem.cotangent, y).sum(0) for y in (moved, here))
+        own = weighted_sizes(problem.cotangent, moved).sum(0)
         rounding = DOUBLE_EPSILON * np.where(own > 0, own, whole)
         is_shown = CLEAR * (off + (np.abs(up + down) + rounding) / step) < np.abs(lack)
         found.append((move * is_shown[:, None], claimed / fastest, (claimed + lack) / fastest))

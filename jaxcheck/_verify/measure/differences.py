@@ -227,6 +227,10 @@ def _read(
     floor = unit * moved[:, 0] / REACH
     error = np.maximum(reading.error, floor / np.maximum(scales, 1))
     has_rival = reading.rival_error < RIVAL_ERROR * np.abs(reading.rival)
+    # Long steps may find little slope where a term that rounding hides from short ones cancels it.
+    is_doubted = has_rival | (
+        reading.rival_error < RIVAL_ERROR * abs(reading.rival - reading.slope)
+    )
     # In an eager function, long and short steps may disagree for rounding that we cannot see.
     if is_contested and not problem.program.is_traced:
         error = np.where(has_rival, error + np.abs(reading.rival - reading.slope), error)
@@ -240,7 +244,7 @@ def _read(
     return Slopes.of(
         reading.slope,
         # A one-sided or contested slope is not trusted until the full sequence has run.
-        np.where((reading.one_sided | has_rival) & (not full), np.inf, error),
+        np.where((reading.one_sided | is_doubted) & (not full), np.inf, error),
         kink=reading.kink,
         unresolved=unresolved,
         rival=np.where(has_rival, reading.rival, np.nan),

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcheck._evaluate.program import flattened
-from jaxcheck._jaxpr.structure import FLOAT64
+from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, peak
+from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import WIDE_RATIO
@@ -24,6 +25,8 @@ from jaxcheck._verify.problem import (
 
 # The share of the largest response below which an element is faint, and the most that it is helped.
 FAINT, MOST_WEIGHT = 2.0**-10, 2.0**80
+# Below this share, the limit for the whole gradient could hide all of an element's own.
+SUBDUED = 2.0**-4
 # The same share of another element's value, whose rounding in float64 hides a slope.
 BY_ROUNDING = 1e-8
 # For a response that curvature hides at the usual nudge.
@@ -64,15 +67,13 @@ class _Responses(NamedTuple):
 def evened(problem: Problem, leaf: int) -> tuple[Flags, Problem]:
     """Where a leaf reaches faint elements, and weights that bring the others down to those."""
     path = problem.program.paths[leaf]
-    if not may_drown(problem, leaf):
-        return np.zeros(len(problem), bool), problem
     return _evened(problem, path.outputs, path.reference, _moving(problem, leaf))
 
 
 def elements(problem: Problem, leaf: int, *, are_all_wanted: bool = False) -> list[Element]:
     """Of those that are quantities of their own, the faint ones; and then perhaps the others."""
     path = problem.program.paths[leaf]
-    if not may_drown(problem, leaf):
+    if not has_quantities(problem, leaf):
         return []
     is_quantity = _is_quantity(problem, path.outputs)
     is_faint, usual = _faintness(problem, leaf)
@@ -89,14 +90,14 @@ def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
     path, moving = problem.program.paths[leaf], _moving(problem, leaf)
     weights = _joined([problem.cotangent[n] for n in sorted(path.outputs)])
     is_quantity, none = _is_quantity(problem, path.outputs), (weights < 0, 0 * weights)
-    # A float32 callback keeps its arithmetic, but the code around it is widened all the same.
-    if not (path.reference in (FLOAT64, np.float32) and problem.program.is_traced):
+    if not problem.program.is_traced:
         return none
     own = _responses(problem, path.outputs, path.reference, moving).felt / weights
     loudest, scale = peak(own)[:, None], problem.scales[leaf][:, None]
-    if not (is_faint := is_quantity & (own < FAINT * loudest)).any():
+    if not (is_faint := is_quantity & (own < SUBDUED * loudest)).any():
         return none
-    far = _far_changes(problem, path.outputs, moving)
+    # One function gives every element, so none is faint wherever the inputs are.
+    far = _far_changes(problem, path.outputs, moving) if may_drown(problem, leaf) else loudest
     usual = np.where(far < FAINT * loudest, 0, np.maximum(far, loudest) * weights / scale)
     is_faint = (is_faint & (not problem.program.is_large)) | (is_quantity & (usual == 0))
     # One that stands still may have swallowed every move, and a rule may have lost that slope.
@@ -104,6 +105,19 @@ def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
         (path.reference != problem.program.widest) | (scale < BY_ROUNDING)
     )
     return is_faint & ((far > 0) | may_swallow), usual
+
+
+def has_quantities(problem: Problem, leaf: int) -> bool:
+    """Whether the leaf moves an element that may be weighted alone, and others besides."""
+    sizes = [problem.program.outputs[n].coordinates for n in problem.program.paths[leaf].outputs]
+    return sum(sizes) > 1 and min(sizes) <= FEW_ELEMENTS and cotangents.is_random(problem)
+
+
+def least_share(problem: Problem, leaf: int) -> float:
+    """The share of the leaf's limit that an element may lose, if it is faint only at this point."""
+    is_full = limits(epsilon(problem.program.paths[leaf].native)) is FULL_PRECISION
+    # Half precision has too few digits to spare any for such an element.
+    return FAINT if is_full and has_quantities(problem, leaf) else 1.0
 
 
 def _is_quantity(problem: Problem, outputs: frozenset[int]) -> Flags:
@@ -140,8 +154,10 @@ def _evened(
 
 @remembered
 def _alone(problem: Problem, outputs: frozenset[int], element: int) -> Problem:
+    """A weight that is a power of two rounds as the 1 of the user's own Jacobian does."""
     columns = np.arange(sum(problem.cotangent[n][0].size for n in outputs))
-    return _scaled(problem, outputs, np.tile(1.0 * (columns == element), (len(problem), 1)))
+    lone = _scaled(problem, outputs, np.tile(1.0 * (columns == element), (len(problem), 1)))
+    return lone.weighted(np.sign(w) * _power_of_two(np.abs(w)) for w in lone.cotangent)
 
 
 @remembered
@@ -216,9 +232,13 @@ def _joined(arrays: Arrays) -> Floats:
     return np.asarray(np.abs(np.hstack(flattened(arrays))))
 
 
+def _power_of_two(sizes: Floats) -> Floats:
+    return np.asarray(np.exp2(np.round(np.log2(sizes))))
+
+
 def _scaled(problem: Problem, outputs: frozenset[int], factors: Floats) -> Problem:
     """Powers of two keep the weights exact in their own dtypes."""
-    powers = np.clip(np.exp2(np.round(np.log2(factors))), 1 / MOST_WEIGHT, MOST_WEIGHT)
+    powers = np.clip(_power_of_two(factors), 1 / MOST_WEIGHT, MOST_WEIGHT)
     factors = np.where(factors == 0, 0, powers)
     edges = np.cumsum([problem.cotangent[n][0].size for n in sorted(outputs)])[:-1]
     parts = dict(zip(sorted(outputs), np.split(factors, edges, -1), strict=True))

@@ -17,7 +17,7 @@ from jaxcheck._numerics.arrays import (
     reach,
     relative_errors,
 )
-from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, FULL_PRECISION, limits
+from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, FULL_PRECISION, PROOF, limits
 from jaxcheck._numerics.decide import (
     CLEAR,
     UNCERTAINTY_NARROW,
@@ -114,6 +114,9 @@ def alone(problem: Problem, leaf: int) -> Finding:
     is_gross |= now.wrong & (now.slopes.error < UNCERTAINTY_WIDE * now.gaps)
     is_on_tooth = np.isfinite(now.slopes.own_piece) & problem.program.paths[leaf].has_teeth
     is_gross |= now.has_outline & ~is_on_tooth
+    # Held branches may hide that rounding leaves the wide gradient itself without a digit.
+    is_noisy = now.budget.gradient_noise > peak(now.analytic)[:, None] / CLEAR
+    is_gross |= is_noisy & (np.abs(now.analytic) > PROOF * now.slopes.error)
     # A NaN slope must not be retried with held branches, which extend f beyond its domain.
     return finding.having(is_blurred=~(is_gross | np.isnan(now.slopes.value)).any(-1))
 

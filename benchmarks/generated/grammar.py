@@ -147,9 +147,17 @@ def epsilon(dtype: str) -> float:
 
 
 def coarsest_dtypes(program: Program) -> list[str]:
-    """For each leaf, the coarsest dtype on its way to the outputs."""
-    casts = [node for out in program.outputs for node in walk(out) if isinstance(node, Cast)]
+    """For each leaf, the coarsest dtype on its way to the outputs, or in a factor of its slope."""
+    nodes = [node for out in program.outputs for node in walk(out)]
+    products = [x for x in nodes if isinstance(x, Binary) and x.op in ("mul", "div")]
+
+    def dtypes(leaf: Input) -> Iterator[str]:
+        yield from (x.dtype for x in nodes if isinstance(x, Cast) and leaf in walk(x))
+        for product in products:
+            for own, factor in ((product.x, product.y), (product.y, product.x)):
+                if leaf in walk(own):
+                    yield from (x.dtype for x in walk(factor) if isinstance(x, Cast))
+
     return [
-        max([program.dtype, *(c.dtype for c in casts if Input(leaf) in walk(c))], key=epsilon)
-        for leaf in range(len(program.leaves))
+        max([program.dtype, *dtypes(Input(n))], key=epsilon) for n in range(len(program.leaves))
     ]

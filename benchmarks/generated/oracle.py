@@ -117,6 +117,7 @@ class _Comparison:
         self.truth, dtypes = Truth(program, reading), coarsest_dtypes(program)
         ends = np.cumsum([0, *map(len, program.leaves)])
         self.leaves = list(zip((slice(*pair) for pair in pairwise(ends)), dtypes, strict=True))
+        self.ends = np.cumsum([len(self.truth.first.evaluate(out)) for out in program.outputs])
         self.coarsest = max(dtypes, key=epsilon)
         self.rounding = np.repeat([epsilon(dtype) for dtype in dtypes], np.diff(ends))
         self.pieces = self.truth.pieces(FEW * epsilon(self.coarsest))
@@ -128,11 +129,16 @@ class _Comparison:
 
         Args:
             together: Whether the rows that are not faint are measured by the largest of them.
+                One that is faint within its own output, as in the tail of a GELU, then counts as
+                the largest there in half precision, and else as `FAINT` of it.
         """
         allowed = slack + NEGLIGIBLE
         for leaf, dtype in self.leaves:
             size = self._size(self.pieces[..., leaf], dtype).max(axis=0)
             if together:
+                parts = np.split(size, self.ends[:-1])
+                loudest = np.concatenate([np.full(len(x), x.max()) for x in parts])
+                size = np.maximum(size, loudest * (1 if dtype in HALF else FAINT))
                 size = np.where(size > FAINT * size.max(), size.max(), size)
             allowed[:, leaf] += share * LIMITS[dtype] * size[:, None]
         true = _nearest(given, self.pieces, allowed)

@@ -134,7 +134,8 @@ def across_tie(distance: Distance) -> Distance:
     most = np.minimum(roundings, limits(path.unit).native * steepness)
     # Two runs of a solver that take other steps differ by its tolerance, not by a rounding.
     if path.solver:
-        most = limits(path.unit).native * np.minimum(size(run, path.outputs), steepness)
+        varies = CLEAR * np.maximum(steepness, variation(run, path.outputs))
+        most = limits(path.unit).native * np.minimum(size(run, path.outputs), varies)
     meets = weighted_sizes(run.cotangent, apart)[sorted(path.outputs)].sum(0) <= most
     if path.solver:  # No value shows a branch that only its rule takes.
         meets &= norm(own - live.gradients[leaf]) <= norm(live.gradients[leaf]) / 2

@@ -52,6 +52,15 @@ def in_eight_bits(g):
     return (1.1 * g).astype("float8_e5m2").astype(g.dtype) / 1.1
 
 
+def subdued(x):
+    return x * jnp.array([1, 1, 0.02])
+
+
+def loses_the_last(g, x):
+    coarse = (subdued(g) + 0.5).astype("bfloat16").astype(g.dtype) - 0.5
+    return jnp.where(is_odd(x) & (jnp.arange(3) == 2), coarse, subdued(g))
+
+
 CASES = {
     "a small factor": (lambda x: changed(lambda g: 1.00001 * g)(x).sum(), "wrong"),
     "a kink": (lambda x: wave(x).sum() + 1e-4 * abs(x[0] - 7), "nonsmooth"),
@@ -59,6 +68,7 @@ CASES = {
     "not linear": (with_rule(lambda x: wave(x).sum(), clipped_cotangent), "wrong"),
     "a faint output": (faint_output, "wrong"),
     "rounding": (lambda x: changed(in_eight_bits)(x).sum(), "imprecise"),
+    "rounding of a subdued element": (with_rule(subdued, loses_the_last), "imprecise"),
     "not finite in float32": (lambda x: x.sum() + 1 / (1 + jnp.exp(13 * x[0])), "nonfinite"),
     "a stop": (lambda x: jnp.where(x > 6, jax.lax.stop_gradient(x), x) @ x, "stopped"),
 }

@@ -346,3 +346,41 @@ def test_a_piece_nearby_excuses_an_error_only_on_its_own_side(error, is_ok):
 
     op = with_rule(lambda x: x, backward)
     assert jaxcheck.check(lambda x: jnp.maximum(op(x), 0.996), jnp.bfloat16(1)).ok == is_ok
+
+
+@pytest.mark.parametrize(("offset", "is_ok"), [(0, True), (1e8, False)])
+def test_holding_does_not_clear_a_wide_gradient_that_is_all_noise(offset, is_ok):
+    def f(x):
+        y = jnp.expm1(x) / x + offset
+        variance = jnp.maximum((y**2).mean() - y.mean() ** 2, 0)
+        return ((y - y.mean()) * lax.rsqrt(variance + 1e-6)) @ array(1, -2, 0.5)
+
+    assert jaxcheck.check(f, jnp.full(3, 0.23)).ok == is_ok
+
+
+def settled(a):
+    return lax.while_loop(lambda y: abs(y - a).max() > 1e-6, lambda y: (y + a) / 2, 0 * a)
+
+
+@pytest.mark.parametrize(("offset", "is_ok"), [(0, True), (1e8, False)])
+def test_a_branch_that_only_a_solvers_rule_takes_is_no_near_tie(offset, is_ok):
+    op = with_rule(settled, lambda g, a: g * (a > 0))
+    assert jaxcheck.check(lambda x: op(x + offset - offset), array(0.4, 0.3)).ok == is_ok
+
+
+@pytest.mark.parametrize(("logit", "is_ok"), [(-2, True), (18, False)])
+def test_a_steep_leaf_does_not_bring_the_pieces_before_a_solver_together(logit, is_ok):
+    def f(x, y):
+        floored = jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x + logit), 1e-12))
+        return (jnp.exp(with_rule(settled, lambda g, a: g)(floored)) + y).sum()
+
+    assert jaxcheck.check(f, array(-0.3), array(-0.4)).ok == is_ok
+
+
+@pytest.mark.parametrize(("offset", "is_ok"), [(1, True), (1e6, False)])
+def test_a_zero_may_not_lose_a_share_of_the_function_to_an_offset(offset, is_ok):
+    def f(x):
+        squares = (x + offset - (x + offset).mean()) ** 2
+        return 1 + squares[0] - squares[1]
+
+    assert jaxcheck.check(f, array(-1.7, -0.4)).ok == is_ok

@@ -88,6 +88,7 @@ TIED, ZERO = (1.0, 1.0, 0.5), (0.0,)
 HALVES = Binary("sub", Unary("relu", X), Unary("relu", Unary("neg", X)))
 FAR = plus(X, 1e17)
 REST = Unary("neg", plus(Unary("sigmoid", X), -1))
+GELU = Binary("mul", X, plus(Unary("tanh", X), 1))
 SOUND = {
     "callback": program(Rule("swish", "callback", "none", X), dtype="float64"),
     "mutation with no effect": program(Rule("sin", "vjp", "positive_only", X), at=(0.7,)),
@@ -113,12 +114,15 @@ FAULTY = {
     "NaN from the branch not taken": program(Guard("sinc", "unsafe", 1e-6, X), at=ZERO),
     "steady state's rule at a time": program(Loop("time", 0.9, "implicit", "none", X)),
     "bisection with no rule": program(Bisection(48, False, "none", X)),
+    "small output that rounding loses": program(X, times(Cast("float16", "sin", X), 1e-10)),
     "offset": program(Unary("square", plus(plus(X, 1e8), -1e8))),
     "saturation": program(Unary("log", Binary("maximum", REST, Constant(1e-12))), at=(18.0,)),
 }
 BORDERLINE = {
     "small fault": program(Binary("add", times(X, 1e4), Rule("sin", "vjp", "double", X))),
     "saturated slope": program(Unary("tanh", X), at=(12.0,)),
+    "tail of a GELU": program(GELU, at=(1.0, -9.0)),
+    "underflow beside ordinary slopes": program(Cast("float16", "square", X), at=(1.0, 1e-9)),
     "lost in float64": program(
         Unary("square", Binary("sub", FAR, Unary("mean", FAR))), dtype="float64"
     ),

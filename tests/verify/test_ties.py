@@ -126,3 +126,9 @@ def test_a_tie_does_not_excuse_a_gradient_that_underflows(factor, is_ok):
         lambda x: factor * first(jnp.cos(x.astype("float16")).astype(x.dtype)), jnp.full(3, 1.9)
     )
     assert report.ok == is_ok, report
+
+
+@pytest.mark.parametrize(("count", "verdict"), [(4, "nonsmooth"), (1, "wrong")])
+def test_a_tie_of_tiny_elements_under_a_large_offset(count, verdict):
+    op = with_rule(lambda x: x.max(), lambda g, x: g * (x == x.max()) / count)
+    assert jaxcheck.check(lambda x: op(x) + 1e8, jnp.full(4, -2e-5)).verdict == verdict

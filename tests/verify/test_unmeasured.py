@@ -356,3 +356,12 @@ def test_an_output_that_swallows_every_move_of_a_tiny_leaf(exp, x, factor, verdi
     assert jaxcheck.check(lambda x: jnp.stack([1e-5 * op(x), 1e6 * x]), x).verdict == verdict
     # An output that really stands still is no objection.
     assert jaxcheck.check(lambda x: jnp.stack([0 * op(x) + 1, 1e6 * x]), x).verdict == "pass"
+
+
+def test_a_term_that_rounding_hides_from_short_steps_and_another_nearly_cancels(x64):
+    op = with_rule(lambda x: hosted(np.sin, x), lambda g, x: 0 * g)
+
+    def f(x):
+        return jnp.log(jnp.maximum(1 - jax.nn.sigmoid(op(x / 1e-6) + 25), 1e-12)) + x / 1e-6
+
+    assert not jaxcheck.check(f, 4e-7).ok

@@ -53,11 +53,12 @@ def in_eight_bits(g):
 
 
 def subdued(x):
-    return x * jnp.array([1, 1, 0.02])
+    """Its last element is too faint for the limit of the others, and not for their differences."""
+    return x * jnp.array([1, 1, 0.02]) + 0 * x.sum()
 
 
-def loses_the_last(g, x):
-    coarse = (subdued(g) + 0.5).astype("bfloat16").astype(g.dtype) - 0.5
+def coarse_in_the_last(g, x):
+    coarse = jax.lax.optimization_barrier(subdued(g) + 2**15) - 2**15
     return jnp.where(is_odd(x) & (jnp.arange(3) == 2), coarse, subdued(g))
 
 
@@ -68,7 +69,7 @@ CASES = {
     "not linear": (with_rule(lambda x: wave(x).sum(), clipped_cotangent), "wrong"),
     "a faint output": (faint_output, "wrong"),
     "rounding": (lambda x: changed(in_eight_bits)(x).sum(), "imprecise"),
-    "rounding of a subdued element": (with_rule(subdued, loses_the_last), "imprecise"),
+    "rounding of a subdued element": (with_rule(subdued, coarse_in_the_last), "imprecise"),
     "not finite in float32": (lambda x: x.sum() + 1 / (1 + jnp.exp(13 * x[0])), "nonfinite"),
     "a stop": (lambda x: jnp.where(x > 6, jax.lax.stop_gradient(x), x) @ x, "stopped"),
 }

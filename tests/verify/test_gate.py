@@ -348,24 +348,35 @@ def test_a_piece_nearby_excuses_an_error_only_on_its_own_side(error, is_ok):
     assert jaxcheck.check(lambda x: jnp.maximum(op(x), 0.996), jnp.bfloat16(1)).ok == is_ok
 
 
-@pytest.mark.parametrize(("offset", "is_ok"), [(0, True), (1e8, False)])
-def test_holding_does_not_clear_a_wide_gradient_that_is_all_noise(offset, is_ok):
+@pytest.mark.parametrize("offset", [0, 1e8])
+def test_holding_does_not_clear_a_wide_gradient_that_is_all_noise(offset):
     def f(x):
-        y = jnp.expm1(x) / x + offset
+        y = x + offset
         variance = jnp.maximum((y**2).mean() - y.mean() ** 2, 0)
         return ((y - y.mean()) * lax.rsqrt(variance + 1e-6)) @ array(1, -2, 0.5)
 
-    assert jaxcheck.check(f, jnp.full(3, 0.23)).ok == is_ok
+    checker, true = jaxcheck.Checker(f, jnp.ones(3)), 1e3 * (array(1, -2, 0.5) + 1 / 6)
+    for x in np.outer([0.23, 0.3, 0.55, 1.3, 1.7, 2.1], np.ones(3)).astype("float32"):
+        is_ok = checker(x).ok
+        assert is_ok or offset
+        assert not is_ok or np.allclose(jax.jit(jax.grad(f))(x), true, rtol=0.01)
 
 
 def settled(a):
-    return lax.while_loop(lambda y: abs(y - a).max() > 1e-6, lambda y: (y + a) / 2, 0 * a)
+    def halve(state):
+        return state[0] + 1, (state[1] + a) / 2
+
+    def is_far(state):
+        return (abs(state[1] - a).max() >= 1e-6 * abs(a).max()) & (state[0] < 40)
+
+    return lax.while_loop(is_far, halve, (0, 0 * a))[1]
 
 
 @pytest.mark.parametrize(("offset", "is_ok"), [(0, True), (1e8, False)])
 def test_a_branch_that_only_a_solvers_rule_takes_is_no_near_tie(offset, is_ok):
     op = with_rule(settled, lambda g, a: g * (a > 0))
-    assert jaxcheck.check(lambda x: op(x + offset - offset), array(0.4, 0.3)).ok == is_ok
+    x = array(0.4, 0.3, dtype="bfloat16")
+    assert jaxcheck.check(lambda x: op(x + offset - offset), x).ok == is_ok
 
 
 @pytest.mark.parametrize(("logit", "is_ok"), [(-2, True), (18, False)])

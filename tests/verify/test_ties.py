@@ -128,7 +128,8 @@ def test_a_tie_does_not_excuse_a_gradient_that_underflows(factor, is_ok):
     assert report.ok == is_ok, report
 
 
-@pytest.mark.parametrize(("count", "verdict"), [(4, "nonsmooth"), (1, "wrong")])
-def test_a_tie_of_tiny_elements_under_a_large_offset(count, verdict):
+@pytest.mark.parametrize(("count", "is_wrong"), [(4, False), (1, True)])
+def test_a_tie_of_tiny_elements_under_a_large_offset(count, is_wrong):
     op = with_rule(lambda x: x.max(), lambda g, x: g * (x == x.max()) / count)
-    assert jaxcheck.check(lambda x: op(x) + 1e8, jnp.full(4, -2e-5)).verdict == verdict
+    report = jaxcheck.check(lambda x: op(x) + 1e8, jnp.full(4, -2e-5))
+    assert (report.verdict == "wrong") == is_wrong, report

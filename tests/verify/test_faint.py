@@ -1,0 +1,58 @@
+"""The gate holds a faint element of a small output to the limit on its own scale."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcheck
+from tests.helpers import array, with_rule
+
+
+def exprel(x):
+    return (jnp.exp(x) - 1) / x
+
+
+@pytest.mark.parametrize(("least", "verdict"), [(0.1, "pass"), (1e-4, "imprecise")])
+def test_an_element_of_an_elementwise_function_may_not_hide_behind_a_steep_one(least, verdict):
+    x = array(least, 12)
+    assert jaxcheck.check(exprel, x[0]).verdict == verdict
+    assert jaxcheck.check(exprel, x).verdict == verdict
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("f", [jnp.tanh, jax.nn.gelu, jnp.expm1, lambda x: x**3])
+def test_the_tail_of_an_activation_may_lose_its_digits(f, dtype):
+    assert jaxcheck.check(f, array(-10, -5, 1e-4, 1, 4, 10, dtype=dtype)).verdict == "pass"
+
+
+@pytest.mark.parametrize(("logit", "verdict"), [(2, "pass"), (25, "imprecise")])
+def test_an_element_may_not_be_lost_because_it_is_below_the_limit_of_another(logit, verdict):
+    def f(x):
+        return jnp.append(jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x + logit), 1e-12)), 400 * x.sum())
+
+    assert jaxcheck.check(f, array(0.9, 1.1)).verdict == verdict
+
+
+@pytest.mark.parametrize(("unit", "verdict"), [(1, "pass"), (1000, "imprecise")])
+def test_a_faint_element_is_held_beside_a_callback_in_half_precision(unit, verdict):
+    hosted = with_rule(lambda x: jax.pure_callback(np.sin, x, x), lambda g, x: g * jnp.cos(x))
+
+    def f(x):
+        return jnp.stack([1e-5 * hosted((jnp.exp(x / unit) - 1) ** 2).sum(), x.sum()])
+
+    assert jaxcheck.check(f, array(0.5, 0.6, dtype="bfloat16")).verdict == verdict
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "pass"), (4096, "imprecise")])
+def test_a_faint_element_is_judged_with_a_weight_that_rounds_as_one_does(offset, verdict):
+    def backward(g, x):
+        # Only a power of two loses its slope, and only in a narrow dtype.
+        lost = 1 - (jax.lax.optimization_barrier(x**0 + offset) - offset)
+        return g * (1 - lost * (abs(jnp.frexp(g)[0]) == 0.5))
+
+    def f(x):
+        return 2.0**-20 * with_rule(lambda x: x, backward)(x), x.sum()
+
+    assert jaxcheck.check(f, array(0.5, 0.6, dtype="bfloat16")).verdict == verdict

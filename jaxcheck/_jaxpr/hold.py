@@ -146,7 +146,8 @@ class Hold(DeepReplay):
         if eqn.primitive.name in ("ceil", "floor", "round", "convert_element_type"):
             # The two pieces meet only if they round to neighbouring whole numbers.
             most = jnp.minimum(most, 1)
-        return abs(anchor - exact) > most
+        # Past a guard that was overruled, the run that decides may be NaN.
+        return ~(abs(anchor - exact) <= most)
 
     def _selected(
         self,

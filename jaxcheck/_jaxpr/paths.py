@@ -131,6 +131,19 @@ def leaf_paths(
     return paths
 
 
+def stacked_parts(function: Jaxpr, output: int) -> list[int]:
+    """The sizes of the arrays that an output lays end to end, or its own size alone."""
+    body = structure.opened(function)
+    var = body.outvars[output]
+    for eqn in (x for x in body.eqns if any(var is y for y in x.outvars)):
+        if call := structure.as_call(eqn):
+            return stacked_parts(call.jaxpr, eqn.outvars.index(var))
+        axis = eqn.params.get("dimension", eqn.params.get("axis"))
+        if eqn.primitive.name in ("concatenate", "stack") and axis == 0:
+            return [x.aval.size for x in eqn.invars]
+    return [var.aval.size]
+
+
 def lossy(narrow: Iterable[Equation], dependence: Dependence) -> list[Equation]:
     """The operations that stayed narrow, and put their rounding into the differences."""
     return [

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches, weighted_sizes
 from jaxcheck._evaluate.reductions import Size
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
@@ -112,7 +113,7 @@ def _borrowed(problem: Problem, finding: Finding) -> PerPoint:
 def across_tie(distance: Distance) -> Distance:
     """Rounding put the user's run on another piece, whose gradient it gives.
 
-    Cap: the two pieces meet, to a few roundings of the value or of the operands that chose.
+    Cap: the two pieces meet within a few roundings of the inputs, or of the operands that chose.
     """
     run, leaf = distance.run, distance.finding.leaf
     if (path := run.program.paths[leaf]).is_opaque or not run.program.has_branches:
@@ -125,20 +126,8 @@ def across_tie(distance: Distance) -> Distance:
     own, pieces = held.wide.gradients[leaf], [held.wide.outputs]
     pieces += [] if path.solver else [_with_ties_broken(held, side) for side in (1.0, -1.0)]
     apart = [np.abs(np.array(ys) - z).max(0) for *ys, z in zip(*pieces, live.outputs, strict=True)]
-    of_inputs = epsilon(run.program.leaves[leaf].dtype) * variation(
-        run, path.outputs, of_zeros=False
-    )
-    roundings = noise.VALUE_ROUNDINGS * (path.unit * size(run, path.outputs) + of_inputs)
-    # A large constant in the value must not make every piece look near.
-    steepness = (np.abs(own) + np.abs(live.gradients[leaf])).sum(-1) * run.scales[leaf]
-    most = np.minimum(roundings, limits(path.unit).native * steepness)
-    # Two runs of a solver that take other steps differ by its tolerance, not by a rounding.
-    if path.solver:
-        varies = CLEAR * np.maximum(steepness, variation(run, path.outputs))
-        most = limits(path.unit).native * np.minimum(size(run, path.outputs), varies)
-    meets = weighted_sizes(run.cotangent, apart)[sorted(path.outputs)].sum(0) <= most
-    if path.solver:  # No value shows a branch that only its rule takes.
-        meets &= norm(own - live.gradients[leaf]) <= norm(live.gradients[leaf]) / 2
+    gap = weighted_sizes(run.cotangent, apart)[sorted(path.outputs)].sum(0)
+    meets = gap <= (_of_solver if path.solver else _of_corner)(as_is, held, leaf)
     if not meets.all():
         # A loop that followed only some of its own choices might never end.
         near = held.under(near=noise.VALUE_ROUNDINGS * run.program.unit)
@@ -150,6 +139,27 @@ def across_tie(distance: Distance) -> Distance:
     return dataclasses.replace(
         distance, errors=np.where(is_followed[:, None], errors, distance.errors)
     )
+
+
+def _of_corner(live: Problem, held: Problem, leaf: int) -> PerPoint:
+    """How far two pieces part within a few roundings of the inputs."""
+    unit, gradients = live.program.paths[leaf].unit, (held.wide.gradients, live.wide.gradients)
+    parting = sum(
+        reductions.bound(gradients[0], n, gradients[1]).norm
+        * reductions.size(live.points.values, n).norm
+        for n in range(len(live.scales))
+    )
+    return np.asarray(max(limits(unit).inputs, noise.VALUE_ROUNDINGS) * unit * parting)
+
+
+def _of_solver(live: Problem, held: Problem, leaf: int) -> PerPoint:
+    """Two runs of a solver that take other steps differ by its tolerance, not by a rounding."""
+    path, (own, usual) = live.program.paths[leaf], (x.wide.gradients[leaf] for x in (held, live))
+    steepness = (np.abs(own) + np.abs(usual)).sum(-1) * live.scales[leaf]
+    varies = CLEAR * np.maximum(steepness, variation(live, path.outputs))
+    most = limits(path.unit).native * np.minimum(size(live, path.outputs), varies)
+    # No value shows a branch that only its rule takes, so the gradients must be alike too.
+    return np.where(norm(own - usual) <= norm(usual) / 2, most, -1)
 
 
 @remembered

@@ -149,19 +149,10 @@ def gradient_size(problem: Problem, leaf: int) -> reductions.Size:
 
 
 @remembered
-def variation(problem: Problem, outputs: frozenset[int], *, of_zeros: bool = True) -> PerPoint:
-    """How much these outputs move when their most telling coordinate moves by its own size.
-
-    Args:
-        of_zeros: Whether a leaf of zeros counts, which has only a made-up size and cannot round.
-    """
+def variation(problem: Problem, outputs: frozenset[int]) -> PerPoint:
+    """How much these outputs move when their most telling coordinate moves by its own size."""
     moving = (n for n, path in enumerate(problem.program.paths) if path.outputs & outputs)
-    effects = [
-        gradient_size(problem, n).peak
-        * problem.scales[n]
-        * (of_zeros or reductions.size(problem.points.values, n).peak > 0)
-        for n in moving
-    ]
+    effects = [gradient_size(problem, n).peak * problem.scales[n] for n in moving]
     return np.max([np.zeros(len(problem)), *effects], axis=0)
 
 

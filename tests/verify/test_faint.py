@@ -56,3 +56,17 @@ def test_a_faint_element_is_judged_with_a_weight_that_rounds_as_one_does(offset,
         return 2.0**-20 * with_rule(lambda x: x, backward)(x), x.sum()
 
     assert jaxcheck.check(f, array(0.5, 0.6, dtype="bfloat16")).verdict == verdict
+
+
+@pytest.mark.parametrize("join", [tuple, jnp.stack, lambda terms: jnp.append(*terms)])
+@pytest.mark.parametrize(("dtype", "verdict"), [("float32", "pass"), ("bfloat16", "imprecise")])
+def test_a_stack_is_judged_as_its_parts_are(join, dtype, verdict):
+    def f(x):
+        return join([(jnp.exp(1e-3 / (x * x + 1e-3)) - 1) ** 2, jnp.sin(x)])
+
+    assert jaxcheck.check(f, jnp.asarray(0.9, dtype)).verdict == verdict
+
+
+def test_a_tail_within_a_part_of_a_stack_may_lose_its_digits():
+    x = array(0.5, 6, dtype="bfloat16")
+    assert jaxcheck.check(lambda x: jnp.append(jnp.tanh(x), x.sum()), x).verdict == "pass"

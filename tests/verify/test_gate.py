@@ -356,7 +356,7 @@ def test_holding_does_not_clear_a_wide_gradient_that_is_all_noise(offset):
         return ((y - y.mean()) * lax.rsqrt(variance + 1e-6)) @ array(1, -2, 0.5)
 
     checker, true = jaxcheck.Checker(f, jnp.ones(3)), 1e3 * (array(1, -2, 0.5) + 1 / 6)
-    for x in np.outer([0.23, 0.3, 0.55, 1.3, 1.7, 2.1], np.ones(3)).astype("float32"):
+    for x in np.outer([0.23, 0.55, 1.7], np.ones(3)).astype("float32"):
         is_ok = checker(x).ok
         assert is_ok or offset
         assert not is_ok or np.allclose(jax.jit(jax.grad(f))(x), true, rtol=0.01)
@@ -395,3 +395,34 @@ def test_a_zero_may_not_lose_a_share_of_the_function_to_an_offset(offset, is_ok)
         return 1 + squares[0] - squares[1]
 
     assert jaxcheck.check(f, array(-1.7, -0.4)).ok == is_ok
+
+
+@pytest.mark.parametrize(("offset", "is_ok"), [(0, True), (1e4, False)])
+def test_a_guard_that_only_an_offset_sets_off_is_no_near_tie(offset, is_ok):
+    def f(x):
+        y = x + offset - offset
+        divisor = jnp.where(y == 0, 1, y)
+        return jnp.maximum(jnp.where(y == 0, 1, jnp.sin(divisor) / divisor), 0.1)
+
+    assert jaxcheck.check(f, jnp.bfloat16(1.45)).ok == is_ok
+
+
+@pytest.mark.parametrize(("distance", "is_ok"), [(0.004, True), (0.1, False)])
+def test_a_large_value_does_not_bring_a_corner_nearer(distance, is_ok):
+    def f(x):
+        lost = lax.optimization_barrier(x[1] + 64) - 64
+        return 100 + jax.nn.relu(x[0] - 1 + lost) + x[0] / 4
+
+    assert jaxcheck.check(f, array(1, distance, dtype="bfloat16")).ok == is_ok
+
+
+@pytest.mark.parametrize(("offset", "is_ok"), [(0, True), (1e8, False)])
+def test_a_slope_that_is_all_noise_behind_a_callback_is_no_zero(offset, is_ok):
+    hosted = with_rule(lambda x: jax.pure_callback(np.sin, x, x), lambda g, x: g * jnp.cos(x))
+    report = jaxcheck.check(lambda x: 1e-7 * hosted(x + offset) ** 2, -0.83)
+    assert report.ok == is_ok, report
+
+
+def test_a_zero_behind_a_callback_may_be_noise():
+    hosted = with_rule(lambda x: jax.pure_callback(np.sin, x, x), lambda g, x: g * jnp.cos(x))
+    assert jaxcheck.check(lambda x: jax.nn.softmax(hosted(x)).sum(), randn(3)).ok

@@ -572,3 +572,13 @@ def test_a_noisy_staircase_is_not_taken_for_flat_however_small_it_is(x64, factor
         return factor * jnp.log(1 - jax.nn.sigmoid(root + 25)) @ array(1, -2)
 
     assert jaxcheck.check(f, array(-0.83, -0.12, dtype="float64")).verdict == "wrong"
+
+
+@pytest.mark.parametrize(("width", "is_ok"), [(1e-4, False), (0.3, True)])
+def test_a_floor_that_keeps_the_sign_of_a_distance_from_the_maximum(width, is_ok):
+    def f(x):
+        below = x - x.max()
+        floored = jnp.copysign(jnp.maximum(abs(below), width), below)
+        return (jnp.log1p(floored) / floored) @ array(1, -2, 0.5, 3)
+
+    assert jaxcheck.check(f, jnp.full(4, 1.3)).ok == is_ok

@@ -9,7 +9,7 @@ from jaxcheck._evaluate.program import Branches, flattened
 from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._numerics.arrays import Flags, peak
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
-from jaxcheck._numerics.decide import Rank, is_ok
+from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.richardson import STEADY_PIECE
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import differences, formula, gaps, kinks, noise
@@ -33,7 +33,12 @@ def blur(inquiry: Inquiry) -> Iterator[Trial]:
     is_open = is_open & ~kinks.jumps(problem, leaf).any(-1)
     if (rows := inquiry.rows(Rank.WRONG, Rank.INCONCLUSIVE, among=is_open)).size:
         held = formula.alone(problem.take(rows).under(branches=Branches.WIDE), leaf)
-        yield Trial(rows, held, outcome.is_blurred[rows] & (held.ranks == Rank.PASS))
+        is_clear = outcome.is_blurred[rows] & (held.ranks == Rank.PASS)
+        # Holding also silences noise, which may leave the wide gradient itself without a digit.
+        least = gradient_size(problem, leaf).peak[rows] / CLEAR
+        if (is_rough := is_clear & ~held.outcome.is_zero & (outcome.error_bar[rows] > least)).any():
+            is_clear &= ~(is_rough & (peak(noise.of_gradient(problem, leaf))[rows] > least))
+        yield Trial(rows, held, is_clear)
         is_fine = (held.ranks == Rank.PASS) & (inquiry.finding.ranks[rows] == Rank.WRONG)
         if is_fine.any() and (is_fine := is_fine & _has_fine_teeth(problem.take(rows), leaf)).any():
             yield Trial(rows, held.concluding(Rank.INCONCLUSIVE, Reason.FINE_TEETH), is_fine)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcheck._evaluate.program import flattened
+from jaxcheck._evaluate.traced import TracedProgram
+from jaxcheck._jaxpr import paths
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, peak
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
@@ -98,13 +100,24 @@ def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
         return none
     # One function gives every element, so none is faint wherever the inputs are.
     far = _far_changes(problem, path.outputs, moving) if may_drown(problem, leaf) else loudest
-    usual = np.where(far < FAINT * loudest, 0, np.maximum(far, loudest) * weights / scale)
+    # Arrays that are only stacked are no tails of one function, and count as outputs of their own.
+    of_part = np.hstack([peak(x)[:, None] + 0 * x for x in _in_parts(problem, path.outputs, own)])
+    usual = np.where(
+        np.minimum(far, of_part) < FAINT * loudest, 0, np.maximum(far, loudest) * weights / scale
+    )
     is_faint = (is_faint & (not problem.program.is_large)) | (is_quantity & (usual == 0))
     # One that stands still may have swallowed every move, and a rule may have lost that slope.
     may_swallow = path.has_rule & (
         (path.reference != problem.program.widest) | (scale < BY_ROUNDING)
     )
     return is_faint & ((far > 0) | may_swallow), usual
+
+
+def _in_parts(problem: Problem, outputs: frozenset[int], columns: Floats) -> list[Floats]:
+    program = problem.program
+    assert isinstance(program, TracedProgram)
+    sizes = [x for n in sorted(outputs) for x in paths.stacked_parts(program.trace.function, n)]
+    return np.split(columns, np.cumsum(sizes)[:-1], -1)
 
 
 def has_quantities(problem: Problem, leaf: int) -> bool:

@@ -17,7 +17,7 @@ from jaxcheck._numerics.arrays import (
     reach,
     relative_errors,
 )
-from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, FULL_PRECISION, PROOF, limits
+from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, FULL_PRECISION, limits
 from jaxcheck._numerics.decide import (
     CLEAR,
     UNCERTAINTY_NARROW,
@@ -111,12 +111,11 @@ def alone(problem: Problem, leaf: int) -> Finding:
         finding = joined(finding, rows, _searched(problem.take(rows), leaf, known))
     excused = np.minimum(now.budget.total, limit(problem, leaf) * now.slopes.scale[:, None])
     is_gross = now.gaps > excused + now.budget.kink + CROSSED_KINKS * now.slopes.error
-    is_gross |= now.wrong & (now.slopes.error < UNCERTAINTY_WIDE * now.gaps)
+    is_most = now.gaps > now.slopes.scale[:, None] / 2
+    sharp = np.where(is_most, 1 / CLEAR, UNCERTAINTY_WIDE)
+    is_gross |= now.wrong & (now.slopes.error < sharp * now.gaps)
     is_on_tooth = np.isfinite(now.slopes.own_piece) & problem.program.paths[leaf].has_teeth
     is_gross |= now.has_outline & ~is_on_tooth
-    # Held branches may hide that rounding leaves the wide gradient itself without a digit.
-    is_noisy = now.budget.gradient_noise > peak(now.analytic)[:, None] / CLEAR
-    is_gross |= is_noisy & (np.abs(now.analytic) > PROOF * now.slopes.error)
     # A NaN slope must not be retried with held branches, which extend f beyond its domain.
     return finding.having(is_blurred=~(is_gross | np.isnan(now.slopes.value)).any(-1))
 
@@ -251,6 +250,9 @@ def _negligible(problem: Problem, now: Comparison, among: Flags) -> tuple[PerPoi
     if (among & ~vanishes).any() and not (problem.program.in_float32 and problem.points.reading):
         nudges = (max(noise.BESIDE, noise.least_nudge(problem, leaf)),) * len(problem.scales)
         vanishes |= steepest <= FEWEST_ULPS * peak(noise.sensitivity(problem, nudges)[leaf]).max(0)
+    # Noise that stayed narrow may be as large as a slope that moves f by its own size.
+    if not problem.is_widened(leaf):
+        vanishes &= steepest * scale <= limit(problem, leaf) * size(problem, path.outputs)
     climb = peak(np.where(now.has_outline, now.slopes.rival, 0)) * scale
     vanishes &= ~(climb > LEAST_CLIMB * size(problem, path.outputs))
     if path.has_rule and (among & vanishes & (peak(now.slopes.error) > FAINT / scale)).any():

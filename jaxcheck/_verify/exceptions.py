@@ -216,8 +216,9 @@ def by_cancelling(distance: Distance) -> Distance:
         roundings *= is_zero[:, None] & (far <= CLEAR * roundings)
         coarser = max(unit / epsilon(run.program.paths[leaf].formula), 1)
         # An offset makes such noise too, so it must be small beside f, unless f itself cancels.
-        ordinary = _borrowed(run, distance.finding)
-        most = np.where(ordinary > CLEAR**2 * peak(roundings), limit * ordinary, np.inf)
+        value = size(run, run.program.paths[leaf].outputs)
+        cancels = value <= CLEAR**2 * peak(roundings) * run.scales[leaf]
+        most = np.where(cancels, np.inf, limit * _borrowed(run, distance.finding))
         excused = np.maximum(excused, np.minimum(coarser * roundings, most[:, None]))
     return dataclasses.replace(distance, excused=excused)
 

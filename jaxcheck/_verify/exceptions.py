@@ -143,13 +143,16 @@ def across_tie(distance: Distance) -> Distance:
 
 def _of_corner(live: Problem, held: Problem, leaf: int) -> PerPoint:
     """How far two pieces part within a few roundings of the inputs."""
-    unit, gradients = live.program.paths[leaf].unit, (held.wide.gradients, live.wide.gradients)
-    parting = sum(
+    path, gradients = live.program.paths[leaf], (held.wide.gradients, live.wide.gradients)
+    parting = max(limits(path.unit).inputs, noise.VALUE_ROUNDINGS) * sum(
         reductions.bound(gradients[0], n, gradients[1]).norm
         * reductions.size(live.points.values, n).norm
         for n in range(len(live.scales))
     )
-    return np.asarray(max(limits(unit).inputs, noise.VALUE_ROUNDINGS) * unit * parting)
+    # A cast that is coarser than the inputs may move the value only by its own few roundings.
+    of_value = noise.VALUE_ROUNDINGS * path.unit * size(live, path.outputs)
+    of_inputs = epsilon(live.program.leaves[leaf].dtype) * parting
+    return np.minimum(path.unit * parting, of_value + of_inputs)
 
 
 def _of_solver(live: Problem, held: Problem, leaf: int) -> PerPoint:

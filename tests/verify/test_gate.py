@@ -426,3 +426,12 @@ def test_a_slope_that_is_all_noise_behind_a_callback_is_no_zero(offset, is_ok):
 def test_a_zero_behind_a_callback_may_be_noise():
     hosted = with_rule(lambda x: jax.pure_callback(np.sin, x, x), lambda g, x: g * jnp.cos(x))
     assert jaxcheck.check(lambda x: jax.nn.softmax(hosted(x)).sum(), randn(3)).ok
+
+
+@pytest.mark.parametrize(("dtype", "is_ok"), [("float32", True), ("bfloat16", False)])
+def test_a_cast_that_skips_the_cells_of_a_table_makes_no_near_tie(dtype, is_ok):
+    def f(x):
+        position = (900 * x).astype(dtype).astype(x.dtype)
+        return jnp.interp(position, jnp.arange(1000.0), randn(1000)).sum()
+
+    assert jaxcheck.check(f, array(0.6107, 0.7213, 0.8329, 0.9441)).ok == is_ok

@@ -117,7 +117,7 @@ class Hold(DeepReplay):
         is_real = bool(floats) and all(anchors[n].dtype.kind != "c" for n in floats)
         chooses = is_real and is_branch(eqn)
         if chooses and self._near:
-            is_far = [self._is_far(eqn, n, anchors[n], moving[n]) for n in floats]
+            is_far = [self._is_far(eqn, n, anchors[n], moving) for n in floats]
             if name == "eq":  # An exact value never equals a rounded one, so none would be chosen.
                 is_far = [functools.reduce(jnp.logical_or, is_far)] * len(floats)
             for n, flags in zip(floats, is_far, strict=True):
@@ -140,12 +140,15 @@ class Hold(DeepReplay):
             moving[1] = anchors[1]
         return _paired(anchored, self._moving.primitive(eqn, moving))
 
-    def _is_far(self, eqn: Equation, n: int, anchor: Value, exact: Value) -> Value:
+    def _is_far(self, eqn: Equation, n: int, anchor: Value, moving: list[Value]) -> Value:
         """Whether rounding took an operand further than across a near tie."""
+        exact = moving[n]
         most = max(self._near, _MEETING * structure.epsilon(eqn.invars[n].aval.dtype)) * abs(exact)
         if eqn.primitive.name in ("ceil", "floor", "round", "convert_element_type"):
             # The two pieces meet only if they round to neighbouring whole numbers.
             most = jnp.minimum(most, 1)
+        elif eqn.primitive.name == "rem":
+            most = jnp.minimum(most, abs(moving[1]))
         # Past a guard that was overruled, the run that decides may be NaN.
         return ~(abs(anchor - exact) <= most)
 

@@ -89,19 +89,19 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
 
 
 def _of_elements(problem: Problem, finding: Finding) -> Iterator[Run]:
-    """The user's runs of each faint element alone."""
+    """The user's runs of each faint element alone, and of each term."""
     leaf, nothing = finding.leaf, np.zeros(len(problem))
     sloped = finding.having(is_zero=nothing > 0, variation=nothing)
     share = faint.least_share(problem, leaf)
-    for alone, is_faint, usual in faint.elements(problem, leaf):
-        among, found = is_faint & ((share < 1) | (usual == 0)), sloped
-        least = formula.limit(problem, leaf) * share * usual
+    for alone, is_faint, usual, is_term in faint.elements(problem, leaf):
+        among, found = is_term | (is_faint & ((share < 1) | (usual == 0))), sloped
+        least = formula.limit(problem, leaf) * share * usual * (not is_term)
         for run in users_runs(alone) if among.any() else ():
             is_felt = among & ~(gaps.native(run).gaps[leaf].peak < least)
             # It has a slope of its own, unless the differences find it flat.
             if found is sloped and (is_felt & ~exceptions.by_sizes(problem, run, found)[1]).any():
                 own = formula.measured(alone, leaf).outcome
-                found = sloped.having(is_zero=(own.is_zero & ~own.is_faint) | ~is_ok(own.ranks))
+                found = sloped.having(is_zero=own.is_zero & ~own.is_faint)
             yield run, found, is_felt
 
 

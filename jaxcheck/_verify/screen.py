@@ -213,7 +213,7 @@ class _Point:
         """The gate's limit, on each gradient that the user may get."""
         is_within = functools.partial(exceptions.is_within_limit, self._problem)
         usual = list(map(_size, self._wide.gradients))
-        shares = [faint.least_share(self._problem, n) for n in range(len(usual))]
+        shares = [self._sure_share(n) for n in range(len(usual))]
         for weights, results in zip(weightings, runs, strict=True):
             wide = self._wide if weights is weightings[0] else self._run(self._live, weights)
             for run in map(self._as_run, results):
@@ -222,6 +222,12 @@ class _Point:
                     error, whole = _size((theirs - ours) / shares[n]), _size(ours)
                     whole = whole.or_else(usual[n], usual[n].norm >= whole.norm)
                     yield error.is_finite & is_within(n, error, whole)
+
+    def _sure_share(self, leaf: int) -> float:
+        """The share of the limit within which no element needs to be held to it alone."""
+        problem = self._problem
+        has_terms = faint.has_quantities(problem, leaf) and faint.terms(problem, leaf).any()
+        return faint.FAINT if has_terms else faint.least_share(problem, leaf)
 
     def _alike(self, gradients: Sequence[Value], share: float) -> Iterator[Value]:
         return map(_is_near, gradients, self._wide.gradients, itertools.repeat(share))

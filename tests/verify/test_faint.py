@@ -70,3 +70,11 @@ def test_a_stack_is_judged_as_its_parts_are(join, dtype, verdict):
 def test_a_tail_within_a_part_of_a_stack_may_lose_its_digits():
     x = array(0.5, 6, dtype="bfloat16")
     assert jaxcheck.check(lambda x: jnp.append(jnp.tanh(x), x.sum()), x).verdict == "pass"
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "pass"), (1e4, "imprecise")])
+def test_a_term_that_is_not_faint_is_held_to_the_limit_alone(offset, verdict):
+    def f(x):
+        return jnp.stack([(x + offset - offset) ** 2 / 8, x])
+
+    assert jaxcheck.check(f, jnp.bfloat16(0.6)).verdict == verdict

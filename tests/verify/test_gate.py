@@ -431,7 +431,8 @@ def test_a_zero_behind_a_callback_may_be_noise():
 @pytest.mark.parametrize(("dtype", "is_ok"), [("float32", True), ("bfloat16", False)])
 def test_a_cast_that_skips_the_cells_of_a_table_makes_no_near_tie(dtype, is_ok):
     def f(x):
-        position = (900 * x).astype(dtype).astype(x.dtype)
-        return jnp.interp(position, jnp.arange(1000.0), randn(1000)).sum()
+        cell, share = divmod((900 * x).astype(dtype).astype(x.dtype), 1)
+        heights = jnp.sin(2.1 * cell), jnp.sin(2.1 * (cell + 1))
+        return (heights[0] + share * (heights[1] - heights[0])).sum()
 
     assert jaxcheck.check(f, array(0.6107, 0.7213, 0.8329, 0.9441)).ok == is_ok

@@ -582,3 +582,12 @@ def test_a_floor_that_keeps_the_sign_of_a_distance_from_the_maximum(width, is_ok
         return (jnp.log1p(floored) / floored) @ array(1, -2, 0.5, 3)
 
     assert jaxcheck.check(f, jnp.full(4, 1.3)).ok == is_ok
+
+
+@pytest.mark.parametrize("has_tanh", [True, False])
+def test_the_asymptote_of_a_smooth_function_is_no_outline(x64, has_tanh):
+    def f(x):
+        return jnp.where(x > -1e9, x + jnp.tanh(x + jnp.tanh(x)) / 2, 0)
+
+    op = with_rule(f, lambda g, x: g * (jax.grad(f)(x) if has_tanh else 1))
+    assert jaxcheck.check(lambda x: op(x / 1e-6) + 3.1e-7, 3.1e-7).ok == has_tanh

@@ -153,13 +153,13 @@ def staircase(inquiry: Inquiry) -> Iterator[Trial]:
     is_stair, part = now.has_outline.copy(), now[now.has_outline]
     step = HAIR * part.directions.scales
     inner = np.where(np.isnan(part.slopes.own_piece), part.slopes.value, part.slopes.own_piece)
-    # A fine smooth ripple has an outline too. Holding the branches flattens only a staircase.
+    # Its outline must show within the size of the coordinate, and not only far from the point.
+    live = differences.by_one_step(problem, part.directions, CLEAR * step)
+    is_fine = np.abs(live.value - part.slopes.rival) < np.abs(live.value - inner)
+    # A fine smooth ripple has such an outline too. Holding the branches flattens only a staircase.
     if path.can_hold:
         held = differences.by_one_step(problem.under(branches=Branches.WIDE), part.directions, step)
-        is_fine = np.abs(held.value - inner) < np.abs(held.value - part.slopes.rival)
-    else:  # Its outline must at least show within the size of the coordinate.
-        live = differences.by_one_step(problem, part.directions, CLEAR * step)
-        is_fine = np.abs(live.value - part.slopes.rival) < np.abs(live.value - inner)
+        is_fine &= np.abs(held.value - inner) < np.abs(held.value - part.slopes.rival)
     # Treads that come from rounding have no branches, but their slope is exactly zero.
     is_fine |= part.slopes.value == 0
     is_stair[now.has_outline], part, step = is_fine, part[is_fine], step[is_fine]

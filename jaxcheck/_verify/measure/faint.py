@@ -9,7 +9,7 @@ from jaxcheck._evaluate.program import flattened
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._jaxpr import paths
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
-from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, peak
+from jaxcheck._numerics.arrays import Arrays, Flags, Floats, Indices, PerPoint, finite, peak
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose, random_weights
@@ -46,11 +46,13 @@ class Element(NamedTuple):
         is_faint: At each point, whether it responds far less than another does.
         usual: The slope that its rounding goes by, if it is faint only there, as the tail of a
             saturating function is. It is 0 for one that is faint wherever the inputs are.
+        is_term: Whether it is a scalar of its own, which is returned beside or stacked with others.
     """
 
     alone: Problem
     is_faint: Flags
     usual: PerPoint
+    is_term: bool
 
 
 class _Responses(NamedTuple):
@@ -73,18 +75,25 @@ def evened(problem: Problem, leaf: int) -> tuple[Flags, Problem]:
 
 
 def elements(problem: Problem, leaf: int, *, are_all_wanted: bool = False) -> list[Element]:
-    """Of those that are quantities of their own, the faint ones; and then perhaps the others."""
+    """Of the quantities of their own, the faint ones, the terms, and then perhaps the others."""
     path = problem.program.paths[leaf]
     if not has_quantities(problem, leaf):
         return []
-    is_quantity = _is_quantity(problem, path.outputs)
+    is_quantity, is_term = _is_quantity(problem, path.outputs), terms(problem, leaf)
     is_faint, usual = _faintness(problem, leaf)
-    is_wanted = is_faint.any(0) | (is_quantity & (are_all_wanted and not problem.program.is_large))
+    is_affordable = is_quantity & (not problem.program.is_large)
+    is_wanted = is_faint.any(0) | (is_affordable & (is_term | are_all_wanted))
     order = np.lexsort((usual.all(0), ~is_faint.any(0)))
     return [
-        Element(_alone(problem, path.outputs, n), is_faint[:, n], usual[:, n])
+        Element(_alone(problem, path.outputs, n), is_faint[:, n], usual[:, n], is_term[n])
         for n in order[is_wanted[order]][:FEW_ELEMENTS]
     ]
+
+
+def terms(problem: Problem, leaf: int) -> Flags:
+    """That field of every `Element`."""
+    sizes = _part_sizes(problem, problem.program.paths[leaf].outputs)
+    return np.repeat(sizes == 1, sizes)
 
 
 def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
@@ -101,10 +110,10 @@ def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
     # One function gives every element, so none is faint wherever the inputs are.
     far = _far_changes(problem, path.outputs, moving) if may_drown(problem, leaf) else loudest
     # Arrays that are only stacked are no tails of one function, and count as outputs of their own.
-    of_part = np.hstack([peak(x)[:, None] + 0 * x for x in _in_parts(problem, path.outputs, own)])
-    usual = np.where(
-        np.minimum(far, of_part) < FAINT * loudest, 0, np.maximum(far, loudest) * weights / scale
-    )
+    sizes = _part_sizes(problem, path.outputs)
+    of_part = np.repeat(np.maximum.reduceat(own, sizes.cumsum() - sizes, -1), sizes, -1)
+    is_lone = np.minimum(far, of_part) < FAINT * loudest
+    usual = np.where(is_lone, 0, np.maximum(far, loudest) * weights / scale)
     is_faint = (is_faint & (not problem.program.is_large)) | (is_quantity & (usual == 0))
     # One that stands still may have swallowed every move, and a rule may have lost that slope.
     may_swallow = path.has_rule & (
@@ -113,11 +122,13 @@ def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
     return is_faint & ((far > 0) | may_swallow), usual
 
 
-def _in_parts(problem: Problem, outputs: frozenset[int], columns: Floats) -> list[Floats]:
-    program = problem.program
-    assert isinstance(program, TracedProgram)
-    sizes = [x for n in sorted(outputs) for x in paths.stacked_parts(program.trace.function, n)]
-    return np.split(columns, np.cumsum(sizes)[:-1], -1)
+@remembered
+def _part_sizes(problem: Problem, outputs: frozenset[int]) -> Indices:
+    """The sizes of these outputs, and for one that is a stack, those of its parts."""
+    sizes = [problem.cotangent[n][0].size for n in sorted(outputs)]
+    if isinstance(program := problem.program, TracedProgram):
+        sizes = [x for n in sorted(outputs) for x in paths.stacked_parts(program.trace.function, n)]
+    return np.array(list(filter(None, sizes)), int)
 
 
 def has_quantities(problem: Problem, leaf: int) -> bool:

@@ -89,13 +89,16 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
 
 
 def _of_elements(problem: Problem, finding: Finding) -> Iterator[Run]:
-    """The user's runs of each faint element alone, and of each term."""
+    """The user's runs of each output alone, and of each faint element."""
     leaf, nothing = finding.leaf, np.zeros(len(problem))
-    sloped = finding.having(is_zero=nothing > 0, variation=nothing)
-    share = faint.least_share(problem, leaf)
-    for alone, is_faint, usual, is_term in faint.elements(problem, leaf):
-        among, found = is_term | (is_faint & ((share < 1) | (usual == 0))), sloped
-        least = formula.limit(problem, leaf) * share * usual * (not is_term)
+    sloped, share = (
+        finding.having(is_zero=nothing > 0, variation=nothing),
+        faint.least_share(problem, leaf),
+    )
+    whole = [faint.Element(part, nothing == 0, nothing) for part in faint.parts(problem, leaf)]
+    for alone, is_faint, usual in [*whole, *faint.elements(problem, leaf)]:
+        among, found = is_faint & ((share < 1) | (usual == 0)), sloped
+        least = formula.limit(problem, leaf) * share * usual
         for run in users_runs(alone) if among.any() else ():
             is_felt = among & ~(gaps.native(run).gaps[leaf].peak < least)
             # It has a slope of its own, unless the differences find it flat.

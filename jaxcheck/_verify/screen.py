@@ -224,10 +224,9 @@ class _Point:
                     yield error.is_finite & is_within(n, error, whole)
 
     def _sure_share(self, leaf: int) -> float:
-        """The share of the limit within which no element needs to be held to it alone."""
+        """The share of the limit within which nothing needs to be held to it alone."""
         problem = self._problem
-        has_terms = faint.has_quantities(problem, leaf) and faint.terms(problem, leaf).any()
-        return faint.FAINT if has_terms else faint.least_share(problem, leaf)
+        return faint.FAINT if faint.parts(problem, leaf) else faint.least_share(problem, leaf)
 
     def _alike(self, gradients: Sequence[Value], share: float) -> Iterator[Value]:
         return map(_is_near, gradients, self._wide.gradients, itertools.repeat(share))

@@ -78,3 +78,13 @@ def test_a_term_that_is_not_faint_is_held_to_the_limit_alone(offset, verdict):
         return jnp.stack([(x + offset - offset) ** 2 / 8, x])
 
     assert jaxcheck.check(f, jnp.bfloat16(0.6)).verdict == verdict
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "pass"), (1e6, "imprecise")])
+def test_an_output_that_its_noise_has_weighted_down_is_held_to_the_limit_alone(offset, verdict):
+    def f(x):
+        y = x + offset
+        variance = jnp.maximum((y**2).mean() - y.mean() ** 2, 0)
+        return x @ array(1, -2, 0.5), (y - y.mean()) * jax.lax.rsqrt(variance + 1e-6)
+
+    assert jaxcheck.check(f, array(-1.1, 0.7, -1.7)).verdict == verdict

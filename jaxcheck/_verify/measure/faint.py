@@ -1,6 +1,7 @@
 """Elements of the output that respond so little that the others drown them."""
 
 import dataclasses
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from jaxcheck._evaluate.program import flattened
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._jaxpr import paths
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
-from jaxcheck._numerics.arrays import Arrays, Flags, Floats, Indices, PerPoint, finite, peak
+from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, peak
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose, random_weights
@@ -46,13 +47,11 @@ class Element(NamedTuple):
         is_faint: At each point, whether it responds far less than another does.
         usual: The slope that its rounding goes by, if it is faint only there, as the tail of a
             saturating function is. It is 0 for one that is faint wherever the inputs are.
-        is_term: Whether it is a scalar of its own, which is returned beside or stacked with others.
     """
 
     alone: Problem
     is_faint: Flags
     usual: PerPoint
-    is_term: bool
 
 
 class _Responses(NamedTuple):
@@ -75,25 +74,30 @@ def evened(problem: Problem, leaf: int) -> tuple[Flags, Problem]:
 
 
 def elements(problem: Problem, leaf: int, *, are_all_wanted: bool = False) -> list[Element]:
-    """Of the quantities of their own, the faint ones, the terms, and then perhaps the others."""
+    """Of those that are quantities of their own, the faint ones; and then perhaps the others."""
     path = problem.program.paths[leaf]
-    if not has_quantities(problem, leaf):
+    if not _has_quantities(problem, leaf):
         return []
-    is_quantity, is_term = _is_quantity(problem, path.outputs), terms(problem, leaf)
+    is_quantity = _is_quantity(problem, path.outputs)
     is_faint, usual = _faintness(problem, leaf)
-    is_affordable = is_quantity & (not problem.program.is_large)
-    is_wanted = is_faint.any(0) | (is_affordable & (is_term | are_all_wanted))
+    is_wanted = is_faint.any(0) | (is_quantity & (are_all_wanted and not problem.program.is_large))
     order = np.lexsort((usual.all(0), ~is_faint.any(0)))
     return [
-        Element(_alone(problem, path.outputs, n), is_faint[:, n], usual[:, n], is_term[n])
+        Element(_alone(problem, path.outputs, n, n + 1), is_faint[:, n], usual[:, n])
         for n in order[is_wanted[order]][:FEW_ELEMENTS]
     ]
 
 
-def terms(problem: Problem, leaf: int) -> Flags:
-    """That field of every `Element`."""
-    sizes = _part_sizes(problem, problem.program.paths[leaf].outputs)
-    return np.repeat(sizes == 1, sizes)
+def parts(problem: Problem, leaf: int) -> list[Problem]:
+    """Weights for each output alone, and for each of the arrays that an output only stacks."""
+    program, outputs = problem.program, problem.program.paths[leaf].outputs
+    if program.is_large or problem.points.reading or not cotangents.is_random(problem):
+        return []
+    sizes = [problem.cotangent[n][0].size for n in sorted(outputs)]
+    if isinstance(program, TracedProgram):
+        sizes = [x for n in sorted(outputs) for x in paths.stacked_parts(program.trace.function, n)]
+    spans = list(itertools.pairwise(np.unique(np.cumsum([0, *sizes]))))
+    return [_alone(problem, outputs, *x) for x in spans if 1 < len(spans) <= FEW_ELEMENTS]
 
 
 def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
@@ -109,11 +113,7 @@ def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
         return none
     # One function gives every element, so none is faint wherever the inputs are.
     far = _far_changes(problem, path.outputs, moving) if may_drown(problem, leaf) else loudest
-    # Arrays that are only stacked are no tails of one function, and count as outputs of their own.
-    sizes = _part_sizes(problem, path.outputs)
-    of_part = np.repeat(np.maximum.reduceat(own, sizes.cumsum() - sizes, -1), sizes, -1)
-    is_lone = np.minimum(far, of_part) < FAINT * loudest
-    usual = np.where(is_lone, 0, np.maximum(far, loudest) * weights / scale)
+    usual = np.where(far < FAINT * loudest, 0, np.maximum(far, loudest) * weights / scale)
     is_faint = (is_faint & (not problem.program.is_large)) | (is_quantity & (usual == 0))
     # One that stands still may have swallowed every move, and a rule may have lost that slope.
     may_swallow = path.has_rule & (
@@ -122,16 +122,7 @@ def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
     return is_faint & ((far > 0) | may_swallow), usual
 
 
-@remembered
-def _part_sizes(problem: Problem, outputs: frozenset[int]) -> Indices:
-    """The sizes of these outputs, and for one that is a stack, those of its parts."""
-    sizes = [problem.cotangent[n][0].size for n in sorted(outputs)]
-    if isinstance(program := problem.program, TracedProgram):
-        sizes = [x for n in sorted(outputs) for x in paths.stacked_parts(program.trace.function, n)]
-    return np.array(list(filter(None, sizes)), int)
-
-
-def has_quantities(problem: Problem, leaf: int) -> bool:
+def _has_quantities(problem: Problem, leaf: int) -> bool:
     """Whether the leaf moves an element that may be weighted alone, and others besides."""
     sizes = [problem.program.outputs[n].coordinates for n in problem.program.paths[leaf].outputs]
     return sum(sizes) > 1 and min(sizes) <= FEW_ELEMENTS and cotangents.is_random(problem)
@@ -141,7 +132,7 @@ def least_share(problem: Problem, leaf: int) -> float:
     """The share of the leaf's limit that an element may lose, if it is faint only at this point."""
     is_full = limits(epsilon(problem.program.paths[leaf].native)) is FULL_PRECISION
     # Half precision has too few digits to spare any for such an element.
-    return FAINT if is_full and has_quantities(problem, leaf) else 1.0
+    return FAINT if is_full and _has_quantities(problem, leaf) else 1.0
 
 
 def _is_quantity(problem: Problem, outputs: frozenset[int]) -> Flags:
@@ -177,10 +168,13 @@ def _evened(
 
 
 @remembered
-def _alone(problem: Problem, outputs: frozenset[int], element: int) -> Problem:
-    """A weight that is a power of two rounds as the 1 of the user's own Jacobian does."""
+def _alone(problem: Problem, outputs: frozenset[int], start: int, stop: int) -> Problem:
     columns = np.arange(sum(problem.cotangent[n][0].size for n in outputs))
-    lone = _scaled(problem, outputs, np.tile(1.0 * (columns == element), (len(problem), 1)))
+    factors = np.tile(1.0 * (start <= columns) * (columns < stop), (len(problem), 1))
+    lone = _scaled(problem, outputs, factors)
+    if stop - start > 1:
+        return lone
+    # A power of two rounds as the 1 of the user's own gradient of that element does.
     return lone.weighted(np.sign(w) * _power_of_two(np.abs(w)) for w in lone.cotangent)
 
 

@@ -15,6 +15,7 @@ from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import WIDE_RATIO
+from jaxcheck._verify import plan
 from jaxcheck._verify.measure import cotangents, differences
 from jaxcheck._verify.measure.cotangents import LONG_NUDGE, RESPONSE_NUDGE
 from jaxcheck._verify.problem import (
@@ -91,13 +92,16 @@ def elements(problem: Problem, leaf: int, *, are_all_wanted: bool = False) -> li
 def parts(problem: Problem, leaf: int) -> list[Problem]:
     """Weights for each output alone, and for each of the arrays that an output only stacks."""
     program, outputs = problem.program, problem.program.paths[leaf].outputs
-    if program.is_large or problem.points.reading or not cotangents.is_random(problem):
+    if program.is_large or not cotangents.is_random(problem):
         return []
     sizes = [problem.cotangent[n][0].size for n in sorted(outputs)]
     if isinstance(program, TracedProgram):
         sizes = [x for n in sorted(outputs) for x in paths.stacked_parts(program.trace.function, n)]
     spans = list(itertools.pairwise(np.unique(np.cumsum([0, *sizes]))))
-    return [_alone(problem, outputs, *x) for x in spans if 1 < len(spans) <= FEW_ELEMENTS]
+    most = plan.MOST_COORDINATES_KEPT // sum(x.coordinates for x in program.leaves)
+    return [
+        _alone(problem, outputs, *x) for x in spans if 1 < len(spans) <= min(most, FEW_ELEMENTS)
+    ]
 
 
 def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:

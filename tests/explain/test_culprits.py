@@ -320,3 +320,10 @@ def test_a_stop_that_only_shields_a_factorisation_is_not_frozen():
 
     report = jaxcheck.check(f, array([2, 0.5], [0.3, 1]))
     assert (report.verdict, report.culprits[0].line) == ("stopped", line_of(f, "return"))
+
+
+def test_an_operation_that_only_rounds_is_not_blamed_for_a_smaller_fault(x64):
+    def f(x):
+        return (x + 1e-5 * jnp.where(x == 0.3, 0.3, x) + jnp.sin(x.astype("float16"))).sum()
+
+    assert [x.name for x in jaxcheck.check(f, jnp.array([0.3, 0.7])).culprits] == ["where"]

@@ -72,8 +72,11 @@ def blame(finding: Finding) -> list[Culprit]:
         base, up, down = twin(0), twin(length), twin(-length)
         residuals: dict[Step, float] = {}
         for step, weights in contributions.items():
-            terms = (w * (np.asarray(up(cell)) - np.asarray(down(cell))) for cell, w in weights)
-            residuals[step] = abs(sum(np.nansum(term.real) for term in terms)) / (2 * length)
+            changes = (w * (np.asarray(up(cell)) - np.asarray(down(cell))) for cell, w in weights)
+            terms = np.array([np.nansum(change.real) for change in changes]) / (2 * length)
+            # The cotangents are the user's own, so a residual within their rounding shows nothing.
+            unit = max(structure.epsilon(cell.value.dtype) for cell, _ in weights)
+            residuals[step] = abs(terms.sum()) * (abs(terms.sum()) > unit * abs(terms).sum())
         flipped = [step for step in tape.steps if _flips(step, base, up, down)]
 
     by_equation: dict[Any, list[Step]] = collections.defaultdict(list)

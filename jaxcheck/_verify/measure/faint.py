@@ -1,4 +1,4 @@
-"""Elements of the output that respond so little that the others drown them."""
+"""Weights for single outputs, and for elements that respond so little that others drown them."""
 
 import dataclasses
 import itertools

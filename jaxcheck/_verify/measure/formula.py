@@ -111,6 +111,7 @@ def alone(problem: Problem, leaf: int) -> Finding:
         finding = joined(finding, rows, _searched(problem.take(rows), leaf, known))
     excused = np.minimum(now.budget.total, limit(problem, leaf) * now.slopes.scale[:, None])
     is_gross = now.gaps > excused + now.budget.kink + CROSSED_KINKS * now.slopes.error
+    # Crossed kinks blur a slope, but do not take most of it away.
     is_most = now.gaps > now.slopes.scale[:, None] / 2
     sharp = np.where(is_most, 1 / CLEAR, UNCERTAINTY_WIDE)
     is_gross |= now.wrong & (now.slopes.error < sharp * now.gaps)

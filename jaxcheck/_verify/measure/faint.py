@@ -117,7 +117,8 @@ def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
         return none
     # One function gives every element, so none is faint wherever the inputs are.
     far = _far_changes(problem, path.outputs, moving) if may_drown(problem, leaf) else loudest
-    usual = np.where(far < FAINT * loudest, 0, np.maximum(far, loudest) * weights / scale)
+    alone = _power_of_two(weights)  # The weight that each has when it is judged alone.
+    usual = np.where(far < FAINT * loudest, 0, np.maximum(far, loudest) * alone / scale)
     is_faint = (is_faint & (not problem.program.is_large)) | (is_quantity & (usual == 0))
     # One that stands still may have swallowed every move, and a rule may have lost that slope.
     may_swallow = path.has_rule & (

@@ -149,8 +149,10 @@ class _Comparison:
     def _size(rows: np.ndarray, dtype: str) -> np.ndarray:
         return np.linalg.norm(rows, ord=2 if dtype in HALF else np.inf, axis=-1)
 
-    def is_within(self, given: np.ndarray, share: float) -> bool:
-        return self.error(given, share, FEW * self.rounding * self.truth.terms)[0] <= 1
+    def is_within(self, given: np.ndarray, share: float, dtype: str | None = None) -> bool:
+        """Terms may cancel in `dtype`, or else in the coarsest that each leaf reaches."""
+        rounding = epsilon(dtype) if dtype else self.rounding
+        return self.error(given, share, FEW * rounding * self.truth.terms)[0] <= 1
 
     def is_steady(self, given: np.ndarray, errors: np.ndarray) -> bool:
         """Whether these errors of a sum of the rows are less than half of the limit."""
@@ -273,6 +275,12 @@ def label(program: Program) -> Label:
         return result("borderline", "well within the limit, but the formula is off", wide)
     # On a kink jaxcheck also judges the points beside it, where such a rule may well be wrong.
     nodes = (node for out in program.outputs for node in walk(out))
-    if len(main.pieces) > 1 and any(getattr(x, "mutation", "none") != "none" for x in nodes):
+    is_mutated = any(getattr(x, "mutation", "none") != "none" for x in nodes)
+    if is_mutated and len(main.pieces) > 1:
         return result("borderline", "a mutated rule that is right on this kink", compiled)
+    if is_mutated and ((wide != 0) & (np.abs(wide) < NEGLIGIBLE)).any():
+        return result("borderline", "a mutated rule whose slope counts as zero", wide)
+    # The terms may cancel before or after a cast, whose rounding then excuses nothing.
+    if not all(main.is_within(x, 1, program.dtype) for x in (compiled, plain)):
+        return result("borderline", "beyond the limit, unless terms cancel within a cast", compiled)
     return result("sound", "well within the limit, and the formula is right", compiled)

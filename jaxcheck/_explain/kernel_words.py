@@ -84,7 +84,8 @@ def notes(found: Parts) -> list[str]:
                 f"or another error of {_percent(across)} of the gradient's norm."
             )
         elif own:
-            words.append(f"{name} cannot be widened, so it was judged alone by long steps.")
+            result = ", and failed" * any(x.rank == Rank.WRONG for x in own)
+            words.append(f"{name} cannot be widened, so it was judged alone by long steps{result}.")
     return words
 
 

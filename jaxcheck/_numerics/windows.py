@@ -166,20 +166,38 @@ class Window:
     @property
     def is_hole(self) -> Flags:
         """Whether the two sides are parts of one function, of which the point is too."""
+        return self.may_be_hole & (self.lost.error < SHARP * self.taken) & ~self.has_offset
+
+    @functools.cached_property
+    def may_be_hole(self) -> Flags:
+        """The same, as far as can be seen past noise, or past a tiny jump inside the window."""
         (right, left), taken, width = self._chords, self.taken, self.width
         is_narrow = self.edge < self.steps.shape[1] - STEPS_BEYOND
         # A guard that rounds off a corner leaves two slopes, and its own lies between them.
-        is_steady = (self.lost.error < SHARP * taken) & (self._least > STEADY * taken)
-        # A dead zone or a ramp leaves one slope, but moves the two sides apart.
-        across = (self.up - self.down)[:, :-1] - self.steps[:, :-1] * (right + left)
-        offsets = self._at_edge(across / 2, 3)
-        offset = np.abs(offsets[:, 0])
-        is_offset = np.ptp(offsets, axis=-1) < STEADY * offset
-        is_offset &= CLEAR * offset > self._least * width
+        is_steady = (CLEAR * self.lost.error < taken) & (self._least > STEADY * taken)
+        # The offset of a dead zone or a ramp is about its width.
+        is_tiny_jump = (self._offset > CLEAR * width) & (self._offset < self._hair)
         # On a bump the point stands apart from both sides.
         height = self._at_edge(np.abs(self.up + self.down) / 2 - JUMP * self.sizes)[:, 0]
         is_level = height <= (2 * taken + np.abs(self._at_edge(right - left)[:, 0])) * width
-        return np.asarray(is_narrow & is_steady & ~is_offset & is_level)
+        return np.asarray(is_narrow & is_steady & is_level & (~self.has_offset | is_tiny_jump))
+
+    @property
+    def has_offset(self) -> Flags:
+        """Whether the two sides have one slope, but are moved apart."""
+        return CLEAR * self._offset > self.width
+
+    @functools.cached_property
+    def _offset(self) -> Floats:
+        """How far that is along the coordinate, or 0 if it is not the same for the next steps."""
+        across = (self.up - self.down)[:, :-1] - self.steps[:, :-1] * np.add(*self._chords)
+        offsets = self._at_edge(across / 2, 3)
+        offset = np.abs(offsets[:, 0])
+        return np.where(np.ptp(offsets, axis=-1) < STEADY * offset, offset / self._least, 0)
+
+    @property
+    def _hair(self) -> Floats:
+        return self.steps[:, -1 - STEPS_BEYOND]
 
     @property
     def _beyond(self) -> Floats:

@@ -591,3 +591,29 @@ def test_the_asymptote_of_a_smooth_function_is_no_outline(x64, has_tanh):
 
     op = with_rule(f, lambda g, x: g * (jax.grad(f)(x) if has_tanh else 1))
     assert jaxcheck.check(lambda x: op(x / 1e-6) + 3.1e-7, 3.1e-7).ok == has_tanh
+
+
+def floored(x, width):
+    return jnp.copysign(jnp.maximum(abs(x), width), x)
+
+
+@pytest.mark.parametrize(("width", "verdict"), [(1e-6, "inconclusive"), (0.3, "nonsmooth")])
+def test_a_guard_whose_edge_is_lost_in_noise_does_not_pass(x64, width, verdict):
+    def f(x):
+        z = floored(x - 1.0000001, width)
+        y = jnp.expm1(z) / z
+        return jnp.log(1 - jax.nn.sigmoid(jnp.expm1(y) / y + 25)).sum()
+
+    report = jaxcheck.check(f, array(1.0000001, 1.0000001, dtype="float64"))
+    assert report.verdict == verdict, report
+    assert report.ok or f"test_windows.py:{line_of(floored, 'return')} takes a" in flat(report)
+
+
+@pytest.mark.parametrize(("width", "is_ok"), [(1e-7, False), (0.3, True)])
+def test_a_floor_whose_sign_jumps_at_a_tie_does_not_pass(width, is_ok):
+    def f(x):
+        y = jnp.log1p(jnp.tanh(x)) / jnp.tanh(x)
+        z = floored(jnp.tanh(y - y.max()), width)
+        return jnp.tanh(jnp.log1p(z) / z) @ array(1, -2, 0.5, 3)
+
+    assert jaxcheck.check(f, jnp.ones(4)).ok == is_ok

@@ -17,7 +17,7 @@ from jaxcheck._evaluate.program import Branches
 from jaxcheck._jaxpr import source
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._numerics import windows
-from jaxcheck._numerics.arrays import Flags, Floats, Indices
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite
 from jaxcheck._numerics.budget import PROOF, ErrorBudget
 from jaxcheck._numerics.slopes import Depth, Slopes
 from jaxcheck._numerics.steps import NARROW_RATIO
@@ -32,6 +32,8 @@ from jaxcheck._verify.problem import Problem, remembered
 RUNGS = np.arange(-44, STEPS_BEYOND + 1)
 # Up to this many small groups of guards are tried, before all are pinned together.
 MOST_CANDIDATES = 16
+# The slope just outside a window is taken over this share of the distance to the point.
+TREAD = 1 / 8
 
 # The numbers of some guards, or this group for those that cannot be pinned.
 Group = frozenset[int]
@@ -62,7 +64,7 @@ class Around(NamedTuple):
 def around(problem: Problem, directions: Directions) -> Around:
     groups, edges = _opening(problem, directions, NONE)
     slopes = Slopes.of(np.full(len(edges), np.nan))
-    taken, errors, is_slight = np.zeros((3, len(edges)))
+    taken, errors, is_slight, is_doubtful = np.zeros((4, len(edges)))
     # Windows may add up, cancel, or follow one another, so their guards are pinned together.
     for group in filter(None, dict.fromkeys(groups)):
         rows, pinning = groups == group, _Pinning(problem, NONE, group)
@@ -70,11 +72,27 @@ def around(problem: Problem, directions: Directions) -> Around:
         slopes[rows] = window.restored(pinning.inside(directions[rows]))
         taken[rows], errors[rows] = window.taken, window.lost.error
         is_slight[rows] = window.is_slight
+        is_doubtful[rows] = _is_doubtful(problem, directions[rows], window)
+    slopes.unresolved[:] = taken * is_doubtful
     found = beside(problem, directions, slopes)
     is_window = taken > found.budget.tolerance + PROOF * errors
     is_clear = is_window & (is_slight == 0)
-    is_blurred = is_clear & ((found.budget.differences > taken / 2) | np.isinf(slopes.kink))
-    return Around(found, is_window, is_clear, is_blurred, groups)
+    is_blurred = (found.budget.differences > taken / 2) | np.isinf(slopes.kink)
+    is_blurred |= found.mismatched & ~found.wrong
+    return Around(found, is_window, is_clear, is_clear & is_blurred, groups)
+
+
+def _is_doubtful(problem: Problem, directions: Directions, window: Window) -> Flags:
+    """Whether a jump or noise hides the edge, which alone tells a hole from a dead zone."""
+    is_hidden = window.has_offset
+    if problem.program.is_traced and (window.may_be_hole & ~is_hidden).any():
+        blur = finite(noise.of_function(problem, directions, windows.HAIR))
+        is_hidden |= blur > window.taken * _outside(directions, window) * TREAD
+    return window.may_be_hole & is_hidden
+
+
+def _outside(directions: Directions, window: Window) -> Floats:
+    return np.maximum(2 * window.width, kinks.NEAR * directions.scales)
 
 
 def places(problem: Problem, groups: Iterable[Group]) -> tuple[Place, ...]:
@@ -88,9 +106,8 @@ def beside(problem: Problem, directions: Directions, slopes: Slopes) -> Comparis
     unit = problem.program.paths[directions.leaf].unit
     allowed = tolerance(problem, directions, slopes.value)
     allowed += noise.VALUE_ROUNDINGS * unit * np.abs(slopes.value)
-    budget = ErrorBudget.of(
-        PROOF * slopes.error, tolerance=allowed, kink=slopes.kink / 2, is_measured=True
-    )
+    known = {"tolerance": allowed, "kink": slopes.kink / 2, "unresolved": slopes.unresolved}
+    budget = ErrorBudget.of(PROOF * slopes.error, **known, is_measured=True)
     return Comparison(directions, directions.read(problem.wide.gradients), slopes, budget)
 
 
@@ -192,16 +209,17 @@ class _Pinning:
         window = self.window(directions)
         # A move of many elements is longer than its step, and would make a wide guard look narrow.
         length = np.sqrt(directions.stops - directions.starts)
-        is_hole = window.is_hole & (window.width <= windows.hair(directions.scales / length))
+        is_possible = window.width <= windows.hair(directions.scales / length)
         if self._held(directions.leaf) is None:
-            is_hole &= window.is_flat
+            is_possible &= window.is_flat
         # On a staircase the next piece is as flat as this one, unless its treads are far finer.
-        distance = np.maximum(2 * window.width, kinks.NEAR * directions.scales)
-        distance = np.where(is_hole, distance, np.nan)
-        up = self.added(directions, np.outer(distance, [1, 9 / 8]))[0]
-        apart = np.abs(np.diff(up)[:, 0] / (distance / 8) - window.lost.slope)
+        distance = np.where(is_possible & window.is_hole, _outside(directions, window), np.nan)
+        up = self.added(directions, np.outer(distance, [1, 1 + TREAD]))[0]
+        apart = np.abs(np.diff(up)[:, 0] / (distance * TREAD) - window.lost.slope)
         if (is_hole := apart <= window.taken / 2 + 2 * window.bend).any():
             is_hole = window.jumps(functools.partial(self.added, directions), is_hole)
+        if (is_possible & window.may_be_hole & ~is_hole).any():
+            is_hole |= is_possible & _is_doubtful(self.problem, directions, window)
         return np.where(is_hole, window.edge, -1)
 
     def inside(self, directions: Directions) -> Slopes:

@@ -7,7 +7,7 @@ import pytest
 from jax.experimental import pallas as pl
 
 import jaxcheck
-from tests.helpers import flat, randn, wave, with_rule
+from tests.helpers import distorted, flat, randn, wave, with_rule
 
 
 def on_host(function, slope, factor=1):
@@ -75,3 +75,22 @@ def test_a_backward_pass_that_rounds_inside_is_measured_too(factor, verdict):
     report = jaxcheck.check(with_rule(wave, lambda g, x: factor * g * cosine(x)), randn(6))
     assert report.verdict == verdict and "as noisy as bfloat16" in flat(report)
     assert "unknown line" not in flat(report)
+
+
+@pytest.mark.parametrize(("slope", "is_ok"), [(0, True), (1e8, False)])
+def test_an_offset_that_rounds_the_point_off_a_minimum_makes_no_slope(slope, is_ok):
+    def f(x):
+        y = x / 1e-6 + 1e8
+        return 1e4 * (y - y.mean()) ** 2
+
+    op = distorted(f, lambda gradient, x: gradient + slope)
+    assert jaxcheck.check(op if slope else f, jnp.full(4, -1.2e-7, "bfloat16")).ok == is_ok
+
+
+@pytest.mark.parametrize(("jump", "verdict"), [(0, "pass"), (1e-6, "nonsmooth")])
+def test_the_noise_of_a_constant_is_no_jump(jump, verdict):
+    def f(y):
+        x = -0.83 - (-0.83 - y)
+        return jnp.sin(x) * jnp.cos(x) - jnp.sin(x * 2) * 0.5 + jump * (y > 0.7)
+
+    assert jaxcheck.check(f, 0.7).verdict == verdict

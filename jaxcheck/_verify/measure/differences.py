@@ -218,7 +218,7 @@ def _read(
     extrapolations = FINE_EXTRAPOLATIONS if fine else EXTRAPOLATIONS
     reading = as_seen = richardson.read(sequence, extrapolations)
     is_contested = full and reading.contested.any()
-    if is_contested and problem.program.is_traced:
+    if (is_contested or np.isinf(reading.kink).any()) and problem.program.is_traced:
         # Short steps can vanish in a sum such as x + 1000, and then look perfectly converged.
         extra = finite(noise.of_function(problem, directions))
         sequence = _with_noise(sequence, (extra * reading.contested)[:, None], scales[:, None])
@@ -272,9 +272,10 @@ def error_in_noise(problem: Problem, directions: Directions, slopes: Slopes) -> 
     for sequence in {id(x): x for x in slopes.sequence if x is not None}.values():
         own = np.flatnonzero([x is sequence for x in slopes.sequence])
         rows = StepSequence(*(x[slopes.row[own]] for x in vars(sequence).values()))
-        shares = np.clip(rows.steps / directions.scales[own, None], noise.BESIDE, REACH)
-        way = np.log(shares / noise.BESIDE) / np.log(REACH / noise.BESIDE)
-        rounding = rows.rounding + extra[own, None] * growth[own, None] ** way
+        shares = np.maximum(rows.steps / directions.scales[own, None], noise.BESIDE)
+        way = np.log(np.minimum(shares, REACH) / noise.BESIDE) / np.log(REACH / noise.BESIDE)
+        beyond = np.where(growth[own, None] > CLEAR**2, np.maximum(shares / REACH, 1), 1)
+        rounding = rows.rounding + extra[own, None] * growth[own, None] ** way * beyond
         reading = richardson.read(dataclasses.replace(rows, rounding=rounding))
         errors[own] = finite(np.abs(reading.slope - slopes.value[own]) + reading.error)
     return errors

@@ -77,6 +77,9 @@ def wave(x):
     return jnp.sin(x)
 
 
+hosted_sine = with_rule(lambda x: jax.pure_callback(np.sin, x, x), lambda g, x: g * jnp.cos(x))
+
+
 def line_of(function, text):
     lines, first = inspect.getsourcelines(function)
     return first + next(n for n, line in enumerate(lines) if text in line)

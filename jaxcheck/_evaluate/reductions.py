@@ -101,6 +101,15 @@ def bound(first: Coordinates, leaf: int, second: Coordinates, factor: float = 1)
     return size(first, leaf, second, factor)
 
 
+def effect(values: Coordinates, leaf: int, first: Coordinates, second: Coordinates) -> PerPoint:
+    """The sum of each coordinate's magnitude times the gap between two gradients there."""
+    if _digested(first, leaf) or _digested(second, leaf):  # Only a bound needs no further run.
+        return bound(first, leaf, second).norm * size(values, leaf).norm
+    if all(x.is_resident(leaf) for x in (values, first, second)):
+        return _run(_effect, *(x.array(leaf) for x in (values, first, second)))[None]
+    return np.asarray(np.vecdot(abs(arrays.finite(values[leaf])), abs(first[leaf] - second[leaf])))
+
+
 def typical(values: Coordinates, leaf: int) -> PerPoint:
     """The median magnitude of the nonzero coordinates, or 1."""
     if not values.is_resident(leaf):
@@ -218,6 +227,11 @@ def _run(function: Callable[..., Value], *inputs: Any) -> Floats:
 def _size(first: Value, second: Value, factor: Value) -> Value:
     values = first.astype(float) - factor * second.astype(float)
     return jnp.stack(reduced((lax.add, values * values), (lax.max, abs(values))))
+
+
+@jax.jit
+def _effect(values: Value, first: Value, second: Value) -> Value:
+    return abs(jnp.nan_to_num(values, posinf=0, neginf=0) * (first - second)).sum()
 
 
 def _is_not_finite(array: Value) -> Value:

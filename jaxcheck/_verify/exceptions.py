@@ -127,7 +127,7 @@ def across_tie(distance: Distance) -> Distance:
     pieces += [] if path.solver else [_with_ties_broken(held, side) for side in (1.0, -1.0)]
     apart = [np.abs(np.array(ys) - z).max(0) for *ys, z in zip(*pieces, live.outputs, strict=True)]
     gap = weighted_sizes(run.cotangent, apart)[sorted(path.outputs)].sum(0)
-    meets = gap <= (_of_solver if path.solver else _of_corner)(as_is, held, leaf)
+    meets = (_solves_alike if path.solver else _meet_at_corner)(as_is, held, leaf, gap)
     if not meets.all():
         # A loop that followed only some of its own choices might never end.
         near = held.under(near=noise.VALUE_ROUNDINGS * run.program.unit)
@@ -141,28 +141,32 @@ def across_tie(distance: Distance) -> Distance:
     )
 
 
-def _of_corner(live: Problem, held: Problem, leaf: int) -> PerPoint:
-    """How far two pieces part within a few roundings of the inputs."""
-    path, gradients = live.program.paths[leaf], (held.wide.gradients, live.wide.gradients)
-    parting = max(limits(path.unit).inputs, noise.VALUE_ROUNDINGS) * sum(
-        reductions.bound(gradients[0], n, gradients[1]).norm
-        * reductions.size(live.points.values, n).norm
-        for n in range(len(live.scales))
-    )
+def _meet_at_corner(live: Problem, held: Problem, leaf: int, gap: PerPoint) -> Flags:
+    """Whether two pieces can part this far within a few roundings of the inputs."""
+    path = live.program.paths[leaf]
+    parting = max(limits(path.unit).inputs, noise.VALUE_ROUNDINGS) * _parting(live, held)
     # A cast that is coarser than the inputs may move the value only by its own few roundings.
     of_value = noise.VALUE_ROUNDINGS * path.unit * size(live, path.outputs)
     of_inputs = epsilon(live.program.leaves[leaf].dtype) * parting
-    return np.minimum(path.unit * parting, of_value + of_inputs)
+    return np.asarray(gap <= np.minimum(path.unit * parting, of_value + of_inputs))
 
 
-def _of_solver(live: Problem, held: Problem, leaf: int) -> PerPoint:
+@remembered
+def _parting(live: Problem, held: Problem) -> PerPoint:
+    """How far two pieces part when each coordinate moves by its own size."""
+    values, gradients = live.points.values, (held.wide.gradients, live.wide.gradients)
+    return np.sum([reductions.effect(values, n, *gradients) for n in range(len(values))], 0)
+
+
+def _solves_alike(live: Problem, held: Problem, leaf: int, gap: PerPoint) -> Flags:
     """Two runs of a solver that take other steps differ by its tolerance, not by a rounding."""
     path, (own, usual) = live.program.paths[leaf], (x.wide.gradients[leaf] for x in (held, live))
     steepness = (np.abs(own) + np.abs(usual)).sum(-1) * live.scales[leaf]
     varies = CLEAR * np.maximum(steepness, variation(live, path.outputs))
-    most = limits(path.unit).native * np.minimum(size(live, path.outputs), varies)
+    limit = limits(path.unit).native
     # No value shows a branch that only its rule takes, so the gradients must be alike too.
-    return np.where(norm(own - usual) <= norm(usual) / 2, most, -1)
+    is_alike = norm(own - usual) <= limit * norm(usual)
+    return np.asarray(is_alike & (gap <= limit * np.minimum(size(live, path.outputs), varies)))
 
 
 @remembered

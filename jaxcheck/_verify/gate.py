@@ -13,13 +13,22 @@ import numpy as np
 from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import flattened
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
-from jaxcheck._numerics.arrays import Flags, finite, peak, reach, relative_errors
+from jaxcheck._numerics.arrays import Flags, PerPoint, finite, peak, reach, relative_errors
 from jaxcheck._numerics.budget import COARSER, FULL_PRECISION
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._verify import causes, exceptions
 from jaxcheck._verify.exceptions import Distance
-from jaxcheck._verify.measure import cotangents, differences, faint, formula, gaps, noise, values
+from jaxcheck._verify.measure import (
+    cotangents,
+    differences,
+    faint,
+    formula,
+    gaps,
+    lone,
+    noise,
+    values,
+)
 from jaxcheck._verify.measure.finding import Excuse, Finding, Reason, joined
 from jaxcheck._verify.problem import Problem, attempted, gradient_size, nudged, users_runs
 
@@ -90,22 +99,30 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
 
 def _of_elements(problem: Problem, finding: Finding) -> Iterator[Run]:
     """The user's runs of each output alone, and of each faint element."""
+    leaf = finding.leaf
+    parts = lone.parts(problem, problem.program.paths[leaf].outputs)
+    for part in parts:
+        yield from _alone(problem, finding, part, np.ones(len(problem), bool))
+    for element, is_faint, usual in faint.elements(problem, leaf):
+        among = is_faint & (faint.holds_tails(problem, leaf) | (usual == 0))
+        if among.any() and element not in parts:
+            least = formula.limit(problem, leaf) * faint.FAINT * usual
+            yield from _alone(problem, finding, element, among, least)
+
+
+def _alone(
+    problem: Problem, finding: Finding, part: Problem, among: Flags, least: PerPoint | float = 0
+) -> Iterator[Run]:
+    """The runs of one such, at the points where they are off by at least this much."""
     leaf, nothing = finding.leaf, np.zeros(len(problem))
-    sloped, share = (
-        finding.having(is_zero=nothing > 0, variation=nothing),
-        faint.least_share(problem, leaf),
-    )
-    whole = [faint.Element(part, nothing == 0, nothing) for part in faint.parts(problem, leaf)]
-    for alone, is_faint, usual in [*whole, *faint.elements(problem, leaf)]:
-        among, found = is_faint & ((share < 1) | (usual == 0)), sloped
-        least = formula.limit(problem, leaf) * share * usual
-        for run in users_runs(alone) if among.any() else ():
-            is_felt = among & ~(gaps.native(run).gaps[leaf].peak < least)
-            # It has a slope of its own, unless the differences find it flat.
-            if found is sloped and (is_felt & ~exceptions.by_sizes(problem, run, found)[1]).any():
-                own = formula.measured(alone, leaf).outcome
-                found = sloped.having(is_zero=own.is_zero & ~own.is_faint)
-            yield run, found, is_felt
+    found = sloped = finding.having(is_zero=nothing > 0, variation=nothing)
+    for run in users_runs(part):
+        is_felt = among & ~(gaps.native(run).gaps[leaf].peak < least)
+        # It has a slope of its own, unless the differences find it flat.
+        if found is sloped and (is_felt & ~exceptions.by_sizes(problem, run, found)[1]).any():
+            own = formula.measured(part, leaf).outcome
+            found = sloped.having(is_zero=own.is_zero & ~own.is_faint)
+        yield run, found, is_felt
 
 
 def _excused(distance: Distance) -> Distance:

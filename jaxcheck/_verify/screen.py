@@ -30,7 +30,7 @@ from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.slopes import WORTH_REFINING, Depth
 from jaxcheck._verify import exceptions, plan
 from jaxcheck._verify.hypotheses import branch
-from jaxcheck._verify.measure import cotangents, faint, formula, kinks, noise, pointer, refine
+from jaxcheck._verify.measure import cotangents, faint, formula, kinks, lone, noise, pointer, refine
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import coordinates
 from jaxcheck._verify.measure.values import VALUE_RTOL
@@ -66,15 +66,19 @@ def applies(program: VmappedProgram, points: Points, options: Options) -> bool:
 
 def screened(program: VmappedProgram, points: Points, options: Options) -> Screened:
     example = cotangents.problem_for(program, points[:1], options, balances=False)
-    weightings = [first(x.cotangent) for x in (example, cotangents.positive(example)) if x]
+    # In full precision, a share of the limit for the whole will do in place of its parts.
+    paths = (x for n, x in enumerate(program.paths) if not faint.holds_tails(example, n))
+    parts = dict.fromkeys(x for path in paths for x in lone.parts(example, path.outputs))
+    weighted = [x for x in (example, cotangents.positive(example), *parts) if x]
 
     def judge(*inputs: Any) -> list[Value]:
         *held, leaves, runs = inputs
-        return _Point(example, program, held, leaves).judged(weightings, runs)
+        return _Point(example, program, held, leaves).judged(weighted, runs)
 
     count = sum(leaf.coordinates for leaf in program.leaves)
     # This is the most that a point takes, with every guard and rule.
-    lanes = 10 * count + 10 * GRADIENT_LANES
+    lanes = 10 * count + (10 + len(parts)) * GRADIENT_LANES
+    weightings = [first(x.cotangent) for x in weighted]
     return Screened(*program.beside_users_runs(judge, lanes, points, weightings))
 
 
@@ -108,7 +112,7 @@ class _Point:
         weighed = weigh_lanes(self._weights, self._lanes)
         self._changes, self._sizes = (x.reshape(2, *self._lengths.shape) for x in weighed)
 
-    def judged(self, weightings: Sequence[Any], runs: Sequence[Any]) -> list[Value]:
+    def judged(self, weighted: Sequence[Problem], runs: Sequence[Any]) -> list[Value]:
         comparisons = list(map(self._compared, range(len(self._paths))))
         pairs = zip(self._lanes, self._wide.outputs, strict=True)
         conditions = [
@@ -116,7 +120,7 @@ class _Point:
             *(x for now in comparisons for x in self._borne_out(now)),
             *self._alike_otherwise(),
             *(self._alike_in_float32() if self._program.in_float32 else ()),
-            *self._within_limit(weightings, runs),
+            *self._within_limit(weighted, runs),
         ]
         gaps = (now.gaps * reach(x) for now, x in zip(comparisons, self._values, strict=True))
         return [
@@ -209,24 +213,27 @@ class _Point:
             rule_free = self._run(replays.rule_free(Variant(), leaves))
             yield from self._alike(rule_free.gradients, pointer.RTOL_IN_FLOAT32)
 
-    def _within_limit(self, weightings: Sequence[Any], runs: Sequence[Any]) -> Iterator[Value]:
+    def _within_limit(self, weighted: Sequence[Problem], runs: Sequence[Any]) -> Iterator[Value]:
         """The gate's limit, on each gradient that the user may get."""
         is_within = functools.partial(exceptions.is_within_limit, self._problem)
         usual = list(map(_size, self._wide.gradients))
         shares = [self._sure_share(n) for n in range(len(usual))]
-        for weights, results in zip(weightings, runs, strict=True):
-            wide = self._wide if weights is weightings[0] else self._run(self._live, weights)
+        for problem, results in zip(weighted, runs, strict=True):
+            weights = first(problem.cotangent)
+            wide = self._wide if problem is self._problem else self._run(self._live, weights)
             for run in map(self._as_run, results):
                 yield from (jnp.isfinite(y).all() for y in run.outputs)
                 for n, (ours, theirs) in enumerate(zip(wide.gradients, run.gradients, strict=True)):
                     error, whole = _size((theirs - ours) / shares[n]), _size(ours)
-                    whole = whole.or_else(usual[n], usual[n].norm >= whole.norm)
+                    if not problem.is_evened:
+                        whole = whole.or_else(usual[n], usual[n].norm >= whole.norm)
                     yield error.is_finite & is_within(n, error, whole)
 
     def _sure_share(self, leaf: int) -> float:
         """The share of the limit within which nothing needs to be held to it alone."""
-        problem = self._problem
-        return faint.FAINT if faint.parts(problem, leaf) else faint.least_share(problem, leaf)
+        problem, outputs = self._problem, self._paths[leaf].outputs
+        is_divided = faint.has_quantities(problem, leaf) or lone.parts(problem, outputs)
+        return faint.FAINT if is_divided and faint.holds_tails(problem, leaf) else 1.0
 
     def _alike(self, gradients: Sequence[Value], share: float) -> Iterator[Value]:
         return map(_is_near, gradients, self._wide.gradients, itertools.repeat(share))

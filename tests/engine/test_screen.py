@@ -160,3 +160,16 @@ def test_a_few_numbers_for_each_point_are_all_that_is_fetched(monkeypatch):
 def test_the_users_limit_on_rounding_holds_there_too():
     assert jaxcheck.sweep(wave, POINTS.astype(jnp.bfloat16)).ok
     assert not jaxcheck.sweep(wave, POINTS.astype(jnp.bfloat16), native_rtol=1e-4).ok
+
+
+def test_in_half_precision_each_output_is_held_to_the_limit_there(on_host):
+    def backward(g, x):
+        coarse = jax.lax.optimization_barrier(g / 16 + 512) - 512
+        return jnp.where(is_odd(x), coarse, g / 16) + 0 * x
+
+    def f(x):
+        return x @ x, with_rule(lambda x: x.sum() / 16, backward)(x)
+
+    result = jaxcheck.sweep(f, POINTS.astype(jnp.bfloat16))
+    assert result.verdicts == tuple("imprecise" if n == ODD else "pass" for n in range(len(POINTS)))
+    assert len(on_host) <= 4

@@ -2,11 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import jaxcheck
-from tests.helpers import array, with_rule
+from tests.helpers import array, hosted_sine, with_rule
 
 
 def exprel(x):
@@ -37,10 +36,8 @@ def test_an_element_may_not_be_lost_because_it_is_below_the_limit_of_another(log
 
 @pytest.mark.parametrize(("unit", "verdict"), [(1, "pass"), (1000, "imprecise")])
 def test_a_faint_element_is_held_beside_a_callback_in_half_precision(unit, verdict):
-    hosted = with_rule(lambda x: jax.pure_callback(np.sin, x, x), lambda g, x: g * jnp.cos(x))
-
     def f(x):
-        return jnp.stack([1e-5 * hosted((jnp.exp(x / unit) - 1) ** 2).sum(), x.sum()])
+        return jnp.stack([1e-5 * hosted_sine((jnp.exp(x / unit) - 1) ** 2).sum(), x.sum()])
 
     assert jaxcheck.check(f, array(0.5, 0.6, dtype="bfloat16")).verdict == verdict
 
@@ -88,3 +85,24 @@ def test_an_output_that_its_noise_has_weighted_down_is_held_to_the_limit_alone(o
         return x @ array(1, -2, 0.5), (y - y.mean()) * jax.lax.rsqrt(variance + 1e-6)
 
     assert jaxcheck.check(f, array(-1.1, 0.7, -1.7)).verdict == verdict
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "pass"), (1e4, "imprecise")])
+def test_among_many_terms_a_few_neighbours_are_held_to_the_limit_together(offset, verdict):
+    def f(x):
+        faint = [(x + offset - offset) ** 2 / 8, x / 64]
+        return jnp.stack([*faint, *(x + n for n in range(38))])
+
+    assert jaxcheck.check(f, jnp.bfloat16(0.6)).verdict == verdict
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0, "pass"), (1e-9, "wrong")])
+def test_the_noise_of_a_constant_output_does_not_weight_the_others_down(slope, verdict):
+    def constant(x):
+        return (jnp.sin(x) * jnp.cos(x) - jnp.sin(x * 2) * 0.5).sum(keepdims=True)
+
+    def f(x):
+        y = x / 1000
+        return constant(y), jnp.sin(y), with_rule(lambda y: 0 * y, lambda g, y: g * slope)(y)
+
+    assert jaxcheck.check(f, array(1300, -1100, dtype="bfloat16")).verdict == verdict

@@ -12,7 +12,7 @@ import jaxcheck
 from jaxcheck._verify import driver
 from jaxcheck._verify.hypotheses.hypothesis import Hypothesis, Trial
 from jaxcheck._verify.measure.finding import Reason
-from tests.helpers import array, flat, line_of, randn, verdicts, with_rule
+from tests.helpers import array, flat, hosted_sine, line_of, randn, verdicts, with_rule
 
 
 def miss(logit):
@@ -296,10 +296,8 @@ def test_an_error_that_float64_makes_too_counts_as_native_error(x64):
 
 @pytest.mark.parametrize(("offset", "verdict"), [(25.0, "imprecise"), (2.0, "pass")])
 def test_a_faint_output_beside_a_callback_is_held_to_the_limit_alone(offset, verdict):
-    hosted = with_rule(lambda x: jax.pure_callback(np.sin, x, x), lambda g, x: g * jnp.cos(x))
-
     def f(x):
-        return hosted(x), 1e-10 * jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x + offset), 1e-12))
+        return hosted_sine(x), 1e-10 * jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x + offset), 1e-12))
 
     assert jaxcheck.check(f, array(-0.4)).verdict == verdict
 
@@ -372,9 +370,10 @@ def settled(a):
     return lax.while_loop(is_far, halve, (0, 0 * a))[1]
 
 
+@pytest.mark.parametrize("kept", [0, 0.7])
 @pytest.mark.parametrize(("offset", "is_ok"), [(0, True), (1e8, False)])
-def test_a_branch_that_only_a_solvers_rule_takes_is_no_near_tie(offset, is_ok):
-    op = with_rule(settled, lambda g, a: g * (a > 0))
+def test_a_branch_that_only_a_solvers_rule_takes_is_no_near_tie(offset, is_ok, kept):
+    op = with_rule(settled, lambda g, a: jnp.where(a > 0, g, kept * g))
     x = array(0.4, 0.3, dtype="bfloat16")
     assert jaxcheck.check(lambda x: op(x + offset - offset), x).ok == is_ok
 
@@ -407,25 +406,24 @@ def test_a_guard_that_only_an_offset_sets_off_is_no_near_tie(offset, is_ok):
     assert jaxcheck.check(f, jnp.bfloat16(1.45)).ok == is_ok
 
 
+@pytest.mark.parametrize("other", [1, 1000])
 @pytest.mark.parametrize(("distance", "is_ok"), [(0.004, True), (0.1, False)])
-def test_a_large_value_does_not_bring_a_corner_nearer(distance, is_ok):
+def test_a_large_value_or_coordinate_does_not_bring_a_corner_nearer(distance, is_ok, other):
     def f(x):
         lost = lax.optimization_barrier(x[1] + 64) - 64
-        return 100 + jax.nn.relu(x[0] - 1 + lost) + x[0] / 4
+        return 100 + jax.nn.relu(x[0] - 1 + lost) + x[0] / 4 + x[2] / other
 
-    assert jaxcheck.check(f, array(1, distance, dtype="bfloat16")).ok == is_ok
+    assert jaxcheck.check(f, array(1, distance, other, dtype="bfloat16")).ok == is_ok
 
 
 @pytest.mark.parametrize(("offset", "is_ok"), [(0, True), (1e8, False)])
 def test_a_slope_that_is_all_noise_behind_a_callback_is_no_zero(offset, is_ok):
-    hosted = with_rule(lambda x: jax.pure_callback(np.sin, x, x), lambda g, x: g * jnp.cos(x))
-    report = jaxcheck.check(lambda x: 1e-7 * hosted(x + offset) ** 2, -0.83)
+    report = jaxcheck.check(lambda x: 1e-7 * hosted_sine(x + offset) ** 2, -0.83)
     assert report.ok == is_ok, report
 
 
 def test_a_zero_behind_a_callback_may_be_noise():
-    hosted = with_rule(lambda x: jax.pure_callback(np.sin, x, x), lambda g, x: g * jnp.cos(x))
-    assert jaxcheck.check(lambda x: jax.nn.softmax(hosted(x)).sum(), randn(3)).ok
+    assert jaxcheck.check(lambda x: jax.nn.softmax(hosted_sine(x)).sum(), randn(3)).ok
 
 
 @pytest.mark.parametrize(("dtype", "is_ok"), [("float32", True), ("bfloat16", False)])

@@ -103,7 +103,10 @@ def _balance(problem: Problem) -> Sequence[PerPoint]:
     responses = responses_to(RESPONSE_NUDGE)
     if not responses.all():  # The short nudge may not leave the window of a guard.
         beyond = responses_to(LONG_NUDGE) * (RESPONSE_NUDGE / LONG_NUDGE)
-        responses = np.where(responses == 0, beyond, responses)
+        if (is_late := (responses == 0) & (beyond > 0)).any():  # Or it moves only by its rounding.
+            blur = flattened([noise.between_runs(problem, n) for n in range(count)])
+            is_late &= responses_to(LONG_NUDGE) > list(map(peak, blur))
+        responses = np.where(is_late, beyond, responses)
     is_felt = responses > 0
     is_uneven = responses.max(0) > IMBALANCE * np.where(is_felt, responses, np.inf)
     if is_uneven.any() or not problem.program.is_large:

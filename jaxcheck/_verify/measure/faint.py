@@ -1,34 +1,31 @@
-"""Weights for single outputs, and for elements that respond so little that others drown them."""
+"""The elements of the outputs that respond so little that others drown them."""
 
 import dataclasses
-import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxcheck._evaluate.program import flattened
-from jaxcheck._evaluate.traced import TracedProgram
-from jaxcheck._jaxpr import paths
 from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, peak
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import WIDE_RATIO
-from jaxcheck._verify import plan
-from jaxcheck._verify.measure import cotangents, differences
+from jaxcheck._verify.measure import cotangents, differences, lone
 from jaxcheck._verify.measure.cotangents import LONG_NUDGE, RESPONSE_NUDGE
 from jaxcheck._verify.problem import (
     Problem,
     attempted,
+    gradient_size,
     nudged,
     remembered,
     shifted,
     shifts,
 )
 
-# The share of the largest response below which an element is faint, and the most that it is helped.
-FAINT, MOST_WEIGHT = 2.0**-10, 2.0**80
+# The share of the largest response below which an element is faint.
+FAINT = 2.0**-10
 # Below this share, the limit for the whole gradient could hide all of an element's own.
 SUBDUED = 2.0**-4
 # The same share of another element's value, whose rounding in float64 hides a slope.
@@ -77,30 +74,15 @@ def evened(problem: Problem, leaf: int) -> tuple[Flags, Problem]:
 def elements(problem: Problem, leaf: int, *, are_all_wanted: bool = False) -> list[Element]:
     """Of those that are quantities of their own, the faint ones; and then perhaps the others."""
     path = problem.program.paths[leaf]
-    if not _has_quantities(problem, leaf):
+    if not has_quantities(problem, leaf):
         return []
     is_quantity = _is_quantity(problem, path.outputs)
     is_faint, usual = _faintness(problem, leaf)
     is_wanted = is_faint.any(0) | (is_quantity & (are_all_wanted and not problem.program.is_large))
     order = np.lexsort((usual.all(0), ~is_faint.any(0)))
     return [
-        Element(_alone(problem, path.outputs, n, n + 1), is_faint[:, n], usual[:, n])
+        Element(lone.span(problem, path.outputs, n, n + 1), is_faint[:, n], usual[:, n])
         for n in order[is_wanted[order]][:FEW_ELEMENTS]
-    ]
-
-
-def parts(problem: Problem, leaf: int) -> list[Problem]:
-    """Weights for each output alone, and for each of the arrays that an output only stacks."""
-    program, outputs = problem.program, problem.program.paths[leaf].outputs
-    if program.is_large or not cotangents.is_random(problem):
-        return []
-    sizes = [problem.cotangent[n][0].size for n in sorted(outputs)]
-    if isinstance(program, TracedProgram):
-        sizes = [x for n in sorted(outputs) for x in paths.stacked_parts(program.trace.function, n)]
-    spans = list(itertools.pairwise(np.unique(np.cumsum([0, *sizes]))))
-    most = plan.MOST_COORDINATES_KEPT // sum(x.coordinates for x in program.leaves)
-    return [
-        _alone(problem, outputs, *x) for x in spans if 1 < len(spans) <= min(most, FEW_ELEMENTS)
     ]
 
 
@@ -117,27 +99,38 @@ def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
         return none
     # One function gives every element, so none is faint wherever the inputs are.
     far = _far_changes(problem, path.outputs, moving) if may_drown(problem, leaf) else loudest
-    alone = _power_of_two(weights)  # The weight that each has when it is judged alone.
+    alone = lone.power_of_two(weights)  # The weight that each has when it is judged alone.
     usual = np.where(far < FAINT * loudest, 0, np.maximum(far, loudest) * alone / scale)
     is_faint = (is_faint & (not problem.program.is_large)) | (is_quantity & (usual == 0))
-    # One that stands still may have swallowed every move, and a rule may have lost that slope.
-    may_swallow = path.has_rule & (
-        (path.reference != problem.program.widest) | (scale < BY_ROUNDING)
-    )
-    return is_faint & ((far > 0) | may_swallow), usual
+    is_still = is_faint & (far == 0)
+    return is_faint & (~is_still | _may_be_misruled(problem, leaf, is_still)[:, None]), usual
 
 
-def _has_quantities(problem: Problem, leaf: int) -> bool:
+def _may_be_misruled(problem: Problem, leaf: int, is_still: Flags) -> Flags:
+    """A rule may make up a slope for an element that stands still, or lose a swallowed one."""
+    path = problem.program.paths[leaf]
+    is_doubted = (path.reference != problem.program.widest) | (problem.scales[leaf] < BY_ROUNDING)
+    if path.has_rule and is_still.any() and not (is_doubted.all() or problem.program.is_large):
+        is_doubted |= (
+            gradient_size(lone.scaled(problem, path.outputs, 1.0 * is_still), leaf).peak > 0
+        )
+    return np.asarray(is_doubted & path.has_rule)
+
+
+def has_quantities(problem: Problem, leaf: int) -> bool:
     """Whether the leaf moves an element that may be weighted alone, and others besides."""
-    sizes = [problem.program.outputs[n].coordinates for n in problem.program.paths[leaf].outputs]
-    return sum(sizes) > 1 and min(sizes) <= FEW_ELEMENTS and cotangents.is_random(problem)
+    outputs = (problem.program.outputs[n] for n in problem.program.paths[leaf].outputs)
+    return _moves_several(problem, leaf) and any(y.coordinates <= FEW_ELEMENTS for y in outputs)
 
 
-def least_share(problem: Problem, leaf: int) -> float:
-    """The share of the leaf's limit that an element may lose, if it is faint only at this point."""
-    is_full = limits(epsilon(problem.program.paths[leaf].native)) is FULL_PRECISION
-    # Half precision has too few digits to spare any for such an element.
-    return FAINT if is_full and _has_quantities(problem, leaf) else 1.0
+def _moves_several(problem: Problem, leaf: int) -> bool:
+    outputs = (problem.program.outputs[n] for n in problem.program.paths[leaf].outputs)
+    return cotangents.is_random(problem) and sum(y.coordinates for y in outputs) > 1
+
+
+def holds_tails(problem: Problem, leaf: int) -> bool:
+    """Half precision has too few digits to spare any for an element that is faint only here."""
+    return limits(epsilon(problem.program.paths[leaf].native)) is FULL_PRECISION
 
 
 def _is_quantity(problem: Problem, outputs: frozenset[int]) -> Flags:
@@ -153,9 +146,7 @@ def _moving(problem: Problem, leaf: int) -> int | None:
 
 def may_drown(problem: Problem, leaf: int) -> bool:
     path = problem.program.paths[leaf]
-    count = sum(problem.program.outputs[n].coordinates for n in path.outputs)
-    is_alone = count < 2 or (path.is_elementwise and len(path.outputs) == 1)
-    return cotangents.is_random(problem) and not is_alone
+    return _moves_several(problem, leaf) and not (path.is_elementwise and len(path.outputs) == 1)
 
 
 @remembered
@@ -169,18 +160,7 @@ def _evened(
     others = np.fmax(others, _sizes(problem, outputs))
     factors = least / np.where(is_faint, felt, others)
     factors = np.where(is_faint.any(-1, keepdims=True), np.minimum(factors, 1), 1)
-    return np.asarray(is_faint.any(-1)), _scaled(problem, outputs, factors)
-
-
-@remembered
-def _alone(problem: Problem, outputs: frozenset[int], start: int, stop: int) -> Problem:
-    columns = np.arange(sum(problem.cotangent[n][0].size for n in outputs))
-    factors = np.tile(1.0 * (start <= columns) * (columns < stop), (len(problem), 1))
-    lone = _scaled(problem, outputs, factors)
-    if stop - start > 1:
-        return lone
-    # A power of two rounds as the 1 of the user's own gradient of that element does.
-    return lone.weighted(np.sign(w) * _power_of_two(np.abs(w)) for w in lone.cotangent)
+    return np.asarray(is_faint.any(-1)), lone.scaled(problem, outputs, factors)
 
 
 @remembered
@@ -253,19 +233,3 @@ def _sizes(problem: Problem, outputs: frozenset[int]) -> Floats:
 
 def _joined(arrays: Arrays) -> Floats:
     return np.asarray(np.abs(np.hstack(flattened(arrays))))
-
-
-def _power_of_two(sizes: Floats) -> Floats:
-    return np.asarray(np.exp2(np.round(np.log2(sizes))))
-
-
-def _scaled(problem: Problem, outputs: frozenset[int], factors: Floats) -> Problem:
-    """Powers of two keep the weights exact in their own dtypes."""
-    powers = np.clip(_power_of_two(factors), 1 / MOST_WEIGHT, MOST_WEIGHT)
-    factors = np.where(factors == 0, 0, powers)
-    edges = np.cumsum([problem.cotangent[n][0].size for n in sorted(outputs)])[:-1]
-    parts = dict(zip(sorted(outputs), np.split(factors, edges, -1), strict=True))
-    weights = (
-        w * parts[n].reshape(w.shape) if n in parts else w for n, w in enumerate(problem.cotangent)
-    )
-    return dataclasses.replace(problem.weighted(weights), is_evened=True)

@@ -1,0 +1,64 @@
+"""Weights that leave a leaf only a part of its outputs, so that the part is judged on its own."""
+
+import dataclasses
+import itertools
+import math
+
+import numpy as np
+
+from jaxcheck._evaluate.traced import TracedProgram
+from jaxcheck._jaxpr import paths
+from jaxcheck._numerics.arrays import Floats
+from jaxcheck._verify import plan
+from jaxcheck._verify.measure import cotangents
+from jaxcheck._verify.problem import Problem, remembered
+
+# Beyond this many parts, neighbours are taken together.
+MOST_PARTS = 32
+# The most that one element's weight is raised or lowered.
+MOST_WEIGHT = 2.0**80
+
+
+@remembered
+def parts(problem: Problem, outputs: frozenset[int]) -> list[Problem]:
+    """Weights for each output alone, and for each of the arrays that an output only stacks."""
+    program = problem.program
+    if program.is_large or not cotangents.is_random(problem):
+        return []
+    sizes = [problem.cotangent[n][0].size for n in sorted(outputs)]
+    if isinstance(program, TracedProgram):
+        sizes = [x for n in sorted(outputs) for x in paths.stacked_parts(program.trace.function, n)]
+    edges = np.unique(np.cumsum([0, *sizes])).tolist()
+    room = plan.MOST_COORDINATES_KEPT // sum(x.coordinates for x in program.leaves)
+    if min(room, len(edges) - 1) < 2:
+        return []
+    edges = [*edges[: -1 : math.ceil((len(edges) - 1) / min(room, MOST_PARTS))], edges[-1]]
+    return [span(problem, outputs, *ends) for ends in itertools.pairwise(edges)]
+
+
+@remembered
+def span(problem: Problem, outputs: frozenset[int], start: int, stop: int) -> Problem:
+    """Weights for some elements of these outputs, laid end to end."""
+    columns = np.arange(sum(problem.cotangent[n][0].size for n in outputs))
+    factors = np.tile(1.0 * (start <= columns) * (columns < stop), (len(problem), 1))
+    alone = scaled(problem, outputs, factors)
+    if stop - start > 1:
+        return alone
+    # A power of two rounds as the 1 of the user's own gradient of that element does.
+    return alone.weighted(np.sign(w) * power_of_two(np.abs(w)) for w in alone.cotangent)
+
+
+def scaled(problem: Problem, outputs: frozenset[int], factors: Floats) -> Problem:
+    """Powers of two keep the weights exact in their own dtypes."""
+    powers = np.clip(power_of_two(factors), 1 / MOST_WEIGHT, MOST_WEIGHT)
+    factors = np.where(factors == 0, 0, powers)
+    edges = np.cumsum([problem.cotangent[n][0].size for n in sorted(outputs)])[:-1]
+    each = dict(zip(sorted(outputs), np.split(factors, edges, -1), strict=True))
+    weights = (
+        w * each[n].reshape(w.shape) if n in each else w for n, w in enumerate(problem.cotangent)
+    )
+    return dataclasses.replace(problem.weighted(weights), is_evened=True)
+
+
+def power_of_two(sizes: Floats) -> Floats:
+    return np.asarray(np.exp2(np.round(np.log2(sizes))))

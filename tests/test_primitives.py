@@ -18,6 +18,7 @@ from jax.interpreters import ad, mlir
 
 import jaxcheck
 from jaxcheck._jaxpr import compat, grids, hosting, primitives, rules, structure, twins
+from jaxcheck._jaxpr.precision import algorithm_dtype, matmul_dtype
 from jaxcheck._jaxpr.primitives import Kind
 
 # Some of these modules change global state, so another process imports them.
@@ -176,7 +177,7 @@ def test_a_fused_multiply_add_absorbs_as_a_sum_does():
 )
 def test_a_dot_algorithm_sets_the_precision_on_a_gpu(precision, dtype):
     (dot,) = jax.make_jaxpr(lambda a: lax.dot(a, a, precision=precision))(X).eqns
-    found = structure.algorithm_dtype(dot) or structure.matmul_dtype(dot, np.dtype("float16"))
+    found = algorithm_dtype(dot) or matmul_dtype(dot, np.dtype("float16"))
     assert (found and found.name) == dtype
 
 

@@ -14,7 +14,7 @@ from jaxcheck._evaluate.program import Program
 from jaxcheck._evaluate.session import Session, environment
 from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.options import ONE_DERIVATIVE, OptionKeywords, Options, parse_options
-from jaxcheck._jaxpr.structure import FLOAT64
+from jaxcheck._jaxpr.precision import FLOAT64
 from jaxcheck._numerics.arrays import Floats, unbounded
 from jaxcheck._report import Estimate
 from jaxcheck._verify import plan

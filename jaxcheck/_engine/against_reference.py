@@ -15,7 +15,7 @@ from jaxcheck._explain.culprits import divergence
 from jaxcheck._explain.culprits.diagnose import diagnose
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.paths import LeafPath
-from jaxcheck._jaxpr.structure import epsilon
+from jaxcheck._jaxpr.precision import epsilon
 from jaxcheck._numerics.arrays import Floats, PerPoint, largest, norm
 from jaxcheck._numerics.budget import (
     FORMULA_RTOL,

@@ -27,7 +27,8 @@ from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.options import Options
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._jaxpr.structure import Value, float_info
+from jaxcheck._jaxpr.precision import float_info
+from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics.arrays import typical
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._render import text

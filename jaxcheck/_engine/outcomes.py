@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxcheck._jaxpr.structure import float_info
+from jaxcheck._jaxpr.precision import float_info
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, Table, peak
 from jaxcheck._numerics.decide import Rank
 from jaxcheck._numerics.steps import first_share

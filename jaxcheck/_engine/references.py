@@ -20,7 +20,8 @@ from jaxcheck._inputs.arguments import Arguments, Points
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.options import Options
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._jaxpr.structure import Value, double_dtype
+from jaxcheck._jaxpr.precision import double_dtype
+from jaxcheck._jaxpr.structure import Value
 from jaxcheck._verify.measure import cotangents
 from jaxcheck._verify.problem import Problem
 

@@ -19,7 +19,8 @@ from jaxcheck._evaluate.vmapped import VmappedProgram
 from jaxcheck._inputs.arguments import Arguments, Points
 from jaxcheck._inputs.batch import Calls
 from jaxcheck._inputs.options import Options
-from jaxcheck._jaxpr import hardware, structure
+from jaxcheck._jaxpr import hardware
+from jaxcheck._jaxpr.precision import is_x64
 from jaxcheck._numerics.arrays import Indices, peak
 from jaxcheck._numerics.decide import Rank, is_ok
 from jaxcheck._report import VERDICTS, Report
@@ -91,7 +92,7 @@ class Sweeper:
         ranks, errors = outcomes.ranks.min(1), np.fmax.reduce(outcomes.errors, axis=1)
         if worst is None:
             worst = int(np.argmax(np.where(ranks == ranks.min(), np.nan_to_num(errors), -1)))
-        x64, device = structure.is_x64(), devices.current().native or hardware.chosen_device()
+        x64, device = is_x64(), devices.current().native or hardware.chosen_device()
 
         settings = functools.partial(environment, self._options, (), devices.current().precision)
         _, program = next(self._compositions.programs(calls.example))

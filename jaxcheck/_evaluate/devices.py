@@ -15,7 +15,8 @@ from jax.experimental import multihost_utils
 
 from jaxcheck._errors import UsageError
 from jaxcheck._inputs.trees import to_host
-from jaxcheck._jaxpr import hardware, memory, structure
+from jaxcheck._jaxpr import hardware, memory
+from jaxcheck._jaxpr.precision import is_x64
 from jaxcheck._jaxpr.structure import Value
 
 SHARE_OF_FREE_MEMORY = 0.25
@@ -117,7 +118,7 @@ class Placement:
     def notes(self) -> list[str]:
         if self.native is not None:
             return [f"{self.native} has no usable float64, so the differences ran on the host."]
-        if self.precision == Precision.FLOAT32 and structure.is_x64():
+        if self.precision == Precision.FLOAT32 and is_x64():
             return ["With x64 enabled, f may hold float64, so widen='float32' was not applied."]
         return []
 
@@ -136,7 +137,7 @@ def placing(devices: Sequence[Any], precision: Precision) -> Iterator[None]:
     is_single = precision == Precision.FLOAT32 or (
         precision == Precision.OF_DEVICE and not has_float64
     )
-    if is_single and not structure.is_x64():
+    if is_single and not is_x64():
         has_recourse = precision == Precision.OF_DEVICE and host is not None
         placement = dataclasses.replace(placement, has_recourse=has_recourse)
         widest = "float32"

@@ -19,7 +19,8 @@ from jaxcheck._evaluate.replays import Replayed
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.coordinates import Coordinates, Unstored
 from jaxcheck._inputs.trees import to_host
-from jaxcheck._jaxpr import streaming, structure
+from jaxcheck._jaxpr import streaming
+from jaxcheck._jaxpr.precision import wide_aval
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics.arrays import Floats, Indices
 
@@ -155,7 +156,7 @@ def streamed(replay: Replayed) -> Replayed:
 
     def run(requests: Mapping[int, Request], *inputs: Any) -> list[Any]:
         arrays = (x.like if isinstance(x, shifts.Shifted) else x for x in inputs)
-        jaxpr = jax.make_jaxpr(replay)(*(structure.wide_aval(jax.typeof(x)) for x in arrays))
+        jaxpr = jax.make_jaxpr(replay)(*(wide_aval(jax.typeof(x)) for x in arrays))
         sinks = {len(jaxpr.out_avals) + n: _sink(request) for n, request in requests.items()}
         return streaming.run(jaxpr, shifts.sources(jaxpr, inputs), sinks)
 

@@ -20,7 +20,8 @@ from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr import hardware, hosting, meshes, structure
 from jaxcheck._jaxpr.paths import LeafPath
-from jaxcheck._jaxpr.structure import FLOAT64, Equation, coarsest, epsilon
+from jaxcheck._jaxpr.precision import FLOAT64, coarsest, epsilon, matmul_dtype, wide_dtype
+from jaxcheck._jaxpr.structure import Equation
 from jaxcheck._numerics.arrays import Arrays, Floats
 from jaxcheck._numerics.draws import random_weights
 
@@ -168,7 +169,7 @@ class EagerProgram(Program):
             eqns = self._backward
         if eqns is None:
             return default
-        return coarsest(x for eqn in eqns if (x := structure.matmul_dtype(eqn, default)))
+        return coarsest(x for eqn in eqns if (x := matmul_dtype(eqn, default)))
 
     def _can_move_to_host(self) -> bool:
         """Whether a run on the host stays there, and computes what the user's device would."""
@@ -202,10 +203,7 @@ class EagerProgram(Program):
         ]
         fixed = [x.copy() for x in point.fixed]
         if self._is_wide:
-            fixed = [
-                x.astype(structure.wide_dtype(x.dtype)) if structure.is_inexact(x) else x
-                for x in fixed
-            ]
+            fixed = [x.astype(wide_dtype(x.dtype)) if structure.is_inexact(x) else x for x in fixed]
         return checked, fixed
 
     def _like(self, original: Any, array: Any) -> Any:

@@ -12,6 +12,7 @@ from jaxcheck._inputs.arguments import copied
 from jaxcheck._inputs.call import FlatCall
 from jaxcheck._inputs.coordinates import is_sharded
 from jaxcheck._jaxpr import rewrite, structure
+from jaxcheck._jaxpr.precision import epsilon
 from jaxcheck._jaxpr.replay import Replay, may_not_end
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
@@ -44,7 +45,7 @@ def is_faithful(trace: Trace, call: FlatCall) -> bool:
             results.append([*outputs, *pull_back(list(map(jnp.ones_like, outputs)))])
     pairs = zip(*results, strict=True) if len(results) == 2 else ()
     avals = (aval for eqn in structure.walk(trace.pullback) for aval in structure.avals(eqn))
-    unit = max((structure.epsilon(x.dtype) for x in avals if structure.is_inexact(x)), default=0)
+    unit = max((epsilon(x.dtype) for x in avals if structure.is_inexact(x)), default=0)
     return all(_are_alike(first, second, unit) for first, second in pairs)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from jaxcheck._evaluate.derivative import Derivative, Evaluation
 from jaxcheck._inputs import trees
 from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.precision import double_dtype
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics import sketches
@@ -39,7 +40,7 @@ def on_host(args: Any) -> Any:
         if not item.is_array or structure.is_key(item.value):
             return item.value
         array = trees.to_host(item.value)
-        return array.astype(structure.double_dtype(array.dtype))
+        return array.astype(double_dtype(array.dtype))
 
     tree = trees.flatten(args)
     return tree.rebuild(list(map(converted, tree.items)))

@@ -20,7 +20,8 @@ from jaxcheck._evaluate.compiling import ReplayError, compile_guarded, guarded
 from jaxcheck._evaluate.tracing import Trace
 from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._jaxpr import capture, hardware, meshes, structure
-from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, epsilon
+from jaxcheck._jaxpr.precision import epsilon, rounding_of
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import Widen, widened
 from jaxcheck._numerics.arrays import Floats, finite, largest
 from jaxcheck._numerics.budget import FULL_PRECISION
@@ -104,7 +105,7 @@ def _inside(jaxpr: Jaxpr, inputs: Sequence[Value]) -> dict[Equation, np.dtype[An
 
 def _as_noisy(eqn: Equation, inputs: list[Value]) -> np.dtype[Any] | None:
     draw = functools.partial(random_weights, np.random.default_rng(0))
-    return coarseness(line(eqn, inputs, draw), epsilon(structure.rounding_of(eqn)))
+    return coarseness(line(eqn, inputs, draw), epsilon(rounding_of(eqn)))
 
 
 def coarseness(run: Callable[[Floats], list[Floats]], unit: float) -> np.dtype[Any] | None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxcheck._evaluate import hidden_rounding
 from jaxcheck._evaluate.tracing import Trace
-from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.precision import epsilon, rounding_of
 from jaxcheck._jaxpr.solvers import Kind, Solver
 from jaxcheck._jaxpr.structure import Equation, Value
 from jaxcheck._numerics.arrays import Floats, finite
@@ -33,7 +33,7 @@ def jumps(trace: Trace, solvers: Sequence[Solver], inputs: Sequence[Value]) -> d
     for n, (*_, eqn) in hidden.items():
         rng, unit = (
             np.random.default_rng(0),
-            structure.epsilon(structure.rounding_of(eqn, trace.hidden)),
+            epsilon(rounding_of(eqn, trace.hidden)),
         )
         sizes = [_jump(eqn, calls[eqn], rng) for _ in range(LINES if eqn in calls else 0)]
         found[n] = max((x for x in sizes if FEWEST_ROUNDINGS * unit < x <= LARGEST), default=0.0)

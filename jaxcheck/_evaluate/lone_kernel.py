@@ -10,9 +10,10 @@ import numpy as np
 from jax import lax
 
 from jaxcheck._evaluate.compiling import compile_guarded
-from jaxcheck._jaxpr import pallas, structure
+from jaxcheck._jaxpr import pallas
 from jaxcheck._jaxpr.alone import Alone
 from jaxcheck._jaxpr.cut import Calls, Site
+from jaxcheck._jaxpr.precision import epsilon, float_info
 from jaxcheck._jaxpr.replay import Replay
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics.arrays import finite
@@ -60,7 +61,7 @@ class LoneKernel:
 
     def with_roundings(self, at: At, rng: np.random.Generator) -> At:
         """The mean of the gradients on both sides of the point has its slope, not its rounding."""
-        share, samples = structure.epsilon(self._site.dtype), []
+        share, samples = epsilon(self._site.dtype), []
         starts = {n: np.asarray(at.inputs[n], np.float32) for n in self._site.moving}
         for _ in range(DITHERS):
             shifts = {n: share * random_weights(rng, x.shape) for n, x in starts.items()}
@@ -112,7 +113,7 @@ class LoneKernel:
                 start = _single(inputs[n])
                 end = start + sign * reach * _speeds(key, _single(gradient) * is_aligned)
                 # What counts is the move that the dtype allows, and XLA may skip a cast.
-                info = structure.float_info(inputs[n].dtype)
+                info = float_info(inputs[n].dtype)
                 inputs[n] = lax.reduce_precision(end, 8, min(info.nmant, 23)).astype(info.dtype)
                 moves.append(jnp.where(reach > 0, _single(inputs[n]) - start, 0))
             outputs, gradients = lax.map(self._pull_back, (inputs, at.cotangents))
@@ -164,9 +165,9 @@ def _sums(at: At, moves: list[Value], outputs: list[Value], gradients: list[Valu
 
 def _spacing(values: Value) -> Value:
     """From each of them to the next number of its dtype."""
-    smallest = np.float32(structure.float_info(values.dtype).tiny)
+    smallest = np.float32(float_info(values.dtype).tiny)
     _, exponents = jnp.frexp(jnp.maximum(jnp.abs(_single(values)), smallest))
-    return jnp.ldexp(np.float32(structure.epsilon(values.dtype)), exponents - 1)
+    return jnp.ldexp(np.float32(epsilon(values.dtype)), exponents - 1)
 
 
 def _single(array: Value) -> Value:

@@ -22,9 +22,10 @@ from jaxcheck._jaxpr.cut import Site
 from jaxcheck._jaxpr.disturb import Controls
 from jaxcheck._jaxpr.guards import Guard
 from jaxcheck._jaxpr.paths import LeafPath
+from jaxcheck._jaxpr.precision import FLOAT64
 from jaxcheck._jaxpr.solvers import Solver
 from jaxcheck._jaxpr.source import Place
-from jaxcheck._jaxpr.structure import FLOAT64, Equation
+from jaxcheck._jaxpr.structure import Equation
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, Indices
 
 

@@ -29,11 +29,12 @@ from jaxcheck._jaxpr.converge import Converge
 from jaxcheck._jaxpr.disturb import Controls, Disturb
 from jaxcheck._jaxpr.hold import Hold, is_branch
 from jaxcheck._jaxpr.pin import Pin
+from jaxcheck._jaxpr.precision import FLOAT64, coarsest, epsilon, rounding_of, wide_aval
 from jaxcheck._jaxpr.random_rounding import RandomRounding
 from jaxcheck._jaxpr.reach import LocalRounding, Marking
 from jaxcheck._jaxpr.replay import Bounded, DeepReplay, Fenced, placed
 from jaxcheck._jaxpr.source import Place
-from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, Value, wide_aval
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import Widen, coarse_comparisons, run_widened, widened
 from jaxcheck._numerics.budget import SINGLE_EPSILON
 
@@ -47,9 +48,9 @@ class Replays:
     def __init__(self, trace: Trace, *, widen: bool) -> None:
         self.trace, self._widens, self.widest = trace, widen, hardware.widest()
         # Half a unit in the last place would be lost in arithmetic that is no finer.
-        finest = structure.epsilon(hardware.widest())
+        finest = epsilon(hardware.widest())
         unshared = literals.unshared(trace.function, trace.pullback)
-        self.constants = [key for key in unshared if structure.epsilon(key[0]) > finest]
+        self.constants = [key for key in unshared if epsilon(key[0]) > finest]
         self.solvers = solvers.find(trace.function, trace.pullback, trace.masks)
         self._pullbacks: dict[bool, Jaxpr] = {}
         self._functions: dict[Variant, Jaxpr] = {}
@@ -73,9 +74,7 @@ class Replays:
             hardware.default_matmul_dtype(),
             trace.hidden,
         )
-        self.unit = structure.epsilon(
-            structure.coarsest([*narrow_dtypes, *(x.matmuls for x in self.paths)])
-        )
+        self.unit = epsilon(coarsest([*narrow_dtypes, *(x.matmuls for x in self.paths)]))
         self.has_branches = any(map(is_branch, structure.walk(trace.function)))
         lossy = set(paths.lossy(in_function, trace.dependence)) if widen else set()
         self.sites = _sites(trace, lossy)
@@ -258,8 +257,8 @@ def _sites(trace: Trace, lossy: Collection[Equation]) -> list[cut.Site]:
     """The kernels that are judged apart from the rest, which takes reverse mode."""
     if trace.is_cut or isinstance(trace.derivative, Forward | Absent):
         return []
-    dtypes = {x: structure.rounding_of(x, trace.hidden) for x in filter(structure.is_opaque, lossy)}
-    coarse = {eqn: x for eqn, x in dtypes.items() if structure.epsilon(x) > SINGLE_EPSILON}
+    dtypes = {x: rounding_of(x, trace.hidden) for x in filter(structure.is_opaque, lossy)}
+    coarse = {eqn: x for eqn, x in dtypes.items() if epsilon(x) > SINGLE_EPSILON}
     return cut.sites(trace.function, trace.masks, coarse)
 
 
@@ -284,7 +283,7 @@ def _notes(trace: Trace, lossy: Collection[Equation], sites: list[cut.Site]) -> 
         if (eqn := nesting[-1]) not in lossy or not apart.isdisjoint(nesting):
             continue
         what = f"{structure.operation_name(eqn)} at {source.entry(nesting)[0]}"
-        if (dtype := structure.rounding_of(eqn, trace.hidden)) not in (FLOAT64, hardware.widest()):
+        if (dtype := rounding_of(eqn, trace.hidden)) not in (FLOAT64, hardware.widest()):
             found.append(f"{what} cannot be widened, so steps and error bars are those of {dtype}.")
         if structure.operation_name(eqn) in structure.CALLBACKS:
             found.append(f"{what} runs on the host, for one perturbation at a time.")

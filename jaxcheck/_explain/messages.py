@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from jaxcheck._evaluate import reductions
 from jaxcheck._explain import describe, kernel_words
+from jaxcheck._jaxpr.precision import FLOAT64, epsilon
 from jaxcheck._jaxpr.replay import MOST_ITERATIONS
 from jaxcheck._jaxpr.solvers import Kind
-from jaxcheck._jaxpr.structure import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import largest
 from jaxcheck._render import text
 from jaxcheck._report import Verdict

@@ -19,8 +19,9 @@ from jaxcheck._inputs import projections
 from jaxcheck._inputs.sets import SETS, Set
 from jaxcheck._inputs.trees import Leaf, to_host
 from jaxcheck._jaxpr import rewrite
+from jaxcheck._jaxpr.precision import epsilon
 from jaxcheck._jaxpr.snap import snapped
-from jaxcheck._jaxpr.structure import Value, epsilon
+from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics.arrays import Flags, Floats, finite, peak
 
 # The name of a set, or a function that maps a nearby array onto one.

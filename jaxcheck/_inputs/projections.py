@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcheck._errors import UsageError
-from jaxcheck._jaxpr.structure import Value, epsilon
+from jaxcheck._jaxpr.precision import epsilon
+from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics.arrays import largest
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import random_weights

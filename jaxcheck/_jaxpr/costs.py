@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from jaxcheck._jaxpr import grids, hardware, structure
 from jaxcheck._jaxpr.analysis import Dependence
+from jaxcheck._jaxpr.precision import FLOAT64
 from jaxcheck._jaxpr.primitives import Trait, named
-from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr
+from jaxcheck._jaxpr.structure import Equation, Jaxpr
 
 SECONDS_PER_CALLBACK = 2e-4
 ASSUMED_ITERATIONS = 50

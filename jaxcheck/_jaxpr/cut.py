@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcheck._jaxpr import analysis, rewrite, structure
+from jaxcheck._jaxpr.precision import coarsest
 from jaxcheck._jaxpr.replay import DeepReplay
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 from jaxcheck._jaxpr.surrogates import FOLD_GAIN, folded
@@ -96,7 +97,7 @@ def sites(
         eqn, (sources, used) = nesting[-1], flows[nesting[-1]]
         pairs = enumerate(zip(eqn.invars, dependence.of_inputs(eqn), strict=True))
         moving = [n for n, (x, mask) in pairs if mask and _is_float(x.aval) and x.aval.size]
-        dtype = structure.coarsest(own)
+        dtype = coarsest(own)
         if moving and used:
             found.append(Site(nesting, dtype, moving, [sources[n] for n in moving], used))
     return found

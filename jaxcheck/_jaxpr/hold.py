@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from jaxcheck._jaxpr import source, structure
 from jaxcheck._jaxpr.disturb import Disturb, angles
+from jaxcheck._jaxpr.precision import epsilon
 from jaxcheck._jaxpr.primitives import Trait, named
 from jaxcheck._jaxpr.replay import DeepReplay, is_half, rounded
 from jaxcheck._jaxpr.snap import is_snap
@@ -94,7 +95,7 @@ class Hold(DeepReplay):
         name, outputs = eqn.primitive.name, self._held(eqn, inputs)
         if self._natively and not self._near and structure.is_float_ordering(eqn):
             anchors = _halves(inputs)[0]
-            rounding = _MEETING * structure.epsilon(eqn.invars[0].aval.dtype) * abs(anchors[0])
+            rounding = _MEETING * epsilon(eqn.invars[0].aval.dtype) * abs(anchors[0])
             self._tied[id(outputs[0])] = _Tied(
                 outputs[0], structure.bind(eqn, anchors)[0], rounding
             )
@@ -143,7 +144,7 @@ class Hold(DeepReplay):
     def _is_far(self, eqn: Equation, n: int, anchor: Value, moving: list[Value]) -> Value:
         """Whether rounding took an operand further than across a near tie."""
         exact = moving[n]
-        most = max(self._near, _MEETING * structure.epsilon(eqn.invars[n].aval.dtype)) * abs(exact)
+        most = max(self._near, _MEETING * epsilon(eqn.invars[n].aval.dtype)) * abs(exact)
         if eqn.primitive.name in ("ceil", "floor", "round", "convert_element_type"):
             # The two pieces meet only if they round to neighbouring whole numbers.
             most = jnp.minimum(most, 1)

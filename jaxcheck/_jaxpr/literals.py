@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxcheck._jaxpr import rules, structure
+from jaxcheck._jaxpr.precision import double_dtype, epsilon, float_info
 from jaxcheck._jaxpr.replay import is_half
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 
@@ -55,9 +56,9 @@ def is_scalar(key: Key) -> bool:
 
 def rounding_error(value: Value, dtype: Any) -> Value:
     """The most by which each entry can have been moved: half a unit in its last place."""
-    sizes = np.nan_to_num(np.abs(np.asarray(value, structure.double_dtype(dtype))), posinf=0)
-    is_rounded = (sizes > 0) & (sizes < float(structure.float_info(dtype).max))
-    return np.ldexp(is_rounded * structure.epsilon(dtype) / 4, np.frexp(sizes)[1])
+    sizes = np.nan_to_num(np.abs(np.asarray(value, double_dtype(dtype))), posinf=0)
+    is_rounded = (sizes > 0) & (sizes < float(float_info(dtype).max))
+    return np.ldexp(is_rounded * epsilon(dtype) / 4, np.frexp(sizes)[1])
 
 
 def _constants(jaxpr: Jaxpr, *, enter_rules: bool) -> Iterator[tuple[Value, Any]]:
@@ -84,7 +85,7 @@ def _rounded(constants: Iterable[tuple[Value, Any]], *, is_wary: bool = False) -
 
 def is_narrow(aval: Any) -> bool:
     is_float = structure.is_inexact(aval) and not structure.is_ref(aval)
-    return is_float and aval.dtype != structure.double_dtype(aval.dtype)
+    return is_float and aval.dtype != double_dtype(aval.dtype)
 
 
 def key_of(value: Value, aval: Any) -> Key:
@@ -93,8 +94,8 @@ def key_of(value: Value, aval: Any) -> Key:
 
 def looks_exact(array: Any) -> bool:
     """Whether every entry is a small integer, or has so few bits that it was hardly rounded."""
-    info = structure.float_info(array.dtype)
-    parts = np.asarray(array, structure.double_dtype(array.dtype)).ravel().view(np.float64)
+    info = float_info(array.dtype)
+    parts = np.asarray(array, double_dtype(array.dtype)).ravel().view(np.float64)
     parts = parts[np.isfinite(parts) & (np.abs(parts) != float(info.max))]
     is_short = np.frexp(parts)[0] * 2.0 ** max(2, info.nmant - 11) % 1 == 0
     return bool(np.all(is_short | ((parts % 1 == 0) & (np.abs(parts) <= 2**info.nmant))))

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxcheck._errors import UsageError
 from jaxcheck._jaxpr import hardware
-from jaxcheck._jaxpr.structure import FLOAT64
+from jaxcheck._jaxpr.precision import FLOAT64
 
 ASSUMED_FREE = 4 * 2**30
 # The bytes that the host holds for each coordinate of a model that it has gathered: the leaves,

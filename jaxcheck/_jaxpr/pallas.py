@@ -11,6 +11,7 @@ import jax
 
 from jaxcheck._jaxpr import compat, grids, hardware, rewrite, structure
 from jaxcheck._jaxpr.grids import Grid
+from jaxcheck._jaxpr.precision import wide_aval
 from jaxcheck._jaxpr.replay import DeepReplay
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting, Value
 
@@ -108,7 +109,7 @@ def _reissued(
         out_specs=grid.specs[grid.inputs :] + added[: len(tallies)],
         scratch_shapes=_scratch(grid.scratch, is_wide),
     )
-    avals = [structure.wide_aval(x.aval) if is_wide else x.aval for x in eqn.outvars]
+    avals = [wide_aval(x.aval) if is_wide else x.aval for x in eqn.outvars]
     aliases = {grid.operands + n: len(avals) + n for n in range(len(tallies))}
     call = pallas.pallas_call(
         on_grid,
@@ -156,7 +157,7 @@ class _Scratch:
 
 
 def _scratch(avals: Sequence[Any], is_wide: bool) -> list[Any]:
-    wide = (x.update(inner_aval=structure.wide_aval(x.inner_aval)) for x in avals)
+    wide = (x.update(inner_aval=wide_aval(x.inner_aval)) for x in avals)
     return list(map(_Scratch, wide if is_wide else avals))
 
 

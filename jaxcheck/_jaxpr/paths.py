@@ -12,7 +12,15 @@ from jaxcheck._jaxpr import axes, hardware, literals, rules, structure
 from jaxcheck._jaxpr.analysis import Dependence, FloatDependence, union
 from jaxcheck._jaxpr.guards import Guards
 from jaxcheck._jaxpr.hold import is_branch
-from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, coarsest, epsilon, rounding_of
+from jaxcheck._jaxpr.precision import (
+    FLOAT64,
+    algorithm_dtype,
+    coarsest,
+    epsilon,
+    matmul_dtype,
+    rounding_of,
+)
+from jaxcheck._jaxpr.structure import Equation, Jaxpr
 
 
 class Loop(enum.IntEnum):
@@ -75,7 +83,7 @@ def leaf_paths(
     pullback: Jaxpr,
     masks: Sequence[int],
     narrow: tuple[Collection[Equation], Collection[Equation] | None],
-    matmul_dtype: np.dtype[Any],
+    default_matmuls: np.dtype[Any],
     hidden: Mapping[Equation, Any],
 ) -> list[LeafPath]:
     """The path of each leaf.
@@ -83,7 +91,7 @@ def leaf_paths(
     Args:
         masks: For each input of the function, the bit of its leaf, or 0. The leaves come last.
         narrow: The equations of each jaxpr that stayed narrow; None if the pullback all did.
-        matmul_dtype: A dtype as precise as the device's default for float32 matmuls.
+        default_matmuls: A dtype as precise as the device's default for float32 matmuls.
         hidden: The dtypes that measurement has shown inside closed operations.
     """
     count, outputs = sum(map(bool, masks)), len(structure.opened(function).outvars)
@@ -96,11 +104,11 @@ def leaf_paths(
         return own | {hidden[eqn]} if eqn in hidden else own
 
     def matmuls(eqn: Equation) -> list[tuple[str, Any]]:
-        return [("matmuls", x) for x in [structure.matmul_dtype(eqn, matmul_dtype)] if x]
+        return [("matmuls", x) for x in [matmul_dtype(eqn, default_matmuls)] if x]
 
     def in_function(eqn: Equation) -> Iterator[Hashable]:
         facts = [("forward", dtype) for dtype in dtypes(eqn)] + matmuls(eqn)
-        facts += [("matmuls", x) for x in [structure.algorithm_dtype(eqn)] if x]
+        facts += [("matmuls", x) for x in [algorithm_dtype(eqn)] if x]
         return ((*fact, dependence.of(eqn)) for fact in facts)
 
     def in_pullback(eqn: Equation) -> Iterator[Hashable]:

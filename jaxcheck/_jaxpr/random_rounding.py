@@ -9,6 +9,7 @@ import numpy as np
 from jaxcheck._jaxpr import structure
 from jaxcheck._jaxpr.analysis import FloatDependence
 from jaxcheck._jaxpr.disturb import angles
+from jaxcheck._jaxpr.precision import coarsest, epsilon, rounding_of
 from jaxcheck._jaxpr.primitives import Trait, named
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import Widen
@@ -72,7 +73,7 @@ class RandomRounding(Widen):
         def shake(value: Value, typed: Any) -> Value:
             self._count += 1
             pattern = jnp.sin(self._phase * angles(self._count, np.shape(value)))
-            return value * (1 + roundings * structure.epsilon(typed.dtype) * pattern)
+            return value * (1 + roundings * epsilon(typed.dtype) * pattern)
 
         pairs = zip(values, types, strict=True)
         return [shake(x, typed) if structure.is_inexact(x) else x for x, typed in pairs]
@@ -81,6 +82,6 @@ class RandomRounding(Widen):
         """What a narrow operation may lose, in roundings of its results."""
         if not structure.is_opaque(eqn):
             return 1
-        unit = structure.epsilon(structure.rounding_of(eqn, self._hidden))
-        typed = structure.coarsest(x.dtype for x in structure.avals(eqn) if structure.is_inexact(x))
-        return limits(unit).opaque * unit / structure.epsilon(typed)
+        unit = epsilon(rounding_of(eqn, self._hidden))
+        typed = coarsest(x.dtype for x in structure.avals(eqn) if structure.is_inexact(x))
+        return limits(unit).opaque * unit / epsilon(typed)

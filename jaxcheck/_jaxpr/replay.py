@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend import source_info_util
 
 from jaxcheck._jaxpr import hardware, meshes, structure
+from jaxcheck._jaxpr.precision import float_info
 from jaxcheck._jaxpr.primitives import Trait, named
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 
@@ -310,7 +311,7 @@ def is_half(aval: Any) -> bool:
 
 def rounded(value: Value, atom: Any) -> Value:
     """To the digits of the atom's dtype, in a way that XLA does not skip as it may a cast."""
-    return lax.reduce_precision(value, 11, structure.float_info(atom.aval.dtype).nmant)
+    return lax.reduce_precision(value, 11, float_info(atom.aval.dtype).nmant)
 
 
 def _needs_replay(eqn: Equation) -> bool:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxcheck._jaxpr import source, structure
+from jaxcheck._jaxpr.precision import epsilon
 from jaxcheck._jaxpr.structure import Equation, Value
 
 ROUNDINGS = 8
@@ -15,7 +16,7 @@ ROUNDINGS = 8
 @jax.custom_jvp
 def snapped(x: Value, retracted: Value) -> Value:
     """`retracted`, or `x` if only rounding parts the two."""
-    allowed = ROUNDINGS * structure.epsilon(x.dtype) * jnp.abs(x).max()
+    allowed = ROUNDINGS * epsilon(x.dtype) * jnp.abs(x).max()
     return jnp.where(jnp.abs(retracted - x).max() <= allowed, x, retracted)
 
 

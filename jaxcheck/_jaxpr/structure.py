@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend import core
 
 from jaxcheck._jaxpr import hardware, primitives, twins
@@ -21,13 +20,10 @@ Value: TypeAlias = Any
 # The equations that enclose one, outermost first, and then that one.
 Nesting: TypeAlias = tuple[Equation, ...]
 
-FLOAT64 = np.dtype(np.float64)
 RULES, KERNELS = named(Kind.RULE), named(Kind.KERNEL)
 CALLBACKS, PRINTS = named(Trait.CALLBACK), named(Trait.PRINTS)
 MATMULS, ORDERINGS = named(Trait.MATMUL), named(Trait.ORDERING)
 COMPARISONS = named(Trait.COMPARISON)
-
-_SINGLE = np.dtype(np.float32), np.dtype(np.complex64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,23 +71,6 @@ def is_ref(aval: Any) -> bool:
     return isinstance(aval, jax.ref.AbstractRef)
 
 
-def float_info(dtype: Any) -> Any:
-    """Like `np.finfo`, which does not know bfloat16."""
-    return jnp.finfo(dtype)  # type: ignore[no-untyped-call]
-
-
-@functools.cache
-def epsilon(dtype: Any) -> float:
-    return float(float_info(dtype).eps)
-
-
-def coarsest(dtypes: Iterable[Any]) -> np.dtype[Any]:
-    """The real dtype with the least precision among these; float64 if there are none."""
-    # A block's scale is a power of two, which has no digits to lose.
-    dtype = np.dtype(max([FLOAT64, *(x for x in dtypes if epsilon(x) < 1)], key=epsilon))
-    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
-
-
 def avals(eqn: Equation) -> list[Any]:
     """The types of the equation's inputs, and then of its outputs."""
     return [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
@@ -100,18 +79,6 @@ def avals(eqn: Equation) -> list[Any]:
 def input_avals(jaxpr: Jaxpr) -> list[Any]:
     """The types of the jaxpr's constants, and then of its arguments."""
     return [var.aval for var in (*opened(jaxpr).constvars, *opened(jaxpr).invars)]
-
-
-def rounding_of(eqn: Equation, hidden: Mapping[Equation, Any] | None = None) -> np.dtype[Any]:
-    """The coarsest dtype among the equation's inputs and outputs, and all that is seen inside.
-
-    Args:
-        hidden: The dtypes that measurement has shown inside some closed equations.
-    """
-    if hidden and eqn in hidden:
-        return coarsest([hidden[eqn]])
-    eqns = [eqn, *(inner for body in bodies(eqn) for inner in walk(body))]
-    return coarsest(aval.dtype for one in eqns for aval in avals(one) if is_inexact(aval))
 
 
 def is_custom(eqn: Equation) -> bool:
@@ -140,28 +107,6 @@ def rule_arguments(eqn: Equation) -> dict[int, Any]:
     """The type of each argument of a custom rule, by its position after what it closes over."""
     closed = eqn.params["num_consts"] if eqn.primitive.name in RULES else 0
     return {n: x.aval for n, x in enumerate(eqn.invars) if n >= closed}
-
-
-@functools.cache
-def double_dtype(dtype: Any) -> Any:
-    """The dtype in which the host holds such values."""
-    if jnp.issubdtype(dtype, jnp.complexfloating):
-        return np.dtype(np.complex128)
-    return np.dtype(np.float64) if jnp.issubdtype(dtype, jnp.floating) else dtype
-
-
-def wide_dtype(dtype: Any) -> Any:
-    """The dtype in which a widened replay holds them."""
-    double = double_dtype(dtype)
-    if hardware.widest() == FLOAT64 or not _is_inexact(dtype):
-        return double
-    return _SINGLE[double.kind == "c"]
-
-
-def wide_aval(aval: Any) -> Any:
-    if not is_inexact(aval):
-        return aval
-    return aval.update(dtype=wide_dtype(aval.dtype), weak_type=False)
 
 
 def bind(eqn: Equation, inputs: Sequence[Value], **changes: Any) -> list[Value]:
@@ -353,37 +298,6 @@ def evaluate(jaxpr: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
     return list(core.jaxpr_as_fun(jaxpr)(*inputs))
 
 
-def matmul_dtype(eqn: Equation, default: np.dtype[Any]) -> np.dtype[Any] | None:
-    """A dtype as precise as a float32 matmul or convolution runs, if it may run coarser."""
-    if eqn.primitive.name not in MATMULS or eqn.outvars[0].aval.dtype not in _SINGLE:
-        return None
-    asked = eqn.params.get("precision")
-    is_chosen = "HIGHEST" in str(asked) or _operand_types(asked) is not None
-    return None if default in _SINGLE or is_chosen else default
-
-
-def algorithm_dtype(eqn: Equation) -> np.dtype[Any] | None:
-    """The same for a matmul that names a coarse algorithm, and so runs it on any device."""
-    asked = eqn.params.get("precision")
-    types = _operand_types(asked) if eqn.primitive.name in MATMULS else None
-    dtype = coarsest(types or ())
-    return dtype if epsilon(dtype) > epsilon(np.float32) else None
-
-
-def _operand_types(precision: Any) -> list[Any] | None:
-    """Dtypes as precise as a dot algorithm takes its operands; None if it names no algorithm."""
-    if isinstance(precision, jax.lax.DotAlgorithm):
-        is_split = precision.num_primitive_operations > 1
-        return [] if is_split else [precision.lhs_precision_type, precision.rhs_precision_type]
-    if not isinstance(precision, jax.lax.DotAlgorithmPreset) or precision.name == "DEFAULT":
-        return None
-    # These algorithms split each operand into parts, and so keep about float32's precision.
-    if precision.name.endswith(("_X3", "_X6", "_X9")):
-        return []
-    coarse = {"ANY": jnp.float8_e5m2, "BF16": jnp.bfloat16, "F16": np.float16, "TF32": np.float16}
-    return [coarse.get(precision.name.partition("_")[0], np.float32)]
-
-
 def is_plain_call(eqn: Equation) -> bool:
     """Whether the equation is a call whose derivative is simply that of its body."""
     entry = primitives.entry(eqn)
@@ -395,7 +309,3 @@ def is_elementwise(eqn: Equation) -> bool:
     """Whether each output element depends only on the input elements in the same place."""
     only_types = {"accuracy", "new_dtype", "out_dtype", "sharding", "weak_type", "y"}
     return set(eqn.params) <= only_types and eqn.primitive.name not in ("cholesky", "lu", "geqrf")
-
-
-def is_x64() -> bool:
-    return bool(jax.dtypes.canonicalize_dtype(float) == np.float64)

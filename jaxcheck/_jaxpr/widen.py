@@ -11,8 +11,9 @@ from jax import lax
 
 from jaxcheck._jaxpr import compat, grids, pallas, primitives, snap, source, structure
 from jaxcheck._jaxpr.analysis import FloatDependence
+from jaxcheck._jaxpr.precision import wide_aval, wide_dtype
 from jaxcheck._jaxpr.replay import DeepReplay, placed, rounded
-from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value, wide_aval
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 
 _DTYPE_PARAMETERS = ("new_dtype", "dtype", "out_dtype", "preferred_element_type")
 
@@ -42,7 +43,7 @@ class Widen(DeepReplay):
             return value
         if isinstance(value, jax.Array):
             return widened(value)
-        return np.asarray(value, aval.dtype).astype(structure.wide_dtype(aval.dtype))
+        return np.asarray(value, aval.dtype).astype(wide_dtype(aval.dtype))
 
     def equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
         if self._enabled and snap.is_snap(eqn):
@@ -70,7 +71,7 @@ class Widen(DeepReplay):
         if name == "random_gamma":  # The draw is the user's own, and `samplers` moves it.
             return list(map(widened, structure.bind(eqn, _narrowed(eqn, inputs))))
         if structure.is_error_callback(eqn):
-            return [failed(var.aval, jnp, structure.wide_dtype) for var in eqn.outvars]
+            return [failed(var.aval, jnp, wide_dtype) for var in eqn.outvars]
         if name in structure.CALLBACKS:
             return self._narrowly(eqn, inputs, functools.partial(call_host, eqn))
         if not any(structure.is_inexact(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
@@ -102,7 +103,7 @@ class Widen(DeepReplay):
         changes = {key: self._parameter(key, value) for key, value in eqn.params.items()}
         outputs = structure.bind(eqn, inputs, **changes)
         for output in filter(structure.is_inexact, outputs):
-            if output.dtype != structure.wide_dtype(output.dtype):
+            if output.dtype != wide_dtype(output.dtype):
                 raise TypeError(f"{name} keeps its own dtype")
         return outputs
 
@@ -119,7 +120,7 @@ class Widen(DeepReplay):
 
     def _parameter(self, key: str, value: Any) -> Any:
         if key in _DTYPE_PARAMETERS and value is not None:
-            return structure.wide_dtype(value)
+            return wide_dtype(value)
         if key == "precision":  # With None, the default algorithm would be looked up again.
             return (lax.Precision.HIGHEST,) * 2
         if key == "accuracy":
@@ -156,9 +157,9 @@ def coarse_comparisons(jaxpr: Jaxpr) -> set[Equation]:
 
 
 def widened(value: Value) -> Value:
-    if not structure.is_inexact(value) or value.dtype == structure.wide_dtype(value.dtype):
+    if not structure.is_inexact(value) or value.dtype == wide_dtype(value.dtype):
         return value
-    return lax.convert_element_type(value, structure.wide_dtype(value.dtype))
+    return lax.convert_element_type(value, wide_dtype(value.dtype))
 
 
 def run_widened(jaxpr: Jaxpr, *inputs: Value) -> list[Value]:

@@ -20,8 +20,9 @@ from jax.extend import core
 from jax.interpreters import batching, mlir
 
 from jaxcheck._jaxpr import compat, hardware, structure
+from jaxcheck._jaxpr.precision import FLOAT64, float_info, is_x64
 from jaxcheck._jaxpr.replay import DeepReplay
-from jaxcheck._jaxpr.structure import FLOAT64, Equation, Jaxpr, Value
+from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import Widen, widened
 
 _FLOAT32 = np.dtype(np.float32)
@@ -62,10 +63,9 @@ class X64Call:
             with _settings(dtype), jax.sharding.use_abstract_mesh(mesh):
                 return jax.make_jaxpr(guarded)(*avals)
 
-        is_x64 = structure.is_x64()
-        widest = _FLOAT32 if in_float32 and not is_x64 else FLOAT64
-        likely = widest if is_x64 or hardware.has_float64(hardware.current_device()) else _FLOAT32
-        return cls(traced, traced(likely).out_avals, widest, instead if is_x64 else None)
+        widest = _FLOAT32 if in_float32 and not is_x64() else FLOAT64
+        likely = widest if is_x64() or hardware.has_float64(hardware.current_device()) else _FLOAT32
+        return cls(traced, traced(likely).out_avals, widest, instead if is_x64() else None)
 
     def __call__(self, due: Value, kept: list[Value], operands: list[Value]) -> list[Value]:
         return list(_primitive.bind(due, *lax.stop_gradient([*kept, *operands]), call=self))
@@ -136,7 +136,7 @@ def _shielded(eqn: Equation, outputs: list[Value]) -> list[Value]:
         return outputs
     if not jnp.issubdtype(outputs[0].dtype, jnp.floating):
         return outputs
-    info = structure.float_info(outputs[0].dtype)
+    info = float_info(outputs[0].dtype)
     return [lax.reduce_precision(outputs[0], info.nexp, info.nmant)]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.precision import double_dtype
 from jaxcheck._numerics.arrays import typical
 from jaxcheck._numerics.draws import random_weights
 
@@ -17,7 +18,7 @@ def alternatives(x: Any, rng: np.random.Generator) -> list[Any]:
     """A few arrays like `x`. Between them they change signs, sizes and which is the largest."""
     if not structure.is_inexact(x):
         return [_other_values(x, rng) for _ in range(DRAWS)]
-    wide = x.astype(structure.double_dtype(x.dtype))
+    wide = x.astype(double_dtype(x.dtype))
     sizes = np.abs(wide[np.isfinite(wide)])
     scale, peak = typical(sizes) if sizes.size else 1.0, sizes.max(initial=0) or 1.0
     weights = random_weights(rng, x.shape)

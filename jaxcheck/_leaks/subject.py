@@ -15,6 +15,7 @@ from jaxcheck._inputs import trees
 from jaxcheck._inputs.arguments import Arguments, copied
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr import analysis, costs, hardware, pallas, structure
+from jaxcheck._jaxpr.precision import epsilon
 from jaxcheck._jaxpr.random_rounding import RandomRounding
 from jaxcheck._jaxpr.replay import placed
 from jaxcheck._jaxpr.structure import Jaxpr, Value
@@ -91,7 +92,7 @@ class Subject:
         if self.is_replayed:
             return DOUBLE_EPSILON
         dtypes = [self.dtype, *(y.dtype for y in self.outputs), hardware.default_matmul_dtype()]
-        return max(structure.epsilon(x) for x in dtypes if jnp.issubdtype(x, jnp.inexact))
+        return max(epsilon(x) for x in dtypes if jnp.issubdtype(x, jnp.inexact))
 
     def inputs(self, x: Any) -> list[Value]:
         """Those of the jaxpr, with its constants first."""

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxcheck._jaxpr import listen, rules, source, structure
+from jaxcheck._jaxpr import listen, rules, source
+from jaxcheck._jaxpr.precision import is_x64
 from jaxcheck._jaxpr.source import Place
 
 # For each rule: the calls that are kept, the traces that get a callback, and the bytes beyond
@@ -102,7 +103,7 @@ class Recorder:
         arrays = {n: x for n, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
         static = [None if n in arrays else x for n, x in enumerate(leaves)]
         places, values = list(arrays), list(arrays.values())
-        call = Call(function, (), structure.is_x64(), self.test)
+        call = Call(function, (), is_x64(), self.test)
 
         def offer(values: list[Any]) -> None:
             given = dict(enumerate(static)) | dict(zip(places, values, strict=True))

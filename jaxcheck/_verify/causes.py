@@ -8,8 +8,8 @@ from jaxcheck._evaluate.program import Pullback
 from jaxcheck._evaluate.replays import Replayed
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._jaxpr import compat, structure
+from jaxcheck._jaxpr.precision import epsilon
 from jaxcheck._jaxpr.replay import Bounded
-from jaxcheck._jaxpr.structure import epsilon
 from jaxcheck._numerics.arrays import Indices, largest
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, FULL_PRECISION, limits
 from jaxcheck._numerics.decide import Rank

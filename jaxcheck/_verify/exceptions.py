@@ -9,7 +9,7 @@ import numpy as np
 from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches, weighted_sizes
 from jaxcheck._evaluate.reductions import Size
-from jaxcheck._jaxpr.structure import FLOAT64, epsilon
+from jaxcheck._jaxpr.precision import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, norm, peak
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._numerics.decide import CLEAR, Rank

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import flattened
-from jaxcheck._jaxpr.structure import FLOAT64, epsilon
+from jaxcheck._jaxpr.precision import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Flags, PerPoint, finite, peak, reach, relative_errors
 from jaxcheck._numerics.budget import COARSER, FULL_PRECISION
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok

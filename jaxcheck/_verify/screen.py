@@ -20,7 +20,8 @@ from jaxcheck._evaluate.vmapped import GRADIENT_LANES, VmappedProgram
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.options import Options
 from jaxcheck._jaxpr.disturb import Controls
-from jaxcheck._jaxpr.structure import Value, epsilon
+from jaxcheck._jaxpr.precision import epsilon
+from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.widen import run_widened, widened
 from jaxcheck._numerics import steps, windows
 from jaxcheck._numerics.arrays import Flags, Floats, peak, reach, typical

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcheck._inputs.options import Options
-from jaxcheck._jaxpr.structure import Value, epsilon
+from jaxcheck._jaxpr.precision import epsilon
+from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics.arrays import first_that_holds
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, RANDOM_WALK, ErrorBudget, limits
 from jaxcheck._numerics.decide import UNCERTAINTY_NARROW, UNCERTAINTY_WIDE, Rank, Standard, decide

@@ -19,6 +19,7 @@ from jaxcheck._jaxpr import hardware, meshes, structure
 from jaxcheck._jaxpr.analysis import Dependence
 from jaxcheck._jaxpr.disturb import Controls, Disturb
 from jaxcheck._jaxpr.hold import Hold, is_branch
+from jaxcheck._jaxpr.precision import FLOAT64, algorithm_dtype, epsilon, matmul_dtype
 from jaxcheck._jaxpr.stop_gradient import stop_places
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Value
 from jaxcheck._jaxpr.widen import widened
@@ -108,11 +109,11 @@ class Loss:
         jax.eval_shape(functools.partial(self._value, trial), self.point)
         self.native_unit = max([_coarsest(reached, dependence), *_matmul_units(reached)])
         self.widest = hardware.widest()
-        self._holds = self.widest != structure.FLOAT64 and any(map(is_branch, reached))
+        self._holds = self.widest != FLOAT64 and any(map(is_branch, reached))
         is_opaque = any(map(structure.is_opaque, reached))
-        self.may_cross_kinks = self.widest == structure.FLOAT64 or is_opaque
+        self.may_cross_kinks = self.widest == FLOAT64 or is_opaque
         narrow = _coarsest(trial.narrow.values(), dependence)
-        self.wide_unit = max(narrow, structure.epsilon(self.widest))
+        self.wide_unit = max(narrow, epsilon(self.widest))
 
     def value(self, point: Arrays, move: Arrays) -> Value:
         """The widened loss at `point + move`, with frozen values as they are at `point`."""
@@ -173,11 +174,11 @@ def as_slopes(gradient: Sequence[Value]) -> Arrays:
 
 def _matmul_units(eqns: Iterable[Equation]) -> list[float]:
     default = hardware.default_matmul_dtype()
-    dtypes = (structure.algorithm_dtype(x) or structure.matmul_dtype(x, default) for x in eqns)
-    return [structure.epsilon(dtype) for dtype in dtypes if dtype]
+    dtypes = (algorithm_dtype(x) or matmul_dtype(x, default) for x in eqns)
+    return [epsilon(dtype) for dtype in dtypes if dtype]
 
 
 def _coarsest(eqns: Iterable[Equation], dependence: Dependence) -> float:
     avals = (aval for eqn in filter(dependence.of, eqns) for aval in dependence.reached(eqn))
-    units = (structure.epsilon(aval.dtype) for aval in avals if structure.is_inexact(aval))
+    units = (epsilon(aval.dtype) for aval in avals if structure.is_inexact(aval))
     return max(units, default=DOUBLE_EPSILON)

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxcheck._jaxpr.structure import Value, epsilon
+from jaxcheck._jaxpr.precision import epsilon
+from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.widen import widened
 from jaxcheck._numerics.draws import hashed_weights
 from jaxcheck._watch import directions

@@ -16,7 +16,7 @@ from jaxcheck._explain.culprits import (
     rules,
     stops,
 )
-from jaxcheck._jaxpr.structure import FLOAT64, epsilon
+from jaxcheck._jaxpr.precision import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import largest
 from jaxcheck._report import Culprit, Verdict
 from jaxcheck._verify.driver import Examination

@@ -10,6 +10,7 @@ import numpy as np
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain import kernel_words
 from jaxcheck._jaxpr import capture, isolate, meshes, rules, source, structure
+from jaxcheck._jaxpr.precision import epsilon, rounding_of
 from jaxcheck._jaxpr.structure import Equation, Nesting, Value
 from jaxcheck._numerics.arrays import finite
 from jaxcheck._report import Culprit
@@ -70,7 +71,7 @@ def _runs_of(eqn: Equation) -> tuple[Callable[..., Value], Callable[..., Value]]
 def _differ(
     eqn: Equation, usual: Callable[..., Value], other: Callable[..., Value], call: Sequence[Value]
 ) -> bool:
-    share = races.reordering(structure.epsilon(structure.rounding_of(eqn)))
+    share = races.reordering(epsilon(rounding_of(eqn)))
     for pair in zip(usual(*call), other(*call), strict=True):
         first, second = (np.asarray(x).astype(complex) for x in pair)
         gaps = np.where(np.isfinite(first), second - first, 0)

@@ -11,6 +11,7 @@ from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain.culprits import trail
 from jaxcheck._explain.culprits.trail import Element, Operation
 from jaxcheck._jaxpr import source, structure
+from jaxcheck._jaxpr.precision import epsilon
 from jaxcheck._jaxpr.tape import Cell, Tape
 from jaxcheck._jaxpr.widen import Widen, widened
 from jaxcheck._render.text import subscript
@@ -152,11 +153,7 @@ def _tie(tape: Tape, operation: Operation, origin: Element) -> str:
             key=lambda x: x.value.ndim,
         )
         values = np.sort(trail.values_of(cell), -1)
-        rounding = (
-            TIE_ROUNDINGS
-            * structure.epsilon(cell.value.dtype)
-            * np.abs(values).max(-1, keepdims=True)
-        )
+        rounding = TIE_ROUNDINGS * epsilon(cell.value.dtype) * np.abs(values).max(-1, keepdims=True)
         if (np.abs(np.diff(values)) <= rounding).any():
             if step.name == "eig":  # Without symmetry, the values alone can fail too.
                 return f"Some eigenvalues are repeated here, or too close for {cell.value.dtype}."

@@ -19,6 +19,7 @@ from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain.culprits import trail
 from jaxcheck._jaxpr import pallas, source, structure
 from jaxcheck._jaxpr.hold import STAIRCASES
+from jaxcheck._jaxpr.precision import double_dtype, epsilon
 from jaxcheck._jaxpr.primitives import Trait, named
 from jaxcheck._jaxpr.replay import placed
 from jaxcheck._jaxpr.structure import Value
@@ -75,7 +76,7 @@ def blame(finding: Finding) -> list[Culprit]:
             changes = (w * (np.asarray(up(cell)) - np.asarray(down(cell))) for cell, w in weights)
             terms = np.array([np.nansum(change.real) for change in changes]) / (2 * length)
             # The cotangents are the user's own, so a residual within their rounding shows nothing.
-            unit = max(structure.epsilon(cell.value.dtype) for cell, _ in weights)
+            unit = max(epsilon(cell.value.dtype) for cell, _ in weights)
             residuals[step] = abs(terms.sum()) * (abs(terms.sum()) > unit * abs(terms).sum())
         flipped = [step for step in tape.steps if _flips(step, base, up, down)]
 
@@ -134,7 +135,7 @@ def _pull_back(
             given = _vjp(step, inputs, outputs, [totals[cell] for cell in outputs])
             add(inputs, given)
             weights = [*(totals[cell] for cell in outputs), *(-amount for amount in given)]
-            wide = [np.asarray(w).astype(structure.double_dtype(w.dtype)) for w in weights]
+            wide = [np.asarray(w).astype(double_dtype(w.dtype)) for w in weights]
             contributions[step] = list(zip(outputs + inputs, wide, strict=True))
     return contributions
 

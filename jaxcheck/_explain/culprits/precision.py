@@ -13,9 +13,9 @@ from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain.culprits import trail
 from jaxcheck._explain.culprits.trail import Element
 from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.precision import FLOAT64, epsilon, float_info
 from jaxcheck._jaxpr.primitives import Trait, named
 from jaxcheck._jaxpr.random_rounding import RandomRounding
-from jaxcheck._jaxpr.structure import FLOAT64
 from jaxcheck._jaxpr.tape import Cell, Tape
 from jaxcheck._jaxpr.widen import Widen
 from jaxcheck._numerics.budget import FULL_PRECISION
@@ -90,7 +90,7 @@ def _costliest(path: list[Element], shares: list[float]) -> Element | None:
     for n, element in enumerate(path):
         if element.cell.step is not None:
             # One rounding is no loss, unless it is more than a gradient can bear.
-            usual = min(structure.epsilon(element.cell.value.dtype), FULL_PRECISION.native)
+            usual = min(epsilon(element.cell.value.dtype), FULL_PRECISION.native)
             loss = math.log(max(shares[n], usual) / max(shares[n + 1], usual))
             losses[element.cell.step.eqn].append((loss, n))
     if not losses:
@@ -119,7 +119,7 @@ def _how(element: Element, operands: list[Element], before: float, after: float)
             f"Nearly equal numbers cancel there ({listed} leave {trail.number(element.value)})."
             + (" That is exp(x) - 1, which expm1 gives without cancelling." if is_expm1 else "")
         )
-    if abs(element.value) < structure.float_info(dtype).tiny and all(terms):
+    if abs(element.value) < float_info(dtype).tiny and all(terms):
         return f"The result underflows {dtype}."
     if step.name in _SUMS:
         return f"Small terms are lost in a sum kept in {dtype}."

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxcheck._jaxpr import rules, source, structure
+from jaxcheck._jaxpr.precision import double_dtype
 from jaxcheck._jaxpr.structure import Equation
 from jaxcheck._jaxpr.tape import Cell, Step
 from jaxcheck._report import Culprit
@@ -38,7 +39,7 @@ class Element:
 
 
 def values_of(cell: Cell) -> NDArray[Any]:
-    return np.asarray(cell.value).astype(structure.double_dtype(cell.value.dtype))
+    return np.asarray(cell.value).astype(double_dtype(cell.value.dtype))
 
 
 def worst_element(cell: Cell, badness: Badness) -> Element:

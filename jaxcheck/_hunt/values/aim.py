@@ -13,7 +13,7 @@ from jaxcheck._inputs.batch import Calls
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._jaxpr import observe
 from jaxcheck._jaxpr.branches import Condition, Way
-from jaxcheck._jaxpr.structure import epsilon
+from jaxcheck._jaxpr.precision import epsilon
 from jaxcheck._numerics.arrays import Floats, finite, typical
 from jaxcheck._numerics.crossings import Crossing, Search
 from jaxcheck._numerics.draws import random_weights

@@ -9,7 +9,7 @@ import numpy as np
 from jaxcheck._evaluate.program import first
 from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._jaxpr.structure import float_info
+from jaxcheck._jaxpr.precision import float_info
 from jaxcheck._numerics.arrays import Floats, typical
 
 PLAIN_VALUES = 0.0, 1.0, -1.0

@@ -8,7 +8,7 @@ from jaxcheck._engine.outcomes import overflows_of
 from jaxcheck._evaluate.program import Variant, all_finite, first
 from jaxcheck._hunt.values.candidates import Values
 from jaxcheck._inputs.arguments import Arguments, Points
-from jaxcheck._jaxpr.structure import epsilon, float_info
+from jaxcheck._jaxpr.precision import epsilon, float_info
 from jaxcheck._numerics.arrays import Arrays, Floats
 from jaxcheck._numerics.budget import limits
 from jaxcheck._numerics.crossings import MOST_NARROWINGS, SECTIONS, between

@@ -11,7 +11,7 @@ import numpy as np
 from jaxcheck._engine.snippet import LONGEST_LITERAL
 from jaxcheck._hunt.values.candidates import Values
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._jaxpr.structure import float_info
+from jaxcheck._jaxpr.precision import float_info
 from jaxcheck._numerics.arrays import Flags, Floats, finite
 
 MOST_ROUNDS = 12

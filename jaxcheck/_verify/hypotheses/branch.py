@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxcheck._evaluate.program import Branches, flattened
-from jaxcheck._jaxpr.structure import FLOAT64
+from jaxcheck._jaxpr.precision import FLOAT64
 from jaxcheck._numerics.arrays import Flags, peak
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxcheck._evaluate.copies import Copies
-from jaxcheck._jaxpr.structure import epsilon
+from jaxcheck._jaxpr.precision import epsilon
 from jaxcheck._numerics.budget import limits
 from jaxcheck._numerics.decide import Rank
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxcheck._evaluate.lone_kernel import At, LoneKernel
 from jaxcheck._jaxpr.cut import Calls, Site
-from jaxcheck._jaxpr.structure import epsilon, float_info
+from jaxcheck._jaxpr.precision import epsilon, float_info
 from jaxcheck._numerics import long_steps
 from jaxcheck._numerics.arrays import Flags, finite, typical
 from jaxcheck._numerics.budget import limits

@@ -11,6 +11,7 @@ from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Pullback
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._jaxpr import isolate, rewrite, structure
+from jaxcheck._jaxpr.precision import epsilon
 from jaxcheck._jaxpr.replay import Bounded
 from jaxcheck._jaxpr.structure import Equation, Nesting
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
@@ -33,7 +34,7 @@ def found(problem: Problem, leaf: int) -> Finding | None:
         return None
     first = _first_point(problem)
     path = first.program.paths[leaf]
-    allowed = reordering(max(structure.epsilon(path.native), path.unit))
+    allowed = reordering(max(epsilon(path.native), path.unit))
     for reason, run in _other_runs(first):
         own = reductions.size(first.native.gradients, leaf)
         gap = reductions.size(run.gradients, leaf, first.native.gradients)

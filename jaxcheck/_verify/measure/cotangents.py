@@ -12,7 +12,7 @@ from jaxcheck._inputs import trees
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.options import Options
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._jaxpr.structure import FLOAT64
+from jaxcheck._jaxpr.precision import FLOAT64
 from jaxcheck._numerics.arrays import Arrays, Floats, PerPoint, finite, peak
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR

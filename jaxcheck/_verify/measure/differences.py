@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxcheck._evaluate.program import Moves, Probe, weighted_sizes
-from jaxcheck._jaxpr.structure import FLOAT64, epsilon
+from jaxcheck._jaxpr.precision import FLOAT64, epsilon
 from jaxcheck._numerics import richardson, steps
 from jaxcheck._numerics.arrays import Arrays, Floats, PerPoint, finite, unbounded
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, PROOF

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcheck._evaluate.program import flattened
-from jaxcheck._jaxpr.structure import FLOAT64, epsilon
+from jaxcheck._jaxpr.precision import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, peak
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._numerics.decide import CLEAR
@@ -112,7 +112,7 @@ def _may_be_misruled(problem: Problem, leaf: int, is_still: Flags) -> Flags:
     is_doubted = (path.reference != problem.program.widest) | (problem.scales[leaf] < BY_ROUNDING)
     if path.has_rule and is_still.any() and not (is_doubted.all() or problem.program.is_large):
         is_doubted |= (
-            gradient_size(lone.scaled(problem, path.outputs, 1.0 * is_still), leaf).peak > 0
+            gradient_size(lone.scaled(problem, path.outputs, is_still.astype(float)), leaf).peak > 0
         )
     return np.asarray(is_doubted & path.has_rule)
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches, all_finite
 from jaxcheck._jaxpr.paths import Loop
-from jaxcheck._jaxpr.structure import epsilon
+from jaxcheck._jaxpr.precision import epsilon
 from jaxcheck._numerics import steps
 from jaxcheck._numerics.arrays import Flags, Floats, finite, norm
 from jaxcheck._numerics.budget import FORMULA_RTOL, PROOF, RANDOM_WALK, ErrorBudget

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from jaxcheck._evaluate import reductions
-from jaxcheck._jaxpr.structure import FLOAT64
+from jaxcheck._jaxpr.precision import FLOAT64
 from jaxcheck._numerics.arrays import (
     Flags,
     Floats,

@@ -13,7 +13,8 @@ import numpy as np
 from jaxcheck._evaluate.program import Branches, Pullback, Variant
 from jaxcheck._jaxpr import literals, structure
 from jaxcheck._jaxpr.paths import Loop
-from jaxcheck._jaxpr.structure import Equation, epsilon
+from jaxcheck._jaxpr.precision import epsilon
+from jaxcheck._jaxpr.structure import Equation
 from jaxcheck._numerics.arrays import Floats, finite, peak
 from jaxcheck._numerics.budget import FULL_PRECISION, SINGLE_EPSILON, limits
 from jaxcheck._numerics.decide import CLEAR

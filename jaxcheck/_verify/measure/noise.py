@@ -10,7 +10,8 @@ from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import all_finite, weighted_sums
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.coordinates import Coordinates
-from jaxcheck._jaxpr.structure import FLOAT64, Equation, epsilon
+from jaxcheck._jaxpr.precision import FLOAT64, epsilon
+from jaxcheck._jaxpr.structure import Equation
 from jaxcheck._numerics.arrays import Flags, Floats, PerPoint, finite, spread_of, unbounded
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.draws import Purpose, random_weights

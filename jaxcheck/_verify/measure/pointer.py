@@ -16,7 +16,8 @@ from jaxcheck._evaluate.reductions import Size
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._jaxpr import hardware
 from jaxcheck._jaxpr.analysis import union
-from jaxcheck._jaxpr.structure import Value, epsilon
+from jaxcheck._jaxpr.precision import epsilon
+from jaxcheck._jaxpr.structure import Value
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite, unbounded
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, RANDOM_WALK
 from jaxcheck._numerics.draws import Purpose

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxcheck._evaluate.program import Branches
 from jaxcheck._jaxpr import rules
-from jaxcheck._jaxpr.structure import FLOAT64
+from jaxcheck._jaxpr.precision import FLOAT64
 from jaxcheck._numerics.arrays import Flags, Floats, finite, foremost, namespace
 from jaxcheck._numerics.budget import (
     FORMULA_RTOL,

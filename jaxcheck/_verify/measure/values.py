@@ -3,8 +3,8 @@
 import numpy as np
 
 from jaxcheck._evaluate.program import Pullback, all_finite, flattened
+from jaxcheck._jaxpr.precision import coarsest, epsilon
 from jaxcheck._jaxpr.replay import MOST_ITERATIONS
-from jaxcheck._jaxpr.structure import coarsest, epsilon
 from jaxcheck._numerics.arrays import Arrays, Flags, finite, peak
 from jaxcheck._numerics.budget import limits
 from jaxcheck._verify.measure import differences, gaps, model_error, noise

@@ -503,7 +503,9 @@ def test_a_window_under_a_tie_beside_a_jump():
 
 
 @pytest.mark.sampled(1)
-@pytest.mark.parametrize("term", [abs, lambda x: 10 * x * x], ids=["corner", "curved"])
+@pytest.mark.parametrize(
+    "term", [lambda x: 1e3 * x * x, abs, lambda x: 10 * x * x], ids=["steep", "corner", "curved"]
+)
 def test_a_window_in_a_large_leaf_beside_a_penalty(term):
     def f(x, slope):
         return (exprel(x, slope, 1e-4) + 3 * term(x)).sum()

@@ -13,7 +13,7 @@ from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.richardson import STEADY_PIECE
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import differences, formula, gaps, kinks, noise
-from jaxcheck._verify.measure.directions import along_vectors, at_random
+from jaxcheck._verify.measure.directions import all_alike, at_random
 from jaxcheck._verify.measure.finding import Reason, joined
 from jaxcheck._verify.measure.refine import refined
 from jaxcheck._verify.problem import Problem, gradient_size, variation
@@ -66,8 +66,7 @@ def other_branch(inquiry: Inquiry) -> Iterator[Trial]:
     other = other.concluding(other.ranks, Reason.OTHER_BRANCH)
     # A tie that rounding made excuses each element alone, but not a move of them all alike.
     if other.comparison and other.comparison.by_coordinate and not all(other.ranks == Rank.WRONG):
-        ones = along_vectors(own, leaf, [np.ones(problem.program.leaves[leaf].coordinates)])
-        alike = formula.decided(own, now := refined(own, ones))
+        alike = formula.decided(own, now := refined(own, all_alike(own, leaf)))
         slopes = now.analytic[0, 0], now.slopes.value[0, 0]
         alike = alike.concluding(alike.ranks, Reason.TIE, along_tie=slopes)
         other = joined(other, np.arange(len(own)), alike, alike.ranks == Rank.WRONG)

@@ -25,7 +25,7 @@ from jaxcheck._verify import plan
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import differences, formula, guards, pointer
 from jaxcheck._verify.measure.comparison import Comparison
-from jaxcheck._verify.measure.directions import Directions, along_vectors, coordinates
+from jaxcheck._verify.measure.directions import Directions, all_alike, coordinates
 from jaxcheck._verify.measure.finding import Finding, Reason
 from jaxcheck._verify.problem import Problem, gradient_size, nudged, remembered, shifted
 
@@ -124,8 +124,7 @@ def _alike(inquiry: Inquiry) -> Directions | None:
     is_open = is_seen or gradient_size(problem, leaf).peak == 0
     if not (rows := inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=is_open)).size:
         return None
-    ones = np.ones(problem.program.leaves[leaf].coordinates)
-    moves = along_vectors(problem, leaf, [ones])[rows, 0]
+    moves = all_alike(problem, leaf)[rows, 0]
     lengths = first_share(differences.unit_of(problem, leaf)) * moves.scales
     # One step may clear the window too, so it gives only the error bar.
     error = differences.by_one_step(problem, moves, lengths).error
@@ -238,8 +237,8 @@ def _taken(here: Any, up: Any, down: Any) -> Any:
     # A corner or curvature parts the two sides too, and near a stationary point, by any amount.
     apart, is_flat = abs(up - down), (here == 0) & (up != 0) & (down != 0)
     is_clear = (taken > LEAST_TAKEN * abs(here)) & xp.isfinite(taken)
-    score = xp.where((apart < taken) | is_flat, taken, taken / CLEAR * (apart < CLEAR * taken))
-    return xp.where(is_clear, score, 0)
+    share = xp.where((apart < taken) | is_flat, 1, xp.minimum(1 / CLEAR, taken / apart))
+    return xp.where(is_clear, share * taken, 0)
 
 
 def _merged(whole: Comparison, places: Any, part: Comparison) -> Comparison:

@@ -102,6 +102,11 @@ def along_vectors(problem: Problem, leaf: int, vectors: Sequence[Floats]) -> Dir
     return _grid(leaf, tuple(vectors), numbers, 0, vectors[0].size, scales)
 
 
+def all_alike(problem: Problem, leaf: int) -> Directions:
+    """The one move that keeps every tie within a leaf."""
+    return along_vectors(problem, leaf, [np.ones(problem.program.leaves[leaf].coordinates)])
+
+
 def at_random(problem: Problem, leaf: int, *, relative: bool = False) -> Directions:
     """Vectors that move all coordinates alike, or at one point, `relative` to their sizes."""
     rng, values = problem.rng(Purpose.DIRECTION, leaf), problem.points.values[leaf][0]

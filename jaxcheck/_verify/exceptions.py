@@ -13,7 +13,7 @@ from jaxcheck._jaxpr.precision import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, norm, peak
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._numerics.decide import CLEAR, Rank
-from jaxcheck._verify.measure import formula, gaps, hull, kinks, noise
+from jaxcheck._verify.measure import cotangents, formula, gaps, hull, kinks, noise
 from jaxcheck._verify.measure.finding import Excuse, Finding
 from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
 
@@ -40,13 +40,14 @@ class Distance:
 
     @classmethod
     def of(cls, problem: Problem, run: Problem, finding: Finding, among: Flags) -> "Distance":
-        sizes, first = (x.wide.gradients[finding.leaf] for x in (run, problem))
+        sizes = run.wide.gradients[finding.leaf]
         errors = run.native.gradients[finding.leaf] - sizes
+        usual = cotangents.usual_gradient(run if run.is_evened else problem, finding.leaf)
         if run.cotangent is not problem.cotangent:
             # Under these weights a gradient may cancel, as a softmax's does, or overflow. Neither
             # is the user's fault, so the size under the first weights is the least that counts.
             errors = finite(errors)
-            sizes = np.where((run.is_evened | (norm(sizes) > norm(first)))[:, None], sizes, first)
+        sizes = np.where((norm(sizes) > norm(usual))[:, None], sizes, usual)
         return cls(run, finding, errors, sizes, among)
 
     @property

@@ -434,3 +434,18 @@ def test_a_cast_that_skips_the_cells_of_a_table_makes_no_near_tie(dtype, is_ok):
         return (heights[0] + share * (heights[1] - heights[0])).sum()
 
     assert jaxcheck.check(f, array(0.6107, 0.7213, 0.8329, 0.9441)).ok == is_ok
+
+
+@pytest.mark.parametrize(("lost", "verdict"), [(0.05, "pass"), (0.6, "imprecise")])
+def test_our_own_weights_do_not_shrink_the_limit_by_cancelling(lost, verdict):
+    def backward(g, x):
+        is_narrow = 1 - (lax.optimization_barrier(x**0 + 512) - 512)
+        return (g * (1 - lost * is_narrow)).astype(x.dtype)
+
+    def f(x, ratio):
+        both = jnp.array([1, 0], x.dtype) * with_rule(lambda x: x, backward)(x)
+        return both + jnp.array([0, ratio], x.dtype) * x
+
+    # For one of these ratios, the two weighted slopes all but cancel.
+    for ratio in 0.75, 0.8, 0.85:
+        assert jaxcheck.check(lambda x, r=ratio: f(x, r), jnp.bfloat16(1)).verdict == verdict

@@ -619,3 +619,9 @@ def test_a_floor_whose_sign_jumps_at_a_tie_does_not_pass(width, is_ok):
         return jnp.tanh(jnp.log1p(z) / z) @ array(1, -2, 0.5, 3)
 
     assert jaxcheck.check(f, jnp.ones(4)).ok == is_ok
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0.5, "pass"), (0, "wrong")])
+def test_a_faint_element_whose_window_is_wider_than_the_input(slope, verdict):
+    report = jaxcheck.check(lambda x: jnp.stack([exprel(x, slope, 1e-6), 1e8 * x]), 3e-8)
+    assert report.verdict == verdict, report

@@ -13,7 +13,7 @@ from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.options import Options
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.precision import FLOAT64
-from jaxcheck._numerics.arrays import Arrays, Floats, PerPoint, finite, peak
+from jaxcheck._numerics.arrays import Arrays, Floats, PerPoint, finite, norm, peak
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose, random_weights
@@ -29,6 +29,8 @@ RESPONSE_NUDGE, LONG_NUDGE = 1e-6, 1e-3
 SECOND_WEIGHT = -0.5
 # The terms of up to this many outputs that do not respond are measured, at several runs each.
 MOST_SILENT = 8
+# A gradient has cancelled by chance if it is below this share of its mean under other signs.
+UNLUCKY, SIGN_DRAWS = 0.25, 6
 
 
 def problem_for(
@@ -76,6 +78,26 @@ def positive(problem: Problem) -> Problem | None:
     if not is_random(problem) or all((weights.real >= 0).all() for weights in problem.cotangent):
         return None
     return problem.weighted(np.where(w.real < 0, -w, w) for w in problem.cotangent)
+
+
+def usual_gradient(problem: Problem, leaf: int) -> Floats:
+    """The wide gradient, or its usual magnitudes if our random signs have made it cancel."""
+    own = problem.wide.gradients[leaf]
+    count = sum(problem.program.outputs[n].coordinates for n in problem.program.paths[leaf].outputs)
+    if count < 2 or problem.program.is_large or not is_random(problem):
+        return own
+    others = finite(np.array([x.wide.gradients[leaf] for x in _with_other_signs(problem)]))
+    usual = np.abs(others).mean(0)
+    return np.where((norm(own) < UNLUCKY * norm(usual))[:, None], usual, own)
+
+
+@remembered
+def _with_other_signs(problem: Problem) -> list[Problem]:
+    rng = problem.rng(Purpose.COTANGENT, 1)
+    return [
+        problem.weighted(w * rng.choice([-1, 1], w.shape[1:]) for w in problem.cotangent)
+        for _ in range(SIGN_DRAWS)
+    ]
 
 
 def _rounded(output: Leaf, weights: Any) -> Any:

@@ -12,6 +12,7 @@ from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import WIDE_RATIO
+from jaxcheck._numerics.windows import LEAST_HAIR
 from jaxcheck._verify.measure import cotangents, differences, lone
 from jaxcheck._verify.measure.cotangents import LONG_NUDGE, RESPONSE_NUDGE
 from jaxcheck._verify.problem import (
@@ -103,18 +104,22 @@ def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
     usual = np.where(far < FAINT * loudest, 0, np.maximum(far, loudest) * alone / scale)
     is_faint = (is_faint & (not problem.program.is_large)) | (is_quantity & (usual == 0))
     is_still = is_faint & (far == 0)
-    return is_faint & (~is_still | _may_be_misruled(problem, leaf, is_still)[:, None]), usual
+    return is_faint & (~is_still | _may_have_slope(problem, leaf, is_still)[:, None]), usual
 
 
-def _may_be_misruled(problem: Problem, leaf: int, is_still: Flags) -> Flags:
-    """A rule may make up a slope for an element that stands still, or lose a swallowed one."""
-    path = problem.program.paths[leaf]
-    is_doubted = (path.reference != problem.program.widest) | (problem.scales[leaf] < BY_ROUNDING)
-    if path.has_rule and is_still.any() and not (is_doubted.all() or problem.program.is_large):
-        is_doubted |= (
-            gradient_size(lone.scaled(problem, path.outputs, is_still.astype(float)), leaf).peak > 0
-        )
-    return np.asarray(is_doubted & path.has_rule)
+def _may_have_slope(problem: Problem, leaf: int, is_still: Flags) -> Flags:
+    """Whether elements that stand still may have swallowed every move, or claim a slope anyway."""
+    program, path = problem.program, problem.program.paths[leaf]
+    may_swallow = (path.reference != program.widest) | (problem.scales[leaf] < BY_ROUNDING)
+    is_doubted = may_swallow & path.has_rule
+    if is_still.any() and not program.is_large:
+        # A coordinate near zero does not leave a guard's window when it moves by its own size.
+        is_tiny = np.abs(problem.points.values[leaf]) < 2 * LEAST_HAIR
+        is_doubted |= is_tiny.any(-1) & path.has_guards
+        if path.has_rule and not is_doubted.all():
+            still = lone.scaled(problem, path.outputs, is_still.astype(float))
+            is_doubted |= gradient_size(still, leaf).peak > 0
+    return np.asarray(is_doubted)
 
 
 def has_quantities(problem: Problem, leaf: int) -> bool:

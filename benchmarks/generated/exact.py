@@ -252,8 +252,8 @@ class Run:
         if not self.first:
             self.windows[node, index] = self.window(x, width), x.value
         kind, centre = (self.first or self).windows[node, index]
-        if kind == "outside":
-            return self.apply(quotient, x)
+        if kind == "outside":  # Across a near tie, it may land right on the singularity.
+            return self.apply(lambda z: quotient(z) if z else mp.mpf(1), x)
 
         def patch(z: Real) -> Real:
             if node.spelling == "floor":

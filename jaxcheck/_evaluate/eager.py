@@ -88,13 +88,21 @@ class EagerProgram(Program):
         roundings = SAME_FUNCTION_ROUNDINGS * epsilon(self._dtype)
         tolerance = min(roundings, SAME_FUNCTION_LIMIT)
         pairs = zip(outputs, expected, strict=True)
-        if not all(np.abs(y - z).max() <= tolerance * np.abs(z).max() for y, z in pairs):
+        is_same = all(np.abs(y - z).max() <= tolerance * np.abs(z).max() for y, z in pairs)
+        if not is_same and self._draws(point, expected):
             return self
         wide.paths = [
             dataclasses.replace(path, reference=x, formula=x)
             for path, x in zip(self.paths, wide._dtypes_inside(point, weights), strict=True)
         ]
-        return wide
+        self.rival = None if is_same else wide
+        return wide if is_same else self
+
+    def _draws(self, point: Points, outputs: Arrays) -> bool:
+        """Whether f draws random numbers, which this setting changes and nothing else."""
+        with jax.threefry_partitionable(not jax.threefry_partitionable.value):
+            others = self.evaluate(point)
+        return not all(map(functools.partial(np.array_equal, equal_nan=True), outputs, others))
 
     def _dtypes_inside(self, point: Points, cotangent: Arrays) -> list[np.dtype[Any]]:
         """A cast stays narrow, and shows in the noise of the leaves that reach it."""

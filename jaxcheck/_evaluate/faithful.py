@@ -1,6 +1,8 @@
 """Whether a trace is the function: it holds a NumPy array by reference, and sees no later write."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -37,16 +39,20 @@ def is_faithful(trace: Trace, call: FlatCall) -> bool:
     def replayed(*arrays: Value) -> list[Value]:
         return Replay().run(trace.function, [*copied(held), *arrays])
 
-    results = []
-    # A function that runs only under jit has no other gradient than the traced one.
-    with devices.natively(), contextlib.suppress(Exception):
-        for function in (real, replayed):
-            outputs, pull_back = jax.vjp(function, *map(jnp.array, checked))
-            results.append([*outputs, *pull_back(list(map(jnp.ones_like, outputs)))])
-    pairs = zip(*results, strict=True) if len(results) == 2 else ()
+    def run(function: Callable[..., list[Value]], *arrays: Value) -> list[Value]:
+        outputs, pull_back = jax.vjp(function, *arrays)
+        return [*outputs, *pull_back(list(map(jnp.ones_like, outputs)))]
+
     avals = (aval for eqn in structure.walk(trace.pullback) for aval in structure.avals(eqn))
     unit = max((epsilon(x.dtype) for x in avals if structure.is_inexact(x)), default=0)
-    return all(_are_alike(first, second, unit) for first, second in pairs)
+    are_alike, replay = functools.partial(_are_alike, unit), functools.partial(run, replayed)
+    # A function that runs only under jit has no other gradient than the traced one.
+    with devices.natively(), contextlib.suppress(Exception):
+        called = run(real, *map(jnp.array, checked))
+        # A real call compiles some operations together, as `mean` does, and so rounds otherwise.
+        runs = (x(*map(jnp.array, checked)) for x in (replay, jax.jit(replay)))
+        return any(all(map(are_alike, called, results)) for results in runs)
+    return True
 
 
 def _is_worth_running(trace: Trace) -> bool:
@@ -60,7 +66,7 @@ def _is_worth_running(trace: Trace) -> bool:
     return is_safe and len(kinds) <= MOST_OPERATIONS
 
 
-def _are_alike(first: Value, second: Value, unit: float) -> bool:
+def _are_alike(unit: float, first: Value, second: Value) -> bool:
     """NumPy or a fused kernel may do a part of the real call, and round it otherwise."""
     share = unit**0.5 if limits(unit) is FULL_PRECISION else ROUNDINGS * unit
     first, second = (np.asarray(x).astype(np.complex128) for x in (first, second))

@@ -151,6 +151,7 @@ class Program(abc.ABC):
         sites: The closed kernels at which the function can be cut.
         stops: The calls of `stop_gradient` that may count as deliberate, each with a bit mask of
             the leaves that reach it.
+        rival: The function in a wider dtype, if it has another value there for no known reason.
     """
 
     derivative: Derivative
@@ -170,6 +171,7 @@ class Program(abc.ABC):
     solvers: Sequence[Solver] = ()
     sites: Sequence[Site] = ()
     stops: Mapping[Place, int] = types.MappingProxyType({})
+    rival: "Program | None" = None
 
     @property
     def in_float32(self) -> bool:

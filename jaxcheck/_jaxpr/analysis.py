@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxcheck._jaxpr import structure
+from jaxcheck._jaxpr.memo import per_equation
 from jaxcheck._jaxpr.structure import Equation, Jaxpr
 
 
@@ -119,6 +120,20 @@ class FloatDependence(Dependence):
     def _results(self, eqn: Equation, inputs: list[int]) -> list[int]:
         pairs = zip(super()._results(eqn, inputs), eqn.outvars, strict=True)
         return [mask if structure.is_inexact(var.aval) else 0 for mask, var in pairs]
+
+    def _through(self, eqn: Equation, inputs: list[int]) -> list[int]:
+        outputs = super()._through(eqn, inputs)
+        for n in _found_by_comparing(eqn) if structure.is_custom(eqn) else ():
+            outputs[n] |= union(inputs)
+        return outputs
+
+
+@per_equation
+def _found_by_comparing(rule: Equation) -> list[int]:
+    """The outputs that no float reaches, as a bisection's. Their rule says that they follow one."""
+    call = structure.as_call(rule)
+    masks = FloatDependence(call.jaxpr, [1] * len(call.positions)).outputs if call else ()
+    return [n for n, mask in enumerate(masks) if not mask]
 
 
 class Flow(FloatDependence):

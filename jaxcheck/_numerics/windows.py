@@ -131,10 +131,12 @@ class Window:
     def restored(self, inside: Slopes) -> Slopes:
         """The slopes on both sides of the window, from those of the point's own piece."""
         slope, error = self.lost.slope, self.lost.error
+        # At a tie, the window hides a corner as well.
+        has_corner = self._corner > SHARP * self.taken + CLEAR * error
         return Slopes.of(
             inside.value + slope,
             inside.error + error,
-            kink=inside.kink,
+            kink=inside.kink + np.where(has_corner, np.maximum(self._corner, self.bend), 0),
             rival=inside.rival + slope,
             rival_error=inside.rival_error + error,
             step=NARROW_RATIO * self.width,

@@ -54,6 +54,11 @@ def enforce(problem: Problem, finding: Finding) -> Finding:
         if (rows := np.flatnonzero(among)).size:
             part = dataclasses.replace(finding, outcome=finding.outcome[rows])
             result = joined(result, rows, _gated(stand_in.take(rows), part))
+    # Narrow differences share the rounding of the gradient, so they alone cannot clear it.
+    if (rival := problem.program.rival) and is_ok(result.ranks).all():
+        widened = _gated(dataclasses.replace(problem, program=rival, known={}), finding)
+        if not is_ok(widened.ranks).all():
+            return result.concluding(Rank.INCONCLUSIVE, Reason.RIVAL)
     return result
 
 

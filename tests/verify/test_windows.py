@@ -564,14 +564,8 @@ def test_a_window_under_a_tie_with_another_leaf(slope, verdict):
 
 @pytest.mark.parametrize("factor", [1, 1e-5])
 def test_a_noisy_staircase_is_not_taken_for_flat_however_small_it_is(x64, factor):
-    def halve(x, ends):
-        y = (ends[0] + ends[1]) / 2
-        return jnp.where(y**3 + y < x, y, ends[0]), jnp.where(y**3 + y < x, ends[1], y)
-
     def f(x):
-        high = jnp.full_like(x, 8)
-        root = jax.lax.fori_loop(0, 48, lambda _, ends: halve(x, ends), (-high, high))[1]
-        return factor * jnp.log(1 - jax.nn.sigmoid(root + 25)) @ array(1, -2)
+        return factor * jnp.log(1 - jax.nn.sigmoid(cubic_root(x, 48) + 25)) @ array(1, -2)
 
     assert jaxcheck.check(f, array(-0.83, -0.12, dtype="float64")).verdict == "wrong"
 
@@ -595,27 +589,27 @@ def test_the_asymptote_of_a_smooth_function_is_no_outline(x64, has_tanh):
     assert jaxcheck.check(lambda x: op(x / 1e-6) + 3.1e-7, 3.1e-7).ok == has_tanh
 
 
-def floored(x, width):
+def signed_floor(x, width):
     return jnp.copysign(jnp.maximum(abs(x), width), x)
 
 
 @pytest.mark.parametrize(("width", "verdict"), [(1e-6, "inconclusive"), (0.3, "nonsmooth")])
 def test_a_guard_whose_edge_is_lost_in_noise_does_not_pass(x64, width, verdict):
     def f(x):
-        z = floored(x - 1.0000001, width)
+        z = signed_floor(x - 1.0000001, width)
         y = jnp.expm1(z) / z
         return jnp.log(1 - jax.nn.sigmoid(jnp.expm1(y) / y + 25)).sum()
 
     report = jaxcheck.check(f, array(1.0000001, 1.0000001, dtype="float64"))
     assert report.verdict == verdict, report
-    assert report.ok or f"test_windows.py:{line_of(floored, 'return')} takes a" in flat(report)
+    assert report.ok or f"test_windows.py:{line_of(signed_floor, 'return')} takes a" in flat(report)
 
 
 @pytest.mark.parametrize(("width", "is_ok"), [(1e-7, False), (0.3, True)])
 def test_a_floor_whose_sign_jumps_at_a_tie_does_not_pass(width, is_ok):
     def f(x):
         y = jnp.log1p(jnp.tanh(x)) / jnp.tanh(x)
-        z = floored(jnp.tanh(y - y.max()), width)
+        z = signed_floor(jnp.tanh(y - y.max()), width)
         return jnp.tanh(jnp.log1p(z) / z) @ array(1, -2, 0.5, 3)
 
     assert jaxcheck.check(f, jnp.ones(4)).ok == is_ok
@@ -625,3 +619,40 @@ def test_a_floor_whose_sign_jumps_at_a_tie_does_not_pass(width, is_ok):
 def test_a_faint_element_whose_window_is_wider_than_the_input(slope, verdict):
     report = jaxcheck.check(lambda x: jnp.stack([exprel(x, slope, 1e-6), 1e8 * x]), 3e-8)
     assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize(("slope", "is_ok"), [(0.5, True), (0, False), (2, False)])
+def test_a_rule_for_a_window_at_a_tie_may_mix_the_slopes_of_its_sides(slope, is_ok):
+    op = with_rule(lambda z: exprel(z, 0, 1e-7), lambda g, z: g * jax.grad(exprel)(z, slope, 1e-7))
+
+    def f(x):
+        return jax.vmap(op)(x - x.max()) @ array(1, -2, 0.5)
+
+    report = jaxcheck.check(f, jnp.full(3, 1.3))
+    assert report.ok == is_ok, report
+
+
+def cubic_root(x, rounds=64):
+    def halve(_, ends):
+        y = (ends[0] + ends[1]) / 2
+        return jnp.where(y**3 + y < x, y, ends[0]), jnp.where(y**3 + y < x, ends[1], y)
+
+    return jax.lax.fori_loop(0, rounds, halve, (jnp.full_like(x, -8), jnp.full_like(x, 8)))[1]
+
+
+solved_cubic = with_rule(cubic_root, lambda g, x: g / (3 * cubic_root(x) ** 2 + 1))
+
+
+def test_noise_that_follows_a_bisection_does_not_hide_a_guard(x64):
+    def f(x):
+        return jnp.log(1 - jax.nn.sigmoid(solved_cubic(exprel(x, 0, 1e-7)) + 25))
+
+    assert not jaxcheck.check(f, 3e-8).ok
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "pass"), (200, "imprecise")])
+def test_a_cast_before_a_bisection_sets_the_limit(offset, verdict):
+    def f(x):
+        return solved_cubic(jnp.sin((x + offset).astype("bfloat16")).astype(x.dtype)).sum()
+
+    assert jaxcheck.check(f, array(1.45, 1.5, 1.4)).verdict == verdict

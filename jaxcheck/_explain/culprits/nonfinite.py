@@ -15,7 +15,7 @@ from jaxcheck._jaxpr.precision import epsilon
 from jaxcheck._jaxpr.tape import Cell, Tape
 from jaxcheck._jaxpr.widen import Widen, widened
 from jaxcheck._render.text import subscript
-from jaxcheck._report import Culprit
+from jaxcheck._report import Culprit, Verdict
 from jaxcheck._verify.driver import Examination
 
 MOST_TARGETS = 8
@@ -30,7 +30,7 @@ _FROM_TRAINING = " If training put it there, jaxcheck.catch_nan(step) finds the 
 
 def blame(examination: Examination) -> list[Culprit] | None:
     """Culprits for each bad output, or else each bad gradient; None if a plain run has neither."""
-    problem = examination.problem
+    problem = examination.with_verdict(Verdict.NONFINITE)[0].problem
     assert isinstance(problem.program, TracedProgram)
     trace = problem.program.trace
     inputs = problem.program.native_inputs(problem.points, problem.cotangent)

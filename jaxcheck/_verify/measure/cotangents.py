@@ -80,6 +80,19 @@ def positive(problem: Problem) -> Problem | None:
     return problem.weighted(np.where(w.real < 0, -w, w) for w in problem.cotangent)
 
 
+@remembered
+def unbalanced(problem: Problem) -> Problem | None:
+    """The problem with every output at full weight, since a lowered one hides an overflow."""
+    peaks = [peak(w) for w in flattened(problem.cotangent)]
+    factors = [
+        np.where((x > 0) & (x < CLEAR / IMBALANCE), np.exp2(-np.round(np.log2(x))), 1)
+        for x in peaks
+    ]
+    if not is_random(problem) or np.all(np.equal(factors, 1)):
+        return None
+    return problem.weighted((w.T * x).T for w, x in zip(problem.cotangent, factors, strict=True))
+
+
 def usual_gradient(problem: Problem, leaf: int) -> Floats:
     """The wide gradient, or its usual magnitudes if our random signs have made it cancel."""
     own = problem.wide.gradients[leaf]

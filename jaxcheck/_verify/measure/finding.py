@@ -44,6 +44,7 @@ class Reason(enum.Enum):
     CHECKPOINT = enum.auto()
     ILL_CONDITIONED = enum.auto()
     ANOTHER_FUNCTION = enum.auto()
+    RIVAL = enum.auto()
     REPLICAS = enum.auto()
     STATE = enum.auto()
     KERNEL = enum.auto()

@@ -87,7 +87,9 @@ def _is_doubtful(problem: Problem, directions: Directions, window: Window) -> Fl
     is_hidden = window.has_offset
     if problem.program.is_traced and (window.may_be_hole & ~is_hidden).any():
         blur = finite(noise.of_function(problem, directions, windows.HAIR))
-        is_hidden |= blur > window.taken * _outside(directions, window) * TREAD
+        # Less noise than would spoil the test of a tread can keep the slope from being sharp.
+        share = np.where(window.is_hole, TREAD, windows.SHARP)
+        is_hidden |= blur > share * window.taken * _outside(directions, window)
     return window.may_be_hole & is_hidden
 
 

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxcheck._jaxpr import structure
-from jaxcheck._jaxpr.memo import per_equation
 from jaxcheck._jaxpr.structure import Equation, Jaxpr
 
 
@@ -25,12 +24,12 @@ class Dependence:
         self._marks = marks or {}
         self._inputs: dict[int, list[int]] = {}
         self._tests: dict[int, int] = {}
-        self.outputs = self._propagate(jaxpr, masks)
+        self.outputs = [] if jaxpr is None else self._propagate(jaxpr, masks)
 
     @classmethod
     def of_loop(cls, loop: Equation, marks: Mapping[Any, int]) -> "Dependence":
         """Where the marks lead within one while loop."""
-        dependence = cls(loop.params["cond_jaxpr"], [], marks)
+        dependence = cls(None, [], marks)
         dependence._through(loop, [0] * len(loop.invars))
         return dependence
 
@@ -121,19 +120,15 @@ class FloatDependence(Dependence):
         pairs = zip(super()._results(eqn, inputs), eqn.outvars, strict=True)
         return [mask if structure.is_inexact(var.aval) else 0 for mask, var in pairs]
 
+
+class RoundingDependence(FloatDependence):
+    """The same, but a loop may follow its inputs by comparisons alone, as a bisection does."""
+
     def _through(self, eqn: Equation, inputs: list[int]) -> list[int]:
         outputs = super()._through(eqn, inputs)
-        for n in _found_by_comparing(eqn) if structure.is_custom(eqn) else ():
-            outputs[n] |= union(inputs)
-        return outputs
-
-
-@per_equation
-def _found_by_comparing(rule: Equation) -> list[int]:
-    """The outputs that no float reaches, as a bisection's. Their rule says that they follow one."""
-    call = structure.as_call(rule)
-    masks = FloatDependence(call.jaxpr, [1] * len(call.positions)).outputs if call else ()
-    return [n for n, mask in enumerate(masks) if not mask]
+        if eqn.primitive.name not in ("scan", "while"):
+            return outputs
+        return _either(outputs, Dependence(None, [])._through(eqn, inputs))
 
 
 class Flow(FloatDependence):

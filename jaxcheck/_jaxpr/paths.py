@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxcheck._jaxpr import axes, hardware, literals, rules, structure
-from jaxcheck._jaxpr.analysis import Dependence, FloatDependence, union
+from jaxcheck._jaxpr.analysis import Dependence, RoundingDependence, union
 from jaxcheck._jaxpr.guards import Guards
 from jaxcheck._jaxpr.hold import is_branch
 from jaxcheck._jaxpr.precision import (
@@ -242,5 +242,5 @@ def _reaching(
         eqn: union(bits.setdefault(fact, 1 << len(bits)) for fact in facts_of(eqn))
         for eqn in structure.walk(jaxpr)
     }
-    outputs = FloatDependence(jaxpr, [0] * inputs, marks).outputs
+    outputs = RoundingDependence(jaxpr, [0] * inputs, marks).outputs
     return [[fact for fact, bit in bits.items() if mask & bit] for mask in outputs]

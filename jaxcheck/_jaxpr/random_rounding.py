@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcheck._jaxpr import structure
-from jaxcheck._jaxpr.analysis import FloatDependence
+from jaxcheck._jaxpr.analysis import RoundingDependence
 from jaxcheck._jaxpr.disturb import angles
 from jaxcheck._jaxpr.precision import coarsest, epsilon, rounding_of
 from jaxcheck._jaxpr.primitives import Trait, named
@@ -35,7 +35,7 @@ class RandomRounding(Widen):
     ) -> None:
         super().__init__(enabled=enabled)
         floats = [int(structure.is_inexact(aval)) for aval in structure.input_avals(jaxpr)]
-        self._dependence = FloatDependence(jaxpr, floats)
+        self._dependence = RoundingDependence(jaxpr, floats)
         self._phase, self._hidden = phase, hidden
         self._count = 0
 

@@ -133,3 +133,15 @@ def test_a_tie_of_tiny_elements_under_a_large_offset(count, is_wrong):
     op = with_rule(lambda x: x.max(), lambda g, x: g * (x == x.max()) / count)
     report = jaxcheck.check(lambda x: op(x) + 1e8, jnp.full(4, -2e-5))
     assert (report.verdict == "wrong") == is_wrong, report
+
+
+@pytest.mark.parametrize(("is_shared", "is_ok"), [(True, True), (False, False)])
+def test_inputs_a_rounding_apart_excuse_no_sum_at_the_tie_that_a_cast_makes(is_shared, is_ok):
+    def backward(g, x):
+        is_top = x == x.max()
+        return g * is_top / (is_top.sum().astype(x.dtype) if is_shared else 1)
+
+    def f(x):
+        return with_rule(lambda y: y.max(), backward)(jnp.sin(x.astype("bfloat16")).astype(x.dtype))
+
+    assert jaxcheck.check(f, array(0.1, 1.0000001, 1)).ok == is_ok

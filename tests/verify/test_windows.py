@@ -640,7 +640,7 @@ def cubic_root(x, rounds=64):
     return jax.lax.fori_loop(0, rounds, halve, (jnp.full_like(x, -8), jnp.full_like(x, 8)))[1]
 
 
-solved_cubic = with_rule(cubic_root, lambda g, x: g / (3 * cubic_root(x) ** 2 + 1))
+solved_cubic = with_rule(lambda x: cubic_root(x), lambda g, x: g / (3 * cubic_root(x) ** 2 + 1))
 
 
 def test_noise_that_follows_a_bisection_does_not_hide_a_guard(x64):

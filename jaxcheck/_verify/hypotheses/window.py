@@ -17,7 +17,6 @@ from jaxcheck._numerics import windows
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, namespace, peak
 from jaxcheck._numerics.budget import PROOF
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
-from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.slopes import Slopes
 from jaxcheck._numerics.steps import first_share
 from jaxcheck._numerics.windows import HAIR, LEAST_TAKEN
@@ -27,7 +26,7 @@ from jaxcheck._verify.measure import differences, formula, guards, pointer
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions, all_alike, coordinates
 from jaxcheck._verify.measure.finding import Finding, Reason
-from jaxcheck._verify.problem import Problem, gradient_size, nudged, remembered, shifted
+from jaxcheck._verify.problem import Problem, gradient_size, remembered, shifted
 
 # Up to this many coordinates of a leaf get steps that clear a window.
 MOST_SUSPECTS = 144
@@ -204,8 +203,7 @@ def _least_score(problem: Problem) -> float:
 @remembered
 def _sides(problem: Problem) -> list[Problem]:
     """The problem beyond any window on either side, unless it is known to be in none."""
-    least = [windows.hair(scale) / HAIR for scale in problem.scales]
-    here, *sides = (nudged(problem, x * 2 * HAIR, Purpose.NEARBY, least) for x in (0, 1, -1))
+    here, *sides = (guards.hairs_away(problem, count) for count in (0, 2, -2))
     is_screened = problem.points.reading and not problem.variant.converges
     if is_screened and not problem.program.may_be_in_window(here.points, [x.points for x in sides]):
         return []

@@ -19,6 +19,7 @@ from jaxcheck._jaxpr.source import Place
 from jaxcheck._numerics import windows
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite
 from jaxcheck._numerics.budget import PROOF, ErrorBudget
+from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.slopes import Depth, Slopes
 from jaxcheck._numerics.steps import NARROW_RATIO
 from jaxcheck._numerics.windows import STEPS_BEYOND, Window
@@ -26,7 +27,7 @@ from jaxcheck._verify.measure import differences, kinks, noise
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions
 from jaxcheck._verify.measure.refine import tolerance
-from jaxcheck._verify.problem import Problem, remembered
+from jaxcheck._verify.problem import Problem, nudged, remembered
 
 # The steps that seek the window's edges, as powers of their ratio times a hair.
 RUNGS = np.arange(-44, STEPS_BEYOND + 1)
@@ -86,11 +87,18 @@ def _is_doubtful(problem: Problem, directions: Directions, window: Window) -> Fl
     """Whether a jump or noise hides the edge, which alone tells a hole from a dead zone."""
     is_hidden = window.has_offset
     if problem.program.is_traced and (window.may_be_hole & ~is_hidden).any():
-        blur = finite(noise.of_function(problem, directions, windows.HAIR))
+        blur = finite(noise.of_function(hairs_away(problem, 2), directions, windows.HAIR))
         # Less noise than would spoil the test of a tread can keep the slope from being sharp.
         share = np.where(window.is_hole, TREAD, windows.SHARP)
         is_hidden |= blur > share * window.taken * _outside(directions, window)
     return window.may_be_hole & is_hidden
+
+
+@remembered
+def hairs_away(problem: Problem, count: float) -> Problem:
+    """The problem after a random move of about so many hairs in every coordinate."""
+    least = [windows.hair(scale) / windows.HAIR for scale in problem.scales]
+    return nudged(problem, count * windows.HAIR, Purpose.NEARBY, least)
 
 
 def _outside(directions: Directions, window: Window) -> Floats:

@@ -129,7 +129,7 @@ def measured(problem: Problem, directions: Directions, lengths: Floats, excess: 
             error += change_of_gap(problem.variant.having(ties=ties), is_in_function=True)
         # So are pieces that lie within float32's rounding of the inputs, which no code can part.
         live, nudge = problem.under(branches=Branches.LIVE), FULL_PRECISION.inputs * SINGLE_EPSILON
-        error += directions.bound(noise.roughness(live, leaf, nudge))
+        error += noise.roughness_along(live, directions, nudge)
     return noise.NOISE_MARGIN * error
 
 

@@ -180,6 +180,14 @@ def roughness(problem: Problem, leaf: int, nudge: float) -> Floats:
     return NOISE_MARGIN * _roughness(problem, nudge)[leaf]
 
 
+def roughness_along(problem: Problem, directions: Directions, nudge: float) -> Floats:
+    """The same for a list of directions. Along a move that keeps a tie, its pieces agree."""
+    if not directions.vectors or problem.program.is_large:
+        return directions.bound(roughness(problem, directions.leaf, nudge))
+    runs = _nudged_gradients(problem, (nudge,) * len(problem.scales))
+    return NOISE_MARGIN * spread_of([directions.along(x[directions.leaf])] for x in runs)[0]
+
+
 @remembered
 def bound_on_roughness(problem: Problem) -> list[PerPoint]:
     """For each leaf, far more than the norm of its roughness at the finest detail, from one run."""

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxcheck
-from tests.helpers import array, hosted_sine, with_rule
+from tests.helpers import array, hosted_sine, scaled, with_rule
 
 
 def exprel(x):
@@ -106,3 +106,11 @@ def test_the_noise_of_a_constant_output_does_not_weight_the_others_down(slope, v
         return constant(y), jnp.sin(y), with_rule(lambda y: 0 * y, lambda g, y: g * slope)(y)
 
     assert jaxcheck.check(f, array(1300, -1100, dtype="bfloat16")).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (2, "wrong")])
+def test_an_output_that_a_nudge_makes_overflow_still_drowns_another(factor, verdict):
+    def f(x):
+        return jnp.expm1(x / 1e-6), 1e-10 * scaled(hosted_sine, factor)(x / 1e-6)
+
+    assert jaxcheck.check(f, array(0)).verdict == verdict

@@ -196,7 +196,9 @@ def _responses(
         moved = (_nudged(problem, leaf, share, x) for x in (Purpose.NUDGE, Purpose.NEARBY))
         runs, base = (attempted(x) or problem.wide for x in moved), problem.wide.outputs
         changes = ([run.outputs[n] - base[n] for n in sorted(outputs)] for run in runs)
-        return finite(weights * np.max(list(map(_joined, changes)), 0) / share)
+        felt = weights * np.fmax(*map(_joined, changes)) / share
+        # An element that the nudge makes overflow is the loudest of all.
+        return np.nan_to_num(felt, posinf=float(np.finfo(np.float32).max))
 
     shares, faint, by_rounding = [RESPONSE_NUDGE, LONG_NUDGE, SHORT_NUDGE], FAINT, BY_ROUNDING
     if reference != FLOAT64:

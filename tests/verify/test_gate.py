@@ -378,6 +378,18 @@ def test_a_branch_that_only_a_solvers_rule_takes_is_no_near_tie(offset, is_ok, k
     assert jaxcheck.check(lambda x: op(x + offset - offset), x).ok == is_ok
 
 
+@pytest.mark.parametrize(("kept", "is_ok"), [(0.93, True), (0.7, False)])
+def test_a_step_that_rounding_chose_and_that_is_frozen_may_move_a_gradient_a_little(kept, is_ok):
+    op = with_rule(settled, lambda g, a: g)
+
+    def f(x):
+        is_short = lax.optimization_barrier(x + 1e8) - 1e8 > 0
+        step = lax.stop_gradient(jnp.where(is_short, 1, kept) + 0 * x)
+        return op(x * step - lax.stop_gradient(x * (step - 1))).sum()
+
+    assert jaxcheck.check(f, array(0.4, 0.3), stop_gradient="freeze").ok == is_ok
+
+
 @pytest.mark.parametrize(("logit", "is_ok"), [(-2, True), (18, False)])
 def test_a_steep_leaf_does_not_bring_the_pieces_before_a_solver_together(logit, is_ok):
     def f(x, y):

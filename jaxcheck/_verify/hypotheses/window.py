@@ -40,6 +40,7 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
     if problem.options.step is not None or whole is None or not (path.has_guards or path.is_opaque):
         return
     suspects: Directions | None
+    is_unlike = np.ones(1, bool)
     if whole.by_coordinate:
         # A guard that keeps the sign, as one of a divisor does, jumps in the middle of its window.
         is_jump = np.isinf(whole.slopes.kink)
@@ -58,7 +59,11 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
             # Where short steps find f flat, the error bar may only be the distance to long ones.
             allowed = inside.budget.differences * (inside.slopes.value != 0)
             allowed += inside.budget.tolerance
-            is_open[is_open] = _is_suspect(problem, inside.directions, inside.slopes.value, allowed)
+            is_unlike = _is_suspect(problem, inside.directions, inside.slopes.value, allowed)
+            # On a kink, both slopes may be from outside a window whose edge is hidden.
+            is_apart = inside.on_kink & (inside.gaps > inside.slopes.kink / 2 + allowed)
+            is_open[is_open] = is_unlike | is_apart
+            is_unlike = is_unlike[is_unlike | is_apart]
         suspects = whole.directions[is_open]
     else:
         suspects = _in_large_leaf(problem, leaf) if path.has_guards else None
@@ -70,7 +75,7 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
     # Where curvature explains what the window takes, the slope on either side of its edge is right.
     is_off = whole.mismatched[is_open] if whole.by_coordinate else False
     found, is_window = around.comparison, around.is_clear | (around.is_window & is_off)
-    is_window &= found.wrong | ~around.is_blurred
+    is_window &= is_unlike & (found.wrong | ~around.is_blurred)
     points = found.directions.points
     if whole.by_coordinate and is_window.any():
         part = found[is_window]

@@ -40,33 +40,12 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
     if problem.options.step is not None or whole is None or not (path.has_guards or path.is_opaque):
         return
     suspects: Directions | None
-    is_unlike = np.ones(1, bool)
     if whole.by_coordinate:
-        # A guard that keeps the sign, as one of a divisor does, jumps in the middle of its window.
-        is_jump = np.isinf(whole.slopes.kink)
-        # A guard that is hidden from us, as in a callback, is suspected only where f is flat.
-        is_seen = path.can_hold or (path.has_branches and path.has_guards)
-        is_open = is_jump | (
-            (is_seen | (whole.slopes.value == 0)) & (path.can_hold | ~whole.on_kink)
-        )
-        if path.can_hold and is_open.shape[1] > MOST_SUSPECTS:
-            is_pointed = np.zeros_like(is_open)
-            is_pointed[_pointed_at(problem, leaf)[:2]] = True
-            is_open &= is_pointed
-        is_open = foremost(is_open, whole.gaps, MOST_SUSPECTS)
-        if is_open.any():
-            inside = whole[is_open]
-            # Where short steps find f flat, the error bar may only be the distance to long ones.
-            allowed = inside.budget.differences * (inside.slopes.value != 0)
-            allowed += inside.budget.tolerance
-            is_unlike = _is_suspect(problem, inside.directions, inside.slopes.value, allowed)
-            # On a kink, both slopes may be from outside a window whose edge is hidden.
-            is_apart = inside.on_kink & (inside.gaps > inside.slopes.kink / 2 + allowed)
-            is_open[is_open] = is_unlike | is_apart
-            is_unlike = is_unlike[is_unlike | is_apart]
+        is_open, is_unlike = _suspects(problem, whole)
         suspects = whole.directions[is_open]
     else:
         suspects = _in_large_leaf(problem, leaf) if path.has_guards else None
+        is_unlike = np.ones(1, bool)
     if not suspects:
         return
     around, rows = guards.around(problem, suspects), np.arange(len(problem))
@@ -88,6 +67,31 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
         elements = found[None, is_window & (points == row)]
         yield _flat_window(finding, row, elements, elements)
     yield _hidden_window(inquiry, around, around.is_blurred)
+
+
+def _suspects(problem: Problem, whole: Comparison) -> tuple[Flags, Flags]:
+    """The coordinates that may be in a window, and for each, if long steps find another slope."""
+    leaf, path = whole.directions.leaf, problem.program.paths[whole.directions.leaf]
+    # A guard that keeps the sign, as one of a divisor does, jumps in the middle of its window.
+    is_jump = np.isinf(whole.slopes.kink)
+    # A guard that is hidden from us, as in a callback, is suspected only where f is flat.
+    is_seen = path.can_hold or (path.has_branches and path.has_guards)
+    is_open = is_jump | ((is_seen | (whole.slopes.value == 0)) & (path.can_hold | ~whole.on_kink))
+    if path.can_hold and is_open.shape[1] > MOST_SUSPECTS:
+        is_pointed = np.zeros_like(is_open)
+        is_pointed[_pointed_at(problem, leaf)[:2]] = True
+        is_open &= is_pointed
+    is_open = foremost(is_open, whole.gaps, MOST_SUSPECTS)
+    if not is_open.any():
+        return is_open, is_open[is_open]
+    inside = whole[is_open]
+    # Where short steps find f flat, the error bar may only be the distance to long ones.
+    allowed = inside.budget.differences * (inside.slopes.value != 0) + inside.budget.tolerance
+    is_unlike = _is_suspect(problem, inside.directions, inside.slopes.value, allowed)
+    # On a kink, both slopes may be from outside a window whose edge is hidden.
+    is_apart = inside.on_kink & (inside.gaps > inside.slopes.kink / 2 + allowed)
+    is_open[is_open] = is_unlike | is_apart
+    return is_open, is_unlike[is_unlike | is_apart]
 
 
 def along_tie(inquiry: Inquiry) -> Iterator[Trial]:

@@ -17,6 +17,7 @@ from jaxcheck._numerics.arrays import Arrays, Floats, PerPoint, finite, norm, pe
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose, random_weights
+from jaxcheck._verify import plan
 from jaxcheck._verify.measure import noise
 from jaxcheck._verify.problem import Problem, attempted, nudged, remembered
 
@@ -97,7 +98,8 @@ def usual_gradient(problem: Problem, leaf: int) -> Floats:
     """The wide gradient, or its usual magnitudes if our random signs have made it cancel."""
     own = problem.wide.gradients[leaf]
     count = sum(problem.program.outputs[n].coordinates for n in problem.program.paths[leaf].outputs)
-    if count < 2 or problem.program.is_large or not is_random(problem):
+    is_affordable = plan.keeps_gradients(problem) and not problem.program.is_large
+    if not (count > 1 and is_affordable and is_random(problem)):
         return own
     others = finite(np.array([x.wide.gradients[leaf] for x in _with_other_signs(problem)]))
     usual = np.abs(others).mean(0)

@@ -327,3 +327,13 @@ def test_an_operation_that_only_rounds_is_not_blamed_for_a_smaller_fault(x64):
         return (x + 1e-5 * jnp.where(x == 0.3, 0.3, x) + jnp.sin(x.astype("float16"))).sum()
 
     assert [x.name for x in jaxcheck.check(f, jnp.array([0.3, 0.7])).culprits] == ["where"]
+
+
+def test_a_tie_that_one_rounding_makes_is_blamed_on_the_choice():
+    def f(x):
+        y = x + 1e8
+        return jnp.exp(y - y.max()).sum()
+
+    report = jaxcheck.check(f, jnp.array([-1.1, 1.3, 0.31]))
+    assert report.verdict == "imprecise" and "changes the comparison" in flat(report), report
+    assert report.culprits[0].line == line_of(f, "max")

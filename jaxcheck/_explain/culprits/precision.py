@@ -53,20 +53,25 @@ def blame(examination: Examination) -> list[Culprit]:
             return float(errors(element.cell)[element.index] / size) if size else 0.0
 
         path = [trail.worst_element(tape.outputs[len(program.outputs) + leaf], errors)]
+        chooser = None
         while others := _erring(path[-1], errors):
             if not set(others) & set(trail.operands(path[-1], errors)):
-                path = [max(others, key=relative)]  # The choice only passes on an earlier loss.
+                # The choice may only pass on an earlier loss.
+                chooser, path = path[-1], [max(others, key=relative)]
             elif path[-1].step.name in _SUMS:
                 path.append(max(others, key=lambda x: errors(x.cell)[x.index]))
             else:
                 path.append(max(others, key=relative))
         shares = [*map(relative, path), 0.0]
 
-    if (element := _costliest(path, shares)) is None:
+    if (element := _costliest(path, shares)) is not None:
+        position = path.index(element)
+        how = _how(element, trail.operands(element, errors), shares[position + 1], shares[position])
+    elif (element := chooser) is not None:
+        how = f"A rounding in {path[0].cell.value.dtype} changes the comparison that it follows."
+    else:
         return []
     operation = trail.Names(structure.walk(program.trace.function)).of(element.step)
-    position = path.index(element)
-    how = _how(element, trail.operands(element, errors), shares[position + 1], shares[position])
     # The widened run is the one remedy that has been tried.
     remedy = "" if is_wide else " In float64 the gradient is right."
     return [operation.culprit(f"precision is lost in {operation}. {how}{remedy}")]
@@ -93,7 +98,7 @@ def _costliest(path: list[Element], shares: list[float]) -> Element | None:
             usual = min(epsilon(element.cell.value.dtype), FULL_PRECISION.native)
             loss = math.log(max(shares[n], usual) / max(shares[n + 1], usual))
             losses[element.cell.step.eqn].append((loss, n))
-    if not losses:
+    if not any(loss > 0 for own in losses.values() for loss, _ in own):
         return None
     # A sum of cotangents has no line of its own, so it yields to an operation that does.
     weights = {eqn: 0.5 if structure.operation_name(eqn) == "add_any" else 1 for eqn in losses}

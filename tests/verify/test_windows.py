@@ -656,3 +656,11 @@ def test_a_cast_before_a_bisection_sets_the_limit(offset, verdict):
         return solved_cubic(jnp.sin((x + offset).astype("bfloat16")).astype(x.dtype)).sum()
 
     assert jaxcheck.check(f, array(1.45, 1.5, 1.4)).verdict == verdict
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0.5, "pass"), (0, "wrong")])
+def test_a_window_that_leaves_a_leaf_no_effect_beside_a_large_element(x64, slope, verdict):
+    def f(x):
+        return jnp.stack([1e6 + 0 * x, 1e-10 * exprel(x - 3e-8, slope, 1e-4)])
+
+    assert jaxcheck.check(f, 3e-8).verdict == verdict

@@ -96,7 +96,9 @@ def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
         return none
     own = _responses(problem, path.outputs, path.reference, moving).felt / weights
     loudest, scale = peak(own)[:, None], problem.scales[leaf][:, None]
-    if not (is_faint := is_quantity & (own < SUBDUED * loudest)).any():
+    # Inside a guard's window, even the loudest element may stand still.
+    is_faint = is_quantity & ((own < SUBDUED * loudest) | ((loudest == 0) & path.has_guards))
+    if not is_faint.any():
         return none
     # One function gives every element, so none is faint wherever the inputs are.
     far = _far_changes(problem, path.outputs, moving) if may_drown(problem, leaf) else loudest

@@ -84,8 +84,7 @@ def notes(found: Parts) -> list[str]:
                 f"or another error of {_percent(across)} of the gradient's norm."
             )
         elif own:
-            result = ", and failed" * any(x.rank == Rank.WRONG for x in own)
-            words.append(f"{name} cannot be widened, so it was judged alone by long steps{result}.")
+            words.append(f"{name} cannot be widened, so it was judged alone by long steps.")
     return words
 
 

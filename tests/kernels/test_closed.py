@@ -244,10 +244,6 @@ def test_a_compiled_foreign_kernel_is_judged_and_its_skipped_rows_are_found(fore
     assert "the gradient of x is zero in rows 120 to 127, the last 8" in culprit.explanation
 
 
-@pytest.mark.parametrize("factor", [0, 2])
-@pytest.mark.parametrize(("floor", "verdict"), [(9, "pass"), (-9, "wrong")])
-def test_a_wrong_kernel_is_charged_only_to_a_leaf_that_moves_it(floor, verdict, factor):
-    kernel = norm(lambda d: factor * d)
-    report = jaxcheck.check(lambda x: kernel(jnp.maximum(x, floor) - floor + X[16:32]), X[:16])
-    assert report.verdict == verdict, report
-    assert "long steps, and failed" in " ".join(report.notes)
+def test_a_rule_that_returns_zeros_does_not_hide_a_kernel_that_does_too():
+    kernel = norm(lambda d: 0 * d)
+    assert jaxcheck.check(lambda x: kernel(off_by(0)(x)), X[:16]).verdict == "wrong"

@@ -16,7 +16,7 @@ from jaxcheck._evaluate.lone_kernel import LoneKernel
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._jaxpr.cut import Site
 from jaxcheck._numerics.decide import Rank, is_ok
-from jaxcheck._numerics.draws import Purpose, random_weights
+from jaxcheck._numerics.draws import Purpose
 from jaxcheck._verify.kernels import alone
 from jaxcheck._verify.kernels.alone import KernelFinding
 from jaxcheck._verify.measure import cotangents, formula
@@ -69,8 +69,6 @@ def whole(problem: Problem, finding: Finding) -> Finding:
     if around is problem:
         return finding
     own = tuple(x for x in split(problem).kernels if x.site.sources[x.number] >> leaf & 1)
-    if any(x.rank != Rank.PASS for x in own) and _is_out_of_reach(problem, leaf):
-        own = ()
     finding = _with_own_solvers(problem, dataclasses.replace(finding, kernels=own))
     worst = min(own, key=lambda x: x.rank, default=None)
     if worst and worst.rank != Rank.PASS:
@@ -82,24 +80,6 @@ def whole(problem: Problem, finding: Finding) -> Finding:
     if is_ok(finding.ranks[0]) and not _has_same_gradient(problem, around, finding):
         return Finding.unmeasured(problem, leaf, Rank.INCONCLUSIVE, Reason.NOT_SEPARABLE)
     return finding
-
-
-def _is_out_of_reach(problem: Problem, leaf: int) -> bool:
-    """Whether the gradient is zero whatever the kernels return, as behind a clip."""
-    is_zero = gradient_size(problem, leaf).norm[0] == 0 and problem.program.derivative.is_autodiff
-    return bool(is_zero and gradient_size(_with_random_rules(problem), leaf).norm[0] == 0)
-
-
-@remembered
-def _with_random_rules(problem: Problem) -> Problem:
-    program, rng = problem.program, problem.rng(Purpose.KERNEL)
-    assert isinstance(program, TracedProgram)
-    calls = [
-        x._replace(gradients=[random_weights(rng, g.shape) for g in x.gradients])
-        for x in closed.recorded(program, problem.points, problem.cotangent)
-    ]
-    around = closed.around(program, problem.points, calls, problem.options)
-    return dataclasses.replace(problem, program=around, known={})
 
 
 def _has_same_gradient(problem: Problem, around: Problem, finding: Finding) -> bool:

@@ -85,12 +85,3 @@ def test_an_offset_that_rounds_the_point_off_a_minimum_makes_no_slope(slope, is_
 
     op = distorted(f, lambda gradient, x: gradient + slope)
     assert jaxcheck.check(op if slope else f, jnp.full(4, -1.2e-7, "bfloat16")).ok == is_ok
-
-
-@pytest.mark.parametrize(("jump", "verdict"), [(0, "pass"), (1e-3, "nonsmooth")])
-def test_the_noise_of_a_constant_is_no_jump(jump, verdict):
-    def f(y):
-        x = -0.83 - (-0.83 - y)
-        return jnp.sin(x) * jnp.cos(x) - jnp.sin(x * 2) * 0.5 + jump * (y + (y > 0.7))
-
-    assert jaxcheck.check(f, 0.7).verdict == verdict

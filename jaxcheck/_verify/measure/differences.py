@@ -218,7 +218,7 @@ def _read(
     extrapolations = FINE_EXTRAPOLATIONS if fine else EXTRAPOLATIONS
     reading = as_seen = richardson.read(sequence, extrapolations)
     is_contested = full and reading.contested.any()
-    if (is_contested or np.isinf(reading.kink).any()) and problem.program.is_traced:
+    if is_contested and problem.program.is_traced:
         # Short steps can vanish in a sum such as x + 1000, and then look perfectly converged.
         extra = finite(noise.of_function(problem, directions))
         sequence = _with_noise(sequence, (extra * reading.contested)[:, None], scales[:, None])

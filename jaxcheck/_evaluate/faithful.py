@@ -1,6 +1,5 @@
 """Whether a trace is the function: it holds a NumPy array by reference, and sees no later write."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 
@@ -45,14 +44,14 @@ def is_faithful(trace: Trace, call: FlatCall) -> bool:
 
     avals = (aval for eqn in structure.walk(trace.pullback) for aval in structure.avals(eqn))
     unit = max((epsilon(x.dtype) for x in avals if structure.is_inexact(x)), default=0)
-    are_alike, replay = functools.partial(_are_alike, unit), functools.partial(run, replayed)
-    # A function that runs only under jit has no other gradient than the traced one.
-    with devices.natively(), contextlib.suppress(Exception):
-        called = run(real, *map(jnp.array, checked))
-        # A real call compiles some operations together, as `mean` does, and so rounds otherwise.
-        runs = (x(*map(jnp.array, checked)) for x in (replay, jax.jit(replay)))
-        return any(all(map(are_alike, called, results)) for results in runs)
-    return True
+    with devices.natively():
+        try:
+            called = run(real, *map(jnp.array, checked))
+        except Exception:  # A function that runs only under jit has no gradient but the traced one.
+            return True
+        replay = functools.partial(run, replayed)
+        plain, compiled = (x(*map(jnp.array, checked)) for x in (replay, jax.jit(replay)))
+    return all(map(functools.partial(_are_alike, unit), called, plain, compiled))
 
 
 def _is_worth_running(trace: Trace) -> bool:
@@ -66,9 +65,11 @@ def _is_worth_running(trace: Trace) -> bool:
     return is_safe and len(kinds) <= MOST_OPERATIONS
 
 
-def _are_alike(unit: float, first: Value, second: Value) -> bool:
+def _are_alike(unit: float, *results: Value) -> bool:
     """NumPy or a fused kernel may do a part of the real call, and round it otherwise."""
+    called, plain, compiled = (np.asarray(x).astype(np.complex128) for x in results)
     share = unit**0.5 if limits(unit) is FULL_PRECISION else ROUNDINGS * unit
-    first, second = (np.asarray(x).astype(np.complex128) for x in (first, second))
-    largest = np.max(np.abs(second), where=np.isfinite(second), initial=0)
-    return np.allclose(first, second, 0, share * largest, equal_nan=True)
+    largest = np.max(np.abs(plain), where=np.isfinite(plain), initial=0)
+    # A real call compiles some operations together, as `mean` does. The replays show what that does.
+    allowed = share * largest + np.nan_to_num(np.abs(compiled - plain), posinf=0)
+    return bool(np.isclose(called, plain, 0, allowed, equal_nan=True).all())

@@ -103,8 +103,6 @@ def bound(first: Coordinates, leaf: int, second: Coordinates, factor: float = 1)
 
 def effect(values: Coordinates, leaf: int, first: Coordinates, second: Coordinates) -> PerPoint:
     """The sum of each coordinate's magnitude times the gap between two gradients there."""
-    if _digested(first, leaf) or _digested(second, leaf):  # Only a bound needs no further run.
-        return bound(first, leaf, second).norm * size(values, leaf).norm
     if all(x.is_resident(leaf) for x in (values, first, second)):
         return _run(_effect, *(x.array(leaf) for x in (values, first, second)))[None]
     return np.asarray(np.vecdot(abs(arrays.finite(values[leaf])), abs(first[leaf] - second[leaf])))

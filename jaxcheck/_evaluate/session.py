@@ -181,11 +181,9 @@ class Session:
                 continue
             if hardware.is_standing_in() and (obstacle := hosting.obstacle(trace.pullback)):
                 return obstacle
-            if not faithful.is_faithful(trace, self._call(arguments)):
-                return (
-                    "f or its gradient gives other results when it is called than when it is traced"
-                )
             try:
+                if not faithful.is_faithful(trace, self._call(arguments)):
+                    return "f or its gradient gives other results when called than when traced"
                 return self._program(hidden_rounding.measured(trace, arguments))
             except Exception as error:
                 return f"jaxcheck could not replay the trace of f ({one_line(error)})"

@@ -13,7 +13,7 @@ from jaxcheck._jaxpr.precision import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, norm, peak
 from jaxcheck._numerics.budget import COARSER, FULL_PRECISION, limits
 from jaxcheck._numerics.decide import CLEAR, Rank
-from jaxcheck._verify.measure import cotangents, formula, gaps, hull, kinks, noise
+from jaxcheck._verify.measure import convergence, cotangents, formula, gaps, hull, kinks, noise
 from jaxcheck._verify.measure.finding import Excuse, Finding
 from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
 
@@ -165,9 +165,12 @@ def _solves_alike(live: Problem, held: Problem, leaf: int, gap: PerPoint) -> Fla
     steepness = (np.abs(own) + np.abs(usual)).sum(-1) * live.scales[leaf]
     varies = CLEAR * np.maximum(steepness, variation(live, path.outputs))
     limit = limits(path.unit).native
-    # No value shows a branch that only its rule takes, so the gradients must be alike too. With its
-    # step sizes frozen, a gradient follows them by several percent.
-    is_alike = norm(own - usual) <= (COARSER.native if held.variant.frozen else limit) * norm(usual)
+    # No value shows a branch that only its rule takes, so the gradients must be alike too.
+    apart, most = norm(own - usual), limit * norm(usual)
+    if held.variant.frozen and (apart > most).any():
+        # With its step sizes frozen, each of the two is off by what the tolerance costs.
+        most = np.clip(2 * convergence.cost_of_steps(live, leaf), most, COARSER.native * norm(usual))
+    is_alike = apart <= most
     return np.asarray(is_alike & (gap <= limit * np.minimum(size(live, path.outputs), varies)))
 
 

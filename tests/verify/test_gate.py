@@ -12,7 +12,7 @@ import jaxcheck
 from jaxcheck._verify import driver
 from jaxcheck._verify.hypotheses.hypothesis import Hypothesis, Trial
 from jaxcheck._verify.measure.finding import Reason
-from tests.helpers import array, flat, hosted_sine, line_of, randn, verdicts, with_rule
+from tests.helpers import array, flat, hosted_sine, line_of, randn, treat_as_large, verdicts, with_rule
 
 
 def miss(logit):
@@ -378,16 +378,37 @@ def test_a_branch_that_only_a_solvers_rule_takes_is_no_near_tie(offset, is_ok, k
     assert jaxcheck.check(lambda x: op(x + offset - offset), x).ok == is_ok
 
 
-@pytest.mark.parametrize(("kept", "is_ok"), [(0.93, True), (0.7, False)])
-def test_a_step_that_rounding_chose_and_that_is_frozen_may_move_a_gradient_a_little(kept, is_ok):
-    op = with_rule(settled, lambda g, a: g)
+def integrated(rate, tolerance, first):
+    def step(state):
+        t, y, h = state
+        h, k = jnp.minimum(h, 4 - t), jnp.sin(rate * y)
+        euler, heun = y + h * k, y + h / 2 * (k + jnp.sin(rate * (y + h * k)))
+        error = abs(heun - euler) / (tolerance + tolerance * jnp.maximum(abs(y), abs(heun)))
+        return t + h, heun, lax.stop_gradient(h * jnp.clip(0.9 / error.max() ** 0.5, 0.2, 10))
 
+    return lax.while_loop(lambda state: state[0] < 4, step, (0.0, 0 * rate + 0.5, first))[1]
+
+
+def by_rounding(x, exact, rounded):
+    return jnp.where(lax.optimization_barrier(x + 1e8) - 1e8 > 0, exact, rounded)
+
+
+def test_a_gradient_may_follow_the_frozen_steps_that_rounding_chose():
     def f(x):
-        is_short = lax.optimization_barrier(x + 1e8) - 1e8 > 0
-        step = lax.stop_gradient(jnp.where(is_short, 1, kept) + 0 * x)
-        return op(x * step - lax.stop_gradient(x * (step - 1))).sum()
+        return integrated(x, 0.1, by_rounding(x[0], 1, 0.2)).sum()
 
-    assert jaxcheck.check(f, array(0.4, 0.3), stop_gradient="freeze").ok == is_ok
+    report = jaxcheck.check(f, array(0.4, 1.3), modes=["fwd"], stop_gradient="freeze")
+    assert report.ok and "near tie" in flat(report), report
+
+
+@pytest.mark.parametrize("solve", [settled, lambda x: integrated(x, 1e-5, 1e-3)])
+@pytest.mark.parametrize(("kept", "is_ok"), [(1, True), (0.93, False)])
+def test_it_may_not_be_further_off_than_their_tolerance_puts_it(solve, kept, is_ok):
+    def f(x):
+        share = lax.stop_gradient(by_rounding(x, 1, kept) + 0 * x)
+        return solve(x * share - lax.stop_gradient(x * (share - 1))).sum()
+
+    assert jaxcheck.check(f, array(0.4, 0.3), modes=["fwd"], stop_gradient="freeze").ok == is_ok
 
 
 @pytest.mark.parametrize(("logit", "is_ok"), [(-2, True), (18, False)])
@@ -426,6 +447,17 @@ def test_a_large_value_or_coordinate_does_not_bring_a_corner_nearer(distance, is
         return 100 + jax.nn.relu(x[0] - 1 + lost) + x[0] / 4 + x[2] / other
 
     assert jaxcheck.check(f, array(1, distance, other, dtype="bfloat16")).ok == is_ok
+
+
+@pytest.mark.parametrize(("distance", "is_ok"), [(0.004, True), (0.1, False)])
+def test_nor_does_one_in_a_model_whose_gradients_are_not_stored(distance, is_ok, monkeypatch):
+    def f(x):
+        lost = lax.optimization_barrier(x[0, 1] + 64) - 64
+        return 100 + jax.nn.relu(x[0, 0] - 1 + lost) + x[0, 0] / 4 + x[0, 2] / 1000
+
+    treat_as_large(monkeypatch, fewest_resident=1000)
+    x = jnp.ones((32, 32), "bfloat16").at[0, 1].set(distance).at[0, 2].set(1000)
+    assert jaxcheck.check(f, x).ok == is_ok
 
 
 @pytest.mark.parametrize(("offset", "is_ok"), [(0, True), (1e8, False)])

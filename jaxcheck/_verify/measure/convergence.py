@@ -104,6 +104,15 @@ def cost(problem: Problem, efforts: Efforts) -> Change:
     return _change(problem, (0.0,) * len(efforts), efforts)
 
 
+def cost_of_steps(problem: Problem, leaf: int) -> PerPoint:
+    """How far the leaf's gradient moves when its adaptive solvers take far finer steps."""
+    if not on_way(problem, leaf, Kind.ADAPTIVE):
+        return np.zeros(len(problem))
+    effort = LEVELS[Kind.ADAPTIVE][1]
+    efforts = tuple(effort * (x.kind == Kind.ADAPTIVE) for x in problem.program.solvers)
+    return finite(cost(problem, efforts).gaps[leaf].norm)
+
+
 def unfinished(problem: Problem, efforts: Efforts, *, adjoints: bool) -> Efforts:
     """The same efforts, but only for the adjoint loops, or the others, that ran out of rounds."""
     pairs = zip(problem.program.solvers, efforts, strict=True)

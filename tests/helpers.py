@@ -80,6 +80,10 @@ def wave(x):
 hosted_sine = with_rule(lambda x: jax.pure_callback(np.sin, x, x), lambda g, x: g * jnp.cos(x))
 
 
+def untraceable(f):
+    return lambda x: f(x) if x.sum() < 1e30 else x.sum()
+
+
 def line_of(function, text):
     lines, first = inspect.getsourcelines(function)
     return first + next(n for n, line in enumerate(lines) if text in line)

@@ -70,6 +70,6 @@ def _are_alike(unit: float, *results: Value) -> bool:
     called, plain, compiled = (np.asarray(x).astype(np.complex128) for x in results)
     share = unit**0.5 if limits(unit) is FULL_PRECISION else ROUNDINGS * unit
     largest = np.max(np.abs(plain), where=np.isfinite(plain), initial=0)
-    # A real call compiles some operations together, as `mean` does. The replays show what that does.
+    # A real call compiles some operations together, as `mean` does, and so rounds otherwise.
     allowed = share * largest + np.nan_to_num(np.abs(compiled - plain), posinf=0)
     return bool(np.isclose(called, plain, 0, allowed, equal_nan=True).all())

@@ -36,7 +36,8 @@ _SENTENCES = {
     Reason.ANOTHER_FUNCTION: "cannot be judged: it is right for f without rounding, but in your "
     "dtypes f has quite another value.",
     Reason.RIVAL: "cannot be judged: for wider inputs, f has another value and another gradient. "
-    "Either rounding spoils this one, or f is written for its dtype. Only a trace can tell which.",
+    "Either rounding spoils this one, or f is written for its dtype. If f runs under jax.jit, "
+    "jaxcheck can tell which.",
     Reason.NO_ROOM: "cannot be judged: the first differences left it open, and there is no room "
     "for a closer look.",
     Reason.UNCONFIRMED: "cannot be judged: it differs from the gradient that JAX's own rules give, "

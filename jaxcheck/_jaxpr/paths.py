@@ -73,6 +73,11 @@ class LeafPath:
         return max(epsilon(self.forward), epsilon(self.matmuls))
 
     @property
+    def may_guard(self) -> bool:
+        """Whether it reaches a guard, or code that may hide one."""
+        return self.has_guards or self.is_opaque
+
+    @property
     def can_hold(self) -> bool:
         """Whether it has branches to hold, and none may hide where they would stay live."""
         return self.has_branches and not self.is_opaque

@@ -161,9 +161,15 @@ class Window:
         return self.taken - self._corner / 2
 
     @property
+    def drift(self) -> Floats:
+        """How far the slope can be from that at the window's middle, which a guard's limit has."""
+        # The chords of the bend lie about this many half widths apart.
+        return np.abs(self.bend - self._corner) / CLEAR
+
+    @property
     def is_slight(self) -> Flags:
         """Whether curvature explains what the window takes."""
-        return self._least <= np.abs(self.bend - self._corner)
+        return self._least <= CLEAR * self.drift
 
     @property
     def is_hole(self) -> Flags:

@@ -169,7 +169,9 @@ def _solves_alike(live: Problem, held: Problem, leaf: int, gap: PerPoint) -> Fla
     apart, most = norm(own - usual), limit * norm(usual)
     if held.variant.frozen and (apart > most).any():
         # With its step sizes frozen, each of the two is off by what the tolerance costs.
-        most = np.clip(2 * convergence.cost_of_steps(live, leaf), most, COARSER.native * norm(usual))
+        most = np.clip(
+            2 * convergence.cost_of_steps(live, leaf), most, COARSER.native * norm(usual)
+        )
     is_alike = apart <= most
     return np.asarray(is_alike & (gap <= limit * np.minimum(size(live, path.outputs), varies)))
 

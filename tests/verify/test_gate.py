@@ -12,7 +12,17 @@ import jaxcheck
 from jaxcheck._verify import driver
 from jaxcheck._verify.hypotheses.hypothesis import Hypothesis, Trial
 from jaxcheck._verify.measure.finding import Reason
-from tests.helpers import array, flat, hosted_sine, line_of, randn, treat_as_large, verdicts, with_rule
+from tests.helpers import (
+    array,
+    flat,
+    hosted_sine,
+    line_of,
+    randn,
+    treat_as_large,
+    untraceable,
+    verdicts,
+    with_rule,
+)
 
 
 def miss(logit):
@@ -493,10 +503,6 @@ def test_our_own_weights_do_not_shrink_the_limit_by_cancelling(lost, verdict):
     # For one of these ratios, the two weighted slopes all but cancel.
     for ratio in 0.75, 0.8, 0.85:
         assert jaxcheck.check(lambda x, r=ratio: f(x, r), jnp.bfloat16(1)).verdict == verdict
-
-
-def untraceable(f):
-    return lambda x: f(x) if x.sum() < 1e30 else x.sum()
 
 
 @pytest.mark.parametrize(

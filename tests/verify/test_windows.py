@@ -664,3 +664,10 @@ def test_a_window_that_leaves_a_leaf_no_effect_beside_a_large_element(x64, slope
         return jnp.stack([1e6 + 0 * x, 1e-10 * exprel(x - 3e-8, slope, 1e-4)])
 
     assert jaxcheck.check(f, 3e-8).verdict == verdict
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(1, "pass"), (1.0001, "wrong")])
+@pytest.mark.parametrize("x", [1 + 3e-6, 1 - 9e-6])
+def test_a_rule_may_give_the_slope_at_the_middle_of_its_window(x64, x, slope, verdict):
+    op = with_rule(lambda x: guarded(x), lambda g, x: g * jax.grad(guarded)(x, slope * np.e / 2))
+    assert jaxcheck.check(op, x).verdict == verdict

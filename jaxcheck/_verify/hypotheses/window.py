@@ -37,61 +37,66 @@ FIRST_EVALUATIONS, FEWEST_SUSPECTS = 8, 16
 def guard(inquiry: Inquiry) -> Iterator[Trial]:
     problem, finding, whole = inquiry.problem, inquiry.finding, inquiry.finding.comparison
     leaf, path = finding.leaf, problem.program.paths[finding.leaf]
-    if problem.options.step is not None or whole is None or not (path.has_guards or path.is_opaque):
+    if problem.options.step is not None or whole is None or not path.may_guard:
         return
-    suspects: Directions | None
     if whole.by_coordinate:
-        is_open, is_unlike = _suspects(problem, whole)
-        suspects = whole.directions[is_open]
-    else:
-        suspects = _in_large_leaf(problem, leaf) if path.has_guards else None
-        is_unlike = np.ones(1, bool)
-    if not suspects:
+        yield from _among_coordinates(inquiry, whole)
+    elif suspects := _in_large_leaf(problem, leaf):
+        around = guards.around(problem, suspects, _own_slopes(problem, suspects))
+        yield from _noted(inquiry, around)
+        points = around.comparison.directions.points
+        for row in np.unique(points[around.is_lost]):
+            elements = around.comparison[None, around.is_lost & (points == row)]
+            yield _flat_window(finding, row, elements, elements)
+        yield _hidden_window(inquiry, around, around.is_blurred)
+
+
+def _among_coordinates(inquiry: Inquiry, whole: Comparison) -> Iterator[Trial]:
+    problem, rows = inquiry.problem, np.arange(len(inquiry.problem))
+    is_open, is_unlike = _suspects(problem, whole)
+    if not is_open.any():
         return
-    around, rows = guards.around(problem, suspects), np.arange(len(problem))
-    if opening := guards.places(problem, around.groups):
-        yield Trial(rows, dataclasses.replace(finding, guards=opening))
+    around = guards.around(problem, whole.directions[is_open], whole.slopes.value[is_open])
+    yield from _noted(inquiry, around)
     # Where curvature explains what the window takes, the slope on either side of its edge is right.
-    is_off = whole.mismatched[is_open] if whole.by_coordinate else False
-    found, is_window = around.comparison, around.is_clear | (around.is_window & is_off)
-    is_window &= is_unlike & (found.wrong | ~around.is_blurred)
-    points = found.directions.points
-    if whole.by_coordinate and is_window.any():
+    found, is_off = around.comparison, whole.mismatched[is_open]
+    is_window = around.is_clear | (around.is_window & is_off)
+    is_window &= is_unlike[is_open] & (found.wrong | ~around.is_blurred)
+    if is_window.any():
         part = found[is_window]
         places = part.directions.points, part.directions.starts
         other = formula.decided(problem, _merged(whole, places, part))
-        is_flat = (found.wrong & ~whole.mismatched[is_open])[is_window].any()
+        is_flat = (found.wrong & ~is_off)[is_window].any()
         other = other.concluding(other.ranks, Reason.FLAT_WINDOW if is_flat else Reason.NONE)
-        yield Trial(rows, other, np.isin(rows, points[is_window]))
-    for row in () if whole.by_coordinate else np.unique(points[is_window & found.wrong]):
-        elements = found[None, is_window & (points == row)]
-        yield _flat_window(finding, row, elements, elements)
+        yield Trial(rows, other, np.isin(rows, part.directions.points))
     yield _hidden_window(inquiry, around, around.is_blurred)
 
 
+def _noted(inquiry: Inquiry, around: guards.Around) -> Iterator[Trial]:
+    if places := guards.places(inquiry.problem, around.groups):
+        rows = np.arange(len(inquiry.problem))
+        yield Trial(rows, dataclasses.replace(inquiry.finding, guards=places))
+
+
 def _suspects(problem: Problem, whole: Comparison) -> tuple[Flags, Flags]:
-    """The coordinates that may be in a window, and for each, if long steps find another slope."""
+    """The coordinates that may be in a window, and those where long steps find another slope."""
     leaf, path = whole.directions.leaf, problem.program.paths[whole.directions.leaf]
     # A guard that keeps the sign, as one of a divisor does, jumps in the middle of its window.
-    is_jump = np.isinf(whole.slopes.kink)
-    # A guard that is hidden from us, as in a callback, is suspected only where f is flat.
-    is_seen = path.can_hold or (path.has_branches and path.has_guards)
-    is_open = is_jump | ((is_seen | (whole.slopes.value == 0)) & (path.can_hold | ~whole.on_kink))
+    is_open = np.isinf(whole.slopes.kink) | path.can_hold | ~whole.on_kink
     if path.can_hold and is_open.shape[1] > MOST_SUSPECTS:
         is_pointed = np.zeros_like(is_open)
         is_pointed[_pointed_at(problem, leaf)[:2]] = True
         is_open &= is_pointed
-    is_open = foremost(is_open, whole.gaps, MOST_SUSPECTS)
-    if not is_open.any():
-        return is_open, is_open[is_open]
-    inside = whole[is_open]
-    # Where short steps find f flat, the error bar may only be the distance to long ones.
-    allowed = inside.budget.differences * (inside.slopes.value != 0) + inside.budget.tolerance
-    is_unlike = _is_suspect(problem, inside.directions, inside.slopes.value, allowed)
-    # On a kink, both slopes may be from outside a window whose edge is hidden.
-    is_apart = inside.on_kink & (inside.gaps > inside.slopes.kink / 2 + allowed)
-    is_open[is_open] = is_unlike | is_apart
-    return is_open, is_unlike[is_unlike | is_apart]
+    is_unlike = np.zeros_like(is_open)
+    if is_open.any():
+        inside = whole[is_open]
+        # Where short steps find f flat, the error bar may only be the distance to long ones.
+        allowed = inside.budget.differences * (inside.slopes.value != 0) + inside.budget.tolerance
+        is_unlike[is_open] = _is_suspect(problem, inside.directions, inside.slopes.value, allowed)
+        # On a kink, both slopes may be from outside a window whose edge is hidden.
+        is_apart = inside.on_kink & (inside.gaps > inside.slopes.kink / 2 + allowed)
+        is_open[is_open] = is_unlike[is_open] | is_apart
+    return foremost(is_open, whole.gaps, MOST_SUSPECTS), is_unlike
 
 
 def along_tie(inquiry: Inquiry) -> Iterator[Trial]:
@@ -194,16 +199,21 @@ def _in_large_leaf(problem: Problem, leaf: int) -> Directions | None:
     if len(problem) > 1:
         return coordinates(problem, leaf)[points, indices]
     suspects = coordinates(problem, leaf, indices)[0]
-    gradients = pointer.rule_free_gradient(problem, leaf)
-    assert gradients is not None
-    slopes = suspects.read(gradients)
+    slopes = _own_slopes(problem, suspects)
     return suspects[_is_suspect(problem, suspects, slopes, LEAST_TAKEN / 2 * np.abs(slopes))]
+
+
+def _own_slopes(problem: Problem, suspects: Directions) -> Floats:
+    """What gradients say of the point's own piece. Differences must then bear that out."""
+    gradients = pointer.rule_free_gradient(problem, suspects.leaf)
+    assert gradients is not None
+    return suspects.read(gradients)
 
 
 @remembered
 def _least_score(problem: Problem) -> float:
     """Where evaluations are costly, all leaves share the time for suspects."""
-    guarded = (n for n, path in enumerate(problem.program.paths) if path.has_guards)
+    guarded = (n for n, path in enumerate(problem.program.paths) if path.may_guard)
     scores = np.sort(np.concatenate([_pointed_at(problem, n)[2] for n in guarded]))
     count = int(plan.SEARCH_SECONDS / (FIRST_EVALUATIONS * problem.program.seconds))
     return float(scores[-max(count, FEWEST_SUSPECTS) :][0])

@@ -19,6 +19,7 @@ from jaxcheck._jaxpr.source import Place
 from jaxcheck._numerics import windows
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite
 from jaxcheck._numerics.budget import PROOF, ErrorBudget
+from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.slopes import Depth, Slopes
 from jaxcheck._numerics.steps import NARROW_RATIO
@@ -62,21 +63,25 @@ class Around(NamedTuple):
         return self.is_clear & self.comparison.wrong
 
 
-def around(problem: Problem, directions: Directions) -> Around:
-    groups, edges = _opening(problem, directions, NONE)
+def around(problem: Problem, directions: Directions, inner: Floats | float = 0.0) -> Around:
+    """Where the point's own piece cannot be held, a line with the `inner` slope stands for it."""
+    inner = np.broadcast_to(inner, len(directions))
+    groups, edges = _opening(problem, directions, inner, NONE)
     slopes = Slopes.of(np.full(len(edges), np.nan))
-    taken, errors, is_slight, is_doubtful = np.zeros((4, len(edges)))
+    taken, errors, drifts, is_slight, is_doubtful = np.zeros((5, len(edges)))
     # Windows may add up, cancel, or follow one another, so their guards are pinned together.
     for group in filter(None, dict.fromkeys(groups)):
-        rows, pinning = groups == group, _Pinning(problem, NONE, group)
-        window = pinning.window(directions[rows], edges[rows])
-        slopes[rows] = window.restored(pinning.inside(directions[rows]))
+        rows = groups == group
+        pinning = _Pinning(problem, directions[rows], inner[rows], NONE, group)
+        window = pinning.window(edges[rows])
+        slopes[rows] = window.restored(pinning.inside())
         taken[rows], errors[rows] = window.taken, window.lost.error
-        is_slight[rows] = window.is_slight
+        drifts[rows], is_slight[rows] = window.drift, window.is_slight
         is_doubtful[rows] = _is_doubtful(problem, directions[rows], window)
     slopes.unresolved[:] = taken * is_doubtful
     found = beside(problem, directions, slopes)
     is_window = taken > found.budget.tolerance + PROOF * errors
+    found.budget.tolerance[:] += drifts
     is_clear = is_window & (is_slight == 0)
     is_blurred = (found.budget.differences > taken / 2) | np.isinf(slopes.kink)
     is_blurred |= found.mismatched & ~found.wrong
@@ -121,18 +126,20 @@ def beside(problem: Problem, directions: Directions, slopes: Slopes) -> Comparis
     return Comparison(directions, directions.read(problem.wide.gradients), slopes, budget)
 
 
-def _opening(problem: Problem, directions: Directions, known: Group) -> tuple[Any, Indices]:
+def _opening(
+    problem: Problem, directions: Directions, inner: Floats, known: Group
+) -> tuple[Any, Indices]:
     """For each direction, the known guards and all others that open a window; and its `edge`."""
     groups, edges = np.full(len(directions), known), np.zeros(len(directions), int)
     for group, is_open, is_part in _candidates(problem, directions, known):
         if (rows := np.flatnonzero(is_open & (is_part | (groups == known)))).size:
-            found = _Pinning(problem, known, known | group).edges(directions[rows])
+            found = _Pinning(problem, directions[rows], inner[rows], known, known | group).edges()
             groups[rows[found >= 0]] |= group
             edges[rows] = np.maximum(edges[rows], found)
     # Another guard may give the slope back, and show that only once the first is pinned.
     for group in (x for x in dict.fromkeys(groups) if x not in (known, HIDDEN)):
         rows = groups == group
-        groups[rows], further = _opening(problem, directions[rows], group)
+        groups[rows], further = _opening(problem, directions[rows], inner[rows], group)
         edges[rows] = np.maximum(edges[rows], further)
     return groups, edges
 
@@ -150,7 +157,7 @@ def _candidates(
 
     def flipping(*, is_sign: bool) -> Iterator[tuple[int, Flags]]:
         for n in (n for n in reached if is_seen and guards[n].is_sign == is_sign):
-            added = _Pinning(problem, known, known | {n}).added(directions, lengths)
+            added = _Pinning(problem, directions, 0.0, known, known | {n}).added(lengths)
             if (flips := added[:2, :, 0] != 0).any():
                 yield n, flips
 
@@ -196,55 +203,68 @@ class _Pinning:
     """The function with fewer guards pinned, beside the same with more."""
 
     problem: Problem
+    directions: Directions
+    inner: Any
     fewer: Group
     more: Group
 
-    def added(self, directions: Directions, lengths: Floats) -> Floats:
+    def added(self, lengths: Floats) -> Floats:
         """What those guards add to the changes up and down, and the size of what changed."""
         # Only runs of one program round alike, so that their noise cancels too.
         live = self.problem if self.more == HIDDEN else _pinned(self.problem, self.fewer)
-        found = np.array(differences.measure(live, directions, lengths, plainly=True))
-        if held := self._held(directions.leaf):
-            found[:2] -= differences.measure(held, directions, lengths, plainly=True)[:2]
+        found = np.array(differences.measure(live, self.directions, lengths, plainly=True))
+        if self._held:
+            found[:2] -= differences.measure(self._held, self.directions, lengths, plainly=True)[:2]
+        else:
+            found[:2] -= np.multiply.outer([1, -1], self.inner[:, None] * lengths)
+            found[:2] *= ~(np.abs(found[:2]) < self._slack[:, None] * lengths)
         return found
 
-    def window(self, directions: Directions, least_edge: Indices | int = 0) -> Window:
-        lengths = np.outer(windows.hair(directions.scales), NARROW_RATIO**RUNGS)
-        up, down, sizes = self.added(directions, lengths)
-        unit = differences.unit_of(self.problem, directions.leaf)
+    def window(self, least_edge: Indices | int = 0) -> Window:
+        lengths = np.outer(windows.hair(self.directions.scales), NARROW_RATIO**RUNGS)
+        up, down, sizes = self.added(lengths)
+        unit = differences.unit_of(self.problem, self.directions.leaf)
         return Window(lengths, up, down, sizes, unit, least_edge)
 
-    def edges(self, directions: Directions) -> Indices:
+    def edges(self) -> Indices:
         """The `edge` of the window that they open, or -1."""
-        window = self.window(directions)
+        window, directions = self.window(), self.directions
         # A move of many elements is longer than its step, and would make a wide guard look narrow.
         length = np.sqrt(directions.stops - directions.starts)
         is_possible = window.width <= windows.hair(directions.scales / length)
-        if self._held(directions.leaf) is None:
+        if not self._held:
             is_possible &= window.is_flat
         # On a staircase the next piece is as flat as this one, unless its treads are far finer.
         distance = np.where(is_possible & window.is_hole, _outside(directions, window), np.nan)
-        up = self.added(directions, np.outer(distance, [1, 1 + TREAD]))[0]
+        up = self.added(np.outer(distance, [1, 1 + TREAD]))[0]
         apart = np.abs(np.diff(up)[:, 0] / (distance * TREAD) - window.lost.slope)
         if (is_hole := apart <= window.taken / 2 + 2 * window.bend).any():
-            is_hole = window.jumps(functools.partial(self.added, directions), is_hole)
+            is_hole = window.jumps(self.added, is_hole)
         if (is_possible & window.may_be_hole & ~is_hole).any():
             is_hole |= is_possible & _is_doubtful(self.problem, directions, window)
         return np.where(is_hole, window.edge, -1)
 
-    def inside(self, directions: Directions) -> Slopes:
+    def inside(self) -> Slopes:
         """The slopes that they leave."""
-        if (held := self._held(directions.leaf)) is None:
-            return Slopes.of(np.zeros(len(directions)), 0.0)
-        slopes = differences.by_sequence(held, directions)
+        if not (held := self._held):
+            return Slopes.of(self.inner, 0.0)  # Its error cancels that of what the window takes.
+        slopes = differences.by_sequence(held, self.directions)
         if (is_open := np.isinf(slopes.error) | (slopes.kink > 0)).any():
-            full = differences.by_sequence(held, directions[is_open], full=True)
+            full = differences.by_sequence(held, self.directions[is_open], full=True)
             slopes[is_open] = differences.reconciled(slopes[is_open], full)
         return slopes
 
-    def _held(self, leaf: int) -> Problem | None:
-        """None if nothing can be held, so that only a flat piece can be told from the rest."""
+    @property
+    def _held(self) -> Problem | None:
+        """None if nothing can be held, so that the point's own piece is known only as a line."""
         if self.more != HIDDEN:
             return _pinned(self.problem, self.more)
-        can_hold = self.problem.program.paths[leaf].can_hold
+        can_hold = self.problem.program.paths[self.directions.leaf].can_hold
         return self.problem.under(branches=Branches.WIDE) if can_hold else None
+
+    @functools.cached_property
+    def _slack(self) -> Floats:
+        """The slope by which curvature may part the piece from that line. A flat one has none."""
+        hair = windows.hair(self.directions.scales)
+        outer = differences.by_one_step(self.problem, self.directions, hair).value
+        return finite(np.abs(outer - self.inner) * (self.inner != 0) / CLEAR)

@@ -1,0 +1,66 @@
+"""Narrow guards that no trace shows: in a Python `if`, or inside a callback."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcheck
+from tests.helpers import array, flat, randn, untraceable, with_rule
+
+pytestmark = pytest.mark.usefixtures("x64")
+WIDTH = 1e-4
+
+
+def with_other_term(x, slope, xp=jnp):
+    """expm1(x) / x has the slope 1 / 2 at 0. The sine keeps the window from being flat."""
+    is_near = abs(x) < WIDTH
+    return xp.where(is_near, 1 + slope * x, xp.expm1(x) / xp.where(is_near, 1, x)) + xp.sin(x)
+
+
+def eager(slope):
+    return untraceable(lambda x: with_other_term(x, slope).sum())
+
+
+def hosted(slope):
+    def forward(x):
+        return jax.pure_callback(
+            lambda x: with_other_term(np.asarray(x), 0, np), x, x, vmap_method="expand_dims"
+        )
+
+    op = with_rule(forward, lambda g, x: g * jax.grad(lambda x: with_other_term(x, slope).sum())(x))
+    return lambda x: op(x).sum()
+
+
+@pytest.mark.parametrize("hidden", [eager, hosted])
+@pytest.mark.parametrize("place", [0, 0.3 * WIDTH])
+def test_a_guard_that_takes_one_term_is_found(hidden, place):
+    x = array(0.7, place, dtype="float64")
+    report = jaxcheck.check(hidden(0), x)
+    assert report.verdict == "wrong" and "within a hair" in flat(report), report
+    assert report.leaves[0].worst[0].numeric == pytest.approx(1.5, 1e-3)
+    assert jaxcheck.check(hidden(0.5), x).verdict == "pass"
+
+
+@pytest.mark.parametrize("hidden", [eager, hosted])
+@pytest.mark.parametrize("method", ["coordinates", "directions"])
+def test_it_is_found_among_many_elements(hidden, method):
+    x = randn(200, dtype="float64").at[190].set(0)
+    report = jaxcheck.check(hidden(0), x, method=method)
+    assert report.verdict == "wrong" and report.leaves[0].worst[0].index == (190,), report
+
+
+@pytest.mark.parametrize(
+    "meant",
+    [
+        lambda x: jax.nn.relu(x - WIDTH),
+        lambda x: x - jnp.clip(x, -WIDTH, WIDTH),
+        lambda x: x - WIDTH * jnp.tanh(x / WIDTH),
+        lambda x: -x * jnp.expm1(-((x / WIDTH) ** 2)),
+        lambda x: jnp.where(abs(x) < 0.1, 0, x),
+    ],
+    ids=["corner", "dead zone", "smooth dead zone", "smooth hole", "wide guard"],
+)
+def test_other_fine_detail_is_no_window(meant):
+    f = untraceable(lambda x: (meant(x) + jnp.exp(x)).sum())
+    assert jaxcheck.check(f, array(0.2 * WIDTH, 0.7, dtype="float64")).verdict == "pass"

@@ -58,6 +58,10 @@ def first_that_holds(cases: Mapping[Any, Flags], default: int) -> Indices:
     return chosen
 
 
+def power_of_two(sizes: Floats) -> Floats:
+    return np.asarray(np.exp2(np.round(np.log2(sizes))))
+
+
 def finite(values: Any) -> Floats:
     """The values, with zero for NaN and inf."""
     return np.asarray(np.nan_to_num(values, posinf=0, neginf=0))

@@ -13,7 +13,7 @@ from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.options import Options
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.precision import FLOAT64
-from jaxcheck._numerics.arrays import Arrays, Floats, PerPoint, finite, norm, peak
+from jaxcheck._numerics.arrays import Arrays, Floats, PerPoint, finite, norm, peak, power_of_two
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose, random_weights
@@ -67,6 +67,12 @@ def is_random(problem: Problem) -> bool:
     return isinstance(problem.options.cotangent, str) and problem.options.cotangent == "random"
 
 
+def moves_several(problem: Problem, leaf: int) -> bool:
+    """Whether the leaf moves more than one element, and their weights are ours to choose."""
+    outputs = (problem.program.outputs[n] for n in problem.program.paths[leaf].outputs)
+    return is_random(problem) and sum(y.coordinates for y in outputs) > 1
+
+
 @remembered
 def second(problem: Problem) -> Problem:
     """The problem with a multiple of its cotangent, which shows a rule that is not linear."""
@@ -84,12 +90,11 @@ def positive(problem: Problem) -> Problem | None:
 @remembered
 def unbalanced(problem: Problem) -> Problem | None:
     """The problem with every output at full weight, since a lowered one hides an overflow."""
-    peaks = [peak(w) for w in flattened(problem.cotangent)]
-    factors = [
-        np.where((x > 0) & (x < CLEAR / IMBALANCE), np.exp2(-np.round(np.log2(x))), 1)
-        for x in peaks
-    ]
-    if not is_random(problem) or np.all(np.equal(factors, 1)):
+    if not is_random(problem):
+        return None
+    peaks = np.array(list(map(peak, flattened(problem.cotangent))))
+    factors = np.where((peaks > 0) & (peaks < CLEAR / IMBALANCE), 1 / power_of_two(peaks), 1)
+    if (factors == 1).all():
         return None
     return problem.weighted((w.T * x).T for w, x in zip(problem.cotangent, factors, strict=True))
 
@@ -97,9 +102,10 @@ def unbalanced(problem: Problem) -> Problem | None:
 def usual_gradient(problem: Problem, leaf: int) -> Floats:
     """The wide gradient, or its usual magnitudes if our random signs have made it cancel."""
     own = problem.wide.gradients[leaf]
-    count = sum(problem.program.outputs[n].coordinates for n in problem.program.paths[leaf].outputs)
+    # The sign of a single weight changes nothing.
+    has_signs = np.count_nonzero(np.hstack(flattened(problem.cotangent))[0]) > 1
     is_affordable = plan.keeps_gradients(problem) and not problem.program.is_large
-    if not (count > 1 and is_affordable and is_random(problem)):
+    if not (has_signs and is_affordable and moves_several(problem, leaf)):
         return own
     others = finite(np.array([x.wide.gradients[leaf] for x in _with_other_signs(problem)]))
     usual = np.abs(others).mean(0)
@@ -160,7 +166,7 @@ def _balance(problem: Problem) -> Sequence[PerPoint]:
     for n in np.flatnonzero(is_silent.any(-1))[:MOST_SILENT]:
         terms = np.minimum(RESPONSE_NUDGE * _terms(problem, n), loudest[n])
         responses[n] = np.where(is_silent[n], np.fmax(responses[n], terms), responses[n])
-    evened = np.maximum(np.exp2(np.round(np.log2(least / responses))), LEAST_WEIGHT)
+    evened = np.maximum(power_of_two(least / responses), LEAST_WEIGHT)
     return list(np.where(responses > IMBALANCE * least, evened, 1.0))
 
 

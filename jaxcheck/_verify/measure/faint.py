@@ -7,14 +7,14 @@ import numpy as np
 
 from jaxcheck._evaluate.program import flattened
 from jaxcheck._jaxpr.precision import FLOAT64, epsilon
-from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, peak
+from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, peak, power_of_two
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import WIDE_RATIO
 from jaxcheck._numerics.windows import LEAST_HAIR
 from jaxcheck._verify.measure import cotangents, differences, lone
-from jaxcheck._verify.measure.cotangents import LONG_NUDGE, RESPONSE_NUDGE
+from jaxcheck._verify.measure.cotangents import LONG_NUDGE, RESPONSE_NUDGE, moves_several
 from jaxcheck._verify.problem import (
     Problem,
     attempted,
@@ -102,7 +102,7 @@ def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
         return none
     # One function gives every element, so none is faint wherever the inputs are.
     far = _far_changes(problem, path.outputs, moving) if may_drown(problem, leaf) else loudest
-    alone = lone.power_of_two(weights)  # The weight that each has when it is judged alone.
+    alone = power_of_two(weights)  # The weight that each has when it is judged alone.
     usual = np.where(far < FAINT * loudest, 0, np.maximum(far, loudest) * alone / scale)
     is_faint = (is_faint & (not problem.program.is_large)) | (is_quantity & (usual == 0))
     is_still = is_faint & (far == 0)
@@ -127,12 +127,7 @@ def _may_have_slope(problem: Problem, leaf: int, is_still: Flags) -> Flags:
 def has_quantities(problem: Problem, leaf: int) -> bool:
     """Whether the leaf moves an element that may be weighted alone, and others besides."""
     outputs = (problem.program.outputs[n] for n in problem.program.paths[leaf].outputs)
-    return _moves_several(problem, leaf) and any(y.coordinates <= FEW_ELEMENTS for y in outputs)
-
-
-def _moves_several(problem: Problem, leaf: int) -> bool:
-    outputs = (problem.program.outputs[n] for n in problem.program.paths[leaf].outputs)
-    return cotangents.is_random(problem) and sum(y.coordinates for y in outputs) > 1
+    return moves_several(problem, leaf) and any(y.coordinates <= FEW_ELEMENTS for y in outputs)
 
 
 def holds_tails(problem: Problem, leaf: int) -> bool:
@@ -153,7 +148,7 @@ def _moving(problem: Problem, leaf: int) -> int | None:
 
 def may_drown(problem: Problem, leaf: int) -> bool:
     path = problem.program.paths[leaf]
-    return _moves_several(problem, leaf) and not (path.is_elementwise and len(path.outputs) == 1)
+    return moves_several(problem, leaf) and not (path.is_elementwise and len(path.outputs) == 1)
 
 
 @remembered

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._jaxpr import paths
-from jaxcheck._numerics.arrays import Floats
+from jaxcheck._numerics.arrays import Floats, power_of_two
 from jaxcheck._verify import plan
 from jaxcheck._verify.measure import cotangents
 from jaxcheck._verify.problem import Problem, remembered
@@ -58,7 +58,3 @@ def scaled(problem: Problem, outputs: frozenset[int], factors: Floats) -> Proble
         w * each[n].reshape(w.shape) if n in each else w for n, w in enumerate(problem.cotangent)
     )
     return dataclasses.replace(problem.weighted(weights), is_evened=True)
-
-
-def power_of_two(sizes: Floats) -> Floats:
-    return np.asarray(np.exp2(np.round(np.log2(sizes))))

@@ -192,7 +192,10 @@ class _Comparison:
         pieces = self.truth.pieces(FEW * epsilon("float64"))
         noise = MANY * epsilon("float64") * self.truth.saturated_terms
         allowed = FORMULA_RTOL * np.abs(pieces).max(axis=0) + noise + NEGLIGIBLE
-        return bool((np.abs(wide - _nearest(wide, pieces, allowed)) <= allowed).all())
+        # Each row may fit another piece, and their sum none. So all rows must fit one mixture.
+        wide, allowed = wide.reshape(1, -1), allowed.reshape(1, -1)
+        nearest = _nearest(wide, pieces.reshape(len(pieces), 1, -1), allowed)
+        return bool((np.abs(wide - nearest) <= allowed).all())
 
 
 def _comparisons(program: Program) -> tuple[list[_Comparison], list[_Comparison]]:

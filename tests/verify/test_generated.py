@@ -120,6 +120,9 @@ FAULTY = {
 }
 BORDERLINE = {
     "small fault": program(Binary("add", times(X, 1e4), Rule("sin", "vjp", "double", X))),
+    "rows that each fit another piece": program(
+        Guard("exprel", "where", 1e-4, Binary("sub", X, Unary("max", X))), at=(0.55, 0.55)
+    ),
     "saturated slope": program(Unary("tanh", X), at=(12.0,)),
     "tail of a GELU": program(GELU, at=(1.0, -9.0)),
     "underflow beside ordinary slopes": program(Cast("float16", "square", X), at=(1.0, 1e-9)),

@@ -110,6 +110,12 @@ def _nearest(given: np.ndarray, pieces: np.ndarray, unit: np.ndarray) -> np.ndar
     return np.array(rows)
 
 
+def _nearest_to_all(given: np.ndarray, pieces: np.ndarray, unit: np.ndarray) -> np.ndarray:
+    """The same with one mixture for all rows. Each may fit another piece, and their sum none."""
+    flat = given.reshape(1, -1), pieces.reshape(len(pieces), 1, -1), unit.reshape(1, -1)
+    return _nearest(*flat).reshape(given.shape)
+
+
 class _Comparison:
     """Measures each output's gradient for each leaf on the scale of that block alone."""
 
@@ -123,7 +129,13 @@ class _Comparison:
         self.pieces = self.truth.pieces(FEW * epsilon(self.coarsest))
 
     def error(
-        self, given: np.ndarray, share: float, slack: np.ndarray, *, together: bool = False
+        self,
+        given: np.ndarray,
+        share: float,
+        slack: np.ndarray,
+        *,
+        together: bool = False,
+        nearest: Callable[..., np.ndarray] = _nearest,
     ) -> tuple[float, np.ndarray]:
         """The worst error over `share` of the limit plus `slack`, and the truth that it is from.
 
@@ -141,7 +153,7 @@ class _Comparison:
                 size = np.maximum(size, loudest * (1 if dtype in HALF else FAINT))
                 size = np.where(size > FAINT * size.max(), size.max(), size)
             allowed[:, leaf] += share * LIMITS[dtype] * size[:, None]
-        true = _nearest(given, self.pieces, allowed)
+        true = nearest(given, self.pieces, allowed)
         errors = (given - true) / allowed
         return max(self._size(errors[:, leaf], dtype).max() for leaf, dtype in self.leaves), true
 
@@ -152,7 +164,8 @@ class _Comparison:
     def is_within(self, given: np.ndarray, share: float, dtype: str | None = None) -> bool:
         """Terms may cancel in `dtype`, or else in the coarsest that each leaf reaches."""
         rounding = epsilon(dtype) if dtype else self.rounding
-        return self.error(given, share, FEW * rounding * self.truth.terms)[0] <= 1
+        slack = FEW * rounding * self.truth.terms
+        return self.error(given, share, slack, nearest=_nearest_to_all)[0] <= 1
 
     def is_steady(self, given: np.ndarray, errors: np.ndarray) -> bool:
         """Whether these errors of a sum of the rows are less than half of the limit."""
@@ -192,10 +205,7 @@ class _Comparison:
         pieces = self.truth.pieces(FEW * epsilon("float64"))
         noise = MANY * epsilon("float64") * self.truth.saturated_terms
         allowed = FORMULA_RTOL * np.abs(pieces).max(axis=0) + noise + NEGLIGIBLE
-        # Each row may fit another piece, and their sum none. So all rows must fit one mixture.
-        wide, allowed = wide.reshape(1, -1), allowed.reshape(1, -1)
-        nearest = _nearest(wide, pieces.reshape(len(pieces), 1, -1), allowed)
-        return bool((np.abs(wide - nearest) <= allowed).all())
+        return bool((np.abs(wide - _nearest_to_all(wide, pieces, allowed)) <= allowed).all())
 
 
 def _comparisons(program: Program) -> tuple[list[_Comparison], list[_Comparison]]:

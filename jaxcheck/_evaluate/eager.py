@@ -21,7 +21,9 @@ from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr import hardware, hosting, meshes, structure
 from jaxcheck._jaxpr.paths import LeafPath
 from jaxcheck._jaxpr.precision import FLOAT64, coarsest, epsilon, matmul_dtype, wide_dtype
-from jaxcheck._jaxpr.structure import Equation
+from jaxcheck._jaxpr.recording import recorded
+from jaxcheck._jaxpr.structure import Equation, Jaxpr
+from jaxcheck._jaxpr.widen import Widen
 from jaxcheck._numerics.arrays import Arrays, Floats
 from jaxcheck._numerics.draws import random_weights
 
@@ -84,25 +86,42 @@ class EagerProgram(Program):
             outputs = wide.evaluate(point)
             wide.wide(point, weights, Variant())
         except Exception:
+            self.rival = self._replayed(point, weights)
             return self
         roundings = SAME_FUNCTION_ROUNDINGS * epsilon(self._dtype)
         tolerance = min(roundings, SAME_FUNCTION_LIMIT)
         pairs = zip(outputs, expected, strict=True)
         is_same = all(np.abs(y - z).max() <= tolerance * np.abs(z).max() for y, z in pairs)
-        if not is_same and self._draws(point, expected):
+        self.rival = None if is_same else self._replayed(point, weights)
+        if self.rival:
             return self
-        wide.paths = [
-            dataclasses.replace(path, reference=x, formula=x)
-            for path, x in zip(self.paths, wide._dtypes_inside(point, weights), strict=True)
-        ]
+        wide._take_dtypes(wide._dtypes_inside(point, weights))
         self.rival = None if is_same else wide
         return wide if is_same else self
 
-    def _draws(self, point: Points, outputs: Arrays) -> bool:
-        """Whether f draws random numbers, which this setting changes and nothing else."""
-        with jax.threefry_partitionable(not jax.threefry_partitionable.value):
-            others = self.evaluate(point)
-        return not all(map(functools.partial(np.array_equal, equal_nan=True), outputs, others))
+    def _replayed(self, point: Points, cotangent: Arrays) -> "EagerProgram | None":
+        """The operations of the run at this point, widened, if they can be recorded."""
+        checked, fixed = self._inputs(point)
+        weights = [
+            jnp.asarray(c, y.dtype) for c, y in zip(first(cotangent), self.outputs, strict=True)
+        ]
+
+        def pull_back(*arrays: Any) -> list[Any]:
+            return self._results(list(arrays[: len(checked)]), fixed, arrays[len(checked) :])
+
+        with contextlib.suppress(Exception):
+            with self._setting():
+                jaxpr = recorded(
+                    pull_back, [*checked, *weights], may_leave_jax=self.derivative.is_autodiff
+                )
+            wide = _Replayed(self, jaxpr)
+            wide.wide(point, cotangent, Variant())
+            return wide
+        return None
+
+    def _take_dtypes(self, dtypes: Sequence[Any]) -> None:
+        pairs = zip(self.paths, dtypes, strict=True)
+        self.paths = [dataclasses.replace(path, reference=x, formula=x) for path, x in pairs]
 
     def _dtypes_inside(self, point: Points, cotangent: Arrays) -> list[np.dtype[Any]]:
         """A cast stays narrow, and shows in the noise of the leaves that reach it."""
@@ -140,7 +159,9 @@ class EagerProgram(Program):
 
     def wide(self, points: Points, cotangent: Arrays, variant: Variant) -> Pullback:
         with self._setting():
-            outputs, gradients = self._pull_back(*self._inputs(points), first(cotangent))
+            results = self._results(*self._inputs(points), first(cotangent))
+            results = list(map(meshes.readable, results))
+            outputs, gradients = results[: len(cotangent)], results[len(cotangent) :]
             gradients = [np.asarray(gradient)[None] for gradient in gradients]
             outputs = [y[None] for y in as_wide(outputs)]
             flats = map(Leaf.flatten_gradient, self.leaves, gradients)
@@ -186,9 +207,8 @@ class EagerProgram(Program):
         outputs = self._call(*self._inputs(self._point))
         return all(y.devices() == {hardware.host()} for y in outputs)
 
-    def _pull_back(
-        self, checked: list[Any], fixed: list[Any], cotangent: Arrays
-    ) -> tuple[Any, Any]:
+    def _results(self, checked: list[Any], fixed: list[Any], cotangent: Sequence[Any]) -> list[Any]:
+        """The outputs, and then the gradients."""
         arrays = jnp if self._call.arguments.canonical else np
 
         def function(*inputs: Any) -> list[Any]:
@@ -197,9 +217,7 @@ class EagerProgram(Program):
 
         pairs = zip(cotangent, self.outputs, strict=True)
         weights = [arrays.asarray(c if self._is_wide else c.astype(y.dtype)) for c, y in pairs]
-        at = Evaluation(function, self._call, checked, fixed)
-        results = list(map(meshes.readable, self.derivative.pull_back(at, weights)))
-        return results[: len(weights)], results[len(weights) :]
+        return self.derivative.pull_back(Evaluation(function, self._call, checked, fixed), weights)
 
     def _inputs(self, point: Points) -> tuple[list[Any], list[Any]]:
         """Fresh copies, since the function may donate its arguments or write into them."""
@@ -230,6 +248,21 @@ class EagerProgram(Program):
                 stack.enter_context(jax.default_matmul_precision("highest"))
             stack.enter_context(callbacks.interruptible())
             yield
+
+
+class _Replayed(EagerProgram):
+    """The operations of one narrow run, widened. Its draws and Python's branches stay."""
+
+    def __init__(self, narrow: EagerProgram, pullback: Jaxpr) -> None:
+        vars(self).update(vars(narrow))
+        self._is_wide, self._narrow, self._pullback = True, narrow, pullback
+        self._take_dtypes([self.widest] * len(self.leaves))
+
+    def evaluate(self, point: Points) -> Arrays:
+        return self.wide(point, [np.ones((1, *y.shape)) for y in self.outputs], Variant()).outputs
+
+    def _results(self, checked: list[Any], fixed: list[Any], cotangent: Sequence[Any]) -> list[Any]:
+        return Widen().run(self._pullback, list(map(jnp.asarray, [*checked, *cotangent])))
 
 
 class EagerProbe:

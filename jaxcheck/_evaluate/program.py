@@ -151,7 +151,7 @@ class Program(abc.ABC):
         sites: The closed kernels at which the function can be cut.
         stops: The calls of `stop_gradient` that may count as deliberate, each with a bit mask of
             the leaves that reach it.
-        rival: The function in a wider dtype, if it has another value there for no known reason.
+        rival: The function in a wider dtype, if its differences could not be taken there.
     """
 
     derivative: Derivative

@@ -35,9 +35,9 @@ _SENTENCES = {
     "and jaxcheck's stand-in for that kernel does not give the same gradient.",
     Reason.ANOTHER_FUNCTION: "cannot be judged: it is right for f without rounding, but in your "
     "dtypes f has quite another value.",
-    Reason.RIVAL: "cannot be judged: for wider inputs, f has another value and another gradient. "
-    "Either rounding spoils this one, or f is written for its dtype. If f runs under jax.jit, "
-    "jaxcheck can tell which.",
+    Reason.RIVAL: "cannot be judged: in a wider dtype f has another gradient, and the differences "
+    "share the rounding of this one. If you make f run under jax.jit, jaxcheck can tell which is "
+    "right.",
     Reason.NO_ROOM: "cannot be judged: the first differences left it open, and there is no room "
     "for a closer look.",
     Reason.UNCONFIRMED: "cannot be judged: it differs from the gradient that JAX's own rules give, "

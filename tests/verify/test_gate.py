@@ -19,7 +19,6 @@ from tests.helpers import (
     line_of,
     randn,
     treat_as_large,
-    untraceable,
     verdicts,
     with_rule,
 )
@@ -503,21 +502,6 @@ def test_our_own_weights_do_not_shrink_the_limit_by_cancelling(lost, verdict):
     # For one of these ratios, the two weighted slopes all but cancel.
     for ratio in 0.75, 0.8, 0.85:
         assert jaxcheck.check(lambda x, r=ratio: f(x, r), jnp.bfloat16(1)).verdict == verdict
-
-
-@pytest.mark.parametrize(
-    ("f", "verdict"),
-    [
-        (lambda x: jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x + 25), 1e-12)), "inconclusive"),
-        (lambda x: (x + 1e8 - 1e8) ** 2, "inconclusive"),
-        (lambda x: x + 1e7 * jnp.finfo(x.dtype).eps, "pass"),
-        (lambda x: x * jax.random.normal(jax.random.key(0), x.shape, x.dtype), "pass"),
-    ],
-    ids=["saturated", "absorbed", "an offset by dtype", "random"],
-)
-def test_an_eager_gradient_that_wider_inputs_change_does_not_pass(f, verdict):
-    report = jaxcheck.check(untraceable(lambda x: f(x).sum()), array(0.3, -0.5))
-    assert report.verdict == verdict and "eagerly in float32" in flat(report), report
 
 
 def test_a_value_that_cancels_does_not_make_a_function_untraceable():

@@ -145,3 +145,15 @@ def test_inputs_a_rounding_apart_excuse_no_sum_at_the_tie_that_a_cast_makes(is_s
         return with_rule(lambda y: y.max(), backward)(jnp.sin(x.astype("bfloat16")).astype(x.dtype))
 
     assert jaxcheck.check(f, array(0.1, 1.0000001, 1)).ok == is_ok
+
+
+@pytest.mark.parametrize(
+    ("minus_one", "is_ok"), [(jnp.expm1, True), (lambda x: jnp.exp(x) - 1, False)]
+)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_short_steps_that_rounding_absorbs_do_not_clear_a_tie(minus_one, is_ok, sign):
+    def f(x):
+        return (minus_one(x / 1e6) ** 2).max()
+
+    report = jaxcheck.check(f, sign * array(0.83, 0.23, 0.83, dtype="bfloat16"))
+    assert report.ok == is_ok, report

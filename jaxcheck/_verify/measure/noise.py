@@ -95,11 +95,14 @@ def of_function(problem: Problem, directions: Directions, nudge: float = BESIDE)
 
 @remembered
 def _of_element(problem: Problem, leaf: int, index: int, nudge: float) -> PerPoint:
-    run = functools.partial(
-        problem.program.locally_rounded, problem.points, _moved(problem, leaf, index, nudge)
-    )
-    plain, *others = (weighted_value(problem, run(phase)) for phase in (0, *PHASES))
-    return unbounded(np.abs(np.array(others) - plain).max(0))
+    noises = []
+    # At a corner, f may follow the coordinate to one side only.
+    for share in (nudge, -nudge)[: 1 + problem.program.paths[leaf].has_branches]:
+        moved = _moved(problem, leaf, index, share)
+        run = functools.partial(problem.program.locally_rounded, problem.points, moved)
+        plain, *others = (weighted_value(problem, run(phase)) for phase in (0, *PHASES))
+        noises.append(np.abs(np.array(others) - plain).max(0))
+    return unbounded(np.fmax.reduce(noises))
 
 
 @remembered

@@ -1,5 +1,6 @@
 """The operations that may make a function take another branch within a narrow window."""
 
+import collections
 import itertools
 from collections.abc import Collection
 from typing import NamedTuple
@@ -26,26 +27,38 @@ class Guard(NamedTuple):
     Attributes:
         leaves: A bit mask of those that reach it.
         is_sign: Whether it only tests a sign. That opens no window, but may be a part of one.
+        is_corner: Whether it cannot make f jump, and so opens no window without another.
     """
 
     nesting: Nesting
     leaves: int
     is_sign: bool
-
-    @property
-    def is_corner(self) -> bool:
-        """Whether it cannot make f jump, and so opens no window without another."""
-        return self.nesting[-1].primitive.name in CORNERS
+    is_corner: bool
 
 
 def find(function: Jaxpr, dependence: Dependence) -> list[Guard]:
-    guards, found = Guards(function, dependence).found, []
+    guards, found, users = Guards(function, dependence).found, [], collections.defaultdict(list)
+    for eqn in structure.walk(function):
+        for atom in eqn.invars:
+            users[id(atom)].append(eqn)
     for nesting in structure.nestings(function):
         eqn = nesting[-1]
         tests_sign = eqn.primitive.name in _SIGN_TESTS and structure.is_inexact(eqn.invars[0].aval)
         if (tests_sign or eqn in guards) and dependence.of(eqn):
-            found.append(Guard(nesting, dependence.of(eqn), eqn not in guards))
+            is_corner = eqn.primitive.name in CORNERS or _picks_operand(
+                eqn, users[id(eqn.outvars[0])]
+            )
+            found.append(Guard(nesting, dependence.of(eqn), eqn not in guards, is_corner))
     return found
+
+
+def _picks_operand(test: Equation, users: list[Equation]) -> bool:
+    """Whether a comparison only spells a maximum or a minimum, as `where(a > b, a, b)` does."""
+    return bool(users) and all(
+        (x.primitive.name == "select_n" or x.params.get("name") == "_where")
+        and set(map(id, x.invars[1:])) == set(map(id, test.invars))
+        for x in users
+    )
 
 
 class Guards(Abstract):

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import set_current_trace, take_current_trace
+from jax.extend.core import find_top_trace, set_current_trace, take_current_trace
 
 from jaxcheck._jaxpr.structure import Jaxpr, Value
 
@@ -41,6 +41,10 @@ class _Known(jax.core.Tracer):  # type: ignore[type-arg]
 
     def to_concrete_value(self) -> Value:
         return self.value
+
+    def full_lower(self) -> Value:
+        """One that the function has kept, as in a running mean, later acts as its value."""
+        return self if isinstance(find_top_trace([]), _Recorder) else self.value
 
     def __float__(self) -> float:
         return float(np.asarray(self))

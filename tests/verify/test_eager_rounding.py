@@ -68,3 +68,16 @@ def test_a_gradient_in_numpy_is_run_on_wider_inputs(convert, offset, verdict):
 
     report = jaxcheck.check(lambda x: lost(x) @ lost(x), convert(X), grad=lambda x: 2 * lost(x))
     assert report.verdict == verdict, report
+
+
+def test_state_that_the_function_keeps_is_left_as_plain_arrays():
+    state = {"calls": jnp.zeros((), int), "mean": jnp.zeros(())}
+
+    def f(x):
+        y = noisy(x).sum()
+        state["calls"] += 1
+        state["mean"] = 0.9 * state["mean"] + 0.1 * lax.stop_gradient(y).astype("float32")
+        return y
+
+    assert jaxcheck.check(untraceable(f), X).verdict == "pass"
+    assert not any(isinstance(x, jax.core.Tracer) for x in state.values())

@@ -157,3 +157,22 @@ def test_short_steps_that_rounding_absorbs_do_not_clear_a_tie(minus_one, is_ok, 
 
     report = jaxcheck.check(f, sign * array(0.83, 0.23, 0.83, dtype="bfloat16"))
     assert report.ok == is_ok, report
+
+
+def test_a_maximum_that_is_spelled_with_where_opens_no_window():
+    def f(x):
+        y = jnp.exp(x)
+        before = jnp.roll(y, 1)
+        return jnp.where(y > before, y, before) @ array(0.77, -0.96, -1.4, -1.5)
+
+    assert jaxcheck.check(f, array(-0.83, -0.83, 1.9, -0.83)).verdict == "nonsmooth"
+
+
+def test_a_comparison_that_also_chooses_something_else_still_may():
+    def f(x):
+        size, least = abs(x), jnp.full_like(x, 1e-6)
+        is_far = size > least
+        safe = jnp.where(is_far, size, least)
+        return jnp.where(is_far, x * jnp.sin(safe) / safe, 0)
+
+    assert jaxcheck.check(f, array(0, 0.5)).verdict == "wrong"

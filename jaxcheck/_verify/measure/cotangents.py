@@ -81,10 +81,18 @@ def second(problem: Problem) -> Problem:
 
 @remembered
 def positive(problem: Problem) -> Problem | None:
-    """The problem with weights of one sign, since mixed ones hide a sum that saturates."""
-    if not is_random(problem) or all((weights.real >= 0).all() for weights in problem.cotangent):
+    """The problem with weights of one sign, since mixed ones hide a sum that saturates.
+
+    They are powers of two, which round as the 1 of the user's own sum does.
+    """
+    if not is_random(problem):
         return None
-    return problem.weighted(np.where(w.real < 0, -w, w) for w in problem.cotangent)
+    weights = [
+        np.where(w.real < 0, -w, w) if np.iscomplexobj(w) else power_of_two(np.abs(w))
+        for w in problem.cotangent
+    ]
+    is_same = all(map(np.array_equal, weights, problem.cotangent))
+    return None if is_same else problem.weighted(weights)
 
 
 @remembered

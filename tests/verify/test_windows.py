@@ -593,12 +593,15 @@ def signed_floor(x, width):
     return jnp.copysign(jnp.maximum(abs(x), width), x)
 
 
-@pytest.mark.parametrize(("width", "verdict"), [(1e-6, "inconclusive"), (0.3, "nonsmooth")])
-def test_a_guard_whose_edge_is_lost_in_noise_does_not_pass(x64, width, verdict):
+@pytest.mark.parametrize(
+    ("width", "offset", "verdict"),
+    [(1e-6, 25, "wrong"), (1e-6, 28, "inconclusive"), (0.3, 25, "nonsmooth")],
+)
+def test_a_guard_whose_edge_is_lost_in_noise_does_not_pass(x64, width, offset, verdict):
     def f(x):
         z = signed_floor(x - 1.0000001, width)
         y = jnp.expm1(z) / z
-        return jnp.log(1 - jax.nn.sigmoid(jnp.expm1(y) / y + 25)).sum()
+        return jnp.log(1 - jax.nn.sigmoid(jnp.expm1(y) / y + offset)).sum()
 
     report = jaxcheck.check(f, array(1.0000001, 1.0000001, dtype="float64"))
     assert report.verdict == verdict, report

@@ -131,9 +131,10 @@ def test_branches_that_the_compilers_own_rounding_decides_are_followed(inner):
 
 @pytest.mark.parametrize(("small", "verdict"), [(0.9, "pass"), (2e-5, "imprecise")])
 def test_random_weights_that_round_luckily_do_not_hide_the_error_of_a_plain_sum(small, verdict):
-    def sinc(x):
-        return jnp.sin(x) / x
-
+    # The quotient rule is written out, since JAX's own rounds otherwise in each version.
+    sinc = with_rule(
+        lambda x: jnp.sin(x) / x, lambda g, x: g / x * jnp.cos(x) - g * x**-2 * jnp.sin(x)
+    )
     x = jnp.array([0.3, 0.55, small, 1.3], "bfloat16")
     assert (abs(jax.grad(lambda x: sinc(x).sum())(x)).max() < 1) == (verdict == "pass")
     assert jaxcheck.check(sinc, x).verdict == verdict

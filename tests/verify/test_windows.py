@@ -605,7 +605,8 @@ def test_a_guard_whose_edge_is_lost_in_noise_does_not_pass(x64, width, offset, v
 
     report = jaxcheck.check(f, array(1.0000001, 1.0000001, dtype="float64"))
     assert report.verdict == verdict, report
-    assert report.ok or f"test_windows.py:{line_of(signed_floor, 'return')}" in flat(report)
+    words = ". It takes one branch" if verdict == "wrong" else " takes a"
+    assert report.ok or f"test_windows.py:{line_of(signed_floor, 'return')}{words}" in flat(report)
 
 
 @pytest.mark.parametrize(("width", "is_ok"), [(1e-7, False), (0.3, True)])

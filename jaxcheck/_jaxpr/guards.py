@@ -39,7 +39,9 @@ class Guard(NamedTuple):
 def find(function: Jaxpr, dependence: Dependence) -> list[Guard]:
     guards, found, users = Guards(function, dependence).found, [], collections.defaultdict(list)
     for eqn in structure.walk(function):
-        for atom in eqn.invars:
+        # What a body returns may choose something else outside it.
+        returned = (x for body in structure.bodies(eqn) for x in structure.opened(body).outvars)
+        for atom in (*eqn.invars, *returned):
             users[id(atom)].append(eqn)
     for nesting in structure.nestings(function):
         eqn = nesting[-1]

@@ -168,11 +168,14 @@ def test_a_maximum_that_is_spelled_with_where_opens_no_window():
     assert jaxcheck.check(f, array(-0.83, -0.83, 1.9, -0.83)).verdict == "nonsmooth"
 
 
-def test_a_comparison_that_also_chooses_something_else_still_may():
-    def f(x):
-        size, least = abs(x), jnp.full_like(x, 1e-6)
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["inline", "returned"])
+def test_a_comparison_that_also_chooses_something_else_still_may(wrap):
+    def floor(size, least):
         is_far = size > least
-        safe = jnp.where(is_far, size, least)
+        return jnp.where(is_far, size, least), is_far
+
+    def f(x):
+        safe, is_far = wrap(floor)(abs(x), jnp.full_like(x, 1e-6))
         return jnp.where(is_far, x * jnp.sin(safe) / safe, 0)
 
     assert jaxcheck.check(f, array(0, 0.5)).verdict == "wrong"

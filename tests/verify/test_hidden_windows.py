@@ -64,3 +64,23 @@ def test_it_is_found_among_many_elements(hidden, method):
 def test_other_fine_detail_is_no_window(meant):
     f = untraceable(lambda x: (meant(x) + jnp.exp(x)).sum())
     assert jaxcheck.check(f, array(0.2 * WIDTH, 0.7, dtype="float64")).verdict == "pass"
+
+
+@pytest.mark.parametrize("place", [0, 0.8 * WIDTH])
+@pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (0.5, "nonsmooth")])
+def test_a_kink_inside_the_window_does_not_hide_it(place, slope, verdict):
+    f = untraceable(lambda x: (with_other_term(x, slope) + 0.1 * abs(x - place)).sum())
+    assert jaxcheck.check(f, array(1, place, dtype="float64")).verdict == verdict
+
+
+@pytest.mark.parametrize("slope", [0, 0.5])
+def test_the_curvature_of_another_term_does_not_excuse_it(slope):
+    f = untraceable(lambda x: (with_other_term(x, slope) + 1e3 * x**2).sum())
+    assert jaxcheck.check(f, array(1, 0.3 * WIDTH, dtype="float64")).ok == (slope == 0.5)
+
+
+def test_a_limit_that_lacks_only_its_own_curvature_passes():
+    def f(x):
+        return (x + (1 if abs(x[0]) < WIDTH else jnp.sin(x) / x)).sum()
+
+    assert jaxcheck.check(lambda x: f(x - 1), array(1 + 0.3 * WIDTH, dtype="float64")).ok

@@ -558,7 +558,7 @@ def test_a_window_under_a_tie_with_another_leaf(slope, verdict):
 
     report = jaxcheck.check(f, 0.5, 0.3)
     assert report.verdict == verdict
-    assert report.ok or f"test_windows.py:{line_of(exprel, 'abs(z)')} takes a slope" in flat(report)
+    assert report.ok or f"test_windows.py:{line_of(exprel, 'abs(z)')} seems to take" in flat(report)
     assert jaxcheck.check(f, 0.5, 0.1).verdict == "pass"
 
 
@@ -605,8 +605,25 @@ def test_a_guard_whose_edge_is_lost_in_noise_does_not_pass(x64, width, offset, v
 
     report = jaxcheck.check(f, array(1.0000001, 1.0000001, dtype="float64"))
     assert report.verdict == verdict, report
-    words = ". It takes one branch" if verdict == "wrong" else " takes a"
+    words = ". It takes one branch" if verdict == "wrong" else " seems to take"
     assert report.ok or f"test_windows.py:{line_of(signed_floor, 'return')}{words}" in flat(report)
+
+
+@pytest.mark.parametrize("method", ["coordinates", "directions"])
+@pytest.mark.parametrize("offset", [30, 34])
+def test_a_guard_whose_whole_slope_is_lost_in_noise_does_not_pass(x64, offset, method):
+    def f(x):
+        return jnp.log(1 - jax.nn.sigmoid(exprel(x - 1, 0, 1e-6) + offset)).sum()
+
+    report = jaxcheck.check(f, array(1, 1, dtype="float64"), method=method)
+    assert report.verdict == "inconclusive" and "narrow guard" in flat(report), report
+
+
+def test_a_narrow_dead_zone_passes_where_the_slope_beside_it_can_be_measured(x64):
+    def f(x):
+        return (x - jnp.clip(x, -1e-6, 1e-6) + 1e6).sum()
+
+    assert jaxcheck.check(f, array(0, 1, dtype="float64")).verdict == "pass"
 
 
 @pytest.mark.parametrize(("width", "is_ok"), [(1e-7, False), (0.3, True)])

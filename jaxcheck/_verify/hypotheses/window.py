@@ -13,6 +13,8 @@ import numpy as np
 
 from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches
+from jaxcheck._inputs.coordinates import Coordinates
+from jaxcheck._jaxpr.source import Place
 from jaxcheck._numerics import windows
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, namespace, peak
 from jaxcheck._numerics.budget import PROOF
@@ -49,6 +51,30 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
             elements = around.comparison[None, around.is_lost & (points == row)]
             yield _flat_window(finding, row, elements, elements)
         yield _hidden_window(inquiry, around, around.is_blurred)
+    yield from _drowned_window(inquiry)
+
+
+def _drowned_window(inquiry: Inquiry) -> Iterator[Trial]:
+    """Gradients may point to a window where f is too noisy for any step to show its slope."""
+    problem, leaf = inquiry.problem, inquiry.finding.leaf
+    if not inquiry.rows(Rank.PASS, Rank.NONSMOOTH).size:
+        return
+    points, indices, scores = _pointed_at(problem, leaf)
+    if not indices.size:
+        return
+    _, up, down = _gradients_around(problem, leaf)
+    # Curvature and kinks part the two sides about as much as they part the point from both.
+    least = formula.limit(problem, leaf) * gradient_size(problem, leaf).peak
+    least = np.maximum(least, reductions.size(up, leaf, down).peak)
+    taken = scores / problem.scales[leaf][points]
+    if (is_plain := taken > least[points]).any():
+        suspects = _listed(problem, leaf, points[is_plain], indices[is_plain])
+        side, lengths = _sides(problem)[0], windows.hair(suspects.scales) / CLEAR
+        if problem.program.paths[leaf].can_hold:  # The kinks that a step crosses are no noise.
+            side = side.under(branches=Branches.WIDE)
+        slopes = differences.by_one_step(side, suspects, lengths).value
+        is_noisy = np.abs(slopes - suspects.read(up)) > windows.SHARP * taken[is_plain]
+        yield _hidden(inquiry, suspects.points[is_noisy], ())
 
 
 def _among_coordinates(inquiry: Inquiry, whole: Comparison) -> Iterator[Trial]:
@@ -81,12 +107,9 @@ def _noted(inquiry: Inquiry, around: guards.Around) -> Iterator[Trial]:
 def _suspects(problem: Problem, whole: Comparison) -> tuple[Flags, Flags]:
     """The coordinates that may be in a window, and those where long steps find another slope."""
     leaf, path = whole.directions.leaf, problem.program.paths[whole.directions.leaf]
-    # A guard that keeps the sign, as one of a divisor does, jumps in the middle of its window.
-    is_open = np.isinf(whole.slopes.kink) | path.can_hold | ~whole.on_kink
-    if path.can_hold and is_open.shape[1] > MOST_SUSPECTS:
-        is_pointed = np.zeros_like(is_open)
-        is_pointed[_pointed_at(problem, leaf)[:2]] = True
-        is_open &= is_pointed
+    is_open = np.full(whole.gaps.shape, not path.can_hold or whole.gaps.shape[1] <= MOST_SUSPECTS)
+    if not is_open.any():
+        is_open[_pointed_at(problem, leaf)[:2]] = True
     is_unlike = np.zeros_like(is_open)
     if is_open.any():
         inside = whole[is_open]
@@ -120,10 +143,14 @@ def along_tie(inquiry: Inquiry) -> Iterator[Trial]:
 
 
 def _hidden_window(inquiry: Inquiry, around: guards.Around, among: Flags) -> Trial:
-    rows, places = np.arange(len(inquiry.problem)), guards.places(inquiry.problem, around.groups)
+    places = guards.places(inquiry.problem, around.groups)
+    return _hidden(inquiry, around.comparison.directions.points[among], places)
+
+
+def _hidden(inquiry: Inquiry, points: Indices, places: tuple[Place, ...]) -> Trial:
+    rows = np.arange(len(inquiry.problem))
     unsure = inquiry.finding.concluding(Rank.INCONCLUSIVE, Reason.HIDDEN_WINDOW, guards=places)
-    is_hidden = np.isin(rows, around.comparison.directions.points[among])
-    return Trial(rows, unsure, is_hidden & is_ok(inquiry.finding.ranks))
+    return Trial(rows, unsure, np.isin(rows, points) & is_ok(inquiry.finding.ranks))
 
 
 def _alike(inquiry: Inquiry) -> Directions | None:
@@ -196,11 +223,17 @@ def _in_large_leaf(problem: Problem, leaf: int) -> Directions | None:
         points, indices = points[is_chosen], indices[is_chosen]
     if not indices.size:
         return None
+    suspects = _listed(problem, leaf, points, indices)
     if len(problem) > 1:
-        return coordinates(problem, leaf)[points, indices]
-    suspects = coordinates(problem, leaf, indices)[0]
+        return suspects
     slopes = _own_slopes(problem, suspects)
     return suspects[_is_suspect(problem, suspects, slopes, LEAST_TAKEN / 2 * np.abs(slopes))]
+
+
+def _listed(problem: Problem, leaf: int, points: Indices, indices: Indices) -> Directions:
+    if len(problem) > 1:
+        return coordinates(problem, leaf)[points, indices]
+    return coordinates(problem, leaf, indices)[0]
 
 
 def _own_slopes(problem: Problem, suspects: Directions) -> Floats:
@@ -229,6 +262,11 @@ def _sides(problem: Problem) -> list[Problem]:
     return sides
 
 
+def _gradients_around(problem: Problem, leaf: int) -> list[Coordinates]:
+    runs = [problem, *sides] if (sides := _sides(problem)) else []
+    return list(filter(None, (pointer.rule_free_gradient(run, leaf) for run in runs)))
+
+
 @remembered
 def _pointed_at(problem: Problem, leaf: int) -> tuple[Indices, Indices, Floats]:
     """Where JAX's own gradients on either side agree, but not with this one.
@@ -236,9 +274,7 @@ def _pointed_at(problem: Problem, leaf: int) -> tuple[Indices, Indices, Floats]:
     Returns:
         The points, the coordinates, and by how much f would change for what they have lost.
     """
-    runs = [problem, *sides] if (sides := _sides(problem)) else []
-    gradients = list(filter(None, (pointer.rule_free_gradient(run, leaf) for run in runs)))
-    if len(gradients) < 3:
+    if len(gradients := _gradients_around(problem, leaf)) < 3:
         return np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0)
     if problem.points.values.is_resident(leaf):
         indices, taken = reductions.foremost(_taken, gradients, leaf, MOST_SUSPECTS)

@@ -21,10 +21,11 @@ from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite
 from jaxcheck._numerics.budget import PROOF, ErrorBudget
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose
+from jaxcheck._numerics.richardson import STEADY_PIECE
 from jaxcheck._numerics.slopes import Depth, Slopes
 from jaxcheck._numerics.steps import NARROW_RATIO
 from jaxcheck._numerics.windows import STEPS_BEYOND, Window
-from jaxcheck._verify.measure import differences, kinks, noise
+from jaxcheck._verify.measure import differences, formula, kinks, noise
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions
 from jaxcheck._verify.measure.refine import tolerance
@@ -84,8 +85,11 @@ def around(problem: Problem, directions: Directions, inner: Floats | float = 0.0
     found.budget.tolerance[:] += drifts
     is_clear = is_window & (is_slight == 0)
     is_blurred = (found.budget.differences > taken / 2) | np.isinf(slopes.kink)
-    is_blurred |= found.mismatched & ~found.wrong
-    return Around(found, is_window, is_clear, is_clear & is_blurred, groups)
+    is_blurred = is_clear & (is_blurred | (found.mismatched & ~found.wrong))
+    # Beside a line, the curvature may be that of other terms, which explains nothing.
+    is_large = (taken > formula.limit(problem, directions.leaf) * np.abs(inner)) & (inner != 0)
+    is_lacking = is_large & (groups == HIDDEN) & (found.gaps > taken / 2)
+    return Around(found, is_window, is_clear, is_blurred | (is_lacking & ~is_clear), groups)
 
 
 def _is_doubtful(problem: Problem, directions: Directions, window: Window) -> Flags:
@@ -216,8 +220,11 @@ class _Pinning:
         if self._held:
             found[:2] -= differences.measure(self._held, self.directions, lengths, plainly=True)[:2]
         else:
-            found[:2] -= np.multiply.outer([1, -1], self.inner[:, None] * lengths)
-            found[:2] *= ~(np.abs(found[:2]) < self._slack[:, None] * lengths)
+            slopes = np.outer([1, -1], self.inner) + self._corner
+            found[:2] -= slopes[..., None] * lengths
+            # Curvature on the piece itself moves both sides alike.
+            apart = np.fmin(np.abs(found[:2]), np.abs(found[0] - found[1]) / 2)
+            found[:2] *= ~(apart < self._slack[:, None] * lengths)
         return found
 
     def window(self, least_edge: Indices | int = 0) -> Window:
@@ -247,7 +254,8 @@ class _Pinning:
     def inside(self) -> Slopes:
         """The slopes that they leave."""
         if not (held := self._held):
-            return Slopes.of(self.inner, 0.0)  # Its error cancels that of what the window takes.
+            # Its error cancels that of what the window takes.
+            return Slopes.of(self.inner, 0.0, kink=2 * np.abs(self._corner))
         slopes = differences.by_sequence(held, self.directions)
         if (is_open := np.isinf(slopes.error) | (slopes.kink > 0)).any():
             full = differences.by_sequence(held, self.directions[is_open], full=True)
@@ -263,8 +271,17 @@ class _Pinning:
         return self.problem.under(branches=Branches.WIDE) if can_hold else None
 
     @functools.cached_property
+    def _corner(self) -> Floats:
+        """How far that line bends to each side, at a point that is on a kink."""
+        lengths = np.outer(kinks.NEAR * self.directions.scales, [1, NARROW_RATIO])
+        up, down, _ = differences.measure(self.problem, self.directions, lengths)
+        short, long = ((up + down) / (2 * lengths)).T
+        return np.where(np.abs(long - short) < STEADY_PIECE * np.abs(short), short, 0)
+
+    @functools.cached_property
     def _slack(self) -> Floats:
         """The slope by which curvature may part the piece from that line. A flat one has none."""
         hair = windows.hair(self.directions.scales)
         outer = differences.by_one_step(self.problem, self.directions, hair).value
-        return finite(np.abs(outer - self.inner) * (self.inner != 0) / CLEAR)
+        is_sloped = (self.inner != 0) | (self._corner != 0)
+        return finite(np.abs(outer - self.inner) * is_sloped / CLEAR)

@@ -85,7 +85,7 @@ def by_sizes(problem: Problem, run: Problem, finding: Finding) -> tuple[PerPoint
     # A zero gradient is the commonest case of `by_cancelling`, and needs no further runs.
     if finding.outcome.is_zero.any():
         unit = run.program.paths[leaf].unit
-        roundings = limits(unit).inputs * unit * _borrowed(run, finding)
+        roundings = limits(unit).inputs * unit * borrowed(run, finding)
         is_within |= finding.outcome.is_zero & (error.peak <= roundings)
     return share, is_within & error.is_finite
 
@@ -104,7 +104,7 @@ def _by_element(problem: Problem, leaf: int) -> bool:
     return is_full and problem.options.native_rtol is None
 
 
-def _borrowed(problem: Problem, finding: Finding) -> PerPoint:
+def borrowed(problem: Problem, finding: Finding) -> PerPoint:
     """A zero has no scale of its own, so it borrows the slope that would move f by its own size."""
     outputs = problem.program.paths[finding.leaf].outputs
     sizes = variation(problem, outputs), finding.outcome.variation, size(problem, outputs)
@@ -232,7 +232,7 @@ def by_cancelling(distance: Distance) -> Distance:
         # An offset makes such noise too, so it must be small beside f, unless f itself cancels.
         value = size(run, run.program.paths[leaf].outputs)
         cancels = value <= CLEAR**2 * peak(roundings) * run.scales[leaf]
-        most = np.where(cancels, np.inf, limit * _borrowed(run, distance.finding))
+        most = np.where(cancels, np.inf, limit * borrowed(run, distance.finding))
         excused = np.maximum(excused, np.minimum(coarser * roundings, most[:, None]))
     return dataclasses.replace(distance, excused=excused)
 

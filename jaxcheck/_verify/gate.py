@@ -34,6 +34,8 @@ from jaxcheck._verify.problem import Problem, attempted, gradient_size, nudged, 
 
 # One of the user's gradients, what is known of its slope, and the points at which it counts.
 Run = tuple[Problem, Finding, Flags | bool]
+# Weights for a part of the outputs, the points at which it counts, and the least error that does.
+Part = tuple[Problem, Flags, PerPoint | float]
 
 # Each takes from a distance the part that it explains, up to the cap that it states.
 EXCEPTIONS: dict[Excuse, Callable[[Distance], Distance]] = {
@@ -76,7 +78,9 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
     runs: list[Run] = [
         (run, sloped, True) for x in weightings(problem, leaf) for run in users_runs(x)
     ]
-    runs = [*runs, *_of_elements(problem, finding)] if is_open.any() else runs[:1]
+    parts = list(_parts(problem, leaf)) if is_open.any() else []
+    runs += [run for part in parts for run in _alone(problem, finding, *part)]
+    runs = runs if is_open.any() else runs[:1]
     # Where float64 itself is imprecise, the native gradient shares the wide one's error.
     of_wide = np.where(outcome.ranks == Rank.IMPRECISE, finite(outcome.excess), 0)
     shares, distances = [np.nan_to_num(outcome.drift), of_wide], []
@@ -89,7 +93,7 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
 
     # The first objection to a point stands.
     result, is_refused = finding, np.zeros(len(problem), bool)
-    for objection, among in _objections(problem, finding, distances, is_open):
+    for objection, among in _objections(problem, finding, distances, parts, is_open):
         result = joined(result, np.arange(len(problem)), objection, among & ~is_refused)
         is_refused |= among
     # A vanishing gradient has no size to take a share of.
@@ -102,23 +106,21 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
     return result.having(native_error=np.where(is_known, worst, np.nan))
 
 
-def _of_elements(problem: Problem, finding: Finding) -> Iterator[Run]:
-    """The user's runs of each output alone, and of each faint element."""
-    leaf = finding.leaf
+def _parts(problem: Problem, leaf: int) -> Iterator[Part]:
+    """Each output alone, and each faint element."""
     parts = lone.parts(problem, problem.program.paths[leaf].outputs)
     for part in parts:
-        yield from _alone(problem, finding, part, np.ones(len(problem), bool))
+        yield part, np.ones(len(problem), bool), 0
     for element, is_faint, usual in faint.elements(problem, leaf):
         among = is_faint & (faint.holds_tails(problem, leaf) | (usual == 0))
         if among.any() and element not in parts:
-            least = formula.limit(problem, leaf) * faint.FAINT * usual
-            yield from _alone(problem, finding, element, among, least)
+            yield element, among, formula.limit(problem, leaf) * faint.FAINT * usual
 
 
 def _alone(
-    problem: Problem, finding: Finding, part: Problem, among: Flags, least: PerPoint | float = 0
+    problem: Problem, finding: Finding, part: Problem, among: Flags, least: PerPoint | float
 ) -> Iterator[Run]:
-    """The runs of one such, at the points where they are off by at least this much."""
+    """The user's runs of one such."""
     leaf, nothing = finding.leaf, np.zeros(len(problem))
     found = sloped = finding.having(is_zero=nothing > 0, variation=nothing)
     for run in users_runs(part):
@@ -140,7 +142,7 @@ def _excused(distance: Distance) -> Distance:
 
 
 def _objections(
-    problem: Problem, finding: Finding, distances: list[Distance], is_near: Flags
+    problem: Problem, finding: Finding, distances: list[Distance], parts: list[Part], is_near: Flags
 ) -> Iterator[tuple[Finding, Flags]]:
     """Each reason to refuse a pass, and the points at which it holds.
 
@@ -158,22 +160,27 @@ def _objections(
         )
     if len(problem) == 1 and is_near[0] and causes.is_recomputed_otherwise(problem, leaf):
         yield finding.concluding(Rank.WRONG, Reason.CHECKPOINT, problem=problem), is_near
-    is_sloped = is_near & ~finding.outcome.is_zero & problem.program.in_float32
-    if is_sloped.any() and (is_noisy := is_sloped & _is_lost_in_float32(problem, leaf)).any():
-        yield finding.concluding(Rank.INCONCLUSIVE, Reason.NOISY_IN_FLOAT32), is_noisy
+    if is_near.any() and problem.program.in_float32 and problem.program.is_traced:
+        for part, among, least in [(problem, is_near, 0), *parts]:
+            is_noisy = _is_lost_in_float32(problem, finding, part, is_near & among, least)
+            yield finding.concluding(Rank.INCONCLUSIVE, Reason.NOISY_IN_FLOAT32), is_noisy
     is_zero = is_near & finding.outcome.is_zero
     if is_zero.any() and (is_other := is_zero & _is_another_function(problem, leaf)).any():
         yield finding.concluding(Rank.INCONCLUSIVE, Reason.ANOTHER_FUNCTION), is_other
 
 
-def _is_lost_in_float32(problem: Problem, leaf: int) -> Flags:
+def _is_lost_in_float32(
+    problem: Problem, finding: Finding, part: Problem, among: Flags, least: PerPoint | float
+) -> Flags:
     """Whether the wide gradient rounds so badly that it may share the user's error."""
-    is_lost = np.zeros(len(problem), bool)
-    most = formula.limit(problem, leaf) * gradient_size(problem, leaf).peak
-    for run in noise.rounded_runs(problem) if problem.program.is_traced else ():
-        gap = reductions.bound(run, leaf, problem.wide.gradients)
-        is_lost |= ~gap.is_finite | (gap.peak > most)
-    return is_lost
+    leaf, limit = finding.leaf, formula.limit(problem, finding.leaf)
+    runs = (reductions.bound(x, leaf, part.wide.gradients) for x in noise.rounded_runs(part))
+    gap = np.max([np.where(x.is_finite, x.peak, np.inf) for x in runs], 0)
+    if (is_lost := among & (gap > np.maximum(least, limit * gradient_size(part, leaf).peak))).any():
+        # Terms that cancel leave a little noise. A zero that rounding made is as noisy as a slope.
+        own = finding if part is problem else formula.measured(part, leaf)
+        is_lost &= ~own.outcome.is_zero | (CLEAR * gap > limit * exceptions.borrowed(part, own))
+    return np.asarray(is_lost)
 
 
 def _is_telling(distance: Distance) -> Flags:

@@ -209,7 +209,8 @@ class _Point:
         vectors = np.array([replays.packed(Controls(phase=x)) for x in noise.PHASES])
         rounded = replays.randomly_rounded(with_gradients=True)
         runs = jax.vmap(lambda vector: self._run(rounded, vector=vector))(vectors)
-        yield from self._alike(runs.gradients, min(formula.limit(self._problem, n) for n in leaves))
+        shares = (formula.limit(self._problem, n) * self._sure_share(n) for n in leaves)
+        yield from self._alike(runs.gradients, min(shares))
         if any(path.has_rule for path in self._paths):
             rule_free = self._run(replays.rule_free(Variant(), leaves))
             yield from self._alike(rule_free.gradients, pointer.RTOL_IN_FLOAT32)

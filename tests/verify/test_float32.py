@@ -56,6 +56,25 @@ def test_a_gradient_that_float32_itself_loses_is_not_passed():
     assert check(f, array(18, 0.5, 20, -1)).verdict == "inconclusive"
 
 
+@pytest.mark.parametrize(
+    "outputs", [lambda x, y: y, lambda x, y: (x, 1e-6 * y)], ids=["alone", "drowned"]
+)
+def test_a_zero_that_rounding_made_is_not_passed(outputs):
+    def f(x):
+        return outputs(x, jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x), 1e-12)))
+
+    assert check(f, 3.0).ok
+    report = check(f, 18.0)
+    assert report.verdict == "inconclusive" and "one rounding" in flat(report), report
+
+
+def test_a_zero_whose_terms_cancel_is_passed():
+    def f(x, shift):
+        return jax.nn.softmax(x + shift) @ array(1, -2, 3)
+
+    assert check(f, array(0.3, -1, 0.8), 0.7).verdict == "pass"
+
+
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("f", "x"),

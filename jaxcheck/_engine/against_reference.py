@@ -32,7 +32,16 @@ from jaxcheck._verify import exceptions, gate
 from jaxcheck._verify.driver import Examination, examine
 from jaxcheck._verify.exceptions import Distance
 from jaxcheck._verify.hypotheses.branch import takes_other_branches
-from jaxcheck._verify.measure import cotangents, differences, formula, gaps, kinks, noise, refine
+from jaxcheck._verify.measure import (
+    cotangents,
+    differences,
+    faint,
+    formula,
+    gaps,
+    kinks,
+    noise,
+    refine,
+)
 from jaxcheck._verify.measure.directions import coordinates
 from jaxcheck._verify.measure.finding import Finding, Reason
 from jaxcheck._verify.measure.model_error import SOLVER_RTOL
@@ -175,7 +184,7 @@ def _gradient(ours: Problem, theirs: Problem, n: int, checks: _Checks) -> LeafRe
     pairs = [(ours, theirs), (cotangents.second(ours), cotangents.second(theirs))]
     unequal = [pair for pair in pairs if not _are_equal(*pair, n)]
     report = _as_rounded(*(unequal or pairs)[0], n)
-    if unequal or takes_other_branches(ours, n).any():
+    if unequal or takes_other_branches(ours, n).any() or _differ_faintly(ours, theirs, n):
         own = checks.own.findings[n]
         # Gradients that agree as rounded need a word on the reference only if that of f fails.
         if checks.can_check_theirs and not (checks.is_foreign and report.ok and own.verdict.ok):
@@ -187,6 +196,19 @@ def _gradient(ours: Problem, theirs: Problem, n: int, checks: _Checks) -> LeafRe
             report = _ruled(report, own.verdict, _words(own))
     report = dataclasses.replace(report, _is_gradient=True)
     return _with_rounding(report, ours, theirs, n, checks) if report.ok else report
+
+
+def _differ_faintly(ours: Problem, theirs: Problem, n: int) -> bool:
+    """Whether the gradients part in elements of an output that others drown."""
+    if not faint.may_drown(ours, n):
+        return False
+    is_drowned, evened = faint.evened(ours, n)
+    return bool(is_drowned[0]) and not _are_equal(evened, _weighted_like(theirs, evened), n)
+
+
+@remembered
+def _weighted_like(theirs: Problem, ours: Problem) -> Problem:
+    return theirs.weighted(ours.cotangent)
 
 
 def _by_differences(ours: Problem, theirs: Problem, n: int, checks: _Checks) -> LeafReport:

@@ -27,6 +27,14 @@ def test_differences_say_which_side_is_off():
     assert "both are off" in flat(jaxcheck.compare(scaled(wave, 2.0), bad, randn(4)))
 
 
+@pytest.mark.parametrize(("sign", "verdict"), [(1, "pass"), (-1, "wrong")])
+def test_a_fault_in_an_element_that_another_drowns(sign, verdict):
+    def stacked(op):
+        return lambda x: jnp.stack([x.sum(), 1e-10 * op(x).sum()])
+
+    assert jaxcheck.compare(stacked(scaled(wave, sign)), stacked(wave), randn(4)).verdict == verdict
+
+
 def test_different_functions_are_told_apart():
     assert "the functions differ" in flat(jaxcheck.compare(wave, jnp.tanh, randn(4)))
     report = jaxcheck.compare(lambda x: wave(x) + 1e-3, wave, randn(4))

@@ -87,8 +87,8 @@ def around(problem: Problem, directions: Directions, inner: Floats | float = 0.0
     is_blurred = (found.budget.differences > taken / 2) | np.isinf(slopes.kink)
     is_blurred = is_clear & (is_blurred | (found.mismatched & ~found.wrong))
     # Beside a line, the curvature may be that of other terms, which explains nothing.
-    is_large = (taken > formula.limit(problem, directions.leaf) * np.abs(inner)) & (inner != 0)
-    is_lacking = is_large & (groups == HIDDEN) & (found.gaps > taken / 2)
+    is_lacking = (groups == HIDDEN) & (inner != 0) & (found.gaps > taken / 2)
+    is_lacking &= taken > formula.limit(problem, directions.leaf) * np.abs(inner)
     return Around(found, is_window, is_clear, is_blurred | (is_lacking & ~is_clear), groups)
 
 

@@ -46,6 +46,11 @@ def choose(
             raise UsageError(f"{names[position]} is computed after the update. {_REMEDY}")
         return Choice(position, [], facts[position].missing)
     candidates = [n for n in candidates if not facts[n].follows_backward or _fame(names[n]) == 0]
+    if not candidates and (stepwise := [names[n] for n in scalars if facts[n].is_stepwise]):
+        raise UsageError(
+            f"The parameters reach {text.listed(stepwise, 3)} only through comparisons or "
+            f"integers. If that is the loss, pass loss={stepwise[0]!r}. Otherwise, return the loss."
+        )
     if not candidates:
         raise UsageError(
             f"The step returns no scalar that is computed from its old parameters. {_REMEDY}"

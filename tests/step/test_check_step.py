@@ -297,6 +297,24 @@ def test_equinox():
     assert report.ok and len(report.leaves) == 4 and not X.is_deleted()
 
 
+def test_a_loss_that_only_comparisons_lead_to_must_be_named():
+    def cube_root(x):
+        def halve(_, ends):
+            middle = ends.mean()
+            return jnp.where(middle**3 < x, ends.at[0].set(middle), ends.at[1].set(middle))
+
+        return jax.lax.fori_loop(0, 40, halve, jnp.array([0.0, 4.0]))[0]
+
+    def step(x, state):
+        value, gradient = jax.value_and_grad(lambda x: cube_root(x.sum()))(x)
+        return *updated(ADAM, gradient, x, state), value
+
+    x = jnp.ones(2)
+    with pytest.raises(jaxcheck.UsageError, match=r"only through comparisons.*loss='output/2'"):
+        check_step(step, x, ADAM.init(x))
+    assert check_step(step, x, ADAM.init(x), loss="output/2").verdict == "wrong"
+
+
 def by_hand(params, state, x):
     value, gradient = jax.value_and_grad(loss)(params, x)
     return jax.tree.map(lambda p, g: p - g, params, gradient), state, value

@@ -19,12 +19,14 @@ class Output:
 
     Attributes:
         has_slope: Whether the parameters reach it through floats, and not through the optimiser.
+        is_stepwise: Whether they reach it only otherwise, as they do an accuracy or a bisection.
         follows_backward: Whether it is made from a gradient, as the norm of one is.
         missing: The lines whose arrays the step differentiates, but which do not lead to it.
         operations: How many of the user's expressions lead to it.
     """
 
     has_slope: bool
+    is_stepwise: bool
     follows_optimiser: bool
     follows_backward: bool
     missing: list[Place]
@@ -56,6 +58,7 @@ def outputs(step: Jaxpr, parameters: Collection[int]) -> list[Output]:
     return [
         Output(
             has_slope=bool(slope) and not mask & _OPTIMISER,
+            is_stepwise=not slope and mask & (_PARAMETER | _OPTIMISER | _BACKWARD) == _PARAMETER,
             follows_optimiser=bool(mask & _OPTIMISER),
             follows_backward=bool(mask & _BACKWARD),
             missing=list(dict.fromkeys(x for bit, x in lines.items() if not mask & bit)),

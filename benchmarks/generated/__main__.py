@@ -5,13 +5,21 @@ import sys
 import time
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 from itertools import islice
 from unittest import mock
 
+import jaxcheck
 from benchmarks.generated.exact import Undefined
 from benchmarks.generated.search import FAILURES, Trial, draw, shrink, trials, try_program
 
 GATE = "jaxcheck._verify.gate.enforce"
+ROUTES = {
+    "check": jaxcheck.check,
+    "directions": partial(jaxcheck.check, method="directions"),
+    "float32": partial(jaxcheck.check, widen="float32"),
+    "jacobian": jaxcheck.check_jacobian,
+}
 
 
 def show(options: argparse.Namespace, index: int, trial: Trial, *, with_report: bool) -> None:
@@ -80,8 +88,10 @@ def main() -> int:
     parser.add_argument(
         "--without-gate", action="store_true", help="show that the search finds what the gate stops"
     )
+    parser.add_argument("--route", choices=ROUTES, default="check", help="how to check them")
     options = parser.parse_args()
-    with mock.patch(GATE, lambda *args: args[-1]) if options.without_gate else nullcontext():
+    gate = mock.patch(GATE, lambda *args: args[-1]) if options.without_gate else nullcontext()
+    with gate, mock.patch("jaxcheck.check", ROUTES[options.route]):
         done = run(options)
     return int(any(trial.outcome in FAILURES for trial in done.values()))
 

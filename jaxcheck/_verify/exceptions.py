@@ -13,9 +13,10 @@ from jaxcheck._jaxpr.precision import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, norm, peak
 from jaxcheck._numerics.budget import COARSER, FULL_PRECISION, limits
 from jaxcheck._numerics.decide import CLEAR, Rank
+from jaxcheck._numerics.draws import Purpose
 from jaxcheck._verify.measure import convergence, cotangents, formula, gaps, hull, kinks, noise
 from jaxcheck._verify.measure.finding import Excuse, Finding
-from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
+from jaxcheck._verify.problem import Problem, gradient_size, nudged, remembered, size, variation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,6 +207,10 @@ def near_kink(distance: Distance) -> Distance:
     fall, rise = np.where(has_side, pieces, pieces.max(0))
     rest = distance.errors - np.clip(distance.errors, -fall, rise)
     is_excused = ~distance.exceeds(np.abs(rest))
+    if (distance.is_beyond & is_excused).any() and run.program.is_traced and run.is_widened(leaf):
+        # Off the kink, a gradient that one rounding still moves so far has noise for pieces.
+        beside = nudged(run, nudges_of(run)[leaf], Purpose.NUDGE)
+        is_excused &= ~distance.exceeds(finite(noise.of_gradient(beside, leaf)))
     if (distance.is_beyond & is_excused).any() and path.can_hold and kinks.is_small(run):
         share = max(kinks.NEAR, nudges_of(run)[leaf])
         is_excused &= ~hull.from_native(run, leaf, share, formula.limit(run, leaf)).any(-1)

@@ -24,7 +24,7 @@ from jaxcheck._numerics.steps import first_share
 from jaxcheck._numerics.windows import HAIR, LEAST_TAKEN
 from jaxcheck._verify import plan
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
-from jaxcheck._verify.measure import differences, formula, guards, pointer
+from jaxcheck._verify.measure import differences, formula, guards, noise, pointer
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions, all_alike, coordinates
 from jaxcheck._verify.measure.finding import Finding, Reason
@@ -67,13 +67,16 @@ def _drowned_window(inquiry: Inquiry) -> Iterator[Trial]:
     least = formula.limit(problem, leaf) * gradient_size(problem, leaf).peak
     least = np.maximum(least, reductions.size(up, leaf, down).peak)
     taken = scores / problem.scales[leaf][points]
-    if (is_plain := taken > least[points]).any():
-        suspects = _listed(problem, leaf, points[is_plain], indices[is_plain])
-        side, lengths = _sides(problem)[0], windows.hair(suspects.scales) / CLEAR
+    suspects = _listed(problem, leaf, points, indices)
+    is_plain = taken > np.fmax(least[points], CLEAR * abs(suspects.read(up) - suspects.read(down)))
+    if is_plain.any():  # A gradient that is all noise points anywhere.
+        is_plain &= taken > CLEAR * suspects.bound(noise.of_gradient(problem, leaf))
+    if is_plain.any():
+        suspects, side = suspects[is_plain], _sides(problem)[0]
         if problem.program.paths[leaf].can_hold:  # The kinks that a step crosses are no noise.
             side = side.under(branches=Branches.WIDE)
-        slopes = differences.by_one_step(side, suspects, lengths).value
-        is_noisy = np.abs(slopes - suspects.read(up)) > windows.SHARP * taken[is_plain]
+        slopes = differences.by_one_step(side, suspects, windows.hair(suspects.scales) / CLEAR)
+        is_noisy = np.abs(slopes.value - suspects.read(up)) > windows.SHARP * taken[is_plain]
         yield _hidden(inquiry, suspects.points[is_noisy], ())
 
 

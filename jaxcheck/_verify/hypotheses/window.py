@@ -59,25 +59,25 @@ def _drowned_window(inquiry: Inquiry) -> Iterator[Trial]:
     problem, leaf = inquiry.problem, inquiry.finding.leaf
     if not inquiry.rows(Rank.PASS, Rank.NONSMOOTH).size:
         return
-    points, indices, scores = _pointed_at(problem, leaf)
+    points, indices, _ = _pointed_at(problem, leaf)
     if not indices.size:
         return
-    _, up, down = _gradients_around(problem, leaf)
-    # Curvature and kinks part the two sides about as much as they part the point from both.
-    least = formula.limit(problem, leaf) * gradient_size(problem, leaf).peak
-    least = np.maximum(least, reductions.size(up, leaf, down).peak)
-    taken = scores / problem.scales[leaf][points]
     suspects = _listed(problem, leaf, points, indices)
-    is_plain = taken > np.fmax(least[points], CLEAR * abs(suspects.read(up) - suspects.read(down)))
-    if is_plain.any():  # A gradient that is all noise points anywhere.
-        is_plain &= taken > CLEAR * suspects.bound(noise.of_gradient(problem, leaf))
-    if is_plain.any():
-        suspects, side = suspects[is_plain], _sides(problem)[0]
-        if problem.program.paths[leaf].can_hold:  # The kinks that a step crosses are no noise.
-            side = side.under(branches=Branches.WIDE)
-        slopes = differences.by_one_step(side, suspects, windows.hair(suspects.scales) / CLEAR)
-        is_noisy = np.abs(slopes.value - suspects.read(up)) > windows.SHARP * taken[is_plain]
-        yield _hidden(inquiry, suspects.points[is_noisy], ())
+    here, up, down = map(suspects.read, _gradients_around(problem, leaf))
+    taken, side = np.abs(here - (up + down) / 2), _sides(problem)[0]
+    is_open = taken > (formula.limit(problem, leaf) * gradient_size(problem, leaf).peak)[points]
+    if problem.program.paths[leaf].can_hold:
+        side = side.under(branches=Branches.WIDE)
+    # Noise spoils a short step too, which curvature and the kinks that a step crosses do not.
+    for share, bars in ((1 / CLEAR, CLEAR), (1 / CLEAR**3, 0)):
+        if is_open.any():
+            part = suspects[is_open]
+            slopes = differences.by_one_step(side, part, share * windows.hair(part.scales))
+            allowed = np.fmax(windows.SHARP * taken[is_open], bars * slopes.error)
+            is_open[is_open] = np.abs(slopes.value - up[is_open]) > allowed
+    if is_open.any():  # A gradient that is all noise points anywhere.
+        is_open &= taken > CLEAR * suspects.bound(noise.of_gradient(problem, leaf))
+        yield _hidden(inquiry, points[is_open], ())
 
 
 def _among_coordinates(inquiry: Inquiry, whole: Comparison) -> Iterator[Trial]:

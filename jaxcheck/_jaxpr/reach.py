@@ -31,10 +31,17 @@ class LocalRounding(RandomRounding):
             is_fed = functools.reduce(jnp.logical_or, moved, is_fed)
         elif eqn.primitive.name == "reduce_sum" and moved:
             is_fed = moved[0].any(eqn.params["axes"])
+        elif eqn.primitive.name in ("dot_general", "conv_general_dilated") and len(moved) == 2:
+            is_fed = self._terms(eqn, moved[0], inputs[1]) | self._terms(eqn, inputs[0], moved[1])
         return [
             jnp.where(is_fed | _has_moved(y), z, y) if structure.is_inexact(y) else y
             for y, z in zip(Widen.primitive(self, eqn, inputs), shaken, strict=True)
         ]
+
+    def _terms(self, eqn: Equation, *factors: Value) -> Value:
+        """Where a sum of products has a term in which neither factor is zero."""
+        pairs = zip(factors, eqn.invars, strict=True)
+        return Widen.primitive(self, eqn, [(x != 0).astype(y.aval.dtype) for x, y in pairs])[0] != 0
 
 
 class Marking(Widen):

@@ -137,3 +137,18 @@ def test_the_other_entry_points():
 def test_another_dtype_is_refused():
     with pytest.raises(jaxcheck.UsageError, match="True, False or 'float32', not 'float16'"):
         jaxcheck.check(wave, X, widen="float16")
+
+
+@pytest.mark.parametrize("factor", [1, 1.05])
+def test_a_loss_less_its_baseline_is_not_accused_for_the_noise_of_the_loss(factor):
+    inputs, *weights = (randn(32, 32, seed=n, scale=0.35 if n else 1) for n in range(4))
+
+    def loss(w):
+        hidden = inputs
+        for layer in (scaled(jnp.positive, factor)(w), *weights[1:]):
+            hidden = jax.nn.relu(hidden @ layer)
+        return hidden.mean()
+
+    baseline = loss(weights[0])
+    report = check(lambda w: loss(w) - baseline, weights[0])
+    assert (report.verdict == "wrong") == (factor != 1), report

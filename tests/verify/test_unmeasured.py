@@ -365,3 +365,11 @@ def test_a_term_that_rounding_hides_from_short_steps_and_another_nearly_cancels(
         return jnp.log(jnp.maximum(1 - jax.nn.sigmoid(op(x / 1e-6) + 25), 1e-12)) + x / 1e-6
 
     assert not jaxcheck.check(f, 4e-7).ok
+
+
+@pytest.mark.parametrize("base", [0, 1])
+@pytest.mark.parametrize(("function", "is_ok"), [(np.sin, False), (np.sign, True)])
+def test_a_ripple_behind_a_callback_is_no_witness_for_a_zero_however_small(base, function, is_ok):
+    op = with_rule(lambda x: hosted(function, x), lambda g, x: 0 * g)
+    report = jaxcheck.check(lambda x: base + 1e-12 * op(1e18 * x).sum(), array(0.8, 0.7))
+    assert report.ok == is_ok, report

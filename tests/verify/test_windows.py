@@ -7,7 +7,7 @@ import pytest
 
 import jaxcheck
 from jaxcheck._numerics.windows import Window
-from tests.helpers import array, flat, line_of, randn, with_rule
+from tests.helpers import array, flat, line_of, randn, untraceable, with_rule
 
 
 def guarded(x, slope=0.0):
@@ -617,6 +617,38 @@ def test_a_guard_whose_whole_slope_is_lost_in_noise_does_not_pass(x64, offset, m
 
     report = jaxcheck.check(f, array(1, 1, dtype="float64"), method=method)
     assert report.verdict == "inconclusive" and "narrow guard" in flat(report), report
+
+
+def drowned(z):
+    return jnp.log(1 - jax.nn.sigmoid(exprel(z, 0, 1e-6) + 30))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: (drowned(x - 1) + x + 50 * (x - 1) ** 2).sum(),
+        lambda x: drowned(x.max() - 1),
+        untraceable(lambda x: (drowned(x - 1) + x + 50 * (x - 1) ** 2).sum()),
+    ],
+    ids=["curved", "tied", "eager"],
+)
+def test_neither_curvature_nor_a_tie_hides_a_guard_that_is_lost_in_noise(x64, f):
+    report = jaxcheck.check(f, array(1, 1, dtype="float64"))
+    assert report.verdict == "inconclusive" and "narrow guard" in flat(report), report
+
+
+def test_slight_noise_does_not_hide_a_guard_in_a_python_if(x64):
+    def f(x):
+        y = 1 + 0 * x if abs(x - 1) < 1e-6 else jnp.expm1(x - 1) / (x - 1)
+        return jnp.log(1 - jax.nn.sigmoid(y + 22.8)) + x
+
+    assert jaxcheck.check(f, 1.0).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, untraceable], ids=["traced", "eager"])
+def test_a_fast_wave_beside_a_wide_guard_is_not_taken_for_noise(wrap):
+    f = wrap(lambda x: jnp.where(x < 3, jnp.sin(300 * x), 0).sum())
+    assert jaxcheck.check(f, jnp.ones(2)).verdict == "pass"
 
 
 def test_a_narrow_dead_zone_passes_where_the_slope_beside_it_can_be_measured(x64):

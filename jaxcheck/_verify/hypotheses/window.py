@@ -64,20 +64,30 @@ def _drowned_window(inquiry: Inquiry) -> Iterator[Trial]:
         return
     suspects = _listed(problem, leaf, points, indices)
     here, up, down = map(suspects.read, _gradients_around(problem, leaf))
-    taken, side = np.abs(here - (up + down) / 2), _sides(problem)[0]
+    taken = np.abs(here - (up + down) / 2)
     is_open = taken > (formula.limit(problem, leaf) * gradient_size(problem, leaf).peak)[points]
-    if problem.program.paths[leaf].can_hold:
-        side = side.under(branches=Branches.WIDE)
-    # Noise spoils a short step too, which curvature and the kinks that a step crosses do not.
-    for share, bars in ((1 / CLEAR, CLEAR), (1 / CLEAR**3, 0)):
-        if is_open.any():
-            part = suspects[is_open]
-            slopes = differences.by_one_step(side, part, share * windows.hair(part.scales))
-            allowed = np.fmax(windows.SHARP * taken[is_open], bars * slopes.error)
-            is_open[is_open] = np.abs(slopes.value - up[is_open]) > allowed
+    is_open[is_open] = _is_drowned(problem, suspects[is_open], up[is_open], taken[is_open])
     if is_open.any():  # A gradient that is all noise points anywhere.
         is_open &= taken > CLEAR * suspects.bound(noise.of_gradient(problem, leaf))
         yield _hidden(inquiry, points[is_open], ())
+
+
+def _is_drowned(problem: Problem, suspects: Directions, slopes: Floats, taken: Floats) -> Flags:
+    """Whether more noise than f's size explains hides the slopes that it has beside the point."""
+    side, is_noisy = _sides(problem)[0], np.ones(len(suspects), bool)
+    if problem.program.paths[suspects.leaf].can_hold:
+        side = side.under(branches=Branches.WIDE)
+    long = windows.hair(suspects.scales) / CLEAR
+    # Noise spoils a short step more, where curvature and the kinks that it crosses do less.
+    short = np.minimum(long / CLEAR**3, HAIR * suspects.scales / CLEAR)
+    # Slighter noise leaves a window to be found, but only in a traced function.
+    shares = (windows.SHARP, 1 / CLEAR) if problem.program.is_traced else (0, windows.SHARP)
+    for lengths, share, bars in zip((long, short), shares, (CLEAR, 0), strict=True):
+        if is_noisy.any():
+            found = differences.by_one_step(side, suspects[is_noisy], lengths[is_noisy])
+            allowed = np.fmax(share * taken[is_noisy], bars * found.error)
+            is_noisy[is_noisy] = np.abs(found.value - slopes[is_noisy]) > allowed
+    return is_noisy
 
 
 def _among_coordinates(inquiry: Inquiry, whole: Comparison) -> Iterator[Trial]:

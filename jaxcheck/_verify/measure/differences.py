@@ -217,7 +217,8 @@ def _read(
     sequence = StepSequence(lengths, up, down, rounding)
     extrapolations = FINE_EXTRAPOLATIONS if fine else EXTRAPOLATIONS
     reading = as_seen = richardson.read(sequence, extrapolations)
-    is_contested = full and reading.contested.any()
+    # In float32, one rounding of the terms of a smaller output already looks like a jump.
+    is_contested = (full or problem.program.in_float32) and reading.contested.any()
     if is_contested and problem.program.is_traced:
         # Short steps can vanish in a sum such as x + 1000, and then look perfectly converged.
         extra = finite(noise.of_function(problem, directions))

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from jaxcheck._evaluate import reductions
-from jaxcheck._jaxpr.precision import FLOAT64
+from jaxcheck._jaxpr.precision import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import (
     Flags,
     Floats,
@@ -26,6 +26,7 @@ from jaxcheck._numerics.decide import (
     Standard,
     decide,
 )
+from jaxcheck._numerics.richardson import FAR_ABOVE_ROUNDING
 from jaxcheck._numerics.slopes import Depth
 from jaxcheck._numerics.steps import FEWEST_ULPS
 from jaxcheck._report import Verdict
@@ -256,16 +257,20 @@ def _negligible(problem: Problem, now: Comparison, among: Flags) -> tuple[PerPoi
         vanishes &= steepest * scale <= limit(problem, leaf) * size(problem, path.outputs)
     climb = peak(np.where(now.has_outline, now.slopes.rival, 0)) * scale
     vanishes &= ~(climb > LEAST_CLIMB * size(problem, path.outputs))
-    if path.has_rule and (among & vanishes & (peak(now.slopes.error) > FAINT / scale)).any():
-        vanishes &= (steepest > 0) | _is_flat(problem, now)
+    # However small f is, it may be all noise or ripple, behind which any slope can hide.
+    blur, moved = peak(now.slopes.error) * scale, peak(now.slopes.variation)
+    rounding = epsilon(problem.program.widest) * size(problem, path.outputs)
+    is_rough = (CLEAR * blur > moved) & (moved > FAR_ABOVE_ROUNDING * rounding)
+    if path.has_rule and (among & vanishes & (is_rough | (blur > FAINT))).any():
+        vanishes &= (steepest > 0) | _is_flat(problem, now, is_rough)
     # A gradient that has vanished through many layers is zero as far as anyone can measure.
     # That says nothing of a formula, so it is accepted only where nobody wrote one by hand.
     # Nor where such treads make up a part of f's own variation, however small f is.
-    is_doubted = path.has_rule | (climb > QUIET * peak(now.slopes.variation))
+    is_doubted = path.has_rule | (climb > QUIET * moved)
     return usual * np.select([vanishes, is_doubted], [QUIET, -1], FAINT), vanishes
 
 
-def _is_flat(problem: Problem, now: Comparison) -> Flags:
+def _is_flat(problem: Problem, now: Comparison, is_rough: Flags) -> Flags:
     """A rule's zeros may stand for a slope that the error bars hide, so they need a witness.
 
     That is the rule-free gradient, or else a very long step that changes nothing on one side.
@@ -282,4 +287,4 @@ def _is_flat(problem: Problem, now: Comparison) -> Flags:
     up, down, _ = differences.measure(problem, directions, lengths, plainly=True)
     noise_of_f = (CLEAR * now.slopes.error.ravel() * directions.scales * differences.REACH)[:, None]
     has_moved = (np.abs([up, down]) > noise_of_f).all(0).any(-1)
-    return np.asarray(~has_moved.reshape(now.analytic.shape).any(-1))
+    return np.asarray(~has_moved.reshape(now.analytic.shape).any(-1) & ~is_rough)

@@ -162,8 +162,7 @@ def examine(problem: Problem) -> Examination:
 
 
 def _examine_leaf(problem: Problem, leaf: int, notes: list[str]) -> Finding:
-    weighted = filter(None, (problem, cotangents.unbalanced(problem)))
-    for run in (run for x in weighted for run in users_runs(x)):
+    for run in users_runs(problem):
         if not (is_finite := gaps.native(run).gaps[leaf].is_finite).all():
             is_finite = reductions.size(run.native.gradients, leaf).is_finite
         if (rows := np.flatnonzero(is_finite)).size < len(problem):

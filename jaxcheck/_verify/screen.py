@@ -66,7 +66,7 @@ def applies(program: VmappedProgram, points: Points, options: Options) -> bool:
 
 
 def screened(program: VmappedProgram, points: Points, options: Options) -> Screened:
-    example = cotangents.problem_for(program, points[:1], options, balances=False)
+    example = cotangents.problem_for(program, points[:1], options)
     # In full precision, a share of the limit for the whole will do in place of its parts.
     paths = (x for n, x in enumerate(program.paths) if not faint.holds_tails(example, n))
     parts = dict.fromkeys(x for path in paths for x in lone.parts(example, path.outputs))
@@ -176,7 +176,7 @@ class _Point:
             yield ~windows.is_suspect(around, slopes.value, now.budget.total).any()
         if faint.may_drown(self._problem, leaf):
             felt = jnp.concatenate([self._responses(n)[own].max(0) for n in path.outputs])
-            yield (cotangents.IMBALANCE * felt >= felt.max()).all()
+            yield (felt >= faint.ROUGHLY_FAINT * felt.max()).all()
 
     def _responses(self, output: int) -> Value:
         """For each coordinate, how far its step up moved each weighted element of an output."""

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxcheck
-from tests.helpers import array, flat, randn, scaled, tap, with_rule
+from tests.helpers import array, flat, randn, scaled, tap, treat_as_large, with_rule
 
 FACTORS = pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "wrong")])
 
@@ -373,3 +373,13 @@ def test_a_ripple_behind_a_callback_is_no_witness_for_a_zero_however_small(base,
     op = with_rule(lambda x: hosted(function, x), lambda g, x: 0 * g)
     report = jaxcheck.check(lambda x: base + 1e-12 * op(1e18 * x).sum(), array(0.8, 0.7))
     assert report.ok == is_ok, report
+
+
+@pytest.mark.parametrize("share", [1e-2, 1e-9])
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "pass"), (3e6, "imprecise")])
+def test_a_large_model_holds_a_subdued_output_to_the_limit(monkeypatch, share, offset, verdict):
+    def f(x):
+        return jnp.tanh(x), share * ((jnp.tanh(x) + offset) * x - offset * x)
+
+    treat_as_large(monkeypatch, 16)
+    assert jaxcheck.check(f, randn(20, 30)).verdict == verdict

@@ -1,6 +1,5 @@
 """The weights that turn a function's outputs into one number."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,36 +11,20 @@ from jaxcheck._inputs import trees
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.options import Options
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._jaxpr.precision import FLOAT64
-from jaxcheck._numerics.arrays import Arrays, Floats, PerPoint, finite, norm, peak, power_of_two
-from jaxcheck._numerics.budget import DOUBLE_EPSILON
-from jaxcheck._numerics.decide import CLEAR
+from jaxcheck._numerics.arrays import Arrays, Floats, finite, norm, power_of_two
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._verify import plan
-from jaxcheck._verify.measure import noise
-from jaxcheck._verify.problem import Problem, attempted, nudged, remembered
+from jaxcheck._verify.problem import Problem, remembered
 
-# An output that responds this much more than another is weighted down, so as not to drown it.
-IMBALANCE, LEAST_WEIGHT = 2.0**7, 2.0**-40
-# The second is for a response that rounding hides, or mimics, at the first.
-RESPONSE_NUDGE, LONG_NUDGE = 1e-6, 1e-3
 # A power of two keeps a linear rule exact to the last bit, and the sign shows one that clips its
 # cotangent or takes its absolute value.
 SECOND_WEIGHT = -0.5
-# The terms of up to this many outputs that do not respond are measured, at several runs each.
-MOST_SILENT = 8
 # A gradient has cancelled by chance if it is below this share of its mean under other signs.
 UNLUCKY, SIGN_DRAWS = 0.25, 6
 
 
-def problem_for(
-    program: Program, points: Points, options: Options, *, balances: bool = True
-) -> Problem:
-    """The points with the cotangent that the options ask for.
-
-    Args:
-        balances: Whether to lower the weight of an output that would drown another.
-    """
+def problem_for(program: Program, points: Points, options: Options) -> Problem:
+    """The points with the cotangent that the options ask for."""
     problem = Problem(program, points, [], options)
     outputs, wanted = program.outputs, options.cotangent
 
@@ -51,16 +34,15 @@ def problem_for(
 
     if not isinstance(wanted, str):
         return having(_given(wanted, outputs))
-    summed = having([1.0] * len(outputs))
     # A scalar loss gets the 1 of `jax.grad`, whatever other leaves give other outputs.
     shared = {n for path in program.paths if len(path.outputs) > 1 for n in path.outputs}
     is_loss = [y.coordinates == 1 and n not in shared for n, y in enumerate(outputs)]
     if wanted == "ones" or all(is_loss):
-        return summed
+        return having([1.0] * len(outputs))
     rng = problem.rng(Purpose.COTANGENT)
     weights = [y.unflatten(random_weights(rng, y.coordinates)) for y in outputs]
     weights = [np.ones_like(w) if alone else w for w, alone in zip(weights, is_loss, strict=True)]
-    return having(list(map(np.multiply.outer, _balance(summed), weights)) if balances else weights)
+    return having(weights)
 
 
 def is_random(problem: Problem) -> bool:
@@ -95,18 +77,6 @@ def positive(problem: Problem) -> Problem | None:
     return None if is_same else problem.weighted(weights)
 
 
-@remembered
-def unbalanced(problem: Problem) -> Problem | None:
-    """The problem with every output at full weight, since a lowered one hides an overflow."""
-    if not is_random(problem):
-        return None
-    peaks = np.array(list(map(peak, flattened(problem.cotangent))))
-    factors = np.where((peaks > 0) & (peaks < CLEAR / IMBALANCE), 1 / power_of_two(peaks), 1)
-    if (factors == 1).all():
-        return None
-    return problem.weighted((w.T * x).T for w, x in zip(problem.cotangent, factors, strict=True))
-
-
 def usual_gradient(problem: Problem, leaf: int) -> Floats:
     """The wide gradient, or its usual magnitudes if our random signs have made it cancel."""
     own = problem.wide.gradients[leaf]
@@ -132,57 +102,6 @@ def _with_other_signs(problem: Problem) -> list[Problem]:
 def _rounded(output: Leaf, weights: Any) -> Any:
     """Wide weights that the output's own dtype holds exactly."""
     return output.unflatten(output.flatten(np.asarray(weights).astype(output.dtype)))
-
-
-def _balance(problem: Problem) -> Sequence[PerPoint]:
-    """A factor for each output. Only those that share a leaf can drown each other."""
-    count, paths = len(problem.cotangent), problem.program.paths
-    shares_leaf = np.eye(count, dtype=bool)
-    for path in paths:
-        # Narrow differences would not feel the nudge, and small weights underflow float16.
-        if path.reference == FLOAT64 and path.native != np.float16:
-            shares_leaf[np.ix_(*[sorted(path.outputs)] * 2)] = True
-    if shares_leaf.sum() == count:
-        return [1.0] * count
-
-    @functools.cache
-    def responses_to(share: float) -> Floats:
-        moved = attempted(nudged(problem, share, Purpose.NUDGE)) or problem.wide
-        pairs = zip(moved.outputs, problem.wide.outputs, strict=True)
-        return np.array(list(map(peak, flattened([y - z for y, z in pairs]))))
-
-    responses = responses_to(RESPONSE_NUDGE)
-    if not responses.all():  # The short nudge may not leave the window of a guard.
-        beyond = responses_to(LONG_NUDGE) * (RESPONSE_NUDGE / LONG_NUDGE)
-        if (is_late := (responses == 0) & (beyond > 0)).any():  # Or it moves only by its rounding.
-            blur = flattened([noise.between_runs(problem, n) for n in range(count)])
-            is_late &= responses_to(LONG_NUDGE) > list(map(peak, blur))
-        responses = np.where(is_late, beyond, responses)
-    is_felt = responses > 0
-    is_uneven = responses.max(0) > IMBALANCE * np.where(is_felt, responses, np.inf)
-    if is_uneven.any() or not problem.program.is_large:
-        # An output whose terms cancel moves by its rounding, however long the nudge.
-        is_felt &= (long := responses_to(LONG_NUDGE)) > CLEAR * responses
-        # An output at an extremum has no slope, but its curvature can drown the others as well.
-        linear = long * (RESPONSE_NUDGE / LONG_NUDGE)
-        responses = np.where(linear > IMBALANCE * responses, IMBALANCE * linear, responses)
-    felt = np.where(is_felt, responses, np.inf)
-    least = np.array([felt[others].min(axis=0) for others in shares_leaf])
-    # If such an output kept its weight, the rounding of its terms would swamp the lowered ones.
-    loudest = np.array([(responses * is_felt)[others].max(axis=0) for others in shares_leaf])
-    is_silent = ~is_felt & (loudest > IMBALANCE * least) & problem.program.is_traced
-    for n in np.flatnonzero(is_silent.any(-1))[:MOST_SILENT]:
-        terms = np.minimum(RESPONSE_NUDGE * _terms(problem, n), loudest[n])
-        responses[n] = np.where(is_silent[n], np.fmax(responses[n], terms), responses[n])
-    evened = np.maximum(power_of_two(least / responses), LEAST_WEIGHT)
-    return list(np.where(responses > IMBALANCE * least, evened, 1.0))
-
-
-def _terms(problem: Problem, output: int) -> PerPoint:
-    """How far an output would move with its leaves if the terms of its slope did not cancel."""
-    alone = problem.weighted(w * (n == output) for n, w in enumerate(problem.cotangent))
-    sizes = [peak(noise.of_gradient(alone, n)) * scale for n, scale in enumerate(problem.scales)]
-    return finite(np.max(sizes, 0) / DOUBLE_EPSILON)
 
 
 def _given(cotangent: Any, outputs: list[Leaf]) -> Arrays:

@@ -13,8 +13,8 @@ from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.steps import WIDE_RATIO
 from jaxcheck._numerics.windows import LEAST_HAIR
-from jaxcheck._verify.measure import cotangents, differences, lone
-from jaxcheck._verify.measure.cotangents import LONG_NUDGE, RESPONSE_NUDGE, moves_several
+from jaxcheck._verify.measure import differences, lone
+from jaxcheck._verify.measure.cotangents import moves_several
 from jaxcheck._verify.problem import (
     Problem,
     attempted,
@@ -25,14 +25,14 @@ from jaxcheck._verify.problem import (
     shifts,
 )
 
-# The share of the largest response below which an element is faint.
-FAINT = 2.0**-10
+# The share of the largest response below which an element is faint, and the same for rough steps.
+FAINT, ROUGHLY_FAINT = 2.0**-10, 2.0**-7
 # Below this share, the limit for the whole gradient could hide all of an element's own.
 SUBDUED = 2.0**-4
 # The same share of another element's value, whose rounding in float64 hides a slope.
 BY_ROUNDING = 1e-8
-# For a response that curvature hides at the usual nudge.
-SHORT_NUDGE = 1e-11
+# The usual nudge, and those for a response that rounding or curvature hides at that.
+RESPONSE_NUDGE, LONG_NUDGE, SHORT_NUDGE = 1e-6, 1e-3, 1e-11
 FAR_POINTS = 8
 # Up to this many elements of an output are quantities of their own, such as the terms of a loss.
 FEW_ELEMENTS = 32
@@ -70,6 +70,22 @@ def evened(problem: Problem, leaf: int) -> tuple[Flags, Problem]:
     """Where a leaf reaches faint elements, and weights that bring the others down to those."""
     path = problem.program.paths[leaf]
     return _evened(problem, path.outputs, path.reference, _moving(problem, leaf))
+
+
+def subdued_outputs(problem: Problem, leaf: int) -> list[Problem]:
+    """Weights for each whole output alone that responds far less than another, faintest first."""
+    path = problem.program.paths[leaf]
+    if len(path.outputs) < 2 or not moves_several(problem, leaf):
+        return []
+    found = _responses(problem, path.outputs, path.reference, _moving(problem, leaf))
+    edges = np.cumsum([0, *(problem.cotangent[n][0].size for n in sorted(path.outputs))]).tolist()
+    felt = np.array([peak(x) for x in np.split(found.felt * found.has_scale, edges[1:-1], -1)])
+    is_subdued, order = (
+        ((felt > 0) & (felt < SUBDUED * felt.max(0))).any(-1),
+        felt.max(-1).argsort(),
+    )
+    chosen = order[is_subdued[order]][:FEW_ELEMENTS]
+    return [lone.span(problem, path.outputs, edges[n], edges[n + 1]) for n in chosen]
 
 
 def elements(problem: Problem, leaf: int, *, are_all_wanted: bool = False) -> list[Element]:
@@ -199,7 +215,7 @@ def _responses(
 
     shares, faint, by_rounding = [RESPONSE_NUDGE, LONG_NUDGE, SHORT_NUDGE], FAINT, BY_ROUNDING
     if reference != FLOAT64:
-        shares, faint, by_rounding = [LONG_NUDGE], *[1 / cotangents.IMBALANCE] * 2
+        shares, faint, by_rounding = [LONG_NUDGE], ROUGHLY_FAINT, ROUGHLY_FAINT
     felt = responses(shares[0])
     # The error bars count the rounding of elements that stand still, so those drown others too.
     still = np.where(felt == 0, _sizes(problem, outputs), 0)

@@ -1,82 +1,51 @@
 """One implementation against another, whose gradient stands in for the differences."""
 
 import dataclasses
-import functools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from jaxcheck._engine import referee
+from jaxcheck._engine.reference_rounding import with_rounding
 from jaxcheck._errors import one_line
 from jaxcheck._evaluate.foreign import Borrowed
 from jaxcheck._evaluate.program import all_finite, first
-from jaxcheck._explain import messages, patterns, summary
+from jaxcheck._explain import patterns, summary
 from jaxcheck._explain.culprits import divergence
 from jaxcheck._explain.culprits.diagnose import diagnose
-from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.paths import LeafPath
 from jaxcheck._jaxpr.precision import epsilon
-from jaxcheck._numerics.arrays import Floats, PerPoint, largest, norm
+from jaxcheck._numerics.arrays import Floats, PerPoint, largest
 from jaxcheck._numerics.budget import (
     FORMULA_RTOL,
-    FULL_PRECISION,
-    SINGLE_EPSILON,
     ErrorBudget,
     limits,
 )
 from jaxcheck._numerics.decide import Rank, Standard, decide, is_ok
-from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.slopes import Slopes
 from jaxcheck._report import Culprit, LeafReport, Report, Verdict
-from jaxcheck._verify import exceptions, gate
 from jaxcheck._verify.driver import Examination, examine
-from jaxcheck._verify.exceptions import Distance
 from jaxcheck._verify.hypotheses.branch import takes_other_branches
 from jaxcheck._verify.measure import (
     cotangents,
     differences,
     faint,
     formula,
-    gaps,
     kinks,
     noise,
     refine,
 )
 from jaxcheck._verify.measure.directions import coordinates
-from jaxcheck._verify.measure.finding import Finding, Reason
+from jaxcheck._verify.measure.finding import Finding
 from jaxcheck._verify.measure.model_error import SOLVER_RTOL
-from jaxcheck._verify.problem import Problem, remembered, users_runs, variation
-
-# A kernel may lose this many times what rounding costs its reference.
-REFERENCE_MULTIPLE = 4
-# However lucky the reference, it may lose this many roundings: another order of summing costs them.
-FREE_ROUNDINGS_FULL, FREE_ROUNDINGS_HALF = 1000, 2
-# A result that cancels to zero is left with this share of the size of its terms, in float64.
-CANCELLED = 1e-13
-
-
-class _Checks:
-    """Each side against its own differences. That is costly, so it is done only when asked."""
-
-    def __init__(self, ours: Problem, theirs: Problem, *, have_same_values: bool) -> None:
-        self._ours, self._theirs = ours, theirs
-        self.is_foreign = not theirs.program.derivative.is_autodiff
-        # Differences of a foreign model take hours, and add nothing if the values already differ.
-        self.can_check_theirs = have_same_values or not self.is_foreign
-
-    @functools.cached_property
-    def own(self) -> Examination:
-        return examine(self._ours)
-
-    @functools.cached_property
-    def other(self) -> Examination:
-        return examine(self._theirs)
+from jaxcheck._verify.problem import Problem, remembered, variation
 
 
 def compared(ours: Problem, theirs: Problem) -> Report:
     """A leaf for each input, and then one for each output."""
     outputs = [_output(ours, theirs, n) for n in range(len(ours.cotangent))]
-    checks = _Checks(ours, theirs, have_same_values=all(leaf.ok for leaf in outputs))
+    checks = referee.Checks(ours, theirs, have_same_values=all(leaf.ok for leaf in outputs))
     judged = _by_differences if isinstance(theirs.program.derivative, Borrowed) else _gradient
     inputs = [judged(ours, theirs, n, checks) for n in range(len(ours.scales))]
     culprits, notes = [], []
@@ -142,7 +111,7 @@ def _allowed(ours: Problem, expected: Any, share: float, terms: PerPoint) -> Flo
     options = ours.options
     if options.rtol is not None:
         return np.asarray((options.atol or 0.0) + options.rtol * np.abs(expected))
-    floor = max(share * largest(expected), CANCELLED * largest(terms), options.atol or 0.0)
+    floor = max(share * largest(expected), referee.CANCELLED * largest(terms), options.atol or 0.0)
     return np.full(np.shape(expected), floor)
 
 
@@ -178,7 +147,7 @@ def _output(ours: Problem, theirs: Problem, n: int) -> LeafReport:
     return summary.of_values(output, values[1], expected, allowed, words)
 
 
-def _gradient(ours: Problem, theirs: Problem, n: int, checks: _Checks) -> LeafReport:
+def _gradient(ours: Problem, theirs: Problem, n: int, checks: referee.Checks) -> LeafReport:
     """Gradients that are not plainly equal are each checked, and then compared as rounded."""
     # At a single cotangent, a rule that is not linear in it could agree by chance.
     pairs = [(ours, theirs), (cotangents.second(ours), cotangents.second(theirs))]
@@ -191,11 +160,11 @@ def _gradient(ours: Problem, theirs: Problem, n: int, checks: _Checks) -> LeafRe
             report = _refereed(report, own, checks.other.findings[n], ours, theirs)
         elif report.verdict == Verdict.WRONG:
             report = _described(report, own, ours, theirs)
-            report = _ruled(report, Verdict.WRONG, f"{report.explanation} {_on_f(own)}")
+            report = referee.ruled(report, Verdict.WRONG, f"{report.explanation} {_on_f(own)}")
         elif report.ok and not own.verdict.ok:
-            report = _ruled(report, own.verdict, _words(own))
+            report = referee.ruled(report, own.verdict, referee.words(own))
     report = dataclasses.replace(report, _is_gradient=True)
-    return _with_rounding(report, ours, theirs, n, checks) if report.ok else report
+    return with_rounding(report, ours, theirs, n, checks) if report.ok else report
 
 
 def _differ_faintly(ours: Problem, theirs: Problem, n: int) -> bool:
@@ -211,15 +180,15 @@ def _weighted_like(theirs: Problem, ours: Problem) -> Problem:
     return theirs.weighted(ours.cotangent)
 
 
-def _by_differences(ours: Problem, theirs: Problem, n: int, checks: _Checks) -> LeafReport:
+def _by_differences(ours: Problem, theirs: Problem, n: int, checks: referee.Checks) -> LeafReport:
     """The gradient of `f` against the slopes of a reference that has no gradient of its own."""
     finding = _as_inexact(theirs, _rounding(ours.program.paths)).findings[n]
-    words = _words(finding).replace(patterns.TRUTH, "the reference's slope")
+    words = referee.words(finding).replace(patterns.TRUTH, "the reference's slope")
     if finding.verdict == Verdict.WRONG:
         words += f" {_on_f(checks.own.findings[n])}"
     report = summary.leaf_report(finding, words)
     report = dataclasses.replace(report, dtype=str(ours.program.leaves[n].dtype))
-    return _with_rounding(report, ours, theirs, n, checks) if report.ok else report
+    return with_rounding(report, ours, theirs, n, checks) if report.ok else report
 
 
 @remembered
@@ -240,7 +209,7 @@ def _are_equal(ours: Problem, theirs: Problem, n: int, *, roughly: bool = False)
     share = _rounding(side.program.paths[n] for side in sides) if roughly else 0.0
     budget = ErrorBudget(
         differences=nothing,
-        function_noise=nothing + CANCELLED * _terms(theirs, n),
+        function_noise=nothing + referee.CANCELLED * referee.terms(theirs, n),
         gradient_noise=sum((noise.of_gradient(side, n) for side in sides if roughly), nothing),
         model_error=share * np.abs(slopes.value),
         kink=nothing,
@@ -253,17 +222,13 @@ def _are_equal(ours: Problem, theirs: Problem, n: int, *, roughly: bool = False)
     return bool(is_finite[0] and is_ok(decide(analytic, slopes, budget, standard).ranks[0]))
 
 
-def _terms(problem: Problem, n: int) -> PerPoint:
-    return variation(problem, problem.program.paths[n].outputs) / problem.scales[n]
-
-
 def _as_rounded(ours: Problem, theirs: Problem, n: int) -> LeafReport:
     leaf, sides = ours.program.leaves[n], (ours, theirs)
     natives = [side.native.gradients[n] for side in sides]
     flats = [side.wide.gradients[n] for side in sides] if all_finite(natives)[0] else natives
     actual, expected = (leaf.unflatten_gradient(flat[0] / ours.weight) for flat in flats)
     share = _rounding(side.program.paths[n] for side in sides)
-    allowed = _allowed(ours, expected, share, _terms(theirs, n))
+    allowed = _allowed(ours, expected, share, referee.terms(theirs, n))
     return summary.of_values(leaf, actual, expected, allowed)
 
 
@@ -274,35 +239,27 @@ def _refereed(
     n, is_off = own.leaf, [x.verdict in (Verdict.WRONG, Verdict.STOPPED) for x in (own, other)]
     if report.verdict == Verdict.NONFINITE:
         side, finding = ("f", own) if own.verdict == report.verdict else ("the reference", other)
-        return _ruled(report, report.verdict, f"in {side} {_words(finding)}")
+        return referee.ruled(report, report.verdict, f"in {side} {referee.words(finding)}")
     # A surrogate gradient is off on both sides, and on purpose.
     if report.ok and (all(is_off) or not any(is_off)):
         if own.verdict != Verdict.INCONCLUSIVE or _are_equal(ours, theirs, n, roughly=True):
             return report
-        return _ruled(report, own.verdict, _words(own))
+        return referee.ruled(report, own.verdict, referee.words(own))
     if all(is_off):
         ruling = "Finite differences say that both are off."
     elif any(is_off):
         ruling = f"Finite differences say that {'f' if is_off[0] else 'the reference'} is off."
     elif Verdict.NONSMOOTH in (own.verdict, other.verdict) and _agree_nearby(ours, theirs, n):
         words = "is taken on a kink, where the two choose different slopes. They agree beside it."
-        return _ruled(report, Verdict.NONSMOOTH, words)
+        return referee.ruled(report, Verdict.NONSMOOTH, words)
     elif not (own.verdict.ok and other.verdict.ok):
         ruling = "Finite differences cannot tell which is off."
     elif own.outcome.is_zero[0] and other.outcome.is_zero[0]:
-        return _ruled(report, Verdict.PASS, "")
+        return referee.ruled(report, Verdict.PASS, "")
     else:
         ruling = "Each gradient is right for its own function, so the functions differ."
     report = _described(report, own if is_off[0] else other, ours, theirs)
-    return _ruled(report, Verdict.WRONG, f"{report.explanation} {ruling}")
-
-
-def _ruled(report: LeafReport, verdict: Verdict, words: str) -> LeafReport:
-    return dataclasses.replace(report, verdict=verdict, explanation=words)
-
-
-def _words(finding: Finding) -> str:
-    return messages.explanation(finding, [], along_directions=False)
+    return referee.ruled(report, Verdict.WRONG, f"{report.explanation} {ruling}")
 
 
 def _described(report: LeafReport, off: Finding, ours: Problem, theirs: Problem) -> LeafReport:
@@ -312,13 +269,15 @@ def _described(report: LeafReport, off: Finding, ours: Problem, theirs: Problem)
     assert actual is not None and expected is not None
     # The two gradients agree within the tolerance, so report the gap from the differences.
     if report.ok:
-        return summary.leaf_report(off, _words(off))
+        return summary.leaf_report(off, referee.words(off))
     allowed = np.full(leaf.shape, report.worst[0].tolerance)
     if ours.options.rtol is not None:
         allowed = _allowed(ours, expected, 0, np.zeros(1))
     inputs, wrong = leaf.unflatten(ours.points.values[n][0]), np.abs(actual - expected) > allowed
     words = patterns.describe(actual, expected, allowed, wrong, inputs, "the reference's gradient")
-    return _ruled(report, report.verdict, words + _through(ours, theirs, n, largest(allowed)))
+    return referee.ruled(
+        report, report.verdict, words + _through(ours, theirs, n, largest(allowed))
+    )
 
 
 def _through(ours: Problem, theirs: Problem, leaf: int, allowed: float) -> str:
@@ -338,70 +297,3 @@ def _agree_nearby(ours: Problem, theirs: Problem, leaf: int) -> bool:
     return bool(nearby) and all(
         _as_rounded(x, theirs.moved(x.points.values), leaf).ok for x in nearby
     )
-
-
-def _with_rounding(
-    report: LeafReport, ours: Problem, theirs: Problem, n: int, checks: _Checks
-) -> LeafReport:
-    """Hold the user's gradients to the gate of `check`, and to the rounding of the reference."""
-    agreed = Finding.unmeasured(ours, n, Rank.PASS, Reason.NONE)
-    is_finite = all(gaps.native(run).gaps[n].is_finite[0] for run in users_runs(ours))
-    # A vanishing gradient has no size to take a share of.
-    vanishes = not largest(theirs.wide.gradients[n]) > CANCELLED * largest(_terms(theirs, n))
-    if vanishes and is_finite and not gaps.native(ours).gaps[n].peak[0]:
-        return report
-    if not (is_finite and gate.enforce(ours, agreed).verdict.ok):
-        agreed = checks.own.findings[n]  # Only the differences can tell a zero, or a kink.
-        if agreed.verdict.ok:
-            return dataclasses.replace(report, native_error=np.nan)
-        if agreed.reason != Reason.NATIVE_ERROR:
-            return _ruled(report, agreed.verdict, _words(agreed))
-    if checks.is_foreign:  # It ran in float64, so it sets no standard for rounding.
-        share = float(_rounded(ours, ours, n).share[0])
-        report = dataclasses.replace(report, native_error=share)
-        return report if agreed.verdict.ok else _ruled(report, agreed.verdict, _words(agreed))
-    unit = theirs.program.paths[n].unit
-    free = unit * (FREE_ROUNDINGS_FULL if limits(unit) is FULL_PRECISION else FREE_ROUNDINGS_HALF)
-    sides = zip(
-        gate.weightings(ours, n), [theirs, cotangents.positive(theirs) or theirs], strict=False
-    )
-    pairs = [(_rounded(ours, run, n), _rounded(theirs, alike, n)) for run, alike in sides]
-    report = dataclasses.replace(report, native_error=max(float(own.share[0]) for own, _ in pairs))
-    for own, other in sorted(pairs, key=lambda pair: -pair[0].share[0]):
-        share, plain = own.share[0], other.share[0]
-        is_worse = share > max(REFERENCE_MULTIPLE * plain, free, ours.options.rtol or 0)
-        is_worse &= ours.options.native_rtol is None and largest(own.errors) > (
-            ours.options.atol or 0
-        )
-        if is_worse and norm(own.errors)[0] > REFERENCE_MULTIPLE * _errors_nearby(other.run, n):
-            if checks.own.findings[n].outcome.is_zero[0]:  # At a minimum no slope shows the terms.
-                return dataclasses.replace(report, native_error=np.nan)
-        elif agreed.verdict.ok:
-            continue
-        words = (
-            f"has the right formula, but rounding puts it off by {messages.amount(share)} "
-            f"in f, against {messages.amount(plain)} in the reference."
-        )
-        return _ruled(report, Verdict.IMPRECISE, words)
-    return report
-
-
-def _rounded(problem: Problem, run: Problem, leaf: int) -> Distance:
-    """What rounding costs on the piece that it chose."""
-    agreed = Finding.unmeasured(problem, leaf, Rank.PASS, Reason.NONE)
-    distance = Distance.of(problem, run, agreed, np.ones(1, bool))
-    return exceptions.across_tie(distance) if distance.share[0] > SINGLE_EPSILON**0.5 else distance
-
-
-def _errors_nearby(problem: Problem, leaf: int) -> float:
-    """The largest norm of the native error a few roundings away. One point's may be lucky."""
-    leaves, unit = problem.program.leaves, problem.program.paths[leaf].unit
-    nudges = [noise.VALUE_ROUNDINGS * max(unit, epsilon(each.dtype)) for each in leaves]
-    rng, worst = problem.rng(Purpose.NUDGE), 0.0
-    for _ in noise.PHASES:
-        pairs = zip(problem.points.values, nudges, strict=True)
-        values = (x * (1 + nudge * random_weights(rng, x.shape[-1])) for x, nudge in pairs)
-        near = problem.moved(map(Leaf.rounded, leaves, values))
-        if kinks.defined(near)[0].all():
-            worst = max(worst, largest(norm(_rounded(near, near, leaf).errors)))
-    return worst

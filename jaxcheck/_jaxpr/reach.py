@@ -14,6 +14,9 @@ from jaxcheck._jaxpr.random_rounding import RandomRounding
 from jaxcheck._jaxpr.structure import Equation, Value
 from jaxcheck._jaxpr.widen import Widen, first_lane
 
+_SUMS = "reduce_sum", "cumsum", "reduce_window_sum"
+_SUMS_OF_PRODUCTS = "dot_general", "conv_general_dilated"
+
 
 class LocalRounding(RandomRounding):
     """Rounds at random only the values that the move reaches, or is swallowed by."""
@@ -29,9 +32,9 @@ class LocalRounding(RandomRounding):
         is_fed: Value = False
         if eqn.primitive.name in axes.ELEMENTWISE:
             is_fed = functools.reduce(jnp.logical_or, moved, is_fed)
-        elif eqn.primitive.name == "reduce_sum" and moved:
-            is_fed = moved[0].any(eqn.params["axes"])
-        elif eqn.primitive.name in ("dot_general", "conv_general_dilated") and len(moved) == 2:
+        elif eqn.primitive.name in _SUMS and moved:
+            is_fed = self._terms(eqn, moved[0])
+        elif eqn.primitive.name in _SUMS_OF_PRODUCTS and len(moved) == 2:
             is_fed = self._terms(eqn, moved[0], inputs[1]) | self._terms(eqn, inputs[0], moved[1])
         return [
             jnp.where(is_fed | _has_moved(y), z, y) if structure.is_inexact(y) else y
@@ -39,7 +42,7 @@ class LocalRounding(RandomRounding):
         ]
 
     def _terms(self, eqn: Equation, *factors: Value) -> Value:
-        """Where a sum of products has a term in which neither factor is zero."""
+        """Where a sum has a term in which no factor is zero."""
         pairs = zip(factors, eqn.invars, strict=True)
         return Widen.primitive(self, eqn, [(x != 0).astype(y.aval.dtype) for x, y in pairs])[0] != 0
 

@@ -152,3 +152,21 @@ def test_a_loss_less_its_baseline_is_not_accused_for_the_noise_of_the_loss(facto
     baseline = loss(weights[0])
     report = check(lambda w: loss(w) - baseline, weights[0])
     assert (report.verdict == "wrong") == (factor != 1), report
+
+
+SUMS = {
+    "dot": jnp.dot,
+    "convolution": lambda x, w: jnp.correlate(x, w)[0],
+    "running": lambda x, w: jnp.cumsum(x * w)[-1],
+    "window": lambda x, w: jax.lax.reduce_window(x * w, 0.0, jax.lax.add, (3,), (1,), "VALID")[0],
+}
+
+
+@pytest.mark.parametrize("name", SUMS)
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (2, "wrong")])
+def test_a_sum_that_swallows_short_steps_is_not_taken_for_flat(name, factor, verdict):
+    def f(x):
+        tampered = x.at[1].set(scaled(jnp.positive, factor)(x[1]))
+        return SUMS[name](tampered, array(1, 3e-5, 2e-4)) - 1.00023
+
+    assert check(f, jnp.ones(3)).verdict == verdict

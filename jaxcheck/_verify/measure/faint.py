@@ -80,10 +80,8 @@ def subdued_outputs(problem: Problem, leaf: int) -> list[Problem]:
     found = _responses(problem, path.outputs, path.reference, _moving(problem, leaf))
     edges = np.cumsum([0, *(problem.cotangent[n][0].size for n in sorted(path.outputs))]).tolist()
     felt = np.array([peak(x) for x in np.split(found.felt * found.has_scale, edges[1:-1], -1)])
-    is_subdued, order = (
-        ((felt > 0) & (felt < SUBDUED * felt.max(0))).any(-1),
-        felt.max(-1).argsort(),
-    )
+    is_subdued = ((felt > 0) & (felt < SUBDUED * felt.max(0))).any(-1)
+    order = felt.max(-1).argsort()
     chosen = order[is_subdued[order]][:FEW_ELEMENTS]
     return [lone.span(problem, path.outputs, edges[n], edges[n + 1]) for n in chosen]
 

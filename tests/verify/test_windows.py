@@ -637,6 +637,18 @@ def test_neither_curvature_nor_a_tie_hides_a_guard_that_is_lost_in_noise(x64, f)
     assert report.verdict == "inconclusive" and "narrow guard" in flat(report), report
 
 
+def test_a_guard_that_is_lost_in_noise_does_not_pass_at_a_tiny_input(x64):
+    assert jaxcheck.check(lambda x: drowned(x) + x + 50 * x**2, 1e-20).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("x", "offset"), [(0, 0), (1, 100)])
+def test_a_guard_that_is_lost_in_noise_does_not_pass_in_float32(x, offset):
+    def f(y):
+        return jnp.log(1 - jax.nn.sigmoid(exprel(y - x, 0, 1e-6) + 13)) + y + offset
+
+    assert jaxcheck.check(f, float(x), widen="float32").verdict == "inconclusive"
+
+
 def test_slight_noise_does_not_hide_a_guard_in_a_python_if(x64):
     def f(x):
         y = 1 + 0 * x if abs(x - 1) < 1e-6 else jnp.expm1(x - 1) / (x - 1)

@@ -19,6 +19,7 @@ from jaxcheck._numerics import windows
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, namespace, peak
 from jaxcheck._numerics.budget import PROOF
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
+from jaxcheck._numerics.richardson import SAFETY
 from jaxcheck._numerics.slopes import Slopes
 from jaxcheck._numerics.steps import first_share
 from jaxcheck._numerics.windows import HAIR, LEAST_TAKEN
@@ -28,7 +29,7 @@ from jaxcheck._verify.measure import differences, formula, guards, noise, pointe
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions, all_alike, coordinates
 from jaxcheck._verify.measure.finding import Finding, Reason
-from jaxcheck._verify.problem import Problem, gradient_size, remembered, shifted
+from jaxcheck._verify.problem import Problem, gradient_size, remembered, shifted, size
 
 # Up to this many coordinates of a leaf get steps that clear a window.
 MOST_SUSPECTS = 144
@@ -63,29 +64,39 @@ def _drowned_window(inquiry: Inquiry) -> Iterator[Trial]:
     if not indices.size:
         return
     suspects = _listed(problem, leaf, points, indices)
-    here, up, down = map(suspects.read, _gradients_around(problem, leaf))
+    here, up, down = map(suspects.read, gradients := _gradients_around(problem, leaf))
     taken = np.abs(here - (up + down) / 2)
     is_open = taken > (formula.limit(problem, leaf) * gradient_size(problem, leaf).peak)[points]
-    is_open[is_open] = _is_drowned(problem, suspects[is_open], up[is_open], taken[is_open])
+    # Curvature and kinks part the two sides too, so they count only in unusually loud noise.
+    apart = reductions.size(gradients[1], leaf, gradients[2]).peak[points]
+    bars = CLEAR * (taken <= np.fmax(apart, CLEAR * np.abs(up - down)))
+    known = (x[is_open] for x in (up, taken, bars))
+    is_open[is_open] = _is_drowned(problem, suspects[is_open], *known)
     if is_open.any():  # A gradient that is all noise points anywhere.
         is_open &= taken > CLEAR * suspects.bound(noise.of_gradient(problem, leaf))
         yield _hidden(inquiry, points[is_open], ())
 
 
-def _is_drowned(problem: Problem, suspects: Directions, slopes: Floats, taken: Floats) -> Flags:
-    """Whether more noise than f's size explains hides the slopes that it has beside the point."""
+def _is_drowned(
+    problem: Problem, suspects: Directions, slopes: Floats, taken: Floats, bars: Floats
+) -> Flags:
+    """Whether noise of over so many error bars hides the slopes that f has beside the point."""
     side, is_noisy = _sides(problem)[0], np.ones(len(suspects), bool)
     if problem.program.paths[suspects.leaf].can_hold:
         side = side.under(branches=Branches.WIDE)
-    long = windows.hair(suspects.scales) / CLEAR
-    # Noise spoils a short step more, where curvature and the kinks that it crosses do less.
-    short = np.minimum(long / CLEAR**3, HAIR * suspects.scales / CLEAR)
+    unit, hairs = differences.unit_of(problem, suspects.leaf), windows.hair(suspects.scales)
+    rounding = SAFETY * unit * size(problem, problem.program.paths[suspects.leaf].outputs)
+    # The long step must lift what was taken well above the rounding of f's size.
+    long = np.clip(CLEAR**2 * rounding[suspects.points] / taken, hairs / CLEAR, hairs * CLEAR)
+    # Noise spoils a short one more, where curvature and the kinks that it crosses do less.
+    short = np.minimum(hairs / CLEAR**4, HAIR * suspects.scales / CLEAR)
+    short = np.maximum(short, SAFETY * unit * np.abs(suspects.read(side.points.values)))
     # Slighter noise leaves a window to be found, but only in a traced function.
     shares = (windows.SHARP, 1 / CLEAR) if problem.program.is_traced else (0, windows.SHARP)
-    for lengths, share, bars in zip((long, short), shares, (CLEAR, 0), strict=True):
+    for lengths, share, least in zip((long, short), shares, (bars, 0 * bars), strict=True):
         if is_noisy.any():
             found = differences.by_one_step(side, suspects[is_noisy], lengths[is_noisy])
-            allowed = np.fmax(share * taken[is_noisy], bars * found.error)
+            allowed = np.fmax(share * taken[is_noisy], least[is_noisy] * found.error)
             is_noisy[is_noisy] = np.abs(found.value - slopes[is_noisy]) > allowed
     return is_noisy
 

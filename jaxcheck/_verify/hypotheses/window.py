@@ -82,20 +82,23 @@ def _is_drowned(
 ) -> Flags:
     """Whether noise of over so many error bars hides the slopes that f has beside the point."""
     side, is_noisy = _sides(problem)[0], np.ones(len(suspects), bool)
-    if problem.program.paths[suspects.leaf].can_hold:
-        side = side.under(branches=Branches.WIDE)
+    # Only a long step crosses kinks. Holding may spoil a slope itself, as that of a sampler.
+    can_hold = problem.program.paths[suspects.leaf].can_hold
+    runs = side.under(branches=Branches.WIDE) if can_hold else side, side
     unit, hairs = differences.unit_of(problem, suspects.leaf), windows.hair(suspects.scales)
     rounding = SAFETY * unit * size(problem, problem.program.paths[suspects.leaf].outputs)
     # The long step must lift what was taken well above the rounding of f's size.
     long = np.clip(CLEAR**2 * rounding[suspects.points] / taken, hairs / CLEAR, hairs * CLEAR)
-    # Noise spoils a short one more, where curvature and the kinks that it crosses do less.
+    # Noise spoils a short one more, where curvature does less.
     short = np.minimum(hairs / CLEAR**4, HAIR * suspects.scales / CLEAR)
     short = np.maximum(short, SAFETY * unit * np.abs(suspects.read(side.points.values)))
     # Slighter noise leaves a window to be found, but only in a traced function.
     shares = (windows.SHARP, 1 / CLEAR) if problem.program.is_traced else (0, windows.SHARP)
-    for lengths, share, least in zip((long, short), shares, (bars, 0 * bars), strict=True):
+    for run, lengths, share, least in zip(
+        runs, (long, short), shares, (bars, 0 * bars), strict=True
+    ):
         if is_noisy.any():
-            found = differences.by_one_step(side, suspects[is_noisy], lengths[is_noisy])
+            found = differences.by_one_step(run, suspects[is_noisy], lengths[is_noisy])
             allowed = np.fmax(share * taken[is_noisy], least[is_noisy] * found.error)
             is_noisy[is_noisy] = np.abs(found.value - slopes[is_noisy]) > allowed
     return is_noisy

@@ -156,10 +156,12 @@ def _extrapolate(
     """
     xp = namespace(quotients)
     best, least = quotients, _errors(quotients, steps) + rounding
-    ratios = steps[:, :-1] / steps[:, 1:]
+    ratios, first = steps[:, :-1] / steps[:, 1:], xp.full((len(steps), 1), np.nan)
     for power in powers:
-        refined = quotients[:, 1:] + xp.diff(quotients) / (ratios**power - 1)
-        quotients = xp.concatenate([xp.full((len(steps), 1), np.nan), refined], axis=1)
+        weights = 1 / (ratios**power - 1)
+        quotients = xp.hstack([first, quotients[:, 1:] + weights * xp.diff(quotients)])
+        # The rounding of both quotients goes into the new one.
+        rounding = xp.hstack([first, (1 + weights) * rounding[:, 1:] + weights * rounding[:, :-1]])
         errors = _errors(quotients, steps) + rounding
         best, least = _either(errors < least, (quotients, errors), (best, least))
     return best, unbounded(least)

@@ -64,3 +64,13 @@ def test_a_kink_that_a_short_step_spans_counts_against_every_longer_one():
         )
         reading = richardson.read(sequence)
         assert abs(reading.slope[0] - 1) <= PROOF * reading.error[0] + reading.kink[0] / 2
+
+
+@pytest.mark.parametrize(("height", "is_kink"), [(1e-7, False), (1e-6, True)])
+def test_a_bend_within_the_stated_rounding_is_not_extrapolated_to_a_kink(height, is_kink):
+    steps = 0.3 / 1.9 ** np.arange(24)[None]
+    share = steps / steps[0, 12]
+    bend = 4 * height * np.maximum(share * (1 - share), 0)
+    sequence = richardson.StepSequence(steps, bend + steps, bend - steps, 1e-7 + 0 * steps)
+    reading = richardson.read(sequence)
+    assert (reading.error[0] + reading.kink[0] > 1e-5) == is_kink

@@ -130,11 +130,15 @@ class TracedProgram(Program):
         return self._widely(bool(cotangent), replay, points, cotangent, controls, leaves)
 
     def locally_rounded(self, points: Points, moved: Points, phase: float) -> Arrays:
+        if self._lacks_vmap:
+            return self.randomly_rounded(moved, [], phase).outputs
         return self._beside(points, moved, None, Controls(phase=phase))
 
     def marked(
         self, points: Points, moved: Points, is_chosen: Callable[[Equation], bool]
     ) -> Arrays:
+        if self._lacks_vmap:
+            return [np.nan * y for y in self.randomly_rounded(moved, [], 0).outputs]
         return self._beside(points, moved, is_chosen, Controls())
 
     def plain(self, points: Points, cotangent: Arrays) -> Pullback:
@@ -267,6 +271,11 @@ class TracedProgram(Program):
 
     def _narrowed_cotangent(self, cotangent: Sequence[Any]) -> Arrays:
         return [c.astype(y.dtype) for y, c in zip(self.outputs, cotangent, strict=False)]
+
+    @property
+    def _lacks_vmap(self) -> bool:
+        """Then no move can be followed, and each is taken to reach everything."""
+        return self.compiled.batches(Variant()).sequential
 
     def _beside(self, points: Points, moved: Points, is_chosen: Any, controls: Controls) -> Arrays:
         leaves = list(map(Leaf.unflatten, self.leaves, moved.values))

@@ -46,12 +46,8 @@ class RandomRounding(Widen):
         if name in _CANCELLING:
             # What is left of a cancellation is the rounding of its terms, as in 1 - tanh(x) ** 2.
             inputs = [*self._shaken(inputs[:1], inputs[:1]), *inputs[1:]]
-        if structure.bodies(eqn):  # A kernel or a reducer may not close over the phase.
-            plain = Widen(enabled=self._enabled)
-            outputs = plain.primitive(eqn, inputs)
-            self.narrow |= plain.narrow
-        else:
-            outputs = super().primitive(eqn, inputs)
+        is_plain = structure.bodies(eqn)
+        outputs = self._unshaken(eqn, inputs) if is_plain else super().primitive(eqn, inputs)
         if name == "igammac":  # For small inputs XLA takes it as 1 - igamma.
             return [y + 1 - self._shaken([jnp.ones_like(y)], outputs)[0] for y in outputs]
         if id(eqn) in self.narrow and name != "bitcast_convert_type":
@@ -59,6 +55,13 @@ class RandomRounding(Widen):
         if name == "tanh":
             return self._shaken(outputs, outputs, TANH_ROUNDINGS)
         return self._shaken(outputs, outputs) if name in _ABSORBING else outputs
+
+    def _unshaken(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        """By another replay, since a kernel or a reducer may not close over the phase."""
+        plain = Widen(enabled=self._enabled)
+        outputs = plain.primitive(eqn, inputs)
+        self.narrow |= plain.narrow
+        return outputs
 
     def _narrowly(
         self, eqn: Equation, inputs: list[Value], apply: Callable[[list[Value]], Sequence[Value]]

@@ -4,18 +4,19 @@ Run them under `vmap`, with the point in lane 0 and the moved point in lane 1.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 
 import jax.numpy as jnp
 
 from jaxcheck._jaxpr import axes, structure
 from jaxcheck._jaxpr.hold import is_branch
+from jaxcheck._jaxpr.primitives import Trait, named
 from jaxcheck._jaxpr.random_rounding import RandomRounding
 from jaxcheck._jaxpr.structure import Equation, Value
 from jaxcheck._jaxpr.widen import Widen, first_lane
 
-_SUMS = "reduce_sum", "cumsum", "reduce_window_sum"
-_SUMS_OF_PRODUCTS = "dot_general", "conv_general_dilated"
+_SUMS = named(Trait.SUM)
 
 
 class LocalRounding(RandomRounding):
@@ -28,23 +29,27 @@ class LocalRounding(RandomRounding):
         # A function may swallow a move whole, as exp does near 0, and no later one would show it.
         if eqn.primitive.name in axes.ELEMENTWISE and len(inputs) == 1 and not is_branch(eqn):
             shaken = self._shaken(shaken, shaken)
-        moved = [_has_moved(x) for x in inputs if structure.is_inexact(x)]
-        is_fed: Value = False
+        moved = {n: _has_moved(x) for n, x in enumerate(inputs) if structure.is_inexact(x)}
+        feeds: list[Value] = []
         if eqn.primitive.name in axes.ELEMENTWISE:
-            is_fed = functools.reduce(jnp.logical_or, moved, is_fed)
+            feeds = list(moved.values())
+        elif eqn.primitive.name in structure.MATMULS:
+            feeds = [self._has_term(eqn, inputs, {n: flags}) for n, flags in moved.items()]
         elif eqn.primitive.name in _SUMS and moved:
-            is_fed = self._terms(eqn, moved[0])
-        elif eqn.primitive.name in _SUMS_OF_PRODUCTS and len(moved) == 2:
-            is_fed = self._terms(eqn, moved[0], inputs[1]) | self._terms(eqn, inputs[0], moved[1])
+            feeds = [self._has_term(eqn, inputs, moved)]
+        is_fed: Value = functools.reduce(operator.or_, feeds, False)
         return [
             jnp.where(is_fed | _has_moved(y), z, y) if structure.is_inexact(y) else y
-            for y, z in zip(Widen.primitive(self, eqn, inputs), shaken, strict=True)
+            for y, z in zip(self._unshaken(eqn, inputs), shaken, strict=True)
         ]
 
-    def _terms(self, eqn: Equation, *factors: Value) -> Value:
-        """Where a sum has a term in which no factor is zero."""
-        pairs = zip(factors, eqn.invars, strict=True)
-        return Widen.primitive(self, eqn, [(x != 0).astype(y.aval.dtype) for x, y in pairs])[0] != 0
+    def _has_term(self, eqn: Equation, inputs: list[Value], moved: dict[int, Value]) -> Value:
+        """Where a sum has a term that moved, and in which no other factor is zero."""
+        flags = [
+            moved.get(n, x != 0).astype(x.dtype) if structure.is_inexact(x) else x
+            for n, x in enumerate(inputs)
+        ]
+        return self._unshaken(eqn, flags)[0] != 0
 
 
 class Marking(Widen):

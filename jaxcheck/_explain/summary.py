@@ -12,7 +12,7 @@ from jaxcheck._evaluate import reductions
 from jaxcheck._explain import describe, kernel_words, messages, shared
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr.paths import Loop
-from jaxcheck._numerics.arrays import Floats, largest, relative_errors
+from jaxcheck._numerics.arrays import Floats, largest, relative_errors, unbounded
 from jaxcheck._numerics.slopes import Depth
 from jaxcheck._render import text
 from jaxcheck._report import Culprit, LeafReport, Mismatch, Report, Samples, StepCurve, Verdict
@@ -20,7 +20,7 @@ from jaxcheck._verify import plan
 from jaxcheck._verify.driver import Examination
 from jaxcheck._verify.measure import differences, model_error
 from jaxcheck._verify.measure.comparison import Comparison
-from jaxcheck._verify.measure.finding import Excuse, Finding
+from jaxcheck._verify.measure.finding import Excuse, Finding, Reason
 from jaxcheck._verify.measure.formula import noise_of
 from jaxcheck._verify.problem import gradient_size
 
@@ -265,6 +265,8 @@ def _worst(finding: Finding, leaf: Leaf, whole: describe.Elements | None) -> tup
         rows = np.argsort(-np.nan_to_num(now.gaps) * ~now.on_kink)
     elif now.wrong.any():  # Those confirmed, and then the other mismatches.
         rows = rows[now.mismatched[rows]]
+    elif finding.verdict == Verdict.INCONCLUSIVE and finding.reason == Reason.NONE:
+        rows = rows if now.mismatched.any() else np.argsort(-unbounded(now.slopes.error))
     found: dict[tuple[int, ...], Mismatch] = {}
     for row in rows[: 2 * MOST_MISMATCHES]:
         element, part = divmod(int(now.directions.starts[row]), 1 + leaf.is_complex)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxcheck
-from tests.helpers import array, distorted, flat, randn, scaled, tap, wave
+from tests.helpers import array, distorted, flat, randn, scaled, tap, untraceable, wave
 
 W, X = randn(4, 5), randn(3, 4, seed=1)
 
@@ -57,15 +57,17 @@ def test_a_gradient_that_float32_itself_loses_is_not_passed():
 
 
 @pytest.mark.parametrize(
-    "outputs", [lambda x, y: y, lambda x, y: (x, 1e-6 * y)], ids=["alone", "drowned"]
+    ("outputs", "words"),
+    [(lambda x, y: y, "differences err"), (lambda x, y: (x, 1e-6 * y), "one rounding")],
+    ids=["alone", "drowned"],
 )
-def test_a_zero_that_rounding_made_is_not_passed(outputs):
+def test_a_zero_that_rounding_made_is_not_passed(outputs, words):
     def f(x):
         return outputs(x, jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x), 1e-12)))
 
     assert check(f, 3.0).ok
     report = check(f, 18.0)
-    assert report.verdict == "inconclusive" and "one rounding" in flat(report), report
+    assert report.verdict == "inconclusive" and words in flat(report), report
 
 
 def test_a_zero_whose_terms_cancel_is_passed():
@@ -139,25 +141,31 @@ def test_another_dtype_is_refused():
         jaxcheck.check(wave, X, widen="float16")
 
 
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.relu6])
 @pytest.mark.parametrize("factor", [1, 1.05])
-def test_a_loss_less_its_baseline_is_not_accused_for_the_noise_of_the_loss(factor):
+def test_a_loss_less_its_baseline_is_judged_as_the_loss_is(factor, activation):
     inputs, *weights = (randn(32, 32, seed=n, scale=0.35 if n else 1) for n in range(4))
 
     def loss(w):
         hidden = inputs
         for layer in (scaled(jnp.positive, factor)(w), *weights[1:]):
-            hidden = jax.nn.relu(hidden @ layer)
+            hidden = activation(hidden @ layer)
         return hidden.mean()
 
     baseline = loss(weights[0])
     report = check(lambda w: loss(w) - baseline, weights[0])
-    assert (report.verdict == "wrong") == (factor != 1), report
+    assert report.ok if factor == 1 else report.verdict == "wrong", report
 
 
 SUMS = {
     "dot": jnp.dot,
     "convolution": lambda x, w: jnp.correlate(x, w)[0],
     "running": lambda x, w: jnp.cumsum(x * w)[-1],
+    "scatter": lambda x, w: jax.ops.segment_sum(x * w, jnp.zeros(3, int), 1)[0],
+    "ragged": lambda x, w: jax.lax.ragged_dot(x[None], w[None, :, None], jnp.ones(1, "int32"))[
+        0, 0
+    ],
+    "eager": lambda x, w: untraceable(lambda x: (x * w).sum())(x),
     "window": lambda x, w: jax.lax.reduce_window(x * w, 0.0, jax.lax.add, (3,), (1,), "VALID")[0],
 }
 
@@ -169,4 +177,21 @@ def test_a_sum_that_swallows_short_steps_is_not_taken_for_flat(name, factor, ver
         tampered = x.at[1].set(scaled(jnp.positive, factor)(x[1]))
         return SUMS[name](tampered, array(1, 3e-5, 2e-4)) - 1.00023
 
-    assert check(f, jnp.ones(3)).verdict == verdict
+    report = check(f, jnp.ones(3))
+    assert report.verdict == verdict and "could not run" not in flat(report), report
+
+
+@pytest.mark.parametrize(("tolerance", "is_ok"), [(1e-6, True), (0.1, False)])
+def test_the_noise_of_a_short_step_is_no_drift_of_a_solver(tolerance, is_ok):
+    def f(w):
+        hidden = jnp.tanh(randn(8, 8) @ w)
+        matrix = hidden @ hidden.T + 9 * jnp.eye(8)
+        return jnp.sin(jax.scipy.sparse.linalg.cg(matrix, randn(8), tol=tolerance)[0]).mean()
+
+    assert check(f, randn(8, 8, seed=1, scale=0.5)).ok == is_ok
+
+
+def test_an_inconclusive_leaf_shows_the_element_with_the_widest_error_bar():
+    report = check(lambda x: jnp.array([(x[0] + 3e5) - 3e5, jnp.sin(x[1])]).sum(), array(0.3, 1))
+    assert report.verdict == "inconclusive", report
+    assert report.leaves[0].worst[0].index == (0,)

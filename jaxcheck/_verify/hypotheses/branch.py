@@ -38,7 +38,7 @@ def blur(inquiry: Inquiry) -> Iterator[Trial]:
         least = gradient_size(problem, leaf).peak[rows] / CLEAR
         if (is_rough := is_clear & ~held.outcome.is_zero & (outcome.error_bar[rows] > least)).any():
             is_clear &= ~(is_rough & (peak(noise.of_gradient(problem, leaf))[rows] > least))
-        # Held steps that are too coarse for a pass still take the accusation away.
+        # A gap that kinks could make is a fault only if held steps find one too.
         is_unproven = held.outcome.agrees & (held.ranks == Rank.INCONCLUSIVE)
         yield Trial(rows, held, is_clear | (outcome.is_blurred[rows] & is_unproven))
         is_fine = (held.ranks == Rank.PASS) & (inquiry.finding.ranks[rows] == Rank.WRONG)

@@ -143,7 +143,8 @@ def drift(problem: Problem, leaf: int, efforts: Efforts) -> Drift:
     of_slope = unbounded(np.abs(ours - theirs).max(1) / sizes).min(-1)
     of_value = cost(problem, efforts).values[sorted(outputs)].sum(0) / (2 * whole)
     of_function = of_gradient = np.fmax(finite(of_slope), finite(of_value))
-    if problem.program.paths[leaf].solver == Loop.RUNS_ON:
+    # In float32 the shortest step is all noise.
+    if problem.program.paths[leaf].solver == Loop.RUNS_ON and not problem.program.in_float32:
         # With no choice in its body, a loop is smooth wherever its rounds do not change. So the
         # shortest step gives its slope, unless that meets such a change or finds it flat.
         own = np.abs(ours[..., 0]).max(1)

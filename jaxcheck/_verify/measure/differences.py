@@ -209,6 +209,11 @@ def _read(
     if not (has_changed := changes.any(axis=1, keepdims=True)).all():
         moved = np.where(has_changed, moved, _size(problem, directions)[:, None])
     rounding = unit * (moved + changes)
+    if problem.program.in_float32:
+        # Float64 has enough steps to show the noise of long sums, or of terms that cancel. In
+        # float32 it looks like a jump, so each output that moved bears its share from the start.
+        share = np.fmin(moved / _size(problem, directions)[:, None], 1)
+        rounding += share * finite(noise.in_float32(problem, directions))[:, None]
     if not (fine and unit == DOUBLE_EPSILON):
         # Scaling an input rounds it. That is assumed for a verdict, and left to show itself as
         # noise where the last digits are wanted.
@@ -217,8 +222,7 @@ def _read(
     sequence = StepSequence(lengths, up, down, rounding)
     extrapolations = FINE_EXTRAPOLATIONS if fine else EXTRAPOLATIONS
     reading = as_seen = richardson.read(sequence, extrapolations)
-    # In float32, one rounding of the terms of a smaller output already looks like a jump.
-    is_contested = (full or problem.program.in_float32) and reading.contested.any()
+    is_contested = full and reading.contested.any()
     if is_contested and problem.program.is_traced:
         # Short steps can vanish in a sum such as x + 1000, and then look perfectly converged.
         extra = finite(noise.of_function(problem, directions))

@@ -24,6 +24,7 @@ from jaxcheck._verify.problem import (
     remembered,
     shifted,
     size,
+    variation,
     weighted_value,
 )
 
@@ -43,6 +44,8 @@ BESIDE, UNRESOLVED = 1e-9, 1e-12
 ALIKE_IN_FLOAT32 = 1e-5
 # Noise of more roundings than this is measured again for up to this many elements.
 LOUD, MOST_ELEMENTS = 1e6, 16
+# The same number of roundings for every sequence in float32, which has no such room to spare.
+UNUSUAL = 100
 # A share of a coordinate that is sure to change what it reaches.
 FELT = 1e-4
 
@@ -70,6 +73,18 @@ def of_readings(problem: Problem, read: Callable[[Coordinates], Floats]) -> Floa
     """How far float32 may move some numbers that are read from the wide gradient."""
     runs = [read(gradients) for gradients in rounded_runs(problem)]
     return FEW_RUNS_MARGIN * unbounded(np.abs(runs - read(problem.wide.gradients)).max(0))
+
+
+def in_float32(problem: Problem, directions: Directions) -> Floats:
+    """For a list of directions, the noise of their outputs, looked into only if it is unusual."""
+    outputs, points = problem.program.paths[directions.leaf].outputs, directions.points
+    # Of the terms of an eager function, nothing is known but how far they vary.
+    of_terms = epsilon(problem.program.widest) * variation(problem, outputs)[points]
+    if not problem.program.is_traced:
+        return np.asarray(of_terms)
+    found = _of_values(problem, finest(problem))[0][sorted(outputs)].sum(0)[points]
+    usual = of_terms + epsilon(problem.program.widest) * size(problem, outputs)[points]
+    return of_function(problem, directions) if (found > UNUSUAL * usual).any() else found
 
 
 def of_function(problem: Problem, directions: Directions, nudge: float = BESIDE) -> Floats:

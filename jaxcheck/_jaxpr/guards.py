@@ -54,6 +54,12 @@ def find(function: Jaxpr, dependence: Dependence) -> list[Guard]:
     return found
 
 
+def is_float_equality(eqn: Equation) -> bool:
+    """Other than the test for NaN, which compares a value with itself."""
+    is_test = eqn.primitive.name in ("eq", "ne") and eqn.invars[0] is not eqn.invars[1]
+    return is_test and structure.is_inexact(eqn.invars[0].aval)
+
+
 def _picks_operand(test: Equation, users: list[Equation]) -> bool:
     """Whether a comparison only spells a maximum or a minimum, as `where(a > b, a, b)` does."""
     return bool(users) and all(

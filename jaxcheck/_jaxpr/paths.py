@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxcheck._jaxpr import axes, hardware, literals, rules, structure
 from jaxcheck._jaxpr.analysis import Dependence, RoundingDependence, union
-from jaxcheck._jaxpr.guards import Guards
+from jaxcheck._jaxpr.guards import Guards, is_float_equality
 from jaxcheck._jaxpr.hold import is_branch
 from jaxcheck._jaxpr.precision import (
     FLOAT64,
@@ -44,6 +44,7 @@ class LeafPath:
         has_rule: Whether anyone but JAX's authors may have written a part of its derivative.
         has_branches: Whether it reaches a comparison, a maximum or the like.
         has_guards: Whether it reaches a choice that may open a narrow window.
+        has_special_case: Whether it reaches a test for equality, whose window is a single point.
         has_teeth: Whether it reaches a remainder or a whole part, which jump again and again.
         is_opaque: Whether it reaches a kernel, a callback or other code that we cannot see into.
         has_series: Whether it reaches a series that is only as exact as its own dtype.
@@ -60,6 +61,7 @@ class LeafPath:
     has_rule: bool = True
     has_branches: bool = False
     has_guards: bool = True
+    has_special_case: bool = False
     has_teeth: bool = False
     is_opaque: bool = True
     has_series: bool = False
@@ -186,6 +188,7 @@ def _path(
         has_rule=bool(facts["rule"]),
         has_branches=bool(facts["branch"]),
         has_guards=bool(facts["guard"]),
+        has_special_case=bool(facts["equality"]),
         has_teeth=bool(facts["teeth"]),
         is_opaque=bool(facts["opaque"]),
         has_series=bool(facts["series"]),
@@ -212,6 +215,7 @@ def _on_the_way(
             "rule": rules.has_outside_rule(eqn),
             "branch": is_branch(eqn),
             "guard": eqn in guards,
+            "equality": is_float_equality(eqn),
             "teeth": name in ("ceil", "floor", "rem", "round") and is_branch(eqn),
             "opaque": structure.is_opaque(eqn),
             "series": rules.is_special_function(eqn),

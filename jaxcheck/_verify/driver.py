@@ -18,6 +18,7 @@ from jaxcheck._verify import gate, plan
 from jaxcheck._verify.hypotheses import (
     branch,
     cotangent,
+    drowned_window,
     kink,
     replicas,
     solver,
@@ -41,6 +42,7 @@ ANY = *NOT_OK, *OK
 HYPOTHESES = (
     Hypothesis(branch.blur, {WRONG: [PASS, INCONCLUSIVE], INCONCLUSIVE: [PASS]}),
     Hypothesis(window.guard, dict.fromkeys([WRONG, INCONCLUSIVE, *OK], ANY)),
+    Hypothesis(drowned_window.doubt, dict.fromkeys(OK, (INCONCLUSIVE,))),
     Hypothesis(window.staircase, {INCONCLUSIVE: [WRONG, PASS]}),
     Hypothesis(widening.breaks, {WRONG: [INCONCLUSIVE], IMPRECISE: [INCONCLUSIVE]}),
     Hypothesis(kink.along, {NONSMOOTH: [WRONG]}),

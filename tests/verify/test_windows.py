@@ -649,6 +649,59 @@ def test_a_guard_that_is_lost_in_noise_does_not_pass_in_float32(x, offset):
     assert jaxcheck.check(f, float(x), widen="float32").verdict == "inconclusive"
 
 
+@pytest.mark.parametrize("value", [300, 3000, 30000])
+@pytest.mark.parametrize("offset", [8, 12])
+def test_a_large_value_does_not_hide_a_noisy_guard_beside_curvature_in_float32(value, offset):
+    def f(x):
+        guarded = jnp.log(1 - jax.nn.sigmoid(exprel(x - 1, 0, 1e-6) + offset))
+        return value + guarded + x + 5 * (x - 1) ** 2
+
+    assert jaxcheck.check(f, 1.0, widen="float32").verdict in ("wrong", "inconclusive")
+
+
+@pytest.mark.parametrize(("weight", "is_ok"), [(0, True), (0.3, False)])
+def test_the_kinks_of_a_network_excuse_no_larger_window_under_a_large_value(weight, is_ok):
+    inputs, *weights = (randn(16, 16, seed=n, scale=0.5 if n else 1) for n in range(3))
+
+    def f(w):
+        errors = jax.nn.relu(jax.nn.relu(inputs @ w) @ weights[1])
+        loss = jnp.where(abs(errors) < 1, errors**2 / 2, abs(errors) - 0.5).mean()
+        guarded = jnp.log(1 - jax.nn.sigmoid(exprel(w[0, 0] - weights[0][0, 0], 0, 1e-6) + 8))
+        return 100 + loss + (weight * guarded if weight else 0)
+
+    assert jaxcheck.check(f, weights[0], widen="float32").ok == is_ok
+
+
+@pytest.mark.parametrize("offset", [30, 34])
+def test_a_special_case_that_is_lost_in_noise_does_not_pass(x64, offset):
+    def f(x):
+        z = jnp.where(x == 1, 1, x - 1)
+        return jnp.log(1 - jax.nn.sigmoid(jnp.where(x == 1, 1, jnp.expm1(z) / z) + offset)) + x
+
+    assert jaxcheck.check(f, 1.0).verdict == "inconclusive"
+
+
+def test_a_guard_that_is_lost_in_noise_is_named_if_it_is_the_only_one(x64):
+    def f(x):
+        return drowned(x - 1) + x
+
+    assert f"test_windows.py:{line_of(exprel, '< width')} seems" in flat(jaxcheck.check(f, 1.0))
+    other = jaxcheck.check(lambda x: f(x) + jnp.where(x < 3, x**2, 0), 1.0)
+    assert "a narrow guard seems" in flat(other)
+
+
+@pytest.mark.parametrize(("weight", "verdict"), [(0, "pass"), (1e-13, "wrong")])
+def test_the_curvature_of_a_faint_tail_is_no_window(x64, weight, verdict):
+    def f(x):
+        tail = jnp.where(x < 99, jax.nn.sigmoid(-x) ** 2, 0)
+        return 1 + tail + (weight * exprel(x - 16, 0, 1e-6) if weight else 0)
+
+    report = jaxcheck.check(f, 16.0)
+    assert report.verdict == verdict
+    # The sum swallows a part of each step, and is not to blame for that.
+    assert [x.name for x in report.culprits] == ["where"] * (verdict == "wrong")
+
+
 def test_slight_noise_does_not_hide_a_guard_in_a_python_if(x64):
     def f(x):
         y = 1 + 0 * x if abs(x - 1) < 1e-6 else jnp.expm1(x - 1) / (x - 1)

@@ -25,6 +25,7 @@ from jaxcheck._jaxpr.replay import placed
 from jaxcheck._jaxpr.structure import Value
 from jaxcheck._jaxpr.tape import Cell, Step, Tape
 from jaxcheck._jaxpr.widen import Widen
+from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._report import Culprit
 from jaxcheck._verify.measure.differences import unit_of
 from jaxcheck._verify.measure.finding import Finding, Reason
@@ -77,7 +78,10 @@ def blame(finding: Finding) -> list[Culprit]:
             terms = np.array([np.nansum(change.real) for change in changes]) / (2 * length)
             # The cotangents are the user's own, so a residual within their rounding shows nothing.
             unit = max(epsilon(cell.value.dtype) for cell, _ in weights)
-            residuals[step] = abs(terms.sum()) * (abs(terms.sum()) > unit * abs(terms).sum())
+            # Nor does one within the rounding of large values, which swallows a part of the move.
+            sizes = sum(np.nansum(abs(w * np.asarray(base(cell)))) for cell, w in weights)
+            rounding = unit * abs(terms).sum() + DOUBLE_EPSILON * sizes / length
+            residuals[step] = abs(terms.sum()) * (abs(terms.sum()) > rounding)
         flipped = [step for step in tape.steps if _flips(step, base, up, down)]
 
     by_equation: dict[Any, list[Step]] = collections.defaultdict(list)

@@ -11,28 +11,24 @@ from typing import Any
 
 import numpy as np
 
-from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches
-from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._numerics import windows
-from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, namespace, peak
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, peak
 from jaxcheck._numerics.budget import PROOF
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
-from jaxcheck._numerics.richardson import SAFETY
 from jaxcheck._numerics.slopes import Slopes
 from jaxcheck._numerics.steps import first_share
 from jaxcheck._numerics.windows import HAIR, LEAST_TAKEN
 from jaxcheck._verify import plan
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
-from jaxcheck._verify.measure import differences, formula, guards, noise, pointer
+from jaxcheck._verify.measure import differences, formula, guards, pointer, sides
 from jaxcheck._verify.measure.comparison import Comparison
-from jaxcheck._verify.measure.directions import Directions, all_alike, coordinates
+from jaxcheck._verify.measure.directions import Directions, all_alike
 from jaxcheck._verify.measure.finding import Finding, Reason
-from jaxcheck._verify.problem import Problem, gradient_size, remembered, shifted, size
+from jaxcheck._verify.measure.sides import MOST_SUSPECTS
+from jaxcheck._verify.problem import Problem, gradient_size, remembered, shifted
 
-# Up to this many coordinates of a leaf get steps that clear a window.
-MOST_SUSPECTS = 144
 # Where evaluations are costly, a suspect first gets this many, and at least so many suspects do.
 FIRST_EVALUATIONS, FEWEST_SUSPECTS = 8, 16
 
@@ -52,56 +48,6 @@ def guard(inquiry: Inquiry) -> Iterator[Trial]:
             elements = around.comparison[None, around.is_lost & (points == row)]
             yield _flat_window(finding, row, elements, elements)
         yield _hidden_window(inquiry, around, around.is_blurred)
-    yield from _drowned_window(inquiry)
-
-
-def _drowned_window(inquiry: Inquiry) -> Iterator[Trial]:
-    """Gradients may point to a window where f is too noisy for any step to show its slope."""
-    problem, leaf = inquiry.problem, inquiry.finding.leaf
-    if not inquiry.rows(Rank.PASS, Rank.NONSMOOTH).size:
-        return
-    points, indices, _ = _pointed_at(problem, leaf)
-    if not indices.size:
-        return
-    suspects = _listed(problem, leaf, points, indices)
-    here, up, down = map(suspects.read, gradients := _gradients_around(problem, leaf))
-    taken = np.abs(here - (up + down) / 2)
-    is_open = taken > (formula.limit(problem, leaf) * gradient_size(problem, leaf).peak)[points]
-    # Curvature and kinks part the two sides too, so they count only in unusually loud noise.
-    apart = reductions.size(gradients[1], leaf, gradients[2]).peak[points]
-    bars = CLEAR * (taken <= np.fmax(apart, CLEAR * np.abs(up - down)))
-    known = (x[is_open] for x in (up, taken, bars))
-    is_open[is_open] = _is_drowned(problem, suspects[is_open], *known)
-    if is_open.any():  # A gradient that is all noise points anywhere.
-        is_open &= taken > CLEAR * suspects.bound(noise.of_gradient(problem, leaf))
-        yield _hidden(inquiry, points[is_open], ())
-
-
-def _is_drowned(
-    problem: Problem, suspects: Directions, slopes: Floats, taken: Floats, bars: Floats
-) -> Flags:
-    """Whether noise of over so many error bars hides the slopes that f has beside the point."""
-    side, is_noisy = _sides(problem)[0], np.ones(len(suspects), bool)
-    # Only a long step crosses kinks. Holding may spoil a slope itself, as that of a sampler.
-    can_hold = problem.program.paths[suspects.leaf].can_hold
-    runs = side.under(branches=Branches.WIDE) if can_hold else side, side
-    unit, hairs = differences.unit_of(problem, suspects.leaf), windows.hair(suspects.scales)
-    rounding = SAFETY * unit * size(problem, problem.program.paths[suspects.leaf].outputs)
-    # The long step must lift what was taken well above the rounding of f's size.
-    long = np.clip(CLEAR**2 * rounding[suspects.points] / taken, hairs / CLEAR, hairs * CLEAR)
-    # Noise spoils a short one more, where curvature does less.
-    short = np.minimum(hairs / CLEAR**4, HAIR * suspects.scales / CLEAR)
-    short = np.maximum(short, SAFETY * unit * np.abs(suspects.read(side.points.values)))
-    # Slighter noise leaves a window to be found, but only in a traced function.
-    shares = (windows.SHARP, 1 / CLEAR) if problem.program.is_traced else (0, windows.SHARP)
-    for run, lengths, share, least in zip(
-        runs, (long, short), shares, (bars, 0 * bars), strict=True
-    ):
-        if is_noisy.any():
-            found = differences.by_one_step(run, suspects[is_noisy], lengths[is_noisy])
-            allowed = np.fmax(share * taken[is_noisy], least[is_noisy] * found.error)
-            is_noisy[is_noisy] = np.abs(found.value - slopes[is_noisy]) > allowed
-    return is_noisy
 
 
 def _among_coordinates(inquiry: Inquiry, whole: Comparison) -> Iterator[Trial]:
@@ -136,7 +82,7 @@ def _suspects(problem: Problem, whole: Comparison) -> tuple[Flags, Flags]:
     leaf, path = whole.directions.leaf, problem.program.paths[whole.directions.leaf]
     is_open = np.full(whole.gaps.shape, not path.can_hold or whole.gaps.shape[1] <= MOST_SUSPECTS)
     if not is_open.any():
-        is_open[_pointed_at(problem, leaf)[:2]] = True
+        is_open[sides.pointed_at(problem, leaf)[:2]] = True
     is_unlike = np.zeros_like(is_open)
     if is_open.any():
         inside = whole[is_open]
@@ -171,10 +117,10 @@ def along_tie(inquiry: Inquiry) -> Iterator[Trial]:
 
 def _hidden_window(inquiry: Inquiry, around: guards.Around, among: Flags) -> Trial:
     places = guards.places(inquiry.problem, around.groups)
-    return _hidden(inquiry, around.comparison.directions.points[among], places)
+    return hidden(inquiry, around.comparison.directions.points[among], places)
 
 
-def _hidden(inquiry: Inquiry, points: Indices, places: tuple[Place, ...]) -> Trial:
+def hidden(inquiry: Inquiry, points: Indices, places: tuple[Place, ...]) -> Trial:
     rows = np.arange(len(inquiry.problem))
     unsure = inquiry.finding.concluding(Rank.INCONCLUSIVE, Reason.HIDDEN_WINDOW, guards=places)
     return Trial(rows, unsure, np.isin(rows, points) & is_ok(inquiry.finding.ranks))
@@ -244,23 +190,17 @@ def _is_suspect(problem: Problem, directions: Directions, slopes: Floats, allowe
 
 def _in_large_leaf(problem: Problem, leaf: int) -> Directions | None:
     """A list of the coordinates that gradients point to, and that a few steps do not clear."""
-    points, indices, scores = _pointed_at(problem, leaf)
+    points, indices, scores = sides.pointed_at(problem, leaf)
     if plan.is_costly(problem.program) and indices.size:
         is_chosen = scores >= _least_score(problem)
         points, indices = points[is_chosen], indices[is_chosen]
     if not indices.size:
         return None
-    suspects = _listed(problem, leaf, points, indices)
+    suspects = sides.listed(problem, leaf, points, indices)
     if len(problem) > 1:
         return suspects
     slopes = _own_slopes(problem, suspects)
     return suspects[_is_suspect(problem, suspects, slopes, LEAST_TAKEN / 2 * np.abs(slopes))]
-
-
-def _listed(problem: Problem, leaf: int, points: Indices, indices: Indices) -> Directions:
-    if len(problem) > 1:
-        return coordinates(problem, leaf)[points, indices]
-    return coordinates(problem, leaf, indices)[0]
 
 
 def _own_slopes(problem: Problem, suspects: Directions) -> Floats:
@@ -274,51 +214,9 @@ def _own_slopes(problem: Problem, suspects: Directions) -> Floats:
 def _least_score(problem: Problem) -> float:
     """Where evaluations are costly, all leaves share the time for suspects."""
     guarded = (n for n, path in enumerate(problem.program.paths) if path.may_guard)
-    scores = np.sort(np.concatenate([_pointed_at(problem, n)[2] for n in guarded]))
+    scores = np.sort(np.concatenate([sides.pointed_at(problem, n)[2] for n in guarded]))
     count = int(plan.SEARCH_SECONDS / (FIRST_EVALUATIONS * problem.program.seconds))
     return float(scores[-max(count, FEWEST_SUSPECTS) :][0])
-
-
-@remembered
-def _sides(problem: Problem) -> list[Problem]:
-    """The problem beyond any window on either side, unless it is known to be in none."""
-    here, *sides = (guards.hairs_away(problem, count) for count in (0, 2, -2))
-    is_screened = problem.points.reading and not problem.variant.converges
-    if is_screened and not problem.program.may_be_in_window(here.points, [x.points for x in sides]):
-        return []
-    return sides
-
-
-def _gradients_around(problem: Problem, leaf: int) -> list[Coordinates]:
-    runs = [problem, *sides] if (sides := _sides(problem)) else []
-    return list(filter(None, (pointer.rule_free_gradient(run, leaf) for run in runs)))
-
-
-@remembered
-def _pointed_at(problem: Problem, leaf: int) -> tuple[Indices, Indices, Floats]:
-    """Where JAX's own gradients on either side agree, but not with this one.
-
-    Returns:
-        The points, the coordinates, and by how much f would change for what they have lost.
-    """
-    if len(gradients := _gradients_around(problem, leaf)) < 3:
-        return np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0)
-    if problem.points.values.is_resident(leaf):
-        indices, taken = reductions.foremost(_taken, gradients, leaf, MOST_SUSPECTS)
-        return 0 * indices, indices, taken * problem.scales[leaf]
-    taken = _taken(*(x[leaf] for x in gradients))
-    points, indices = np.nonzero(foremost(taken > 0, taken, MOST_SUSPECTS))
-    return points, indices, taken[points, indices] * problem.scales[leaf][points]
-
-
-def _taken(here: Any, up: Any, down: Any) -> Any:
-    """What each element seems to have lost to a window, or 0. In NumPy or JAX."""
-    taken, xp = abs(here - (up + down) / 2), namespace(here)
-    # A corner or curvature parts the two sides too, and near a stationary point, by any amount.
-    apart, is_flat = abs(up - down), (here == 0) & (up != 0) & (down != 0)
-    is_clear = (taken > LEAST_TAKEN * abs(here)) & xp.isfinite(taken)
-    share = xp.where((apart < taken) | is_flat, 1, xp.minimum(1 / CLEAR, taken / apart))
-    return xp.where(is_clear, share * taken, 0)
 
 
 def _merged(whole: Comparison, places: Any, part: Comparison) -> Comparison:

@@ -20,7 +20,6 @@ from jaxcheck._numerics import windows
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite
 from jaxcheck._numerics.budget import PROOF, ErrorBudget
 from jaxcheck._numerics.decide import CLEAR
-from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.richardson import STEADY_PIECE
 from jaxcheck._numerics.slopes import Depth, Slopes
 from jaxcheck._numerics.steps import NARROW_RATIO
@@ -29,7 +28,8 @@ from jaxcheck._verify.measure import differences, formula, kinks, noise
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions
 from jaxcheck._verify.measure.refine import tolerance
-from jaxcheck._verify.problem import Problem, nudged, remembered
+from jaxcheck._verify.measure.sides import hairs_away
+from jaxcheck._verify.problem import Problem, remembered
 
 # The steps that seek the window's edges, as powers of their ratio times a hair.
 RUNGS = np.arange(-44, STEPS_BEYOND + 1)
@@ -103,13 +103,6 @@ def _is_doubtful(problem: Problem, directions: Directions, window: Window) -> Fl
     return window.may_be_hole & is_hidden
 
 
-@remembered
-def hairs_away(problem: Problem, count: float) -> Problem:
-    """The problem after a random move of about so many hairs in every coordinate."""
-    least = [windows.hair(scale) / windows.HAIR for scale in problem.scales]
-    return nudged(problem, count * windows.HAIR, Purpose.NEARBY, least)
-
-
 def _outside(directions: Directions, window: Window) -> Floats:
     return np.maximum(2 * window.width, kinks.NEAR * directions.scales)
 
@@ -117,6 +110,24 @@ def _outside(directions: Directions, window: Window) -> Floats:
 def places(problem: Problem, groups: Iterable[Group]) -> tuple[Place, ...]:
     guards = (problem.program.guards[n] for n in sorted(NONE.union(*groups) - HIDDEN))
     return tuple(dict.fromkeys(source.entry(x.nesting)[0] for x in guards if not x.is_sign))
+
+
+def only_place(problem: Problem, leaf: int) -> tuple[Place, ...]:
+    """The line that holds all the guards of a leaf, if there is one."""
+    path = problem.program.paths[leaf]
+    found = places(problem, [Group(_reached(problem, leaf, NONE))])
+    return found if len(found) == 1 and not (path.is_opaque or path.has_special_case) else ()
+
+
+def may_open(problem: Problem, leaf: int, known: Group = NONE) -> bool:
+    """Whether anything but the known guards could open a window. Corners alone cannot."""
+    are_corners = all(problem.program.guards[n].is_corner for n in _reached(problem, leaf, known))
+    return problem.program.paths[leaf].is_opaque or not are_corners
+
+
+def _reached(problem: Problem, leaf: int, known: Group) -> list[int]:
+    guards = enumerate(problem.program.guards)
+    return [n for n, x in guards if x.leaves >> leaf & 1 and n not in known]
 
 
 def beside(problem: Problem, directions: Directions, slopes: Slopes) -> Comparison:
@@ -153,9 +164,9 @@ def _candidates(
 ) -> Iterator[tuple[Group, Flags | bool, bool]]:
     """Groups to try, along which directions, and whether also where a window has been found."""
     leaf, guards = directions.leaf, problem.program.guards
-    reached = [n for n, x in enumerate(guards) if x.leaves >> leaf & 1 and n not in known]
-    if all(guards[n].is_corner for n in reached) and not problem.program.paths[leaf].is_opaque:
+    if not may_open(problem, leaf, known):
         return
+    reached = _reached(problem, leaf, known)
     is_seen = not all(guards[n].is_sign for n in reached) and _can_pin(problem)
     lengths = NARROW_RATIO * windows.hair(directions.scales)[:, None]
 

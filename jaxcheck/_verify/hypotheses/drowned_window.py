@@ -1,0 +1,126 @@
+"""That gradients point to a narrow window, which rounding in f hides from the steps that seek it.
+
+Gradients prove nothing, so this can only put a leaf in doubt.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxcheck._evaluate import reductions
+from jaxcheck._evaluate.program import Branches
+from jaxcheck._numerics import windows
+from jaxcheck._numerics.arrays import Flags, Floats, Indices
+from jaxcheck._numerics.decide import CLEAR
+from jaxcheck._numerics.richardson import FAR_ABOVE_ROUNDING, SAFETY
+from jaxcheck._verify.hypotheses import window
+from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
+from jaxcheck._verify.measure import differences, formula, guards, noise, pointer, sides
+from jaxcheck._verify.measure.directions import Directions
+from jaxcheck._verify.problem import Problem, gradient_size, size, variation
+
+
+def doubt(inquiry: Inquiry) -> Iterator[Trial]:
+    problem, finding, leaf = inquiry.problem, inquiry.finding, inquiry.finding.leaf
+    if finding.comparison is None or not _is_possible(problem, leaf):
+        return
+    points, indices, _ = sides.pointed_at(problem, leaf)
+    if not indices.size:
+        return
+    suspects = sides.listed(problem, leaf, points, indices)
+    here, up, down = map(suspects.read, gradients := sides.gradients_around(problem, leaf))
+    taken, steepest = np.abs(here - (up + down) / 2), gradient_size(problem, leaf).peak
+    if not (is_open := taken > (formula.limit(problem, leaf) * steepest)[points]).any():
+        return
+    # Curvature and kinks part the two sides too. Usual rounding is then no reason for doubt, as
+    # long as it hides no more than the error bar of a pass may.
+    apart = reductions.size(gradients[1], leaf, gradients[2]).peak[points]
+    may_be_bend = taken <= np.fmax(apart, CLEAR * np.abs(up - down))
+    share = formula.standard_for(problem, leaf).uncertainty
+    most = may_be_bend * np.fmax(share * steepest, finding.outcome.error_bar)[points]
+    is_noisy, known = is_open.copy(), (x[is_open] for x in (up, taken, most))
+    is_noisy[is_open] = _is_noisy(problem, suspects[is_open], *known)
+    has_no_edge = is_open & (taken > most) & (taken < _least_with_edge(problem, suspects))
+    if not (is_noisy | has_no_edge).any():
+        return
+    lost, corner = _less_curvature(problem, suspects, up - here, down - here)
+    is_open = is_noisy | (has_no_edge & ~_is_among_kinks(points, lost, corner))
+    is_open &= ~(CLEAR * lost < taken)
+    if is_open.any():  # A gradient that is all noise points anywhere.
+        is_open &= taken > CLEAR * suspects.bound(_noise_of_gradient(problem, leaf))
+        yield window.hidden(inquiry, points[is_open], guards.only_place(problem, leaf))
+
+
+def _is_possible(problem: Problem, leaf: int) -> bool:
+    path = problem.program.paths[leaf]
+    # A large model is screened for windows by its guards alone.
+    is_special = path.has_special_case and not problem.points.reading
+    is_guarded = path.may_guard and guards.may_open(problem, leaf)
+    return problem.options.step is None and (is_special or is_guarded)
+
+
+def _least_with_edge(problem: Problem, suspects: Directions) -> Floats:
+    """The slope that a window must take for its edge to show above the rounding of f's value."""
+    sizes = size(problem, problem.program.paths[suspects.leaf].outputs)[suspects.points]
+    rounding = differences.unit_of(problem, suspects.leaf) * sizes
+    return np.asarray(FAR_ABOVE_ROUNDING * rounding / windows.hair(suspects.scales))
+
+
+def _is_noisy(
+    problem: Problem, suspects: Directions, slopes: Floats, taken: Floats, most: Floats
+) -> Flags:
+    """Whether neither a long step nor a short one finds the slopes that f has beside the point.
+
+    Args:
+        most: Up to this much, the long step may miss them by the usual rounding.
+    """
+    side, path = sides.beyond(problem)[0], problem.program.paths[suspects.leaf]
+    unit, hairs = differences.unit_of(problem, suspects.leaf), windows.hair(suspects.scales)
+    # Terms that cancel leave their rounding, and show their size in the variation.
+    sizes = size(problem, path.outputs) + variation(problem, path.outputs)
+    rounding = SAFETY * unit * sizes[suspects.points]
+    # The long step must lift what was taken well above that. It crosses kinks, so they are held.
+    long = np.clip(CLEAR**2 * rounding / taken, hairs / CLEAR, hairs * CLEAR)
+    held = side.under(branches=Branches.WIDE) if path.can_hold else side
+    allowed = np.fmin(CLEAR * rounding / long, most)
+    # Slighter noise leaves a window to be found, but only in a traced function.
+    shares = (windows.SHARP, 1 / CLEAR) if problem.program.is_traced else (0, windows.SHARP)
+    missed = np.abs(differences.by_one_step(held, suspects, long).value - slopes)
+    if (is_noisy := ~(missed <= np.fmax(shares[0] * taken, allowed))).any():
+        # Noise spoils a short step more, where curvature or holding a bisection spoils a long one.
+        short = np.minimum(hairs / CLEAR**4, windows.HAIR * suspects.scales / CLEAR)
+        short = np.maximum(short, SAFETY * unit * np.abs(suspects.read(side.points.values)))
+        found = differences.by_one_step(side, suspects[is_noisy], short[is_noisy]).value
+        is_noisy[is_noisy] = ~(np.abs(found - slopes[is_noisy]) <= shares[1] * taken[is_noisy])
+    return np.asarray(is_noisy)
+
+
+def _less_curvature(
+    problem: Problem, suspects: Directions, up: Floats, down: Floats
+) -> tuple[Floats, Floats]:
+    """Of the gradient's changes to the sides, the common and the opposite part that stay the same.
+
+    Twice as far away, curvature makes four times as much of the first, and twice of the second.
+    """
+    runs = problem, sides.hairs_away(problem, 4), sides.hairs_away(problem, -4)
+    gradients = (pointer.rule_free_gradient(run, suspects.leaf) for run in runs)
+    here, *far = (suspects.read(x) if x else np.nan * up for x in gradients)
+    far_up, far_down = far - here
+    lost = (4 * (up + down) - (far_up + far_down)) / 6
+    return np.abs(lost), np.abs(up - down - (far_up - far_down) / 2)
+
+
+def _is_among_kinks(points: Indices, lost: Floats, corner: Floats) -> Flags:
+    """Whether many elements cross kinks, as in a network, and two of those could take as much."""
+    np.fmax.at(largest := np.zeros(points.max() + 1), points, corner)
+    counts = np.bincount(points, CLEAR * corner > lost)
+    return np.asarray((counts[points] > CLEAR) & (lost <= 2 * largest[points]))
+
+
+def _noise_of_gradient(problem: Problem, leaf: int) -> Floats:
+    found = noise.of_gradient(problem, leaf)
+    if not problem.program.paths[leaf].has_special_case:
+        return found
+    # Another rounding leaves the special case, and that jump is no noise.
+    beside = noise.roughness(sides.beyond(problem)[0], leaf, noise.least_nudge(problem, leaf))
+    return np.minimum(found, beside)

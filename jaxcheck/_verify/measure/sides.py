@@ -1,0 +1,74 @@
+"""The gradients a few hairs to either side, which point to the coordinates in a narrow window."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxcheck._evaluate import reductions
+from jaxcheck._inputs.coordinates import Coordinates
+from jaxcheck._numerics import windows
+from jaxcheck._numerics.arrays import Floats, Indices, foremost, namespace
+from jaxcheck._numerics.decide import CLEAR
+from jaxcheck._numerics.draws import Purpose
+from jaxcheck._numerics.windows import LEAST_TAKEN
+from jaxcheck._verify.measure import pointer
+from jaxcheck._verify.measure.directions import Directions, coordinates
+from jaxcheck._verify.problem import Problem, nudged, remembered
+
+# Up to this many coordinates of a leaf get steps that clear a window.
+MOST_SUSPECTS = 144
+
+
+@remembered
+def hairs_away(problem: Problem, count: float) -> Problem:
+    """The problem after a random move of about so many hairs in every coordinate."""
+    least = [windows.hair(scale) / windows.HAIR for scale in problem.scales]
+    return nudged(problem, count * windows.HAIR, Purpose.NEARBY, least)
+
+
+@remembered
+def beyond(problem: Problem) -> list[Problem]:
+    """The problem beyond any window on either side, unless it is known to be in none."""
+    here, *sides = (hairs_away(problem, count) for count in (0, 2, -2))
+    is_screened = problem.points.reading and not problem.variant.converges
+    if is_screened and not problem.program.may_be_in_window(here.points, [x.points for x in sides]):
+        return []
+    return sides
+
+
+def gradients_around(problem: Problem, leaf: int) -> list[Coordinates]:
+    runs = [problem, *sides] if (sides := beyond(problem)) else []
+    return list(filter(None, (pointer.rule_free_gradient(run, leaf) for run in runs)))
+
+
+@remembered
+def pointed_at(problem: Problem, leaf: int) -> tuple[Indices, Indices, Floats]:
+    """Where JAX's own gradients on either side agree, but not with this one.
+
+    Returns:
+        The points, the coordinates, and by how much f would change for what they have lost.
+    """
+    if len(gradients := gradients_around(problem, leaf)) < 3:
+        return np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0)
+    if problem.points.values.is_resident(leaf):
+        indices, taken = reductions.foremost(_taken, gradients, leaf, MOST_SUSPECTS)
+        return 0 * indices, indices, taken * problem.scales[leaf]
+    taken = _taken(*(x[leaf] for x in gradients))
+    points, indices = np.nonzero(foremost(taken > 0, taken, MOST_SUSPECTS))
+    return points, indices, taken[points, indices] * problem.scales[leaf][points]
+
+
+def _taken(here: Any, up: Any, down: Any) -> Any:
+    """What each element seems to have lost to a window, or 0. In NumPy or JAX."""
+    taken, xp = abs(here - (up + down) / 2), namespace(here)
+    # A corner or curvature parts the two sides too, and near a stationary point, by any amount.
+    apart, is_flat = abs(up - down), (here == 0) & (up != 0) & (down != 0)
+    is_clear = (taken > LEAST_TAKEN * abs(here)) & xp.isfinite(taken)
+    share = xp.where((apart < taken) | is_flat, 1, xp.minimum(1 / CLEAR, taken / apart))
+    return xp.where(is_clear, share * taken, 0)
+
+
+def listed(problem: Problem, leaf: int, points: Indices, indices: Indices) -> Directions:
+    if len(problem) > 1:
+        return coordinates(problem, leaf)[points, indices]
+    return coordinates(problem, leaf, indices)[0]

@@ -31,7 +31,17 @@ from jaxcheck._numerics.draws import Purpose, random_weights
 from jaxcheck._numerics.slopes import WORTH_REFINING, Depth
 from jaxcheck._verify import exceptions, plan
 from jaxcheck._verify.hypotheses import branch
-from jaxcheck._verify.measure import cotangents, faint, formula, kinks, lone, noise, pointer, refine
+from jaxcheck._verify.measure import (
+    cotangents,
+    faint,
+    formula,
+    guards,
+    kinks,
+    lone,
+    noise,
+    pointer,
+    refine,
+)
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import coordinates
 from jaxcheck._verify.measure.values import VALUE_RTOL
@@ -193,15 +203,23 @@ class _Point:
             yield from self._alike([x / factor for x in second.gradients], share)
         if any(path.has_branches for path in self._paths):
             nudge = max(noise.BESIDE, noise.finest(problem))
-            speeds = random_weights(problem.rng(Purpose.NEARBY), self._origin.size)
             sizes = jnp.where(self._origin != 0, abs(self._origin), self._typical)
-            beside = self._origin + np.outer([nudge, -nudge], speeds) * sizes
-            runs = jax.vmap(lambda flat: self._run(self._live, flat=flat))(beside)
-            yield from self._alike(runs.gradients, kinks.JUMP * nudge)
+            yield from self._alike(self._to_both_sides(nudge * sizes), kinks.JUMP * nudge)
+        if any(x.has_guards and guards.may_open(problem, n) for n, x in enumerate(self._paths)):
+            # Noise may hide a window from the steps, but not from the gradients beyond it.
+            beyond = self._to_both_sides(2 * windows.hair(self._scales))
+            limit = min(formula.limit(problem, n) for n in range(len(beyond)))
+            yield from self._alike([x.mean(0) for x in beyond], limit)
         if any(branch.may_take_other_branches(problem, n) for n in range(len(self._paths))):
             own = self._run(self._replays.wide(Variant(Branches.NATIVE)))
             yield from self._alike(own.gradients, share)
             yield from map(_is_near, own.outputs, self._wide.outputs, itertools.repeat(share))
+
+    def _to_both_sides(self, lengths: Value) -> list[Value]:
+        """The gradients after a random move of about these lengths, and after the opposite one."""
+        speeds = random_weights(self._problem.rng(Purpose.NEARBY), self._origin.size)
+        beside = self._origin + np.outer([1, -1], speeds) * lengths
+        return list(jax.vmap(lambda flat: self._run(self._live, flat=flat))(beside).gradients)
 
     def _alike_in_float32(self) -> Iterator[Value]:
         """That float32 does not lose the gradient, and that JAX's own rules give the same."""

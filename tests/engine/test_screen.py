@@ -84,6 +84,16 @@ def test_the_odd_point_comes_to_the_host_and_few_others_do(name, on_host):
     assert 7 in on_host and len(on_host) <= 4
 
 
+def test_a_window_that_noise_hides_from_every_step_is_not_passed(x64, on_host):
+    def f(x):
+        inner = jnp.where(abs(x[0] - 7) < 1e-6, 7, x[0]) / 7
+        return jnp.log(1 - jax.nn.sigmoid(inner + 34 * is_odd(x))) + wave(x).sum()
+
+    result = jaxcheck.sweep(f, POINTS.astype("float64"))
+    assert np.flatnonzero([not x.ok for x in result.verdicts]) == [ODD]
+    assert len(on_host) <= 4
+
+
 def test_a_backward_pass_that_chooses_otherwise_than_your_run_is_not_passed():
     def route(x):
         return x[x.astype("bfloat16").argmax()] + x.sum()

@@ -383,3 +383,20 @@ def test_a_large_model_holds_a_subdued_output_to_the_limit(monkeypatch, share, o
 
     treat_as_large(monkeypatch, 16)
     assert jaxcheck.check(f, randn(20, 30)).verdict == verdict
+
+
+@FACTORS
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda x: jax.ops.segment_sum(x, jnp.zeros(3, int), 1)[0],
+        lambda x: lax.ragged_dot(x[None], jnp.ones((1, 3, 1)), jnp.ones(1, "int32"))[0, 0],
+    ],
+    ids=["with a reducer", "without vmap"],
+)
+def test_the_noise_of_one_element_is_measured_through_any_sum(x64, total, factor, verdict):
+    def f(x):
+        return jnp.log(1 - jax.nn.sigmoid(total(scaled(jnp.positive, factor)(x)) + 18))
+
+    report = jaxcheck.check(f, array(0.3, 1, 2, dtype="float64"))
+    assert report.verdict == verdict and "could not run" not in flat(report), report

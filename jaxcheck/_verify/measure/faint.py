@@ -78,7 +78,7 @@ def subdued_outputs(problem: Problem, leaf: int) -> list[Problem]:
     if len(path.outputs) < 2 or not moves_several(problem, leaf):
         return []
     found = _responses(problem, path.outputs, path.reference, _moving(problem, leaf))
-    edges = np.cumsum([0, *(problem.cotangent[n][0].size for n in sorted(path.outputs))]).tolist()
+    edges = lone.edges_of(problem, path.outputs)
     felt = np.array([peak(x) for x in np.split(found.felt * found.has_scale, edges[1:-1], -1)])
     is_subdued = ((felt > 0) & (felt < SUBDUED * felt.max(0))).any(-1)
     order = felt.max(-1).argsort()
@@ -150,7 +150,7 @@ def holds_tails(problem: Problem, leaf: int) -> bool:
 
 
 def _is_quantity(problem: Problem, outputs: frozenset[int]) -> Flags:
-    sizes = np.array([problem.cotangent[n][0].size for n in sorted(outputs)])
+    sizes = np.diff(lone.edges_of(problem, outputs))
     return np.repeat(sizes <= FEW_ELEMENTS, sizes)
 
 

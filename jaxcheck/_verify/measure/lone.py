@@ -25,7 +25,7 @@ def parts(problem: Problem, outputs: frozenset[int]) -> list[Problem]:
     program = problem.program
     if program.is_large or not cotangents.is_random(problem):
         return []
-    sizes = [problem.cotangent[n][0].size for n in sorted(outputs)]
+    sizes = np.diff(edges_of(problem, outputs)).tolist()
     if isinstance(program, TracedProgram):
         sizes = [x for n in sorted(outputs) for x in paths.stacked_parts(program.trace.function, n)]
     edges = np.unique(np.cumsum([0, *sizes])).tolist()
@@ -36,10 +36,15 @@ def parts(problem: Problem, outputs: frozenset[int]) -> list[Problem]:
     return [span(problem, outputs, *ends) for ends in itertools.pairwise(edges)]
 
 
+def edges_of(problem: Problem, outputs: frozenset[int]) -> list[int]:
+    """Where each of these outputs starts when they are laid end to end, and where the last ends."""
+    return [0, *itertools.accumulate(problem.cotangent[n][0].size for n in sorted(outputs))]
+
+
 @remembered
 def span(problem: Problem, outputs: frozenset[int], start: int, stop: int) -> Problem:
     """Weights for some elements of these outputs, laid end to end."""
-    columns = np.arange(sum(problem.cotangent[n][0].size for n in outputs))
+    columns = np.arange(edges_of(problem, outputs)[-1])
     factors = np.tile(1.0 * (start <= columns) * (columns < stop), (len(problem), 1))
     alone = scaled(problem, outputs, factors)
     if stop - start > 1:
@@ -52,8 +57,8 @@ def scaled(problem: Problem, outputs: frozenset[int], factors: Floats) -> Proble
     """Powers of two keep the weights exact in their own dtypes."""
     powers = np.clip(power_of_two(factors), 1 / MOST_WEIGHT, MOST_WEIGHT)
     factors = np.where(factors == 0, 0, powers)
-    edges = np.cumsum([problem.cotangent[n][0].size for n in sorted(outputs)])[:-1]
-    each = dict(zip(sorted(outputs), np.split(factors, edges, -1), strict=True))
+    columns = np.split(factors, edges_of(problem, outputs)[1:-1], -1)
+    each = dict(zip(sorted(outputs), columns, strict=True))
     weights = (
         w * each[n].reshape(w.shape) if n in each else w for n, w in enumerate(problem.cotangent)
     )

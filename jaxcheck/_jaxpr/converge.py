@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxcheck._jaxpr import literals, source, structure
 from jaxcheck._jaxpr.analysis import Dependence
 from jaxcheck._jaxpr.disturb import Disturb
-from jaxcheck._jaxpr.replay import any_lane, select_lanes, spoiled
+from jaxcheck._jaxpr.replay import any_lane, select_lanes, spoiled, while_loop
 from jaxcheck._jaxpr.solvers import Solver
 from jaxcheck._jaxpr.structure import Equation, Value
 
@@ -95,7 +94,7 @@ class Converge(Disturb):
             return _State(count + 1, needed + is_needed, is_still_needed, stopped, new)
 
         first = _State(np.int32(0), np.int32(0), any_lane(is_active(start)), start, start)
-        count, needed, is_unfinished, stopped, carry = lax.while_loop(goes_on, advance, first)
+        count, needed, is_unfinished, stopped, carry = while_loop(goes_on, advance, first)
         speeds = [
             ((stopped[n] - start[n]) / needed, (carry[n] - stopped[n]) / (count - needed))
             for n in _tested(eqn)

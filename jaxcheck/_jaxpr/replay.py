@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -182,7 +182,7 @@ class DeepReplay(Replay):
             return count + 1, tested(is_cut_off, updated), updated
 
         limit = self.most_rounds()
-        count, self.is_cut_off, carry = lax.while_loop(
+        count, self.is_cut_off, carry = while_loop(
             lambda state: any_lane(is_active(state[2])) & (state[0] < limit),
             step,
             (np.int32(0), tested(self.is_cut_off, carry), carry),
@@ -217,6 +217,19 @@ class DeepReplay(Replay):
         if is_tracked:
             self._track(is_cut_off)
         return list(outputs)
+
+
+def while_loop(goes_on: Callable[[Any], Value], step: Callable[[Any], Any], first: Any) -> Any:
+    """As `lax.while_loop`, but each state is tested only once.
+
+    Under `vmap`, JAX tests it again in the body. XLA may round that copy otherwise, so that a lane
+    neither stops nor steps, and the loop never ends.
+    """
+
+    def tested(state: Any) -> tuple[Value, Any]:
+        return goes_on(state), state
+
+    return lax.while_loop(lambda x: x[0], lambda x: tested(step(x[1])), tested(first))[1]
 
 
 def run_deeply(jaxpr: Jaxpr, *inputs: Value) -> list[Value]:

@@ -7,6 +7,7 @@ from jax import lax
 from jax.scipy.special import gammainc
 
 import jaxcheck
+from jaxcheck._jaxpr import replay
 from tests.helpers import flat, scaled, with_rule
 
 
@@ -180,3 +181,19 @@ def test_a_tie_after_a_solver_is_not_taken_for_the_cost_of_its_tolerance(toleran
     op = with_rule(solve, lambda g, a: g)
     first = with_rule(lambda y: y.max(), lambda g, y: g * (jnp.arange(3) == y.argmax()))
     assert jaxcheck.check(lambda a: first(op(a)), jnp.full(3, 2.0)).verdict == verdict
+
+
+def test_our_loops_test_each_state_once_since_two_tests_may_disagree_and_never_end():
+    seen = []
+
+    def is_small(x):
+        seen.append(x.tolist())
+        return x < 4
+
+    def goes_on(x):
+        flag = jax.ShapeDtypeStruct((), bool)
+        return jax.pure_callback(is_small, flag, x, vmap_method="expand_dims")
+
+    doubled = jax.vmap(lambda x: replay.while_loop(goes_on, lambda y: 2 * y, x))
+    assert doubled(jnp.array([1.0, 1.5])).tolist() == [4, 6]
+    assert seen == [[1, 1.5], [2, 3], [4, 6]]

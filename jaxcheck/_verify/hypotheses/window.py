@@ -22,7 +22,7 @@ from jaxcheck._numerics.steps import first_share
 from jaxcheck._numerics.windows import HAIR, LEAST_TAKEN
 from jaxcheck._verify import plan
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
-from jaxcheck._verify.measure import differences, formula, guards, pointer, sides
+from jaxcheck._verify.measure import differences, formula, guards, kinks, pointer, sides
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions, all_alike
 from jaxcheck._verify.measure.finding import Finding, Reason
@@ -113,6 +113,20 @@ def along_tie(inquiry: Inquiry) -> Iterator[Trial]:
         hairs = [windows.hair(x)[:, None] * (n != leaf) for n, x in enumerate(problem.scales)]
         around = guards.around(shifted(problem, hairs, side), moves)
         yield _hidden_window(inquiry, around, around.is_lost)
+
+
+def over_kink(inquiry: Inquiry) -> Iterator[Trial]:
+    """A tie may give a window the look of a corner. The pieces beyond it must then still fit."""
+    problem, leaf = inquiry.problem, inquiry.finding.leaf
+    path = problem.program.paths[leaf]
+    is_possible = path.has_guards and path.can_hold and guards.may_open(problem, leaf)
+    if problem.options.step is not None or not (is_possible and kinks.is_small(problem)):
+        return
+    # A shorter move might stay in the window.
+    gradient, beyond = problem.wide.gradients[leaf], kinks.spread(problem, leaf, 2 * HAIR, 0)
+    excess = (np.abs(gradient - beyond.centre) - beyond.radius).max(-1)
+    is_outside = excess > formula.limit(problem, leaf) * peak(gradient)
+    yield hidden(inquiry, np.flatnonzero(is_outside), guards.only_place(problem, leaf))
 
 
 def _hidden_window(inquiry: Inquiry, around: guards.Around, among: Flags) -> Trial:

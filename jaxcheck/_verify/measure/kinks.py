@@ -31,6 +31,8 @@ ROOM, FARTHEST = 3e4, 0.2
 # Opposite pairs of points. The spread that so few have missed is estimated as this many times
 # what the extremes exceed the standard deviation by, which is nothing for a simple corner.
 PAIRS, UNSEEN_SPREAD = 16, 5
+# Leaves move by amounts this far apart, so that each is sometimes the one that picks the piece.
+DECADES = 2
 # A gradient jumps if a nudge changes it by this many times the nudge, relative to its size.
 JUMP = 1e3
 MOST_TIES = 32
@@ -49,27 +51,28 @@ def is_small(problem: Problem) -> bool:
     return sum(x.coordinates for x in problem.program.leaves) <= MOST_COORDINATES
 
 
-def spread(problem: Problem, leaf: int, share: float = NEAR) -> Spread:
-    return _spreads(problem, max(share, noise.least_nudge(problem, leaf)))[leaf]
+def spread(problem: Problem, leaf: int, share: float = NEAR, decades: int = DECADES) -> Spread:
+    return _spreads(problem, max(share, noise.least_nudge(problem, leaf)), decades)[leaf]
 
 
-def around(problem: Problem, share: float, batch: int = 0) -> Iterator[list[Floats]]:
+def around(
+    problem: Problem, share: float, batch: int = 0, decades: int = DECADES
+) -> Iterator[list[Floats]]:
     """The gradients at points around, NaN outside the function's domain."""
     rng = problem.rng(Purpose.SPREAD, batch)
     for pair in range(PAIRS):
-        # Leaves move by different amounts, so that each is sometimes the one that picks the piece.
-        moves = [move * 10 ** rng.uniform(-2, 0) for move in shifts(problem, share, rng)]
+        moves = [move * 10 ** rng.uniform(-decades, 0) for move in shifts(problem, share, rng)]
         moves = moves if pair % 4 else _inward(problem, moves)
         for sign in (1, -1):
             yield defined(shifted(problem, moves, sign))[1]
 
 
 @remembered
-def _spreads(problem: Problem, share: float) -> list[Spread]:
+def _spreads(problem: Problem, share: float, decades: int) -> list[Spread]:
     bases = problem.wide.gradients
     # The lowest, the highest, the number, the sum and the sum of squares, about the base.
     tallies = [[np.full_like(g, x) for x in (np.nan, np.nan, 0, 0, 0)] for g in bases]
-    for gradients in around(problem, share):
+    for gradients in around(problem, share, decades=decades):
         for (low, high, *sums), gradient, base in zip(tallies, gradients, bases, strict=True):
             change = gradient - base
             np.fmin(low, change, out=low)

@@ -18,6 +18,18 @@ SMOOTH = 1e-4
 MOST_LEVELS = 4
 
 
+def shortest_way(corners: Floats) -> Floats:
+    """From zero to the convex hull of these rows."""
+    if len(corners) == 1 or not corners.any():
+        return np.asarray(corners[0])
+    # It is slow to import, and seldom needed.
+    from scipy.optimize import nnls  # type: ignore[import-untyped]
+
+    system = np.vstack([corners.T / norm(corners).max(), np.ones(len(corners))])
+    weights, _ = nnls(system, np.arange(len(system)) == corners.shape[1])
+    return np.asarray(weights @ corners / weights.sum())
+
+
 class Ties:
     """Gathers the gradients around some points."""
 
@@ -61,9 +73,6 @@ class Ties:
             least: A way that is shorter than this share of the gradients counts as none.
             further: Gradients around, besides those that were added.
         """
-        # It is slow to import, and seldom needed.
-        from scipy.optimize import nnls  # type: ignore[import-untyped]
-
         ways, unseen = np.zeros(start.shape), np.zeros(len(start))
         for row, scales in enumerate(self.scales[:, part]):
             pieces = self.gradient[row, part] * scales + [x[row, part] for x in self._changes]
@@ -71,9 +80,7 @@ class Ties:
             changes = (pieces - start[row] * scales) / norm(pieces).max()
             if not np.isfinite(changes).all():
                 continue
-            system = np.vstack([changes.T, np.ones(len(changes))])
-            weights, _ = nnls(system, np.arange(len(system)) == changes.shape[1])
-            if np.linalg.norm(way := weights @ changes / weights.sum()) > least:
+            if np.linalg.norm(way := shortest_way(changes)) > least:
                 twins = [(norm(changes - x) < least / CLEAR).sum() for x in changes]
                 ways[row], unseen[row] = way, np.mean(np.equal(twins, 1))
         return ways, unseen

@@ -60,7 +60,7 @@ HYPOTHESES = (
     ),
     Hypothesis(solver.hidden, dict.fromkeys([WRONG, INCONCLUSIVE], ANY)),
     Hypothesis(kink.mixture, {NONSMOOTH: [INCONCLUSIVE]}),
-    Hypothesis(window.over_kink, {NONSMOOTH: [INCONCLUSIVE]}),
+    Hypothesis(window.under_tie, dict.fromkeys(OK, (WRONG, INCONCLUSIVE))),
     Hypothesis(cotangent.drowned, {x: (x, *NOT_OK) for x in (INCONCLUSIVE, *OK)}),
     Hypothesis(cotangent.state, {WRONG: [INCONCLUSIVE]}),
     Hypothesis(replicas.disagree, dict.fromkeys(ANY, (WRONG,))),

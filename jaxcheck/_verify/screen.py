@@ -205,11 +205,11 @@ class _Point:
             nudge = max(noise.BESIDE, noise.finest(problem))
             sizes = jnp.where(self._origin != 0, abs(self._origin), self._typical)
             yield from self._alike(self._to_both_sides(nudge * sizes), kinks.JUMP * nudge)
-        if any(x.has_guards and guards.may_open(problem, n) for n, x in enumerate(self._paths)):
+        if any(guards.may_open(problem, n) for n in range(len(self._paths))):
             # Noise may hide a window from the steps, but not from the gradients beyond it.
             beyond = self._to_both_sides(2 * windows.hair(self._scales))
             limit = min(formula.limit(problem, n) for n in range(len(beyond)))
-            yield from self._alike([x.mean(0) for x in beyond], limit)
+            yield from self._alike([x.mean(0) for x in beyond], min(limit, windows.LEAST_TAKEN))
         if any(branch.may_take_other_branches(problem, n) for n in range(len(self._paths))):
             own = self._run(self._replays.wide(Variant(Branches.NATIVE)))
             yield from self._alike(own.gradients, share)

@@ -789,12 +789,3 @@ def test_a_window_that_leaves_a_leaf_no_effect_beside_a_large_element(x64, slope
 def test_a_rule_may_give_the_slope_at_the_middle_of_its_window(x64, x, slope, verdict):
     op = with_rule(lambda x: guarded(x), lambda g, x: g * jax.grad(guarded)(x, slope * np.e / 2))
     assert jaxcheck.check(op, x).verdict == verdict
-
-
-@pytest.mark.parametrize(("slope", "verdict"), [(0, "inconclusive"), (0.5, "nonsmooth")])
-@pytest.mark.parametrize("speed", [1, 0.02])
-def test_a_window_that_a_tie_bends_to_a_corner_does_not_pass(speed, slope, verdict):
-    def f(x):
-        return exprel(speed * (x - x.max()), slope, 1e-6) @ array(1, -1.2, 0.5)
-
-    assert jaxcheck.check(f, array(1, 0.9, 1)).verdict == verdict

@@ -55,8 +55,7 @@ def _is_possible(problem: Problem, leaf: int) -> bool:
     path = problem.program.paths[leaf]
     # A large model is screened for windows by its guards alone.
     is_special = path.has_special_case and not problem.points.reading
-    is_guarded = path.may_guard and guards.may_open(problem, leaf)
-    return problem.options.step is None and (is_special or is_guarded)
+    return problem.options.step is None and (is_special or guards.may_open(problem, leaf))
 
 
 def _least_with_edge(problem: Problem, suspects: Directions) -> Floats:

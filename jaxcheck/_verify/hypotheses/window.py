@@ -22,12 +22,12 @@ from jaxcheck._numerics.steps import first_share
 from jaxcheck._numerics.windows import HAIR, LEAST_TAKEN
 from jaxcheck._verify import plan
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
-from jaxcheck._verify.measure import differences, formula, guards, kinks, pointer, sides
+from jaxcheck._verify.measure import cone, differences, formula, guards, hull, pointer, sides
 from jaxcheck._verify.measure.comparison import Comparison
-from jaxcheck._verify.measure.directions import Directions, all_alike
+from jaxcheck._verify.measure.directions import Directions, all_alike, along_vectors
 from jaxcheck._verify.measure.finding import Finding, Reason
 from jaxcheck._verify.measure.sides import MOST_SUSPECTS
-from jaxcheck._verify.problem import Problem, gradient_size, remembered, shifted
+from jaxcheck._verify.problem import Problem, gradient_size, remembered
 
 # Where evaluations are costly, a suspect first gets this many, and at least so many suspects do.
 FIRST_EVALUATIONS, FEWEST_SUSPECTS = 8, 16
@@ -97,36 +97,40 @@ def _suspects(problem: Problem, whole: Comparison) -> tuple[Flags, Flags]:
 
 def along_tie(inquiry: Inquiry) -> Iterator[Trial]:
     """Alone, a tied element meets a corner. Only a move of all alike shows their window."""
-    problem, program, leaf = inquiry.problem, inquiry.problem.program, inquiry.finding.leaf
-    has_rivals = len(program.leaves) > 1 and program.paths[leaf].can_hold and not program.is_large
-    if not (has_rivals or program.leaves[leaf].coordinates > 1) or not (moves := _alike(inquiry)):
+    if inquiry.problem.program.leaves[inquiry.finding.leaf].coordinates > 1 and (
+        moves := _alike(inquiry)
+    ):
+        yield from _along(inquiry, guards.around(inquiry.problem, moves))
+
+
+def under_tie(inquiry: Inquiry) -> Iterator[Trial]:
+    """Any other tie hides its window from all moves but a few, which gradients beyond it choose."""
+    problem, leaf = inquiry.problem, inquiry.finding.leaf
+    if problem.options.step or problem.program.is_large or not guards.may_open(problem, leaf):
         return
-    around = guards.around(problem, moves)
+    own, lack = hull.columns(problem, leaf), np.zeros(cone.lacking(problem).shape)
+    lack[:, own] = cone.lacking(problem)[:, own]
+    if not (rows := inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=lack.any(-1))).size:
+        return
+    part = problem.take(rows)
+    # Only a move of one leaf can be followed to the window's edge, which tells it from a dead zone.
+    alone = np.flatnonzero(cone.rays(part, lack[rows]).is_even)[:MOST_SUSPECTS]
+    yield hidden(inquiry, np.delete(rows, alone), guards.only_place(problem, leaf))
+    if alone.size:
+        vectors = cone.move_for(part, lack[rows])[alone, own]
+        moves = along_vectors(problem, leaf, list(vectors / peak(vectors)[:, None]))
+        yield from _along(
+            inquiry, guards.around(problem, moves[rows[alone], np.arange(alone.size)])
+        )
+
+
+def _along(inquiry: Inquiry, around: guards.Around) -> Iterator[Trial]:
     for n in np.flatnonzero(around.is_lost):
         now = around.comparison[None, [n]]
         slopes = now.analytic.item(), now.slopes.value.item()
         finding = dataclasses.replace(inquiry.finding, comparison=now, along_tie=slopes)
-        yield _flat_window(finding, moves.points[n], now, None)
+        yield _flat_window(finding, now.directions.points.item(), now, None)
     yield _hidden_window(inquiry, around, around.is_blurred)
-    # Another leaf hides the window until it is moved away. That it ties here is then only likely.
-    for side in (2, -2) if has_rivals and not around.is_window.all() else ():
-        hairs = [windows.hair(x)[:, None] * (n != leaf) for n, x in enumerate(problem.scales)]
-        around = guards.around(shifted(problem, hairs, side), moves)
-        yield _hidden_window(inquiry, around, around.is_lost)
-
-
-def over_kink(inquiry: Inquiry) -> Iterator[Trial]:
-    """A tie may give a window the look of a corner. The pieces beyond it must then still fit."""
-    problem, leaf = inquiry.problem, inquiry.finding.leaf
-    path = problem.program.paths[leaf]
-    is_possible = path.has_guards and path.can_hold and guards.may_open(problem, leaf)
-    if problem.options.step is not None or not (is_possible and kinks.is_small(problem)):
-        return
-    # A shorter move might stay in the window.
-    gradient, beyond = problem.wide.gradients[leaf], kinks.spread(problem, leaf, 2 * HAIR, 0)
-    excess = (np.abs(gradient - beyond.centre) - beyond.radius).max(-1)
-    is_outside = excess > formula.limit(problem, leaf) * peak(gradient)
-    yield hidden(inquiry, np.flatnonzero(is_outside), guards.only_place(problem, leaf))
 
 
 def _hidden_window(inquiry: Inquiry, around: guards.Around, among: Flags) -> Trial:

@@ -113,16 +113,18 @@ def places(problem: Problem, groups: Iterable[Group]) -> tuple[Place, ...]:
 
 
 def only_place(problem: Problem, leaf: int) -> tuple[Place, ...]:
-    """The line that holds all the guards of a leaf, if there is one."""
-    path = problem.program.paths[leaf]
-    found = places(problem, [Group(_reached(problem, leaf, NONE))])
+    """The line that holds all the guards of a leaf that could open a window, if there is one."""
+    path, guards = problem.program.paths[leaf], problem.program.guards
+    openers = Group(n for n in _reached(problem, leaf, NONE) if not guards[n].is_corner)
+    found = places(problem, [openers])
     return found if len(found) == 1 and not (path.is_opaque or path.has_special_case) else ()
 
 
 def may_open(problem: Problem, leaf: int, known: Group = NONE) -> bool:
     """Whether anything but the known guards could open a window. Corners alone cannot."""
-    are_corners = all(problem.program.guards[n].is_corner for n in _reached(problem, leaf, known))
-    return problem.program.paths[leaf].is_opaque or not are_corners
+    path, guards = problem.program.paths[leaf], problem.program.guards
+    are_corners = all(guards[n].is_corner for n in _reached(problem, leaf, known))
+    return path.is_opaque or (path.has_guards and not are_corners)
 
 
 def _reached(problem: Problem, leaf: int, known: Group) -> list[int]:

@@ -51,28 +51,26 @@ def is_small(problem: Problem) -> bool:
     return sum(x.coordinates for x in problem.program.leaves) <= MOST_COORDINATES
 
 
-def spread(problem: Problem, leaf: int, share: float = NEAR, decades: int = DECADES) -> Spread:
-    return _spreads(problem, max(share, noise.least_nudge(problem, leaf)), decades)[leaf]
+def spread(problem: Problem, leaf: int, share: float = NEAR) -> Spread:
+    return _spreads(problem, max(share, noise.least_nudge(problem, leaf)))[leaf]
 
 
-def around(
-    problem: Problem, share: float, batch: int = 0, decades: int = DECADES
-) -> Iterator[list[Floats]]:
+def around(problem: Problem, share: float, batch: int = 0) -> Iterator[list[Floats]]:
     """The gradients at points around, NaN outside the function's domain."""
     rng = problem.rng(Purpose.SPREAD, batch)
     for pair in range(PAIRS):
-        moves = [move * 10 ** rng.uniform(-decades, 0) for move in shifts(problem, share, rng)]
+        moves = [move * 10 ** rng.uniform(-DECADES, 0) for move in shifts(problem, share, rng)]
         moves = moves if pair % 4 else _inward(problem, moves)
         for sign in (1, -1):
             yield defined(shifted(problem, moves, sign))[1]
 
 
 @remembered
-def _spreads(problem: Problem, share: float, decades: int) -> list[Spread]:
+def _spreads(problem: Problem, share: float) -> list[Spread]:
     bases = problem.wide.gradients
     # The lowest, the highest, the number, the sum and the sum of squares, about the base.
     tallies = [[np.full_like(g, x) for x in (np.nan, np.nan, 0, 0, 0)] for g in bases]
-    for gradients in around(problem, share, decades=decades):
+    for gradients in around(problem, share):
         for (low, high, *sums), gradient, base in zip(tallies, gradients, bases, strict=True):
             change = gradient - base
             np.fmin(low, change, out=low)

@@ -23,10 +23,12 @@ def shortest_way(corners: Floats) -> Floats:
     if len(corners) == 1 or not corners.any():
         return np.asarray(corners[0])
     # It is slow to import, and seldom needed.
-    from scipy.optimize import nnls  # type: ignore[import-untyped]
+    from scipy.optimize import lsq_linear  # type: ignore[import-untyped]
 
     system = np.vstack([corners.T / norm(corners).max(), np.ones(len(corners))])
-    weights, _ = nnls(system, np.arange(len(system)) == corners.shape[1])
+    target = np.arange(len(system)) == corners.shape[1]
+    # `nnls` raises if it runs out of rounds, as it can among corners that nearly coincide.
+    weights = lsq_linear(system, target, (0, np.inf), "bvls", max_iter=CLEAR * len(corners)).x
     return np.asarray(weights @ corners / weights.sum())
 
 

@@ -13,7 +13,7 @@ from jaxcheck._verify.exceptions import Distance
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import differences, hull, kinks
 from jaxcheck._verify.measure.finding import Finding, Reason
-from jaxcheck._verify.problem import Problem, remembered, shifted, weighted_value
+from jaxcheck._verify.problem import Problem, remembered, weighted_value
 
 # The share of their scale by which tied elements may be moved together.
 LONGEST = 0.5
@@ -102,8 +102,8 @@ def _contradictions(problem: Problem, share: float) -> list[tuple[Floats, Floats
     for move, lack in (pair for pair in ties.moves() if pair[0].any()):
         # Under a large offset, only a long step shows what the gradient lacks.
         step = np.fmax(least, np.fmin(CLEAR**2 * DOUBLE_EPSILON * whole / np.abs(lack), LONGEST))
-        moves = [(step[:, None] * move * scales)[:, hull.columns(problem, n)] for n in leaves]
-        sides = [differences.plain_outputs(shifted(problem, moves, x)) for x in (1, -1)]
+        moves = (sign * step[:, None] * move * scales for sign in (1, -1))
+        sides = [differences.plain_outputs(hull.moved(problem, x)) for x in moves]
         up, down = (weighted_value(problem, list(map(np.subtract, y, here))) for y in sides)
         claimed, fastest = np.vecdot(gradient, move * scales), peak(move * scales)
         # Moved points cannot keep stopped values frozen, so then they show only smoothness.

@@ -108,20 +108,14 @@ def under_tie(inquiry: Inquiry) -> Iterator[Trial]:
     problem, leaf = inquiry.problem, inquiry.finding.leaf
     if problem.options.step or problem.program.is_large or not guards.may_open(problem, leaf):
         return
-    own, lack = hull.columns(problem, leaf), np.zeros(cone.lacking(problem).shape)
-    lack[:, own] = cone.lacking(problem)[:, own]
-    if not (rows := inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=lack.any(-1))).size:
-        return
-    part = problem.take(rows)
-    # Only a move of one leaf can be followed to the window's edge, which tells it from a dead zone.
-    alone = np.flatnonzero(cone.rays(part, lack[rows]).is_even)[:MOST_SUSPECTS]
-    yield hidden(inquiry, np.delete(rows, alone), guards.only_place(problem, leaf))
-    if alone.size:
-        vectors = cone.move_for(part, lack[rows])[alone, own]
-        moves = along_vectors(problem, leaf, list(vectors / peak(vectors)[:, None]))
-        yield from _along(
-            inquiry, guards.around(problem, moves[rows[alone], np.arange(alone.size)])
-        )
+    own, (lack, move) = hull.columns(problem, leaf), cone.lacking(problem)
+    rows = inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=lack[:, own].any(-1))
+    # Only a move within one leaf can be followed to the window's edges, for proof.
+    if (alone := rows[~np.delete(lack[rows], own, -1).any(-1)][:MOST_SUSPECTS]).size:
+        vectors = move[alone, own] / peak(move[alone, own])[:, None]
+        moves = along_vectors(problem, leaf, list(vectors))[alone, np.arange(alone.size)]
+        yield from _along(inquiry, guards.around(problem, moves))
+    yield hidden(inquiry, rows, guards.only_place(problem, leaf))
 
 
 def _along(inquiry: Inquiry, around: guards.Around) -> Iterator[Trial]:

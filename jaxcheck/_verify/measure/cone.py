@@ -1,99 +1,120 @@
-"""A move along which f has a slope beyond a hair, to both sides, that its gradient lacks.
+"""A slope that f has just beyond the point, to both sides of one move, and its gradient lacks.
 
 A window under a tie shows to one side only along each coordinate. Beyond it f is a cone of pieces,
 and the shortest way from the gradient to their hull leaves the window on both sides. Each move
-finds two more pieces (Gilbert, 1966). Moves have a row for each point, with the leaves side by side.
+finds two more pieces (Gilbert, 1966). Arrays have a row for each point, and the leaves side by side.
 """
 
-from typing import NamedTuple
-
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxcheck._numerics import windows
-from jaxcheck._numerics.arrays import Flags, Floats, finite, peak
+from jaxcheck._numerics.arrays import Flags, Floats, finite, norm, peak
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.ties import shortest_way
-from jaxcheck._verify.measure import hull, kinks, sides
+from jaxcheck._numerics.windows import STEADY
+from jaxcheck._verify.measure import hull, kinks, noise, sides
 from jaxcheck._verify.measure.directions import coordinates
-from jaxcheck._verify.problem import Problem, attempted, remembered, shifted, weighted_value
+from jaxcheck._verify.problem import Problem, attempted, remembered, weighted_value
 
+# Shares of a hair. Each is tried only if the one before met a kink or a jump on its way.
+SHARES = 0.25 ** np.arange(6)
 MOST_MOVES = 8
-
-
-class Rays(NamedTuple):
-    """The function along a move and its opposite.
-
-    Attributes:
-        pieces: For each side, the gradient that it leads back to at the point, less the point's.
-        gains: How much steeper each is along the move than the gradient says, over what was
-            expected. NaN unless f follows both pieces from the point on, with no kink or jump on the way.
-    """
-
-    pieces: Floats
-    gains: Floats
-
-    @property
-    def is_even(self) -> Flags:
-        """Whether both sides gain, and so alike that they could not be those of a corner."""
-        return np.asarray(self.gains.min(-1) > 2 * windows.STEADY * self.gains.mean(-1))
+# A move is halved this many times in search of a dead zone.
+HALVINGS = 32
 
 
 @remembered
-def lacking(problem: Problem) -> Floats:
-    """What the gradient lacks of the nearest mixture of the pieces, or zero."""
-    leaves, here = range(len(problem.scales)), problem.wide.gradients
-    up, down = (kinks.defined(side)[1] for side in sides.beyond(problem))
-    peaks = np.stack([peak(np.fmax(abs(up[n]), abs(here[n]))) for n in leaves], -1)
+def lacking(problem: Problem) -> tuple[Floats, Floats]:
+    """What the gradient lacks of the nearest mixture of the pieces, and the move that shows it."""
+    lack, move = np.zeros((2, *_hairs(problem).shape))
+    rows = np.arange(len(problem))
+    for share in SHARES:
+        lack[rows], move[rows], is_broken = _search(problem.take(rows), share)
+        if not (rows := rows[is_broken]).size:
+            break
+    for is_other in (_is_plain_kink, _has_dead_zone):
+        if (rows := np.flatnonzero(lack.any(-1))).size:
+            lack[rows[is_other(problem.take(rows), lack[rows], move[rows])]] = 0
+    return lack, move
+
+
+def _search(problem: Problem, share: float) -> tuple[Floats, Floats, Flags]:
+    """The same at one distance, and where f is no cone that far."""
+    here, hairs = problem.wide.gradients, share * _hairs(problem)
+    up, down = (kinks.defined(sides.hairs_away(problem, n * share))[1] for n in (2, -2))
+    peaks = np.stack([peak(np.fmax(abs(x), abs(y))) for x, y in zip(here, up, strict=True)], -1)
     least = windows.LEAST_TAKEN * np.repeat(peaks, [x.shape[1] for x in here], -1)
     # Curvature cancels in the mean of two opposite sides.
-    pieces = finite((np.hstack(up) + np.hstack(down)) / 2 - np.hstack(list(here)))[:, None]
-    found, rows, hairs = np.zeros(least.shape), np.arange(len(problem)), _hairs(problem)
+    pieces = finite((np.hstack(up) + np.hstack(down)) / 2 - _gradient(problem))[:, None]
+    (lack, move), rows = np.zeros((2, *hairs.shape)), np.arange(len(problem))
+    is_broken = np.zeros(len(problem), bool)
     for _ in range(MOST_MOVES):
         pieces = pieces * (np.abs(pieces) > least[rows, None] / CLEAR)
-        ways = np.array(list(map(shortest_way, pieces * hairs[rows, None]))) / hairs[rows]
-        if not (is_open := (np.abs(ways) > least[rows]).any(-1)).any():
+        # A side that shows the point's own gradient may still be inside the window.
+        pieces = np.where(pieces.any(-1, keepdims=True), pieces, pieces[:, :1])
+        ways = np.array(list(map(shortest_way, pieces * hairs[rows, None])))
+        if not (is_open := (np.abs(ways) > (least * hairs)[rows]).any(-1)).any():
             break
         rows, ways, pieces = rows[is_open], ways[is_open], pieces[is_open]
-        both = rays(problem.take(rows), ways)
-        # The way is nearly the shortest if neither side gains much less than it promises.
-        found[rows] = ways * (both.gains.min(-1, keepdims=True) > 1 - windows.STEADY)
-        if not (is_open := both.gains.min(-1) <= 1 - windows.STEADY).any():
+        # A coordinate that stood still could keep a tie, and with it f, inside the window.
+        speeds = np.where(ways == 0, ways.shape[1] ** -0.5 / CLEAR, ways / norm(ways)[:, None])
+        move[rows], ways = speeds * hairs[rows], ways / hairs[rows]
+        found, gains = _pieces(problem.take(rows), move[rows], ways)
+        lack[rows], is_broken[rows] = ways * (gains[:, None] > 1 - STEADY), np.isnan(gains)
+        if not (is_open := gains <= 1 - STEADY).any():
             break
-        rows, pieces = rows[is_open], np.concatenate([pieces, both.pieces], 1)[is_open]
-    return found
+        rows, pieces = rows[is_open], np.concatenate([pieces, found], 1)[is_open]
+    return lack, move, is_broken
 
 
-def move_for(problem: Problem, lack: Floats) -> Floats:
-    """The move that shows it best, in which the fastest coordinate goes two hairs."""
-    hairs = _hairs(problem)
-    speeds = finite(lack * hairs / peak(lack * hairs)[:, None])
-    # A coordinate that stood still could keep a tie, and with it f, inside the window.
-    return 2 * hairs * np.where(speeds == 0, 1 / CLEAR, speeds)
+def _pieces(problem: Problem, move: Floats, way: Floats) -> tuple[Floats, Floats]:
+    """The gradients that the two sides lead back to at the point, less the point's own.
 
-
-def rays(problem: Problem, lack: Floats) -> Rays:
-    move, here = move_for(problem, lack), np.hstack(list(problem.wide.gradients))
-    expected, pieces = np.vecdot(lack, move), []
-    is_straight = expected > 0
+    Returns:
+        Those, and the share of the way by which both are steeper along the move. It is NaN unless
+        f follows them from the point on.
+    """
+    here, expected, pieces = _gradient(problem), np.vecdot(way, move), []
     for side in (move, -move):
         (rise, near), (further, far) = (_after(problem, count * side) for count in (1, 2))
         piece = 2 * near - far
         # Between two gradients of one piece, f rises by their mean.
         for change, mean in ((rise, (piece + near) / 2), (further - rise, (near + far) / 2)):
-            is_straight &= np.abs(change - np.vecdot(mean, side)) < expected / CLEAR**2
+            is_straight = np.abs(change - np.vecdot(mean, side)) < expected / CLEAR**2
+            expected = np.where(is_straight, expected, np.nan)
         pieces.append(finite(piece - here))
-    gains = np.vecdot(pieces, move) / np.where(is_straight, expected, np.nan)
-    return Rays(np.stack(pieces, 1), gains.T)
+    return np.stack(pieces, 1), np.vecdot(pieces, move).min(0) / expected
+
+
+def _is_plain_kink(problem: Problem, lack: Floats, move: Floats) -> Flags:
+    """Whether both sides are as steep from the very start, as they can be on a median."""
+    start = move * noise.finest(problem) / peak(move * windows.HAIR / _hairs(problem))[:, None]
+    first = np.stack([_after(problem, x)[1] - _gradient(problem) for x in (start, -start)], 1)
+    later = np.vecdot(_pieces(problem, move, lack)[0] - first, move[:, None])
+    return np.asarray(later.max(-1) < np.vecdot(lack, move) / CLEAR)
+
+
+def _has_dead_zone(problem: Problem, lack: Floats, move: Floats) -> Flags:
+    """Whether the lines through the two sides miss each other, alike for several short steps."""
+    shares = 0.5 ** np.arange(HALVINGS)
+    across = [_after(problem, x * move)[0] - _after(problem, -x * move)[0] for x in shares]
+    offsets = sliding_window_view(np.subtract(across[:-1], np.multiply(2, across[1:])), 3, 0)
+    # It has cost about its own width of the slope that is lacking.
+    least = np.outer(shares[:-3], np.vecdot(lack, move)) / CLEAR
+    return np.asarray((offsets.min(-1) > np.maximum(least, np.ptp(offsets, -1) / STEADY)).any(0))
 
 
 def _after(problem: Problem, move: Floats) -> tuple[Floats, Floats]:
     """The change in f, and its gradient there."""
-    moved = shifted(
-        problem, [move[:, hull.columns(problem, n)] for n in range(len(problem.scales))]
-    )
+    moved = hull.moved(problem, move)
     outputs = (attempted(moved) or problem.wide).outputs
     change = weighted_value(problem, list(map(np.subtract, outputs, problem.wide.outputs)))
     return change, np.hstack(kinks.defined(moved)[1])
+
+
+def _gradient(problem: Problem) -> Floats:
+    return np.hstack(list(problem.wide.gradients))
 
 
 def _hairs(problem: Problem) -> Floats:

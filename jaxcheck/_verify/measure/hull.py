@@ -8,7 +8,7 @@ from jaxcheck._numerics.arrays import Floats
 from jaxcheck._numerics.budget import FULL_PRECISION
 from jaxcheck._numerics.ties import Ties
 from jaxcheck._verify.measure import kinks, noise
-from jaxcheck._verify.problem import Problem, remembered
+from jaxcheck._verify.problem import Problem, remembered, shifted
 
 # Pieces are sought in up to this many batches of points, unless this share of them finds a new one.
 MOST_BATCHES, MANY_PIECES = 8, 0.5
@@ -18,6 +18,11 @@ def columns(problem: Problem, leaf: int) -> slice:
     """Those of one leaf, in the gradients of all leaves side by side."""
     edges = np.cumsum([0, *(x.coordinates for x in problem.program.leaves)])
     return slice(edges[leaf], edges[leaf + 1])
+
+
+def moved(problem: Problem, move: Floats) -> Problem:
+    """The problem after a move of all leaves side by side."""
+    return shifted(problem, [move[:, columns(problem, n)] for n in range(len(problem.scales))])
 
 
 @remembered

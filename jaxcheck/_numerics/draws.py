@@ -15,7 +15,8 @@ _GOLDEN, _FIRST, _SECOND = np.uint32(0x9E3779B9), np.uint32(0x85EBCA6B), np.uint
 class Purpose:
     """Keys of the random streams."""
 
-    COTANGENT, NUDGE, DIRECTION, NEARBY, TIES, POINTS, CONSTANTS, SPREAD, JOINT, KERNEL = range(10)
+    COTANGENT, NUDGE, DIRECTION, NEARBY = range(4)
+    POINTS, CONSTANTS, SPREAD, JOINT, KERNEL = range(5, 10)
 
 
 def random_weights(rng: np.random.Generator, size: int | tuple[int, ...]) -> Floats:

@@ -45,7 +45,7 @@ HYPOTHESES = (
     Hypothesis(drowned_window.doubt, dict.fromkeys(OK, (INCONCLUSIVE,))),
     Hypothesis(window.staircase, {INCONCLUSIVE: [WRONG, PASS]}),
     Hypothesis(widening.breaks, {WRONG: [INCONCLUSIVE], IMPRECISE: [INCONCLUSIVE]}),
-    Hypothesis(kink.along, {NONSMOOTH: [WRONG]}),
+    Hypothesis(kink.along, dict.fromkeys(OK, (WRONG,))),
     Hypothesis(window.along_tie, dict.fromkeys(OK, (WRONG, INCONCLUSIVE))),
     Hypothesis(kink.beside, {NONSMOOTH: [WRONG, INCONCLUSIVE]}),
     Hypothesis(kink.near, {PASS: [WRONG]}),

@@ -5,6 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.flatten_util import ravel_pytree
 
 import jaxcheck
 from jaxcheck._render import text
@@ -179,3 +180,33 @@ def test_a_comparison_that_also_chooses_something_else_still_may(wrap):
         return jnp.where(is_far, x * jnp.sin(safe) / safe, 0)
 
     assert jaxcheck.check(f, array(0, 0.5)).verdict == "wrong"
+
+
+ORDER_STATISTICS = {
+    "residuals": (lambda x: jnp.median(x - array(1, 2, 3)), array(1, 2, 3)),
+    "many": (jnp.median, jnp.ones(41)),
+    "quantile": (lambda x: jnp.quantile(x, 0.3), jnp.zeros(100)),
+    "runner-up": (lambda w: jax.lax.top_k(w @ randn(10), 2)[0][1], jnp.zeros((9, 10))),
+    "large": (lambda w: jnp.median(w @ randn(10)), jnp.zeros((901, 10))),
+    "leaves": (lambda xs: jnp.median(jnp.stack(xs)), (1.0, 1.0, 1.0)),
+}
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("case", ORDER_STATISTICS)
+def test_a_tie_that_no_single_coordinate_shows(case):
+    f, x = ORDER_STATISTICS[case]
+    assert jaxcheck.check(f, x).verdict == "nonsmooth"
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("factor", [0, 0.9, 2])
+@pytest.mark.parametrize("case", ORDER_STATISTICS)
+def test_such_a_tie_excuses_no_rule_that_is_wrong_only_there(case, factor):
+    f, x = ORDER_STATISTICS[case]
+
+    def backward(g, y):
+        is_at_tie = (ravel_pytree(y)[0] == ravel_pytree(x)[0]).all()
+        return jax.vjp(f, y)[1](jnp.where(is_at_tie, factor * g, g))
+
+    assert not jaxcheck.check(with_rule(lambda y: f(y), backward), x)

@@ -59,8 +59,14 @@ def _at_neighbours(
 
 def along(inquiry: Inquiry) -> Iterator[Trial]:
     """Each element may suit some piece, and their sum none. A move that keeps the tie shows it."""
-    problem, leaf, rows = inquiry.problem, inquiry.finding.leaf, inquiry.rows(Rank.NONSMOOTH)
+    problem, leaf, ranks = inquiry.problem, inquiry.finding.leaf, inquiry.finding.ranks
     if not (kinks.is_small(problem) or problem.program.paths[leaf].has_rule):
+        return
+    is_on_kink = ranks == Rank.NONSMOOTH
+    if (ranks == Rank.PASS).any() and kinks.may_jump(problem, leaf):
+        # On a tied median every coordinate alone is flat, so a zero gradient fits them all.
+        is_on_kink |= (ranks == Rank.PASS) & kinks.jumps(problem, leaf).any(-1)
+    if not (rows := np.flatnonzero(is_on_kink)).size:
         return
     part = problem.take(rows)
     # Rounding may swallow the shorter moves, which then keep every tie and repeat a rule's fault.

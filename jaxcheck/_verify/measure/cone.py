@@ -2,7 +2,7 @@
 
 A window under a tie shows to one side only along each coordinate. Beyond it f is a cone of pieces,
 and the shortest way from the gradient to their hull leaves the window on both sides. Each move
-finds two more pieces (Gilbert, 1966). Arrays have a row for each point, and the leaves side by side.
+finds two more pieces (Gilbert, 1966). Arrays have a row for each point, and all leaves in it.
 """
 
 import numpy as np
@@ -51,8 +51,6 @@ def _search(problem: Problem, share: float) -> tuple[Floats, Floats, Flags]:
     is_broken = np.zeros(len(problem), bool)
     for _ in range(MOST_MOVES):
         pieces = pieces * (np.abs(pieces) > least[rows, None] / CLEAR)
-        # A side that shows the point's own gradient may still be inside the window.
-        pieces = np.where(pieces.any(-1, keepdims=True), pieces, pieces[:, :1])
         ways = np.array(list(map(shortest_way, pieces * hairs[rows, None])))
         if not (is_open := (np.abs(ways) > (least * hairs)[rows]).any(-1)).any():
             break

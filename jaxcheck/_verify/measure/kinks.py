@@ -15,12 +15,12 @@ from jaxcheck._evaluate.program import Branches, all_finite
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, peak, unbounded
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, PROOF
-from jaxcheck._numerics.decide import UNCERTAINTY_WIDE
-from jaxcheck._numerics.draws import Purpose, random_weights
+from jaxcheck._numerics.decide import CLEAR
+from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.slopes import Slopes
 from jaxcheck._numerics.ties import MOST_COORDINATES
 from jaxcheck._verify.measure import differences, noise
-from jaxcheck._verify.measure.directions import Directions, along_vectors, coordinates
+from jaxcheck._verify.measure.directions import Directions
 from jaxcheck._verify.problem import Problem, attempted, remembered, shifted, shifts
 
 # Shares of each coordinate. The first is so near that a smooth term hardly varies. The second is
@@ -35,6 +35,7 @@ PAIRS, UNSEEN_SPREAD = 16, 5
 DECADES = 2
 # A gradient jumps if a nudge changes it by this many times the nudge, relative to its size.
 JUMP = 1e3
+# A large model is looked into for a tie of up to this many equal elements.
 MOST_TIES = 32
 SHORT_STEPS = 1e-8, 1e-11
 
@@ -61,6 +62,9 @@ def around(problem: Problem, share: float, batch: int = 0) -> Iterator[list[Floa
     for pair in range(PAIRS):
         moves = [move * 10 ** rng.uniform(-DECADES, 0) for move in shifts(problem, share, rng)]
         moves = moves if pair % 4 else _inward(problem, moves)
+        if pair == PAIRS - 1 and not batch:
+            # A sort breaks ties by position. Among many, no random move would meet that piece.
+            moves = [share * x * np.linspace(0.5, 1, x.shape[1]) for x in _sizes(problem)]
         for sign in (1, -1):
             yield defined(shifted(problem, moves, sign))[1]
 
@@ -133,6 +137,13 @@ def outliers(problem: Problem, leaf: int, count: int) -> Indices:
     return np.flatnonzero(foremost(excess > FORMULA_RTOL * peak(gradient), excess, count))
 
 
+def may_jump(problem: Problem, leaf: int) -> bool:
+    """Whether `jumps` could find any, at a cost that is worth it."""
+    path, is_live = problem.program.paths[leaf], problem.variant.branches == Branches.LIVE
+    is_large = problem.program.is_large or problem.points.values.is_sharded
+    return (path.has_branches or path.is_opaque) and is_live and not is_large
+
+
 def jumps(problem: Problem, leaf: int) -> Flags:
     """The elements whose gradient changes abruptly right at the point. It points, never judges."""
     return _jumps(problem, max(noise.BESIDE, noise.least_nudge(problem, leaf)))[leaf]
@@ -149,22 +160,23 @@ def _jumps(problem: Problem, nudge: float) -> list[Flags]:
     return found
 
 
-def is_tied(problem: Problem, leaf: int, index: int) -> bool:
-    """At one point: whether slopes fail to add up among the coordinates equal to this one.
+def tied(problem: Problem, grid: Directions, gaps: Floats) -> Flags:
+    """The coordinates whose gap is that of a kink which none of them shows alone, as on a median.
 
-    No single coordinate shows such a kink, as of the median of a tie, yet there is no gradient.
+    The gradient jumps there, and by as much near the point as further out, unlike noise or a curve.
     """
-    values = problem.points.values[leaf][0]
-    tied = np.flatnonzero(values == values[index])
-    if not 1 < tied.size <= MOST_TIES:
-        return False
-    single = differences.by_sequence(problem, coordinates(problem, leaf, tied)[0])
-    vector, rng = np.zeros(values.size), problem.rng(Purpose.TIES)
-    vector[tied] = speeds = random_weights(rng, tied.size) * (single.kink == 0)
-    joint = differences.by_sequence(problem, along_vectors(problem, leaf, [vector])[0])
-    errors = single.error + UNCERTAINTY_WIDE * np.abs(single.value)
-    margin = joint.error[0] + np.abs(speeds) @ errors
-    return bool(joint.kink[0] or abs(joint.value[0] - speeds @ single.value) > margin)
+    leaf, path = grid.leaf, problem.program.paths[grid.leaf]
+    is_open = gaps > JUMP * NEAR * np.abs(grid.read(problem.wide.gradients))
+    is_open &= path.has_branches or path.is_opaque
+    if problem.program.is_large and is_open.any():
+        values = problem.points.values[leaf]
+        is_open &= 1 < (values == grid.along(values).flat[gaps.argmax()]).sum() <= MOST_TIES
+    if is_open.any():
+        near = grid.along(spread(problem, leaf).radius)
+        if (is_open := is_open & (CLEAR * near > gaps)).any():
+            far = grid.along(spread(problem, leaf, CLEAR_OF_KINK).radius)
+            is_open &= np.abs(far - near) < near / 2
+    return np.asarray(is_open)
 
 
 def neighbours(problem: Problem, leaf: int, least: float = 0) -> Iterator[tuple[Indices, Problem]]:
@@ -191,8 +203,7 @@ def tied_neighbours(problem: Problem, leaf: int) -> Iterator[tuple[Indices, Prob
     has_tie = (np.diff(np.sort(np.abs(problem.points.values[leaf]))) == 0).any(-1)
     if not (has_tie.any() and is_small(problem) and problem.program.paths[leaf].has_rule):
         return
-    pairs = zip(problem.points.values, problem.scales, strict=True)
-    moves = [CLEAR_OF_KINK * np.where(x == 0, scale[:, None], x) for x, scale in pairs]
+    moves = [CLEAR_OF_KINK * x for x in _sizes(problem)]
     tied, unit = shifted(problem, _inward(problem, moves)), differences.unit_of(problem, leaf)
     for is_defined, beside in (
         (defined(tied)[0], tied),
@@ -211,6 +222,11 @@ def _beside(problem: Problem, unit: float, number: int, least: float = 0) -> tup
         beside = beside.moved(map(Leaf.rounded, problem.program.leaves, beside.points.values))
     beside = dataclasses.replace(beside, excuses_kinks=False)
     return defined(beside)[0], beside
+
+
+def _sizes(problem: Problem) -> list[Floats]:
+    pairs = zip(problem.points.values, problem.scales, strict=True)
+    return [np.where(x == 0, scale[:, None], np.abs(x)) for x, scale in pairs]
 
 
 def _inward(problem: Problem, moves: Sequence[Floats]) -> list[Floats]:

@@ -138,11 +138,9 @@ class _Refinement:
 
     def _suspect_jumps(self) -> None:
         """One step cannot tell a small kink from curvature, but the gradient jumps at one."""
-        problem, path, slopes = self._problem, self._path, self._slopes
-        may_bend = (path.has_branches or path.is_opaque) and self._is_live
+        problem, slopes = self._problem, self._slopes
         is_unsure = (slopes.depth == Depth.ONE_STEP) & (slopes.kink == 0)
-        is_large = problem.program.is_large or problem.points.values.is_sharded
-        if may_bend and is_unsure.any() and not is_large:
+        if is_unsure.any() and kinks.may_jump(problem, self._leaf):
             is_suspect = self._directions.bound(kinks.jumps(problem, self._leaf).astype(float)) > 0
             slopes.kink[is_unsure & is_suspect] = np.finfo(float).tiny
 
@@ -201,15 +199,10 @@ class _Refinement:
             self._is_modelled |= rows
 
     def _measure_kinks(self, chosen: Flags) -> None:
-        problem, slopes, starts = self._problem, self._slopes, self._directions.starts
-        is_smooth = chosen & (slopes.kink == 0) & ~self._is_tied
+        problem, slopes = self._problem, self._slopes
         if not self._directions.vectors and self._is_live:
-            values = self._directions.along(problem.points.values[self._leaf])
-            worst = np.argmax(np.where(is_smooth, self.comparison().gaps, -1), axis=1)
-            for row in np.flatnonzero(is_smooth.any(-1)):
-                alone = problem.take(np.array([row]))
-                if kinks.is_tied(alone, self._leaf, starts[row, worst[row]]):
-                    self._is_tied[row] |= values[row] == values[row, worst[row]]
+            gaps = self.comparison().gaps * (chosen & (slopes.kink == 0) & ~self._is_tied)
+            self._is_tied |= kinks.tied(problem, self._directions, gaps)
         if (rows := chosen & ((slopes.kink > 0) | self._is_tied)).any():
             part = slopes[rows]
             self._kink[rows] = kinks.excuse(problem, self._directions[rows], part)

@@ -1,0 +1,90 @@
+"""Narrow guards under a tie that no one coordinate, and no move of all alike, leads out of."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxcheck
+from tests.helpers import array, flat, line_of, untraceable
+
+
+def guarded(z, slope=0.0, width=1e-6):
+    """(exp(z) - 1) / z, whose slope at 0 is 1/2."""
+    safe = jnp.where(is_near := abs(z) < width, 1, z)
+    return jnp.where(is_near, 1 + slope * z, jnp.expm1(safe) / safe)
+
+
+def mended(z):
+    return guarded(z, 0.5)
+
+
+def dead_zone(z):
+    return jnp.where(abs(z) < 1e-6, 0, z - 1e-6 * jnp.sign(z))
+
+
+def margin(x):
+    return jnp.maximum(x[0] - 1, 1 - x[1])
+
+
+ONES = array(1, 1)
+MANY = jnp.concatenate([ONES, jnp.linspace(2, 3, 5000)])
+CASES = {
+    "opposite operands": (lambda op, x: op(margin(x)), ONES),
+    "three operands": (lambda op, x: op(((x - 1) * array(1, -2, 0.5)).max()), array(1, 1, 1)),
+    "a steep term": (lambda op, x: op(margin(x)) + 30 * x @ x, ONES),
+    "a kink at the point": (lambda op, x: op(x[0] - 1) + 3 * abs(x.sum() - 2), ONES),
+    "a kink within a hair": (lambda op, x: op(margin(x)) + 3 * abs(x[0] - 1.001), ONES),
+    "a large leaf": (lambda op, x: op(margin(x)) + jnp.sin(x).sum() / 100, MANY),
+}
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("case", CASES)
+def test_the_move_that_leaves_the_window_on_both_sides_is_found(case):
+    f, x = CASES[case]
+    report = jaxcheck.check(lambda x: f(guarded, x), x)
+    assert report.verdict == "wrong" and "Beyond that window" in flat(report), report
+    assert jaxcheck.check(lambda x: f(mended, x), x)
+    assert jaxcheck.check(lambda x: f(dead_zone, x), x)
+
+
+@pytest.mark.parametrize(("op", "verdict"), [(guarded, "wrong"), (mended, "nonsmooth")])
+def test_it_is_found_in_an_eager_function_and_in_a_sweep(op, verdict):
+    def f(x):
+        return op(margin(x))
+
+    assert jaxcheck.check(untraceable(f), ONES).verdict == verdict
+    points = array([1, 1], [2, 1], [1, 1])
+    assert jaxcheck.sweep(f, points).verdicts == (verdict, "pass", verdict)
+
+
+@pytest.mark.parametrize("op", [guarded, mended, dead_zone])
+def test_a_move_through_two_leaves_leaves_both_in_doubt(op):
+    report = jaxcheck.check(lambda x, y: op(margin((x, y))) + x * y, 1.0, 1.0)
+    if op is guarded:
+        assert [leaf.verdict for leaf in report.leaves] == ["inconclusive"] * 2
+        assert f"py:{line_of(guarded, 'abs(z)')} seems to take" in flat(report)
+        assert not report.leaves[0].worst
+    else:
+        assert report
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(("op", "verdict"), [(guarded, "inconclusive"), (mended, "nonsmooth")])
+@pytest.mark.parametrize(("speed", "top"), [(1, 1), (0.02, 1), (1, 1e-5)])
+def test_a_window_that_a_tie_bends_to_a_corner_does_not_pass(speed, top, op, verdict):
+    def f(x):
+        return op(speed * (x - x.max())) @ array(1, -1.2, 0.5)
+
+    assert jaxcheck.check(f, array(top, top - 0.1, top)).verdict == verdict
+
+
+def test_a_zero_that_mixes_the_pieces_beyond_the_window_is_right():
+    assert jaxcheck.check(lambda x: guarded(x - x.max()) @ array(1, 2, 0.5), array(1, 1, 1))
+
+
+def test_kinks_on_both_sides_of_the_point_are_no_window():
+    def f(x):
+        return jax.nn.relu(x - 1.001).sum() + jnp.where(x < 0.999, x - 0.999, 0).sum()
+
+    assert jaxcheck.check(f, ONES).verdict == "pass"

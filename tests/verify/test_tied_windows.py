@@ -88,3 +88,17 @@ def test_kinks_on_both_sides_of_the_point_are_no_window():
         return jax.nn.relu(x - 1.001).sum() + jnp.where(x < 0.999, x - 0.999, 0).sum()
 
     assert jaxcheck.check(f, ONES).verdict == "pass"
+
+
+@pytest.mark.parametrize("x", [1e-6, 4e-6, 5e-5])
+def test_the_slope_of_a_windows_middle_is_accepted_in_two_leaves(x):
+    def sinc(z):
+        safe = jnp.where(is_near := abs(z) < 1e-4, 1, z)
+        return jnp.where(is_near, 1, jnp.sin(safe) / safe)
+
+    assert jaxcheck.check(lambda x, y: sinc(x) + sinc(y), x, x)
+
+
+def test_far_more_curvature_than_slope_hides_no_window():
+    report = jaxcheck.check(lambda x: guarded(margin(x)) + 2e3 * ((x - 1) ** 2).sum(), ONES)
+    assert not report

@@ -114,7 +114,8 @@ def under_tie(inquiry: Inquiry) -> Iterator[Trial]:
     if (alone := rows[~np.delete(lack[rows], own, -1).any(-1)][:MOST_SUSPECTS]).size:
         vectors = move[alone, own] / peak(move[alone, own])[:, None]
         moves = along_vectors(problem, leaf, list(vectors))[alone, np.arange(alone.size)]
-        yield from _along(inquiry, guards.around(problem, moves))
+        yield from _along(inquiry, around := guards.around(problem, moves))
+        rows = np.setdiff1d(rows, alone[around.groups != guards.NONE])
     yield hidden(inquiry, rows, guards.only_place(problem, leaf))
 
 

@@ -77,6 +77,8 @@ def _pieces(problem: Problem, move: Floats, way: Floats) -> tuple[Floats, Floats
     for side in (move, -move):
         (rise, near), (further, far) = (_after(problem, count * side) for count in (1, 2))
         piece = 2 * near - far
+        # So slight a lack may be the slope of the window's middle. Nearer, it counts for more.
+        expected = np.where(CLEAR * expected > abs(np.vecdot(far - near, side)), expected, np.nan)
         # Between two gradients of one piece, f rises by their mean.
         for change, mean in ((rise, (piece + near) / 2), (further - rise, (near + far) / 2)):
             is_straight = np.abs(change - np.vecdot(mean, side)) < expected / CLEAR**2
@@ -99,7 +101,7 @@ def _has_dead_zone(problem: Problem, lack: Floats, move: Floats) -> Flags:
     across = [_after(problem, x * move)[0] - _after(problem, -x * move)[0] for x in shares]
     offsets = sliding_window_view(np.subtract(across[:-1], np.multiply(2, across[1:])), 3, 0)
     # It has cost about its own width of the slope that is lacking.
-    least = np.outer(shares[:-3], np.vecdot(lack, move)) / CLEAR
+    least = np.outer(shares[:-3], np.vecdot(lack, move)) / CLEAR**2
     return np.asarray((offsets.min(-1) > np.maximum(least, np.ptp(offsets, -1) / STEADY)).any(0))
 
 

@@ -11,7 +11,7 @@ from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches
 from jaxcheck._numerics import windows
 from jaxcheck._numerics.arrays import Flags, Floats, Indices
-from jaxcheck._numerics.decide import CLEAR
+from jaxcheck._numerics.decide import CLEAR, is_ok
 from jaxcheck._numerics.richardson import FAR_ABOVE_ROUNDING, SAFETY
 from jaxcheck._verify.hypotheses import window
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
@@ -19,36 +19,51 @@ from jaxcheck._verify.measure import differences, formula, guards, noise, pointe
 from jaxcheck._verify.measure.directions import Directions
 from jaxcheck._verify.problem import Problem, gradient_size, size, variation
 
+# Shares of a hair. Nearer the point, curvature and other kinks hide less of a narrower window.
+SHARES = 1, 1 / 16, 1 / 256
+
 
 def doubt(inquiry: Inquiry) -> Iterator[Trial]:
-    problem, finding, leaf = inquiry.problem, inquiry.finding, inquiry.finding.leaf
-    if finding.comparison is None or not _is_possible(problem, leaf):
+    problem, leaf = inquiry.problem, inquiry.finding.leaf
+    if inquiry.finding.comparison is None or not _is_possible(problem, leaf):
         return
-    points, indices, _ = sides.pointed_at(problem, leaf)
-    if not indices.size:
-        return
-    suspects = sides.listed(problem, leaf, points, indices)
-    here, up, down = map(suspects.read, gradients := sides.gradients_around(problem, leaf))
+    least = formula.limit(problem, leaf) * gradient_size(problem, leaf).peak
+    for share in SHARES[: 1 if problem.program.is_large else None]:
+        points, indices, _ = sides.pointed_at(problem, leaf, share)
+        if not indices.size:
+            return
+        suspects = sides.listed(problem, leaf, points, indices)
+        here, up, down = map(suspects.read, sides.gradients_around(problem, leaf, share))
+        is_open = (np.abs(here - (up + down) / 2) > least[points]) & is_ok(inquiry.finding.ranks)[
+            points
+        ]
+        if not is_open.any():
+            return
+        is_open &= _is_drowned(inquiry, suspects, share, is_open)
+        yield window.hidden(inquiry, points[is_open], guards.only_place(problem, leaf))
+
+
+def _is_drowned(inquiry: Inquiry, suspects: Directions, share: float, among: Flags) -> Flags:
+    problem, leaf, points = inquiry.problem, suspects.leaf, suspects.points
+    here, up, down = map(suspects.read, gradients := sides.gradients_around(problem, leaf, share))
     taken, steepest = np.abs(here - (up + down) / 2), gradient_size(problem, leaf).peak
-    if not (is_open := taken > (formula.limit(problem, leaf) * steepest)[points]).any():
-        return
     # Curvature and kinks part the two sides too. Usual rounding is then no reason for doubt, as
     # long as it hides no more than the error bar of a pass may.
     apart = reductions.size(gradients[1], leaf, gradients[2]).peak[points]
     may_be_bend = taken <= np.fmax(apart, CLEAR * np.abs(up - down))
-    share = formula.standard_for(problem, leaf).uncertainty
-    most = may_be_bend * np.fmax(share * steepest, finding.outcome.error_bar)[points]
-    is_noisy, known = is_open.copy(), (x[is_open] for x in (up, taken, most))
-    is_noisy[is_open] = _is_noisy(problem, suspects[is_open], *known)
-    has_no_edge = is_open & (taken > most) & (taken < _least_with_edge(problem, suspects))
+    bar = formula.standard_for(problem, leaf).uncertainty * steepest
+    most = may_be_bend * np.fmax(bar, inquiry.finding.outcome.error_bar)[points]
+    is_noisy, known = among.copy(), (x[among] for x in (up, taken, most))
+    is_noisy[among] = _is_noisy(problem, sides.beyond(problem, share)[0], suspects[among], *known)
+    has_no_edge = among & (taken > most) & (taken < _least_with_edge(problem, suspects))
     if not (is_noisy | has_no_edge).any():
-        return
-    lost, corner = _less_curvature(problem, suspects, up - here, down - here)
-    is_open = is_noisy | (has_no_edge & ~_is_among_kinks(points, lost, corner))
-    is_open &= ~(CLEAR * lost < taken)
-    if is_open.any():  # A gradient that is all noise points anywhere.
-        is_open &= taken > CLEAR * suspects.bound(_noise_of_gradient(problem, leaf))
-        yield window.hidden(inquiry, points[is_open], guards.only_place(problem, leaf))
+        return is_noisy
+    lost, corner = _less_curvature(problem, suspects, share, up - here, down - here)
+    is_drowned = is_noisy | (has_no_edge & ~_is_among_kinks(points, lost, corner))
+    is_drowned &= ~(CLEAR * lost < taken)
+    if is_drowned.any():  # A gradient that is all noise points anywhere.
+        is_drowned &= taken > CLEAR * suspects.bound(_noise_of_gradient(problem, leaf))
+    return np.asarray(is_drowned)
 
 
 def _is_possible(problem: Problem, leaf: int) -> bool:
@@ -66,14 +81,19 @@ def _least_with_edge(problem: Problem, suspects: Directions) -> Floats:
 
 
 def _is_noisy(
-    problem: Problem, suspects: Directions, slopes: Floats, taken: Floats, most: Floats
+    problem: Problem,
+    side: Problem,
+    suspects: Directions,
+    slopes: Floats,
+    taken: Floats,
+    most: Floats,
 ) -> Flags:
-    """Whether neither a long step nor a short one finds the slopes that f has beside the point.
+    """Whether neither a long step nor a short one finds the slopes that f has on one side.
 
     Args:
         most: Up to this much, the long step may miss them by the usual rounding.
     """
-    side, path = sides.beyond(problem)[0], problem.program.paths[suspects.leaf]
+    path = problem.program.paths[suspects.leaf]
     unit, hairs = differences.unit_of(problem, suspects.leaf), windows.hair(suspects.scales)
     # Terms that cancel leave their rounding, and show their size in the variation.
     sizes = size(problem, path.outputs) + variation(problem, path.outputs)
@@ -95,13 +115,13 @@ def _is_noisy(
 
 
 def _less_curvature(
-    problem: Problem, suspects: Directions, up: Floats, down: Floats
+    problem: Problem, suspects: Directions, share: float, up: Floats, down: Floats
 ) -> tuple[Floats, Floats]:
     """Of the gradient's changes to the sides, the common and the opposite part that stay the same.
 
     Twice as far away, curvature makes four times as much of the first, and twice of the second.
     """
-    runs = problem, sides.hairs_away(problem, 4), sides.hairs_away(problem, -4)
+    runs = problem, *(sides.hairs_away(problem, share * count) for count in (4, -4))
     gradients = (pointer.rule_free_gradient(run, suspects.leaf) for run in runs)
     here, *far = (suspects.read(x) if x else np.nan * up for x in gradients)
     far_up, far_down = far - here

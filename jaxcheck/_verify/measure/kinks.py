@@ -21,7 +21,7 @@ from jaxcheck._numerics.slopes import Slopes
 from jaxcheck._numerics.ties import MOST_COORDINATES
 from jaxcheck._verify.measure import differences, noise
 from jaxcheck._verify.measure.directions import Directions
-from jaxcheck._verify.problem import Problem, attempted, remembered, shifted, shifts
+from jaxcheck._verify.problem import Problem, attempted, nudged, remembered, shifted, shifts
 
 # Shares of each coordinate. The first is so near that a smooth term hardly varies. The second is
 # clear of a kink and of noise that grows towards it, yet in the same regime.
@@ -163,7 +163,7 @@ def _jumps(problem: Problem, nudge: float) -> list[Flags]:
 def tied(problem: Problem, grid: Directions, gaps: Floats) -> Flags:
     """The coordinates whose gap is that of a kink which none of them shows alone, as on a median.
 
-    The gradient jumps there, and by as much near the point as further out, unlike noise or a curve.
+    The gradient jumps there, as much near the point as further out, and is calm beside the kink.
     """
     leaf, path = grid.leaf, problem.program.paths[grid.leaf]
     is_open = gaps > JUMP * NEAR * np.abs(grid.read(problem.wide.gradients))
@@ -171,11 +171,14 @@ def tied(problem: Problem, grid: Directions, gaps: Floats) -> Flags:
     if problem.program.is_large and is_open.any():
         values = problem.points.values[leaf]
         is_open &= 1 < (values == grid.along(values).flat[gaps.argmax()]).sum() <= MOST_TIES
-    if is_open.any():
-        near = grid.along(spread(problem, leaf).radius)
-        if (is_open := is_open & (CLEAR * near > gaps)).any():
-            far = grid.along(spread(problem, leaf, CLEAR_OF_KINK).radius)
-            is_open &= np.abs(far - near) < near / 2
+    if not is_open.any():
+        return is_open
+    near = grid.along(spread(problem, leaf).radius)
+    if (is_open := is_open & (CLEAR * near > gaps)).any():
+        far = grid.along(spread(problem, leaf, CLEAR_OF_KINK).radius)
+        beside = nudged(problem, CLEAR_OF_KINK, Purpose.NEARBY)
+        rough = grid.along(noise.roughness(beside, leaf, noise.least_nudge(problem, leaf)))
+        is_open &= (np.abs(far - near) < near / 2) & (CLEAR * rough < near)
     return np.asarray(is_open)
 
 

@@ -27,28 +27,28 @@ def hairs_away(problem: Problem, count: float) -> Problem:
 
 
 @remembered
-def beyond(problem: Problem) -> list[Problem]:
-    """The problem beyond any window on either side, unless it is known to be in none."""
-    here, *sides = (hairs_away(problem, count) for count in (0, 2, -2))
+def beyond(problem: Problem, share: float = 1) -> list[Problem]:
+    """The problem on either side of a window of this share of a hair, unless it is in none."""
+    here, *sides = (hairs_away(problem, share * count) for count in (0, 2, -2))
     is_screened = problem.points.reading and not problem.variant.converges
     if is_screened and not problem.program.may_be_in_window(here.points, [x.points for x in sides]):
         return []
     return sides
 
 
-def gradients_around(problem: Problem, leaf: int) -> list[Coordinates]:
-    runs = [problem, *sides] if (sides := beyond(problem)) else []
+def gradients_around(problem: Problem, leaf: int, share: float = 1) -> list[Coordinates]:
+    runs = [problem, *sides] if (sides := beyond(problem, share)) else []
     return list(filter(None, (pointer.rule_free_gradient(run, leaf) for run in runs)))
 
 
 @remembered
-def pointed_at(problem: Problem, leaf: int) -> tuple[Indices, Indices, Floats]:
+def pointed_at(problem: Problem, leaf: int, share: float = 1) -> tuple[Indices, Indices, Floats]:
     """Where JAX's own gradients on either side agree, but not with this one.
 
     Returns:
         The points, the coordinates, and by how much f would change for what they have lost.
     """
-    if len(gradients := gradients_around(problem, leaf)) < 3:
+    if len(gradients := gradients_around(problem, leaf, share)) < 3:
         return np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0)
     if problem.points.values.is_resident(leaf):
         indices, taken = reductions.foremost(_taken, gradients, leaf, MOST_SUSPECTS)

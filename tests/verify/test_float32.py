@@ -157,6 +157,22 @@ def test_a_loss_less_its_baseline_is_judged_as_the_loss_is(factor, activation):
     assert report.ok if factor == 1 else report.verdict == "wrong", report
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.05, "wrong")])
+def test_noise_that_looks_like_a_kink_does_not_keep_held_steps_from_counting(factor, verdict):
+    draws = np.random.default_rng(0).normal(size=3 * 8 * 40 + 2 * 48 * 160)[-48 * 160 :]
+    *weights, inputs = np.split(draws.astype("float32").reshape(-1, 48), [48, 96, 144])
+
+    def loss(w):
+        hidden = inputs
+        for layer in (*np.multiply(weights[:2], 2 / 48**0.5), scaled(jnp.positive, factor)(w)):
+            hidden = jax.nn.hard_swish(hidden @ layer)
+        return hidden.mean()
+
+    baseline = loss(last := weights[2] * (2 / 48**0.5))
+    assert check(lambda w: loss(w) - baseline, last).verdict == verdict
+
+
 SUMS = {
     "dot": jnp.dot,
     "convolution": lambda x, w: jnp.correlate(x, w)[0],

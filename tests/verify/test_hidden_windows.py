@@ -84,3 +84,17 @@ def test_a_limit_that_lacks_only_its_own_curvature_passes():
         return (x + (1 if abs(x[0]) < WIDTH else jnp.sin(x) / x)).sum()
 
     assert jaxcheck.check(lambda x: f(x - 1), array(1 + 0.3 * WIDTH, dtype="float64")).ok
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(
+    ("slope", "noise", "verdict"), [(0, 30, "inconclusive"), (0.5, 20, "pass")]
+)
+@pytest.mark.parametrize("bend", [lambda z: 1e5 * z**3, lambda z: jnp.sin(1e3 * z) / 100])
+def test_a_sharp_bend_beside_noise_hides_no_narrower_window(x64, bend, slope, noise, verdict):
+    def f(x):
+        safe = jnp.where(is_near := abs(x - 1) < 1e-6, 1, x - 1)
+        y = jnp.where(is_near, 1 + slope * (x - 1), jnp.expm1(safe) / safe)
+        return jnp.log(1 - jax.nn.sigmoid(y + noise)) + x + bend(x - 1)
+
+    assert jaxcheck.check(f, 1.0).verdict == verdict

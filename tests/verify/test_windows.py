@@ -659,8 +659,8 @@ def test_a_large_value_does_not_hide_a_noisy_guard_beside_curvature_in_float32(v
     assert jaxcheck.check(f, 1.0, widen="float32").verdict in ("wrong", "inconclusive")
 
 
-@pytest.mark.parametrize(("weight", "is_ok"), [(0, True), (0.3, False)])
-def test_the_kinks_of_a_network_excuse_no_larger_window_under_a_large_value(weight, is_ok):
+@pytest.mark.parametrize(("weight", "is_ok"), [(0, True), (0.003, False), (0.3, False)])
+def test_the_kinks_of_a_network_excuse_no_window_under_a_large_value(weight, is_ok):
     inputs, *weights = (randn(16, 16, seed=n, scale=0.5 if n else 1) for n in range(3))
 
     def f(w):

@@ -1,5 +1,6 @@
 """That it matters who chooses the branches: the moved point, the float64 run or the user's run."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -32,7 +33,9 @@ def blur(inquiry: Inquiry) -> Iterator[Trial]:
     # Holding would hide a branch that only the point itself takes.
     is_open = is_open & ~kinks.jumps(problem, leaf).any(-1)
     if (rows := inquiry.rows(Rank.WRONG, Rank.INCONCLUSIVE, among=is_open)).size:
-        held = formula.alone(problem.take(rows).under(branches=Branches.WIDE), leaf)
+        # The gradient does not jump, so what looks like a kink on the held piece is noise.
+        piece = problem.take(rows).under(branches=Branches.WIDE)
+        held = formula.alone(dataclasses.replace(piece, excuses_kinks=False), leaf)
         is_clear = outcome.is_blurred[rows] & (held.ranks == Rank.PASS)
         # Holding also silences noise, which may leave the wide gradient itself without a digit.
         least = gradient_size(problem, leaf).peak[rows] / CLEAR

@@ -177,7 +177,7 @@ def tied(problem: Problem, grid: Directions, gaps: Floats) -> Flags:
     if (is_open := is_open & (CLEAR * near > gaps)).any():
         far = grid.along(spread(problem, leaf, CLEAR_OF_KINK).radius)
         beside = nudged(problem, CLEAR_OF_KINK, Purpose.NEARBY)
-        rough = grid.along(noise.roughness(beside, leaf, noise.least_nudge(problem, leaf)))
+        rough = grid.along(noise.of_gradient(beside, leaf))
         is_open &= (np.abs(far - near) < near / 2) & (CLEAR * rough < near)
     return np.asarray(is_open)
 

@@ -226,7 +226,9 @@ class Program(abc.ABC):
         """Where the native run meets our limit on a loop's rounds, and gives NaN for that."""
         return np.zeros(len(points), bool)
 
-    def may_be_in_window(self, points: Points, sides: Sequence[Points]) -> bool:
+    def may_be_in_window(
+        self, points: Points, sides: Sequence[Points], *, aligned: bool = False
+    ) -> bool:
         """At one point: whether guards choose otherwise on both sides of it, for all we know."""
         return True
 

@@ -138,7 +138,7 @@ class TracedProgram(Program):
         self, points: Points, moved: Points, is_chosen: Callable[[Equation], bool]
     ) -> Arrays:
         if self._lacks_vmap:
-            return [np.nan * y for y in self.randomly_rounded(moved, [], 0).outputs]
+            return [np.full((len(points), *x.shape), np.nan) for x in self.outputs]
         return self._beside(points, moved, is_chosen, Controls())
 
     def plain(self, points: Points, cotangent: Arrays) -> Pullback:
@@ -193,13 +193,16 @@ class TracedProgram(Program):
             alone = self.compiled.alone
             return self._run(alone, self.jit_inputs(points), points, ()).outputs if alone else None
 
-    def may_be_in_window(self, points: Points, sides: Sequence[Points]) -> bool:
+    def may_be_in_window(
+        self, points: Points, sides: Sequence[Points], *, aligned: bool = False
+    ) -> bool:
         if (replay := self.compiled.replays.choices) is None:
             return True
         function = self.compiled.streamed("choices", replay, ())
         with hardware.widely():
             runs = [function({}, *self.wide_inputs(x, is_streamed=True)) for x in (points, *sides)]
-        return bool(to_host(guarded(jax.jit(guards.flips_both_ways))(*runs)))
+        flips = jax.jit(functools.partial(guards.flips_both_ways, aligned=aligned))
+        return bool(to_host(guarded(flips)(*runs)))
 
     def probe(
         self, points: Points, cotangent: Arrays, variant: Variant, evaluations: Sequence[int]

@@ -120,12 +120,18 @@ class Choices(Widen):
         return super().primitive(eqn, inputs)
 
 
-def flips_both_ways(here: list[Value], up: list[Value], down: list[Value]) -> Value:
+def flips_both_ways(here: list[Value], up: list[Value], down: list[Value], aligned: bool) -> Value:
     """Whether guards change sides on a move up and on one down, as they do in a window.
 
-    One guard must do so in one element. Two may each be an edge, whatever their layouts.
+    One guard must do so in one element. Two may each be an edge, whatever their layouts, unless
+    those of one shape are taken to be `aligned`.
     """
     above, below = ([x != y for x, y in zip(here, side, strict=True)] for side in (up, down))
-    alone = jnp.array([(x & y).any() for x, y in zip(above, below, strict=True)], bool)
     ups, downs = (jnp.array([x.any() for x in side], bool) for side in (above, below))
-    return jnp.where(np.eye(len(here), dtype=bool), alone, ups[:, None] & downs).any()
+    shapes = [x.shape for x in here]
+    groups = np.array([shapes.index(x) if aligned else n for n, x in enumerate(shapes)])
+    found = (ups[:, None] & downs & (groups[:, None] != groups)).any()
+    for group in (np.flatnonzero(groups == x) for x in np.unique(groups)):
+        first, second = (jnp.array([side[n] for n in group]).any(0) for side in (above, below))
+        found |= (first & second).any()
+    return found

@@ -160,17 +160,31 @@ def test_a_loss_less_its_baseline_is_judged_as_the_loss_is(factor, activation):
 @pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.05, "wrong")])
 def test_noise_that_looks_like_a_kink_does_not_keep_held_steps_from_counting(factor, verdict):
-    draws = np.random.default_rng(0).normal(size=3 * 8 * 40 + 2 * 48 * 160)[-48 * 160 :]
-    *weights, inputs = np.split(draws.astype("float32").reshape(-1, 48), [48, 96, 144])
+    draws = np.random.default_rng(0).normal(size=(20 + 2 * 160, 48))[-160:]
+    weights = [jnp.array(x * 2 / 48**0.5, "float32") for x in np.split(draws[:144], 3)]
 
-    def loss(w):
-        hidden = inputs
-        for layer in (*np.multiply(weights[:2], 2 / 48**0.5), scaled(jnp.positive, factor)(w)):
+    def loss(weights):
+        hidden = jnp.array(draws[144:], "float32")
+        for layer in (*weights[:2], weights[2] if factor == 1 else faulty(weights[2])):
             hidden = jax.nn.hard_swish(hidden @ layer)
         return hidden.mean()
 
-    baseline = loss(last := weights[2] * (2 / 48**0.5))
-    assert check(lambda w: loss(w) - baseline, last).verdict == verdict
+    faulty = scaled(jnp.positive, factor)
+    baseline = loss(weights)
+    assert check(lambda w: loss(w) - baseline, weights).verdict == verdict
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("weight", [0, 1])
+@pytest.mark.parametrize("spelling", [lambda z: abs(z) < 1e-4, lambda z: (z > -1e-4) & (z < 1e-4)])
+def test_kinks_on_both_sides_are_no_window_under_a_large_value(spelling, weight):
+    def f(x):
+        kinks = jnp.where(x[:2] > array(1.001, 0.999), x[:2] - array(1.001, 0.999), 0).sum()
+        safe = jnp.where(is_near := spelling(z := x[2:].max() - 1), 1, z)
+        guarded = jnp.where(is_near, 1, jnp.expm1(safe) / safe) if weight else 0
+        return 1000 + kinks + guarded + x.sum()
+
+    assert check(f, jnp.ones(4) if weight else array(1, 1, 2, 3)).ok == (not weight)
 
 
 SUMS = {

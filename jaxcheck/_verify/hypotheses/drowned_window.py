@@ -40,7 +40,8 @@ def doubt(inquiry: Inquiry) -> Iterator[Trial]:
         if not is_open.any():
             return
         is_open &= _is_drowned(inquiry, suspects, share, is_open)
-        yield window.hidden(inquiry, points[is_open], guards.only_place(problem, leaf))
+        if is_open.any() and _has_edges(problem, leaf, share):
+            yield window.hidden(inquiry, points[is_open], guards.only_place(problem, leaf))
 
 
 def _is_drowned(inquiry: Inquiry, suspects: Directions, share: float, among: Flags) -> Flags:
@@ -71,6 +72,15 @@ def _is_possible(problem: Problem, leaf: int) -> bool:
     # A large model is screened for windows by its guards alone.
     is_special = path.has_special_case and not problem.points.reading
     return problem.options.step is None and (is_special or guards.may_open(problem, leaf))
+
+
+def _has_edges(problem: Problem, leaf: int, share: float) -> bool:
+    """Whether one element of a guard flips to both sides, for all we know. Kinks flip to one."""
+    path = problem.program.paths[leaf]
+    if len(problem) > 1 or path.is_opaque or path.has_special_case:
+        return True
+    here, *others = (sides.hairs_away(problem, share * count).points for count in (0, 2, -2))
+    return problem.program.may_be_in_window(here, others, aligned=True)
 
 
 def _least_with_edge(problem: Problem, suspects: Directions) -> Floats:

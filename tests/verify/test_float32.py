@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import jaxcheck
+from jaxcheck._evaluate.program import Branches
+from jaxcheck._verify.measure import differences
 from tests.helpers import array, distorted, flat, randn, scaled, tap, untraceable, wave
 
 W, X = randn(4, 5), randn(3, 4, seed=1)
@@ -157,21 +159,20 @@ def test_a_loss_less_its_baseline_is_judged_as_the_loss_is(factor, activation):
     assert report.ok if factor == 1 else report.verdict == "wrong", report
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.05, "wrong")])
-def test_noise_that_looks_like_a_kink_does_not_keep_held_steps_from_counting(factor, verdict):
-    draws = np.random.default_rng(0).normal(size=(20 + 2 * 160, 48))[-160:]
-    weights = [jnp.array(x * 2 / 48**0.5, "float32") for x in np.split(draws[:144], 3)]
+def test_noise_that_looks_like_a_kink_does_not_keep_held_steps_from_counting(
+    monkeypatch, factor, verdict
+):
+    def by_sequence(problem, *args, measure=differences.by_sequence, **options):
+        slopes = measure(problem, *args, **options)
+        slopes.kink[:] += 1e-5 * (problem.variant.branches == Branches.WIDE)
+        return slopes
 
-    def loss(weights):
-        hidden = jnp.array(draws[144:], "float32")
-        for layer in (*weights[:2], weights[2] if factor == 1 else faulty(weights[2])):
-            hidden = jax.nn.hard_swish(hidden @ layer)
-        return hidden.mean()
+    def f(x):
+        return 100 + scaled(jnp.sin, factor)(x) + 0.02 * jax.nn.relu(x - 1.001)
 
-    faulty = scaled(jnp.positive, factor)
-    baseline = loss(weights)
-    assert check(lambda w: loss(w) - baseline, weights).verdict == verdict
+    monkeypatch.setattr(differences, "by_sequence", by_sequence)
+    assert check(f, 1.0).verdict == verdict
 
 
 @pytest.mark.sampled(2)

@@ -102,3 +102,17 @@ def test_the_slope_of_a_windows_middle_is_accepted_in_two_leaves(x):
 def test_far_more_curvature_than_slope_hides_no_window():
     report = jaxcheck.check(lambda x: guarded(margin(x)) + 2e3 * ((x - 1) ** 2).sum(), ONES)
     assert not report
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("value", [1e3, 1e5, 1e7, 1e9])
+def test_the_rounding_of_a_large_value_is_no_dead_zone(value):
+    assert not jaxcheck.check(lambda x: value + guarded(margin(x)) + x @ x, ONES)
+
+
+def test_empty_complex_and_infinite_leaves_stand_beside_it():
+    def f(x, empty, z, mask):
+        return guarded(margin(x)) + empty.sum() + abs(z) + jnp.exp(mask).sum()
+
+    report = jaxcheck.check(f, ONES, jnp.zeros(0), 1 + 2j, array(0.5, -jnp.inf))
+    assert [leaf.name for leaf in report.leaves if not leaf.ok] == ["x"]

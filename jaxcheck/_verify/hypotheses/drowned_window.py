@@ -77,7 +77,7 @@ def _is_possible(problem: Problem, leaf: int) -> bool:
 def _has_edges(problem: Problem, leaf: int, share: float) -> bool:
     """Whether one element of a guard flips to both sides, for all we know. Kinks flip to one."""
     path = problem.program.paths[leaf]
-    if len(problem) > 1 or path.is_opaque or path.has_special_case:
+    if len(problem) > 1 or path.is_opaque or path.has_special_case or problem.variant.converges:
         return True
     here, *others = (sides.hairs_away(problem, share * count).points for count in (0, 2, -2))
     return problem.program.may_be_in_window(here, others, aligned=True)
@@ -151,5 +151,5 @@ def _noise_of_gradient(problem: Problem, leaf: int) -> Floats:
     if not problem.program.paths[leaf].has_special_case:
         return found
     # Another rounding leaves the special case, and that jump is no noise.
-    beside = noise.roughness(sides.beyond(problem)[0], leaf, noise.least_nudge(problem, leaf))
+    beside = noise.roughness(sides.beyond(problem, 1)[0], leaf, noise.least_nudge(problem, leaf))
     return np.minimum(found, beside)

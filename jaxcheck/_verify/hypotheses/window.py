@@ -82,7 +82,7 @@ def _suspects(problem: Problem, whole: Comparison) -> tuple[Flags, Flags]:
     leaf, path = whole.directions.leaf, problem.program.paths[whole.directions.leaf]
     is_open = np.full(whole.gaps.shape, not path.can_hold or whole.gaps.shape[1] <= MOST_SUSPECTS)
     if not is_open.any():
-        is_open[sides.pointed_at(problem, leaf)[:2]] = True
+        is_open[sides.pointed_at(problem, leaf, 1)[:2]] = True
     is_unlike = np.zeros_like(is_open)
     if is_open.any():
         inside = whole[is_open]
@@ -97,10 +97,9 @@ def _suspects(problem: Problem, whole: Comparison) -> tuple[Flags, Flags]:
 
 def along_tie(inquiry: Inquiry) -> Iterator[Trial]:
     """Alone, a tied element meets a corner. Only a move of all alike shows their window."""
-    if inquiry.problem.program.leaves[inquiry.finding.leaf].coordinates > 1 and (
-        moves := _alike(inquiry)
-    ):
-        yield from _along(inquiry, guards.around(inquiry.problem, moves))
+    problem, leaf = inquiry.problem, inquiry.finding.leaf
+    if problem.program.leaves[leaf].coordinates > 1 and (moves := _alike(inquiry)):
+        yield from _along(inquiry, guards.around(problem, moves))
 
 
 def under_tie(inquiry: Inquiry) -> Iterator[Trial]:
@@ -109,7 +108,7 @@ def under_tie(inquiry: Inquiry) -> Iterator[Trial]:
     if problem.options.step or problem.program.is_large or not guards.may_open(problem, leaf):
         return
     own, (lack, move) = hull.columns(problem, leaf), cone.lacking(problem)
-    rows = inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=lack[:, own].any(-1))
+    rows = inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=peak(lack[:, own]) > 0)
     # Only a move within one leaf can be followed to the window's edges, for proof.
     if (alone := rows[~np.delete(lack[rows], own, -1).any(-1)][:MOST_SUSPECTS]).size:
         vectors = move[alone, own] / peak(move[alone, own])[:, None]
@@ -203,7 +202,7 @@ def _is_suspect(problem: Problem, directions: Directions, slopes: Floats, allowe
 
 def _in_large_leaf(problem: Problem, leaf: int) -> Directions | None:
     """A list of the coordinates that gradients point to, and that a few steps do not clear."""
-    points, indices, scores = sides.pointed_at(problem, leaf)
+    points, indices, scores = sides.pointed_at(problem, leaf, 1)
     if plan.is_costly(problem.program) and indices.size:
         is_chosen = scores >= _least_score(problem)
         points, indices = points[is_chosen], indices[is_chosen]
@@ -227,7 +226,7 @@ def _own_slopes(problem: Problem, suspects: Directions) -> Floats:
 def _least_score(problem: Problem) -> float:
     """Where evaluations are costly, all leaves share the time for suspects."""
     guarded = (n for n, path in enumerate(problem.program.paths) if path.may_guard)
-    scores = np.sort(np.concatenate([sides.pointed_at(problem, n)[2] for n in guarded]))
+    scores = np.sort(np.concatenate([sides.pointed_at(problem, n, 1)[2] for n in guarded]))
     count = int(plan.SEARCH_SECONDS / (FIRST_EVALUATIONS * problem.program.seconds))
     return float(scores[-max(count, FEWEST_SUSPECTS) :][0])
 

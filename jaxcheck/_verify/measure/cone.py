@@ -11,11 +11,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from jaxcheck._numerics import windows
 from jaxcheck._numerics.arrays import Flags, Floats, finite, norm, peak
 from jaxcheck._numerics.decide import CLEAR
+from jaxcheck._numerics.richardson import FAR_ABOVE_ROUNDING
 from jaxcheck._numerics.ties import shortest_way
 from jaxcheck._numerics.windows import STEADY
-from jaxcheck._verify.measure import hull, kinks, noise, sides
+from jaxcheck._verify.measure import differences, hull, kinks, noise, sides
 from jaxcheck._verify.measure.directions import coordinates
-from jaxcheck._verify.problem import Problem, attempted, remembered, weighted_value
+from jaxcheck._verify.problem import Problem, attempted, remembered, size, variation, weighted_value
 
 # Shares of a hair. Each is tried only if the one before met a kink or a jump on its way.
 SHARES = 0.25 ** np.arange(6)
@@ -102,6 +103,9 @@ def _has_dead_zone(problem: Problem, lack: Floats, move: Floats) -> Flags:
     offsets = sliding_window_view(np.subtract(across[:-1], np.multiply(2, across[1:])), 3, 0)
     # It has cost about its own width of the slope that is lacking.
     least = np.outer(shares[:-3], np.vecdot(lack, move)) / CLEAR**2
+    outputs = frozenset(range(len(problem.cotangent)))
+    unit = max(differences.unit_of(problem, n) for n in range(len(problem.scales)))
+    least += FAR_ABOVE_ROUNDING * unit * (size(problem, outputs) + variation(problem, outputs))
     return np.asarray((offsets.min(-1) > np.maximum(least, np.ptp(offsets, -1) / STEADY)).any(0))
 
 

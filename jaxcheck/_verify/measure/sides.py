@@ -27,7 +27,7 @@ def hairs_away(problem: Problem, count: float) -> Problem:
 
 
 @remembered
-def beyond(problem: Problem, share: float = 1) -> list[Problem]:
+def beyond(problem: Problem, share: float) -> list[Problem]:
     """The problem on either side of a window of this share of a hair, unless it is in none."""
     here, *sides = (hairs_away(problem, share * count) for count in (0, 2, -2))
     is_screened = problem.points.reading and not problem.variant.converges
@@ -36,14 +36,14 @@ def beyond(problem: Problem, share: float = 1) -> list[Problem]:
     return sides
 
 
-def gradients_around(problem: Problem, leaf: int, share: float = 1) -> list[Coordinates]:
+def gradients_around(problem: Problem, leaf: int, share: float) -> list[Coordinates]:
     runs = [problem, *sides] if (sides := beyond(problem, share)) else []
     return list(filter(None, (pointer.rule_free_gradient(run, leaf) for run in runs)))
 
 
 @remembered
-def pointed_at(problem: Problem, leaf: int, share: float = 1) -> tuple[Indices, Indices, Floats]:
-    """Where JAX's own gradients on either side agree, but not with this one.
+def pointed_at(problem: Problem, leaf: int, share: float) -> tuple[Indices, Indices, Floats]:
+    """Where JAX's own gradients agree, twice this share of a hair to either side, but not here.
 
     Returns:
         The points, the coordinates, and by how much f would change for what they have lost.

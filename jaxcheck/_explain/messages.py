@@ -213,7 +213,7 @@ def _inconclusive(finding: Finding) -> str:
     if finding.lead and finding.elements and finding.elements.mismatched.any():
         now = finding.elements[0]
     path, slope = problem.program.paths[finding.leaf], largest(now.analytic)
-    if np.isfinite(now.slopes.rival[now.mismatched]).any():
+    if np.isfinite(now.slopes.rival[now.mismatched | now.has_outline]).any():
         return (
             "cannot be judged: f has one slope over short steps and another over long ones, like a "
             "staircase."

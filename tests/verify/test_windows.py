@@ -789,3 +789,33 @@ def test_a_window_that_leaves_a_leaf_no_effect_beside_a_large_element(x64, slope
 def test_a_rule_may_give_the_slope_at_the_middle_of_its_window(x64, x, slope, verdict):
     op = with_rule(lambda x: guarded(x), lambda g, x: g * jax.grad(guarded)(x, slope * np.e / 2))
     assert jaxcheck.check(op, x).verdict == verdict
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize(("x", "width"), [(0.0, 1e-5), (0.0, 1e-7), (1.0, 1e-6)])
+@pytest.mark.parametrize(
+    ("op", "verdict"),
+    [
+        (lambda z, w: jnp.sign(z) * jnp.maximum(abs(z) - w, 0), "pass"),
+        (lambda z, w: with_rule(lambda z: z - jnp.clip(z, -w, w), lambda g, z: g)(z), "wrong"),
+        (lambda z, w: jnp.where(abs(z) < w, 0, z), "wrong"),
+        (lambda z, w: jnp.where(abs(z) < w, 0, z - w / 2 * jnp.sign(z)), "wrong"),
+    ],
+    ids=["soft threshold", "with the slope beyond", "hard threshold", "half of each"],
+)
+def test_a_dead_zone_is_no_tread_however_narrow(op, verdict, x, width):
+    assert jaxcheck.check(lambda y: op(y - x, width), x).verdict == verdict
+
+
+def test_a_fine_grid_is_called_a_staircase():
+    assert "like a staircase" in flat(jaxcheck.check(lambda x: jnp.round(x * 1e5) / 1e5, 0.0))
+
+
+@pytest.mark.parametrize(("slope", "is_ok"), [(0, True), (1, False)])
+def test_a_guarded_distance_between_equal_points(slope, is_ok):
+    def f(x, y):
+        is_near = (square := ((x - y) ** 2).sum()) < 1e-12
+        distance = jnp.where(is_near, 0, jnp.sqrt(jnp.where(is_near, 1, square)))
+        return distance + slope * jnp.where(is_near, 0, (x - y).sum())
+
+    assert jaxcheck.check(f, array(1, 2), array(1, 2)).ok == is_ok

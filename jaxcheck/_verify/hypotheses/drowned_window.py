@@ -34,9 +34,9 @@ def doubt(inquiry: Inquiry) -> Iterator[Trial]:
             return
         suspects = sides.listed(problem, leaf, points, indices)
         here, up, down = map(suspects.read, sides.gradients_around(problem, leaf, share))
-        is_open = (np.abs(here - (up + down) / 2) > least[points]) & is_ok(inquiry.finding.ranks)[
-            points
-        ]
+        # At a corner, rounding alone takes the gradient off the middle of the two sides.
+        off = np.fmax(least[points], windows.LEAST_TAKEN * np.abs(up - down))
+        is_open = (np.abs(here - (up + down) / 2) > off) & is_ok(inquiry.finding.ranks)[points]
         if not is_open.any():
             return
         is_open &= _is_drowned(inquiry, suspects, share, is_open)

@@ -190,6 +190,10 @@ def staircase(inquiry: Inquiry) -> Iterator[Trial]:
     if is_stair.any():
         known = {"sequence": part.slopes.sequence, "row": part.slopes.row}
         slopes = Slopes.of(part.slopes.rival, part.slopes.rival_error, step=step, **known)
+        # A dead zone is really flat, however narrow it is.
+        is_dead = guards.is_dead_zone(problem, part.directions, inner[is_fine])
+        slopes[is_dead] = part.slopes[is_dead]
+        slopes.rival[is_dead], slopes.rival_error[is_dead] = np.nan, np.inf
         other = _merged(now, is_stair, guards.beside(problem, part.directions, slopes))
         yield Trial(np.arange(len(problem)), formula.decided(problem, other), is_stair.any(-1))
 

@@ -92,6 +92,13 @@ def around(problem: Problem, directions: Directions, inner: Floats | float = 0.0
     return Around(found, is_window, is_clear, is_blurred | (is_lacking & ~is_clear), groups)
 
 
+def is_dead_zone(problem: Problem, directions: Directions, inner: Floats) -> Flags:
+    """Whether f leaves the point's own piece with no jump, unlike a tread or a window."""
+    pinning = _Pinning(problem, directions, inner, NONE, HIDDEN)
+    window = pinning.window()
+    return window.has_offset & ~window.jumps(pinning.added, window.has_offset)
+
+
 def _is_doubtful(problem: Problem, directions: Directions, window: Window) -> Flags:
     """Whether a jump or noise hides the edge, which alone tells a hole from a dead zone."""
     is_hidden = window.has_offset

@@ -210,3 +210,13 @@ def test_such_a_tie_excuses_no_rule_that_is_wrong_only_there(case, factor):
         return jax.vjp(f, y)[1](jnp.where(is_at_tie, factor * g, g))
 
     assert not jaxcheck.check(with_rule(lambda y: f(y), backward), x)
+
+
+def test_a_rule_that_jumps_everywhere_is_not_taken_for_a_tie():
+    op = with_rule(lambda x: jnp.maximum(x, 0), lambda g, x: g * (jnp.sin(3e7 * x) > 0.8))
+    assert jaxcheck.check(op, 0.7).verdict == "wrong"
+
+
+def test_a_sound_rule_at_a_tied_median_is_not_accused_beside_it():
+    op = with_rule(lambda x: jnp.median(x), lambda g, x: g * jax.grad(jnp.median)(x))
+    assert jaxcheck.check(op, jnp.ones(5)).verdict != "wrong"

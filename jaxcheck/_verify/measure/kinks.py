@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxcheck._evaluate.program import Branches, all_finite
 from jaxcheck._inputs.trees import Leaf
-from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, peak, unbounded
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite, foremost, peak, unbounded
 from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, PROOF
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose
@@ -160,21 +160,25 @@ def _jumps(problem: Problem, nudge: float) -> list[Flags]:
     return found
 
 
-def tied(problem: Problem, grid: Directions, gaps: Floats) -> Flags:
+def tied(problem: Problem, grid: Directions, slopes: Floats, among: Flags) -> Flags:
     """The coordinates whose gap is that of a kink which none of them shows alone, as on a median.
 
-    The gradient jumps there, as much near the point as further out, and is calm beside the kink.
+    The gradients around jump to the coordinate's own slope, as much near the point as further out,
+    and are calm beside the kink.
     """
     leaf, path = grid.leaf, problem.program.paths[grid.leaf]
-    is_open = gaps > JUMP * NEAR * np.abs(grid.read(problem.wide.gradients))
-    is_open &= path.has_branches or path.is_opaque
+    gaps = among * np.abs((claimed := grid.read(problem.wide.gradients)) - slopes)
+    is_open = (gaps > JUMP * NEAR * np.abs(claimed)) & (path.has_branches or path.is_opaque)
+    if is_open.any() and not problem.excuses_kinks:  # With no tie left, jumps are a rule's own.
+        is_open &= _has_equals(problem, leaf)[:, None]
     if problem.program.is_large and is_open.any():
         values = problem.points.values[leaf]
-        is_open &= 1 < (values == grid.along(values).flat[gaps.argmax()]).sum() <= MOST_TIES
+        is_open &= 1 < (values == grid.along(values).flat[finite(gaps).argmax()]).sum() <= MOST_TIES
     if not is_open.any():
-        return is_open
-    near = grid.along(spread(problem, leaf).radius)
-    if (is_open := is_open & (CLEAR * near > gaps)).any():
+        return np.asarray(is_open)
+    centre, near = map(grid.along, spread(problem, leaf))
+    is_open &= (CLEAR * near > gaps) & (CLEAR * (np.abs(slopes - centre) - near) < gaps)
+    if is_open.any():
         far = grid.along(spread(problem, leaf, CLEAR_OF_KINK).radius)
         beside = nudged(problem, CLEAR_OF_KINK, Purpose.NEARBY)
         rough = grid.along(noise.of_gradient(beside, leaf))
@@ -203,7 +207,7 @@ def tied_neighbours(problem: Problem, leaf: int) -> Iterator[tuple[Indices, Prob
     The first keeps the ties but leaves other kinks, as `max(abs(x))` has at 0. The others are on
     the sides that a maximum or a minimum hides from a random move.
     """
-    has_tie = (np.diff(np.sort(np.abs(problem.points.values[leaf]))) == 0).any(-1)
+    has_tie = _has_equals(problem, leaf)
     if not (has_tie.any() and is_small(problem) and problem.program.paths[leaf].has_rule):
         return
     moves = [CLEAR_OF_KINK * x for x in _sizes(problem)]
@@ -225,6 +229,10 @@ def _beside(problem: Problem, unit: float, number: int, least: float = 0) -> tup
         beside = beside.moved(map(Leaf.rounded, problem.program.leaves, beside.points.values))
     beside = dataclasses.replace(beside, excuses_kinks=False)
     return defined(beside)[0], beside
+
+
+def _has_equals(problem: Problem, leaf: int) -> Flags:
+    return np.asarray((np.diff(np.sort(np.abs(problem.points.values[leaf]))) == 0).any(-1))
 
 
 def _sizes(problem: Problem) -> list[Floats]:

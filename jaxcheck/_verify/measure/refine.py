@@ -201,8 +201,8 @@ class _Refinement:
     def _measure_kinks(self, chosen: Flags) -> None:
         problem, slopes = self._problem, self._slopes
         if not self._directions.vectors and self._is_live:
-            gaps = self.comparison().gaps * (chosen & (slopes.kink == 0) & ~self._is_tied)
-            self._is_tied |= kinks.tied(problem, self._directions, gaps)
+            is_smooth = chosen & (slopes.kink == 0) & ~self._is_tied
+            self._is_tied |= kinks.tied(problem, self._directions, slopes.value, is_smooth)
         if (rows := chosen & ((slopes.kink > 0) | self._is_tied)).any():
             part = slopes[rows]
             self._kink[rows] = kinks.excuse(problem, self._directions[rows], part)

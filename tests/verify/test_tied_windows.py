@@ -116,3 +116,12 @@ def test_empty_complex_and_infinite_leaves_stand_beside_it():
 
     report = jaxcheck.check(f, ONES, jnp.zeros(0), 1 + 2j, array(0.5, -jnp.inf))
     assert [leaf.name for leaf in report.leaves if not leaf.ok] == ["x"]
+
+
+def test_a_leaf_that_only_feels_the_move_is_not_doubted():
+    def f(x, y):
+        z = x / (guarded(y / 1000, width=1e-4) ** 2 + 1)
+        return jnp.where(abs(z) < 0.15, 1 - z**2 / 6, jnp.sin(z) / z)
+
+    report = jaxcheck.check(f, array(-0.12, -1.7), array(0, 1000))
+    assert [leaf.verdict for leaf in report.leaves] == ["pass", "wrong"]

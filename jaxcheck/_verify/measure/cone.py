@@ -60,7 +60,8 @@ def _search(problem: Problem, share: float) -> tuple[Floats, Floats, Flags]:
         speeds = np.where(ways == 0, ways.shape[1] ** -0.5 / CLEAR, ways / norm(ways)[:, None])
         move[rows], ways = speeds * hairs[rows], ways / hairs[rows]
         found, gains = _pieces(problem.take(rows), move[rows], ways)
-        lack[rows], is_broken[rows] = ways * (gains[:, None] > 1 - STEADY), np.isnan(gains)
+        is_lacking = (gains[:, None] > 1 - STEADY) & (np.abs(ways) > least[rows])
+        lack[rows], is_broken[rows] = ways * is_lacking, np.isnan(gains)
         if not (is_open := gains <= 1 - STEADY).any():
             break
         rows, pieces = rows[is_open], np.concatenate([pieces, found], 1)[is_open]

@@ -180,10 +180,10 @@ def test_noise_that_looks_like_a_kink_does_not_keep_held_steps_from_counting(
 @pytest.mark.parametrize("spelling", [lambda z: abs(z) < 1e-4, lambda z: (z > -1e-4) & (z < 1e-4)])
 def test_kinks_on_both_sides_are_no_window_under_a_large_value(spelling, weight):
     def f(x):
-        kinks = jnp.where(x[:2] > array(1.001, 0.999), x[:2] - array(1.001, 0.999), 0).sum()
+        kinks = jnp.where(x[:2] > array(1.003, 0.997), x[:2] - array(1.003, 0.997), 0).sum()
         safe = jnp.where(is_near := spelling(z := x[2:].max() - 1), 1, z)
         guarded = jnp.where(is_near, 1, jnp.expm1(safe) / safe) if weight else 0
-        return 1000 + kinks + guarded + x.sum()
+        return 300 + kinks + guarded + x.sum()
 
     assert check(f, jnp.ones(4) if weight else array(1, 1, 2, 3)).ok == (not weight)
 

@@ -125,3 +125,10 @@ def test_a_leaf_that_only_feels_the_move_is_not_doubted():
 
     report = jaxcheck.check(f, array(-0.12, -1.7), array(0, 1000))
     assert [leaf.verdict for leaf in report.leaves] == ["pass", "wrong"]
+
+
+def test_a_large_value_hides_no_window_whose_elements_each_flip_one_way():
+    def f(x):
+        return 1e3 + guarded(x - x.max()) @ array(1, -1.2, 0.5)
+
+    assert jaxcheck.check(f, array(1, 0.9, 1), widen="float32").verdict == "inconclusive"

@@ -340,7 +340,7 @@ def test_an_element_that_is_faint_only_here_may_round_no_worse_than_the_rest(off
 
 
 @pytest.mark.parametrize(
-    ("term", "verdict"), [(jnp.expm1, "nonsmooth"), (lambda x: jnp.exp(x) - 1, "imprecise")]
+    ("term", "verdict"), [(jnp.expm1, "nonsmooth"), (lambda x: jnp.exp(x) - 1, "inconclusive")]
 )
 def test_treads_that_a_function_makes_by_rounding_do_not_hide_a_tie(term, verdict):
     x = array(0.7, 1.3, 1.3)

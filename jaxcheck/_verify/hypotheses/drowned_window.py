@@ -11,7 +11,7 @@ from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches
 from jaxcheck._numerics import windows
 from jaxcheck._numerics.arrays import Flags, Floats, Indices
-from jaxcheck._numerics.decide import CLEAR, is_ok
+from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.richardson import FAR_ABOVE_ROUNDING, SAFETY
 from jaxcheck._verify.hypotheses import window
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
@@ -34,13 +34,15 @@ def doubt(inquiry: Inquiry) -> Iterator[Trial]:
             return
         suspects = sides.listed(problem, leaf, points, indices)
         here, up, down = map(suspects.read, sides.gradients_around(problem, leaf, share))
-        # At a corner, rounding alone takes the gradient off the middle of the two sides.
-        off = np.fmax(least[points], windows.LEAST_TAKEN * np.abs(up - down))
-        is_open = (np.abs(here - (up + down) / 2) > off) & is_ok(inquiry.finding.ranks)[points]
-        if not is_open.any():
+        taken = np.abs(here - (up + down) / 2)
+        if not (is_open := (taken > least[points]) & is_ok(inquiry.finding.ranks)[points]).any():
             return
-        is_open &= _is_drowned(inquiry, suspects, share, is_open)
-        if is_open.any() and _has_edges(problem, leaf, share):
+        # At a corner, rounding alone takes the gradient off the middle of the two sides.
+        if (is_open := is_open & (taken > windows.LEAST_TAKEN * np.abs(up - down))).any():
+            is_open &= _is_drowned(inquiry, suspects, share, is_open)
+        # Under a tie, each element of a guard may flip to one side only.
+        is_on_kink = (inquiry.finding.ranks == Rank.NONSMOOTH).any()
+        if is_open.any() and (is_on_kink or _has_edges(problem, leaf, share)):
             yield window.hidden(inquiry, points[is_open], guards.only_place(problem, leaf))
 
 

@@ -220,3 +220,13 @@ def test_a_rule_that_jumps_everywhere_is_not_taken_for_a_tie():
 def test_a_sound_rule_at_a_tied_median_is_not_accused_beside_it():
     op = with_rule(lambda x: jnp.median(x), lambda g, x: g * jax.grad(jnp.median)(x))
     assert jaxcheck.check(op, jnp.ones(5)).verdict != "wrong"
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("x", [1e4, -1e10])
+@pytest.mark.parametrize("factor", [1, 1.1])
+def test_a_smooth_bend_far_from_zero_is_no_hidden_tie(factor, x):
+    op = with_rule(
+        lambda x: jax.nn.softmax(x), lambda g, x: jax.vjp(jax.nn.softmax, x)[1](factor * g)
+    )
+    assert jaxcheck.check(op, jnp.full(3, x)).ok == (factor == 1)

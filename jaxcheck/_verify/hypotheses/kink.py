@@ -59,13 +59,10 @@ def _at_neighbours(
 
 def along(inquiry: Inquiry) -> Iterator[Trial]:
     """Each element may suit some piece, and their sum none. A move that keeps the tie shows it."""
-    problem, leaf, ranks = inquiry.problem, inquiry.finding.leaf, inquiry.finding.ranks
+    problem, leaf = inquiry.problem, inquiry.finding.leaf
     if not (kinks.is_small(problem) or problem.program.paths[leaf].has_rule):
         return
-    is_on_kink = ranks == Rank.NONSMOOTH
-    if (ranks == Rank.PASS).any() and kinks.may_jump(problem, leaf):
-        # On a tied median every coordinate alone is flat, so a zero gradient fits them all.
-        is_on_kink |= (ranks == Rank.PASS) & kinks.jumps(problem, leaf).any(-1)
+    is_on_kink = (inquiry.finding.ranks == Rank.NONSMOOTH) | _is_on_hidden_kink(inquiry)
     if not (rows := np.flatnonzero(is_on_kink)).size:
         return
     part = problem.take(rows)
@@ -78,6 +75,22 @@ def along(inquiry: Inquiry) -> Iterator[Trial]:
         finding = finding.concluding(Rank.WRONG, Reason.TIE, along_tie=(claimed[0], slope[0]))
         error = relative_errors(claimed, slope, 0)
         yield Trial(rows, finding.having(error=error), _is_involved(problem, leaf, move))
+
+
+def _is_on_hidden_kink(inquiry: Inquiry) -> Flags:
+    """On a tied median every coordinate alone is flat, so a zero gradient passes along them all."""
+    problem, leaf, now = inquiry.problem, inquiry.finding.leaf, inquiry.finding.comparison
+    is_open = inquiry.finding.ranks == Rank.PASS
+    if not (is_open.any() and now and now.by_coordinate and kinks.may_jump(problem, leaf)):
+        return np.zeros(len(problem), bool)
+    is_bent = jumps = kinks.jumps(problem, leaf) & is_open[:, None]
+    if jumps.any():
+        # A smooth but narrow bend makes the gradient jump too. It shows along its own coordinates.
+        part, is_bent = now[jumps], jumps.copy()
+        lengths = kinks.CLEAR_OF_KINK * part.directions.scales
+        long = differences.by_one_step(problem, part.directions, lengths).value
+        is_bent[jumps] = ~(CLEAR**2 * np.abs(long - part.analytic) <= np.abs(part.analytic))
+    return np.asarray(jumps.any(-1) & ~is_bent.any(-1))
 
 
 def mixture(inquiry: Inquiry) -> Iterator[Trial]:

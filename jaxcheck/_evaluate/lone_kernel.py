@@ -1,7 +1,7 @@
 """Running one closed kernel and its rule alone, in their own dtypes, at and around its calls."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -59,18 +59,21 @@ class LoneKernel:
         weights = list(map(jnp.asarray, cotangents, dtypes))
         return At(inputs, weights, *self._at((inputs, weights)))
 
+    def beside(self, at: At, moves: dict[int, Any]) -> Iterator[At]:
+        """The same calls after these moves of some inputs, and after their opposites."""
+        for sign in (1, -1):
+            inputs = list(at.inputs)
+            for n, move in moves.items():
+                inputs[n] = (_single(inputs[n]) + sign * move).astype(inputs[n].dtype)
+            yield self.at(inputs, at.cotangents)
+
     def with_roundings(self, at: At, rng: np.random.Generator) -> At:
         """The mean of the gradients on both sides of the point has its slope, not its rounding."""
         share, samples = epsilon(self._site.dtype), []
         starts = {n: np.asarray(at.inputs[n], np.float32) for n in self._site.moving}
         for _ in range(DITHERS):
-            shifts = {n: share * random_weights(rng, x.shape) for n, x in starts.items()}
-            sides = []
-            for sign in (1, -1):
-                inputs = list(at.inputs)
-                for n, start in starts.items():
-                    inputs[n] = (start * (1 + sign * shifts[n])).astype(inputs[n].dtype)
-                sides.append(self._at((inputs, at.cotangents))[1])
+            moves = {n: share * x * random_weights(rng, x.shape) for n, x in starts.items()}
+            sides = [side.gradients for side in self.beside(at, moves)]
             triples = (
                 [np.asarray(x, np.float32) for x in xs]
                 for xs in zip(*sides, at.gradients, strict=True)

@@ -34,6 +34,11 @@ def explanation(finding: Finding) -> str:
     if worst.rank != Rank.INCONCLUSIVE:
         return f"cannot be judged: the slope of the kernel {name} is not what its own rule says."
     start = f"cannot be judged: it comes through the kernel {name}, "
+    if worst.faint:
+        return start + (
+            f"whose gradient of {_input(worst)} {_in_faint_part(worst)}. That is so little of the "
+            f"whole that rounding in {worst.site.dtype} could be the cause."
+        )
     if not np.isfinite(worst.bars).all():
         return (
             start + f"whose slope in {_input(worst)} no step in {worst.site.dtype} could measure."
@@ -55,6 +60,8 @@ def fault(found: KernelFinding) -> str:
         where = " and ".join(_positions(found, *pair) for pair in found.extent)
         how = "zero" if found.is_zero_there else "off"
         return f"{subject} is {how} in {where}, and fits elsewhere."
+    if found.faint:
+        return f"{subject} {_in_faint_part(found)}."
     if found.is_zero_there:
         return f"{subject} {patterns.ALL_ZEROS}"
     if np.isfinite(found.ratio):
@@ -86,6 +93,13 @@ def notes(found: Parts) -> list[str]:
         elif own:
             words.append(f"{name} cannot be widened, so it was judged alone by long steps.")
     return words
+
+
+def _in_faint_part(found: KernelFinding) -> str:
+    elements = text.count(found.faint, "element")
+    if found.is_zero_there:
+        return f"is zero in {elements}, although the outputs change when only that part moves"
+    return f"is off by {_percent(found.share)} in its faint part, which has {elements}"
 
 
 def _named(site: Site) -> str:

@@ -58,6 +58,7 @@ class Reading:
         ratio: The gradient over the differences, by least squares.
         is_long: Whether a shorter step may have a smaller bar.
         is_flat: Whether the gradient is zero, and no output changed.
+        scale: The change that the gap and the bar are shares of.
     """
 
     gap: float
@@ -65,6 +66,7 @@ class Reading:
     ratio: float
     is_long: bool
     is_flat: bool = False
+    scale: float = 0.0
 
     @property
     def is_wrong(self) -> bool:
@@ -98,7 +100,8 @@ def read(steps: Steps, unit: float, factor: float = 1.0, planned: int = 0) -> Re
     ratio = (here + bend) @ measured / (measured @ measured) if measured.any() else math.inf
     # A wrong gradient leaves curvature in the scatter, which a shorter step takes out.
     is_long = 2 * _rms(bend) > noise + lost or scatter > INNER_ROUNDINGS * least
-    return Reading(_rms(here + bend - measured) / scale, bar / scale, float(ratio), bool(is_long))
+    gap = _rms(here + bend - measured)
+    return Reading(gap / scale, bar / scale, float(ratio), bool(is_long), scale=scale)
 
 
 def _rms(values: Floats) -> float:

@@ -169,6 +169,56 @@ def test_a_term_that_rounding_absorbs_in_the_kernel_is_not_called_wrong():
     assert jaxcheck.check(functools.partial(kernel, X), tiny).verdict == "inconclusive"
 
 
+def elementwise(function, slope):
+    return closed(function, lambda g, x: [g * slope(x)])
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(
+    ("leak", "claimed", "verdict", "words"),
+    [
+        (0.01, 0, "wrong", "is zero in {} elements, although the outputs change"),
+        (0.01, 0.01, "pass", ""),
+        (0.005, -0.005, "wrong", "is off by 200% in its faint part, which has {} elements"),
+        (0, 0.01, "wrong", "is off by 100% in its faint part"),
+        (0, 0, "pass", ""),
+        (0.001, 0, "inconclusive", "rounding in bfloat16 could be the cause"),
+        (1e-5, 0, "inconclusive", "is zero in {} elements"),
+    ],
+)
+def test_the_faint_side_of_a_leaky_relu_is_judged_on_its_own_scale(leak, claimed, verdict, words):
+    kernel = elementwise(lambda x: np.maximum(x, leak * x), lambda x: np.where(x > 0, 1, claimed))
+    report = jaxcheck.check(kernel, X[:16])
+    assert report.verdict == verdict
+    assert words.format((X[:16] < 0).sum()) in " ".join(str(report).split())
+
+
+@pytest.mark.slow
+def test_a_skipped_row_that_the_whole_drowns_is_located():
+    (culprit,) = jaxcheck.check(norm(in_rows([1000], 0)), normal(16384, 16)).culprits
+    assert "is zero in row 1000, and fits elsewhere" in culprit.explanation
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cut", "verdict"), [(-np.inf, "pass"), (0, "wrong")])
+def test_a_zero_beside_a_stationary_point_is_measured(cut, verdict):
+    def slope(x):
+        return (x > cut) * (1 + x / (1 + np.exp(x))) / (1 + np.exp(-x))
+
+    kernel = elementwise(lambda x: x / (1 + np.exp(-x)), slope)
+    assert jaxcheck.check(kernel, jnp.array([3.5, 4.5, 1, -1.4], "bfloat16")).verdict == verdict
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cut", "verdict"), [(np.inf, "pass"), (8, "inconclusive")])
+def test_a_tail_may_be_lost_only_where_float32_cancels_it(cut, verdict):
+    kernel = elementwise(
+        lambda x: -np.logaddexp(0, -x), lambda x: (x < cut) * (1 - 1 / (1 + np.exp(-x)))
+    )
+    x = jnp.array([-2, -1, 0.5, 1, 4.5, 10, 24, 30], "bfloat16")
+    assert jaxcheck.check(kernel, x).verdict == verdict
+
+
 def test_a_rule_that_is_wrong_only_at_the_point_does_not_pass():
     kernel = closed(np.sin, lambda g, x: [g * np.cos(x) * (x != 1)])
     assert not jaxcheck.check(kernel, jnp.ones(64, "bfloat16")).ok

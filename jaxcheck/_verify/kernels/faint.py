@@ -1,0 +1,68 @@
+"""The faint elements of a closed kernel's gradient, each kind on its own scale.
+
+A leaky ReLU with the rule of a plain one is off by only 1% of the gradient's norm.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcheck._jaxpr.precision import float_info
+from jaxcheck._numerics.arrays import Flags, finite
+from jaxcheck._numerics.budget import FULL_PRECISION, SINGLE_EPSILON
+from jaxcheck._numerics.decide import CLEAR, Rank
+from jaxcheck._numerics.draws import random_weights
+from jaxcheck._verify.kernels.probe import FEW, LONGEST_STEP, MANY, Probe
+
+
+class Misfit(NamedTuple):
+    """Some elements, and their gap as a share of their own slope."""
+
+    rank: Rank
+    part: Flags
+    share: float
+
+
+def misfits(probe: Probe) -> Iterator[Misfit]:
+    """Among the zeros of the gradient, and among its other elements far below the usual."""
+    sizes = np.abs(finite(probe.gradient), dtype=float)
+    usual = np.square(sizes).sum() / (sizes.sum() or 1)
+    # Terms that cancel in float32 leave this much, and less than `tiny` is flushed to zero.
+    least = max(FULL_PRECISION.opaque * SINGLE_EPSILON * usual, float_info(probe.site.dtype).tiny)
+    is_faint = _is_faint(probe.gradient, usual)
+    for kind in filter(np.any, (is_faint & (sizes == 0), is_faint & (sizes > 0))):
+        part, weights = _apart(probe, kind, usual)
+        if not part.any():
+            continue
+        at = probe.kernel.with_roundings(probe.kernel.at(probe.at.inputs, weights), probe.rng)
+        own = Probe(probe.kernel, probe.site, at, probe.number, probe.rng)
+        # They were chosen by their gradient, so along its signs its rounding would add up.
+        bar, stride = own.chosen(is_aligned=False, region=part)
+        reading = own.once(stride, part, MANY if bar < 1 else FEW)
+        length = 2 * stride.step * np.linalg.norm(stride.sizes * part)
+        error = reading.gap * reading.scale / length if length else 0
+        # The outputs may also move, by too little to measure, where the rule claims nothing.
+        if error > least and (reading.is_wrong or reading.ratio == 0):
+            is_wrong = reading.is_wrong and error > probe.unit / 2 * usual
+            yield Misfit(Rank.WRONG if is_wrong else Rank.INCONCLUSIVE, part, reading.gap)
+
+
+def _apart(probe: Probe, part: Flags, usual: float) -> tuple[Flags, list[Any]]:
+    """The elements that stay faint, and a cotangent without the outputs that absorb their moves."""
+    at, moving = probe.at, probe.site.moving[probe.number]
+    speeds = LONGEST_STEP * part * random_weights(probe.rng, part.shape)
+    sides = [y for sizes in probe.scales for y in probe.kernel.beside(at, {moving: speeds * sizes})]
+    for side in sides[-2:]:  # One that crosses a kink would drown the others.
+        part = part & _is_faint(side.gradients[probe.number], usual)
+    weights = []
+    for weight, *outputs in zip(
+        at.cotangents, at.outputs, *(x.outputs for x in sides), strict=True
+    ):
+        here, *there = (np.asarray(y, np.float32) for y in outputs)
+        weights.append(weight * (np.abs(there - here) >= 2 * probe.unit * np.abs(here)).any(0))
+    return part, weights
+
+
+def _is_faint(gradient: Any, usual: float) -> Flags:
+    return np.asarray(CLEAR * np.abs(np.asarray(gradient, np.float32)) < usual)

@@ -219,6 +219,12 @@ class Run:
                     for n in range(1, end):
                         xs[n - 1], xs[n] = self.ordered(xs[n - 1], xs[n])
                 return xs
+            case "median":
+                return self.unary(
+                    "mean", self.unary("sort", xs)[(len(xs) - 1) // 2 : len(xs) // 2 + 1]
+                )
+            case "leaky":
+                return [self.ordered(x, self.binary("div", x, self.constant(128)))[1] for x in xs]
             case "cumsum":
                 return list(accumulate(xs, lambda x, y: self.binary("add", x, y)))
             case "sum":

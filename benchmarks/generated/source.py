@@ -15,6 +15,7 @@ UNARY = {
     **{op: f"jnp.{op}({{x}})" for op in ("abs", "sort", "cumsum")},
     **{op: f"jax.nn.{op}({{x}})" for op in ("sigmoid", "softplus", "relu")},
     **{op: f"{{x}}.{op}(keepdims=True)" for op in ("sum", "mean", "max", "min")},
+    "median": "jnp.median({x}, keepdims=True)",
     "neg": "-{x}",
     "square": "{x} ** 2",
     "rsqrt": "lax.rsqrt({x})",
@@ -51,6 +52,10 @@ RULES = {
         ("jax.nn.sigmoid(x)", "x * jax.nn.sigmoid(x) * jax.nn.sigmoid(-x)"),
     ),
     "softplus": ("{xp}.logaddexp(x, 0)", ("jax.nn.sigmoid(x)",)),
+    "leaky": (
+        "{xp}.maximum(x, x / 128)",
+        ("(x > 0).astype(x.dtype)", "(x <= 0).astype(x.dtype) / 128"),
+    ),
 }
 MUTATIONS = {
     "none": "slope",

@@ -112,12 +112,14 @@ class Builder:
         return Binary("add", x, self.pick((large, large, Constant(1e4), Constant(1e8))))
 
     def rule(self, x: Expr) -> Expr:
-        op = self.pick(("identity", "sin", "cube", "swish", "softplus"))
+        op = self.pick(("identity", "sin", "cube", "swish", "softplus", "leaky"))
         kind = self.pick(("vjp", "jvp", "callback"))
         return Rule(op, kind, self.pick(MUTATIONS), x)
 
     def tie(self, x: Expr) -> Expr:
-        kind = self.pick(("unary", "unary", "pair", "shifted", "clip", "halves"))
+        kind = self.pick(("unary", "unary", "pair", "shifted", "clip", "halves", "margin"))
+        if kind == "margin":
+            return self.margin(x)
         if kind == "pair":
             other = self.pick((self.input(), Unary("roll", x), Constant(0), Constant(1)))
             return Binary(self.pick(("maximum", "minimum", "where_greater")), x, other)
@@ -127,7 +129,7 @@ class Builder:
             return Clip(*self.pick(((0, 1), (-1, 1), (-0.4, 0.7))), x)
         if kind == "halves":
             return Binary("sub", Unary("relu", x), Unary("relu", Unary("neg", x)))
-        return Unary(self.pick(("abs", "relu", "max", "min", "sort")), x)
+        return Unary(self.pick(("abs", "relu", "max", "min", "sort", "median")), x)
 
     def pool(self, x: Expr) -> Expr:
         # Pooling after a clamp is common, and makes ties out of unequal inputs.
@@ -139,6 +141,14 @@ class Builder:
         if isinstance(x, Input):
             return Binary("sub", x, Constant(self.pick(self.leaves[x.leaf])))
         return self.pick((x, Binary("sub", x, Unary("max", x))))
+
+    def margin(self, x: Expr) -> Expr:
+        """A tie at 0 between unlike operands, which no move of all inputs alike keeps."""
+        x, other = self.zeroed(x), self.zeroed(self.input())
+        if self.pick((False, True)):
+            return Unary(self.pick(("max", "min", "median")), Unary("weigh", x))
+        other = Binary("mul", Unary("roll", other), Constant(self.pick((-1, 0.5, -3))))
+        return Binary(self.pick(("maximum", "minimum")), x, other)
 
     def floor(self, x: Expr) -> Expr:
         level = Constant(self.pick((1e-6, 1e-12, 1e-3, 0.1)))
@@ -153,7 +163,7 @@ class Builder:
             ("where", "series", "series", "isclose", "squared", "equal", "floor", "unsafe")
         )
         width = self.pick((1e-6, 1e-4, 1e-7, 1e-5, 0.15))
-        x = self.zeroed(x) if self.pick((False, True, True)) else x
+        x = self.pick((lambda x: x, self.zeroed, self.zeroed, self.margin))(x)
         return Guard(quotient, spelling, width, Unary("tanh", x) if quotient == "logrel" else x)
 
     def loop(self, x: Expr) -> Expr:

@@ -152,6 +152,8 @@ def _sums(at: At, moves: list[Value], outputs: list[Value], gradients: list[Valu
     # one. That shows as more jumps of one spacing than of two.
     jumps = jnp.round(jnp.abs(changes) / spacings)
     rare = jnp.sum(sizes**2, where=jumps == 1) - jnp.sum(sizes**2, where=jumps == 2)
+    coarsest = jnp.max(sizes, where=~is_touched, initial=0)
+    terms = jnp.abs(joined(at.gradients) * joined(moves))
     sums = Steps(
         change=jnp.sum(weights * changes),
         claimed=claim(at.gradients),
@@ -161,6 +163,7 @@ def _sums(at: At, moves: list[Value], outputs: list[Value], gradients: list[Valu
         moved=jnp.sum(changes**2),
         variance=jnp.sum(sizes**2, where=is_touched) / 12 + jnp.maximum(rare, 0),
         idle=jnp.sum(sizes, where=~is_touched),
+        hidden=jnp.minimum(jnp.sqrt(jnp.sum(terms**2, where=terms < coarsest)), coarsest),
         spacing=jnp.sum(spacings**2, where=counts) / jnp.maximum(_single(counts).sum(), 1),
     )
     return jnp.stack(sums)

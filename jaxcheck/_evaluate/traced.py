@@ -201,8 +201,8 @@ class TracedProgram(Program):
         function = self.compiled.streamed("choices", replay, ())
         with hardware.widely():
             runs = [function({}, *self.wide_inputs(x, is_streamed=True)) for x in (points, *sides)]
-        flips = jax.jit(functools.partial(guards.flips_both_ways, aligned=aligned))
-        return bool(to_host(guarded(flips)(*runs)))
+        flips = jax.jit(guards.flips_both_ways, static_argnums=3)
+        return bool(to_host(guarded(flips)(*runs, aligned)))
 
     def probe(
         self, points: Points, cotangent: Arrays, variant: Variant, evaluations: Sequence[int]

@@ -150,10 +150,8 @@ def _words(finding: Finding, faulty: list[Finding], along_directions: bool) -> s
 def along_tie(finding: Finding) -> str:
     assert finding.along_tie is not None
     claimed, slope = (x / finding.problem.weight for x in finding.along_tie)
-    return (
-        f"along a move that keeps a tie, the slope is {slope:.3g} where the gradient "
-        f"gives {claimed:.3g}."
-    )
+    move = "of several elements" if finding.reason == Reason.FLAT_WINDOW else "that keeps a tie"
+    return f"along a move {move}, the slope is {slope:.3g} where the gradient gives {claimed:.3g}."
 
 
 def _in_run(finding: Finding) -> str:

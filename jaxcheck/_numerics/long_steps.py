@@ -34,6 +34,7 @@ class Steps(NamedTuple):
         moved: The sum of the squares of their changes.
         variance: What the rounding of those elements alone adds to the change.
         idle: The sum of the weighted spacings of the other elements, in their dtype.
+        hidden: How much of the claim the coarsest of those alone could have absorbed.
         spacing: The mean square of the spacings of all of them.
     """
 
@@ -45,6 +46,7 @@ class Steps(NamedTuple):
     moved: Any
     variance: Any
     idle: Any
+    hidden: Any
     spacing: Any
 
 
@@ -93,7 +95,7 @@ def read(steps: Steps, unit: float, factor: float = 1.0, planned: int = 0) -> Re
     noise = max(scatter, least) * math.exp(DEVIATIONS / math.sqrt(planned or len(measured)))
     # Changes of less than a rounding may all be lost, as a small term is in a sum.
     is_absorbed = steps.moved.sum() <= 2 * steps.touched.sum() * steps.spacing.mean()
-    lost = is_absorbed * steps.idle.sum(1).mean() / 2
+    lost = steps.idle.sum(1).mean() / 2 if is_absorbed else _rms(steps.hidden.sum(1))
     doubt = 2 * _rms(steps.doubt.sum(1)) / abs(factor)
     bar = math.hypot(2 * _rms(bend), noise, doubt) + lost
     bar += min(unit, COARSEST_CONSTANT) / 2 * _rms(here)

@@ -47,7 +47,7 @@ HYPOTHESES = (
     Hypothesis(widening.breaks, {WRONG: [INCONCLUSIVE], IMPRECISE: [INCONCLUSIVE]}),
     Hypothesis(kink.along, dict.fromkeys(OK, (WRONG,))),
     Hypothesis(window.along_tie, dict.fromkeys(OK, (WRONG, INCONCLUSIVE))),
-    Hypothesis(kink.beside, {NONSMOOTH: [WRONG, INCONCLUSIVE]}),
+    Hypothesis(kink.beside, {NONSMOOTH: [WRONG, INCONCLUSIVE], PASS: [WRONG]}),
     Hypothesis(kink.near, {PASS: [WRONG]}),
     Hypothesis(branch.other_branch, dict.fromkeys(OK, (WRONG,))),
     Hypothesis(stop.undeclared, {WRONG: [STOPPED, WRONG]}),

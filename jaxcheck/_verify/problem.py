@@ -158,8 +158,12 @@ def variation(problem: Problem, outputs: frozenset[int]) -> PerPoint:
 
 def attempted(problem: Problem) -> Pullback | None:
     """The wide run at made-up points, or None if the function refuses them."""
+    return unless_refused(lambda: problem.wide)
+
+
+def unless_refused(run: Callable[[], Result]) -> Result | None:
     try:
-        return problem.wide
+        return run()
     except (OutOfMemory, PointError):
         raise
     except Exception:

@@ -169,6 +169,18 @@ def test_a_term_that_rounding_absorbs_in_the_kernel_is_not_called_wrong():
     assert jaxcheck.check(functools.partial(kernel, X), tiny).verdict == "inconclusive"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (2, "wrong")])
+def test_one_heavily_weighted_output_may_absorb_the_move_of_a_tiny_element(factor, verdict):
+    def backward(g, x):
+        slopes = (x > 0) * np.cumsum(g[..., ::-1], -1)[..., ::-1]
+        return [slopes * np.where(np.arange(8) == 7, factor, 1)]
+
+    kernel = closed(lambda x: np.cumsum(np.maximum(x, 0), -1), backward)
+    weights, x = normal(2, 16, 8, seed=100, dtype="f4") ** 3, normal(2, 16, 8, seed=10)
+    assert jaxcheck.check(lambda x: (kernel(x) * weights).sum(), x).verdict == verdict
+
+
 def elementwise(function, slope):
     return closed(function, lambda g, x: [g * slope(x)])
 

@@ -212,6 +212,43 @@ def test_such_a_tie_excuses_no_rule_that_is_wrong_only_there(case, factor):
     assert not jaxcheck.check(with_rule(lambda y: f(y), backward), x)
 
 
+BESIDE_A_MEDIAN = {
+    "nothing": lambda x: 0,
+    "curvature": lambda x: ((x - 1) ** 3).sum(),
+    "a large value": lambda x: 1e4 + jnp.cos(x - 1).sum(),
+    "a steep term": lambda x: 100 * jnp.sin(x).sum(),
+    "a kink nearby": lambda x: jax.nn.relu(x - 1.0005).sum(),
+}
+
+
+def lost(f):
+    return with_rule(lambda x: f(x), lambda g, x: jax.tree.map(jnp.zeros_like, x))
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("term", BESIDE_A_MEDIAN)
+def test_a_rule_that_is_zero_everywhere_is_wrong_at_a_tied_median(term):
+    report = jaxcheck.check(lambda x: lost(jnp.median)(x) + BESIDE_A_MEDIAN[term](x), jnp.ones(5))
+    assert report.verdict == "wrong" and report.culprits[0].kind == "rule", report
+
+
+def test_it_is_so_across_leaves_and_in_a_sweep_and_spares_other_leaves():
+    def f(xs, y):
+        return lost(jnp.median)(jnp.stack(xs)) + jnp.sin(y)
+
+    report = jaxcheck.check(f, (1.0, 1.0, 1.0), 0.3)
+    assert report.verdict == "wrong" and report.leaves[-1].verdict == "pass"
+    assert jaxcheck.sweep(lost(jnp.median), jnp.ones((2, 3))).verdicts == ("wrong",) * 2
+
+
+def test_a_stopped_median_is_stopped_at_a_tie():
+    def f(x):
+        return jax.lax.stop_gradient(jnp.median(x)) + jnp.sin(x).sum()
+
+    assert jaxcheck.check(f, jnp.ones(5)).verdict == "stopped"
+    assert jaxcheck.check(f, jnp.ones(5), stop_gradient="freeze")
+
+
 def test_a_rule_that_jumps_everywhere_is_not_taken_for_a_tie():
     op = with_rule(lambda x: jnp.maximum(x, 0), lambda g, x: g * (jnp.sin(3e7 * x) > 0.8))
     assert jaxcheck.check(op, 0.7).verdict == "wrong"

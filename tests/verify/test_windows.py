@@ -371,7 +371,9 @@ def test_a_window_under_a_tie(inner, verdict):
 
     report = jaxcheck.check(f, array(0.5, 0.5, 0.2))
     assert report.verdict == verdict, report
-    assert report.ok or "keeps a tie, the slope is 1 where the gradient gives 0" in flat(report)
+    assert report.ok or "several elements, the slope is 1 where the gradient gives 0" in flat(
+        report
+    )
     result = jaxcheck.sweep(f, array([0.5, 0.5, 0.2], [0.9, 0.5, 0.2]))
     assert result.verdicts == (verdict, "pass")
 

@@ -11,7 +11,7 @@ from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._verify import exceptions
 from jaxcheck._verify.exceptions import Distance
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
-from jaxcheck._verify.measure import differences, hull, kinks
+from jaxcheck._verify.measure import differences, hidden_kink, hull, kinks
 from jaxcheck._verify.measure.finding import Finding, Reason
 from jaxcheck._verify.problem import Problem, remembered, weighted_value
 
@@ -21,11 +21,13 @@ LONGEST = 0.5
 
 def beside(inquiry: Inquiry) -> Iterator[Trial]:
     """The gradients around a kink excuse the one on it only if they are right themselves."""
-    problem, leaf, on_kink = inquiry.problem, inquiry.finding.leaf, inquiry.rows(Rank.NONSMOOTH)
+    problem, leaf, on_kink = inquiry.problem, inquiry.finding.leaf, _on_kink(inquiry)
+    if not on_kink.size:
+        return
     unjudged = inquiry.finding.concluding(Rank.INCONCLUSIVE, Reason.KINK_UNJUDGED)
     part = problem.take(on_kink)
     is_right = yield from _at_neighbours(inquiry, on_kink, kinks.neighbours(part, leaf))
-    if inquiry.rows(Rank.NONSMOOTH).size:
+    if is_ok(inquiry.finding.ranks[on_kink]).any():
         yield from _at_neighbours(inquiry, on_kink, kinks.tied_neighbours(part, leaf))
     yield Trial(np.arange(len(problem)), unjudged, ~is_right)
 
@@ -62,8 +64,7 @@ def along(inquiry: Inquiry) -> Iterator[Trial]:
     problem, leaf = inquiry.problem, inquiry.finding.leaf
     if not (kinks.is_small(problem) or problem.program.paths[leaf].has_rule):
         return
-    is_on_kink = (inquiry.finding.ranks == Rank.NONSMOOTH) | _is_on_hidden_kink(inquiry)
-    if not (rows := np.flatnonzero(is_on_kink)).size:
+    if not (rows := _on_kink(inquiry)).size:
         return
     part = problem.take(rows)
     # Rounding may swallow the shorter moves, which then keep every tie and repeat a rule's fault.
@@ -77,20 +78,11 @@ def along(inquiry: Inquiry) -> Iterator[Trial]:
         yield Trial(rows, finding.having(error=error), _is_involved(problem, leaf, move))
 
 
-def _is_on_hidden_kink(inquiry: Inquiry) -> Flags:
-    """On a tied median every coordinate alone is flat, so a zero gradient passes along them all."""
-    problem, leaf, now = inquiry.problem, inquiry.finding.leaf, inquiry.finding.comparison
-    is_open = inquiry.finding.ranks == Rank.PASS
-    if not (is_open.any() and now and now.by_coordinate and kinks.may_jump(problem, leaf)):
-        return np.zeros(len(problem), bool)
-    is_bent = jumps = kinks.jumps(problem, leaf) & is_open[:, None]
-    if jumps.any():
-        # A smooth but narrow bend makes the gradient jump too. It shows along its own coordinates.
-        part, is_bent = now[jumps], jumps.copy()
-        lengths = kinks.CLEAR_OF_KINK * part.directions.scales
-        long = differences.by_one_step(problem, part.directions, lengths).value
-        is_bent[jumps] = ~(CLEAR**2 * np.abs(long - part.analytic) <= np.abs(part.analytic))
-    return np.asarray(jumps.any(-1) & ~is_bent.any(-1))
+def _on_kink(inquiry: Inquiry) -> Indices:
+    problem, leaf, ranks = inquiry.problem, inquiry.finding.leaf, inquiry.finding.ranks
+    if (is_hidden := ranks == Rank.PASS).any():
+        is_hidden &= hidden_kink.is_found(problem, leaf)
+    return np.flatnonzero((ranks == Rank.NONSMOOTH) | is_hidden)
 
 
 def mixture(inquiry: Inquiry) -> Iterator[Trial]:
@@ -122,12 +114,12 @@ def _contradictions(problem: Problem, share: float) -> list[tuple[Floats, Floats
         # Under a large offset, only a long step shows what the gradient lacks.
         step = np.fmax(least, np.fmin(CLEAR**2 * DOUBLE_EPSILON * whole / np.abs(lack), LONGEST))
         moves = (sign * step[:, None] * move * scales for sign in (1, -1))
-        sides = [differences.plain_outputs(hull.moved(problem, x)) for x in moves]
-        up, down = (weighted_value(problem, list(map(np.subtract, y, here))) for y in sides)
+        sides = [differences.changes_to(problem, hull.moved(problem, x)) for x in moves]
+        up, down = (weighted_value(problem, changes) for changes in sides)
         claimed, fastest = np.vecdot(gradient, move * scales), peak(move * scales)
         # Moved points cannot keep stopped values frozen, so then they show only smoothness.
         off = np.abs(up / step - claimed - lack) * (not problem.variant.frozen)
-        moved = [y * (y != z) for y, z in zip(here, sides[0], strict=True)]
+        moved = [y * (change != 0) for y, change in zip(here, sides[0], strict=True)]
         own = weighted_sizes(problem.cotangent, moved).sum(0)
         rounding = DOUBLE_EPSILON * np.where(own > 0, own, whole)
         is_shown = CLEAR * (off + (np.abs(up + down) + rounding) / step) < np.abs(lack)

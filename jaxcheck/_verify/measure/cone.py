@@ -16,7 +16,7 @@ from jaxcheck._numerics.ties import shortest_way
 from jaxcheck._numerics.windows import STEADY
 from jaxcheck._verify.measure import differences, hull, kinks, noise, sides
 from jaxcheck._verify.measure.directions import coordinates
-from jaxcheck._verify.problem import Problem, attempted, remembered, size, variation, weighted_value
+from jaxcheck._verify.problem import Problem, attempted, remembered, weighted_value
 
 # Shares of a hair. Each is tried only if the one before met a kink or a jump on its way.
 SHARES = 0.25 ** np.arange(6)
@@ -100,13 +100,11 @@ def _is_plain_kink(problem: Problem, lack: Floats, move: Floats) -> Flags:
 def _has_dead_zone(problem: Problem, lack: Floats, move: Floats) -> Flags:
     """Whether the lines through the two sides miss each other, alike for several short steps."""
     shares = 0.5 ** np.arange(HALVINGS)
-    across = [_after(problem, x * move)[0] - _after(problem, -x * move)[0] for x in shares]
+    across = [2 * differences.across(problem, hull.by_leaf(problem, x * move)) for x in shares]
     offsets = sliding_window_view(np.subtract(across[:-1], np.multiply(2, across[1:])), 3, 0)
     # It has cost about its own width of the slope that is lacking.
     least = np.outer(shares[:-3], np.vecdot(lack, move)) / CLEAR**2
-    outputs = frozenset(range(len(problem.cotangent)))
-    unit = max(differences.unit_of(problem, n) for n in range(len(problem.scales)))
-    least += FAR_ABOVE_ROUNDING * unit * (size(problem, outputs) + variation(problem, outputs))
+    least += FAR_ABOVE_ROUNDING * differences.rounding_of_all(problem)
     return np.asarray((offsets.min(-1) > np.maximum(least, np.ptp(offsets, -1) / STEADY)).any(0))
 
 

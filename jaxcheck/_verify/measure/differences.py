@@ -1,6 +1,7 @@
 """Measuring the function's slope along directions through the points."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,15 @@ from jaxcheck._numerics.slopes import WORTH_REFINING, Depth, Slopes
 from jaxcheck._verify import plan
 from jaxcheck._verify.measure import noise
 from jaxcheck._verify.measure.directions import Directions
-from jaxcheck._verify.problem import Problem, remembered
+from jaxcheck._verify.problem import (
+    Problem,
+    remembered,
+    shifted,
+    size,
+    unless_refused,
+    variation,
+    weighted_value,
+)
 
 # Two extrapolations are enough for a verdict. More, over closer steps from further out, give the
 # last digits.
@@ -49,6 +58,27 @@ def plain_outputs(problem: Problem) -> Arrays:
         still = Moves(np.arange(len(problem)), nowhere, nowhere, np.zeros(len(problem)))
         probe(problem).changes(0, None, still, plainly=True)
     return probe(problem).bases
+
+
+def changes_to(problem: Problem, moved: Problem) -> Arrays:
+    """From those to the ones at made-up points, or NaN if the function refuses them."""
+    here = plain_outputs(problem)
+    found = unless_refused(lambda: list(map(np.subtract, plain_outputs(moved), here)))
+    return found or [np.nan * y for y in here]
+
+
+def across(problem: Problem, moves: Sequence[Floats]) -> PerPoint:
+    """Half the change in f from the opposite of a move of all leaves to that move."""
+    sides = (changes_to(problem, shifted(problem, moves, sign)) for sign in (1, -1))
+    up, down = (weighted_value(problem, x) for x in sides)
+    return (up - down) / 2
+
+
+def rounding_of_all(problem: Problem) -> PerPoint:
+    """What one rounding of f's value, or of the point, does to such a change."""
+    outputs = frozenset(range(len(problem.cotangent)))
+    unit = max(unit_of(problem, n) for n in range(len(problem.scales)))
+    return unit * (size(problem, outputs) + variation(problem, outputs))
 
 
 def unit_of(problem: Problem, leaf: int) -> float:

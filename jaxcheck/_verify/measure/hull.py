@@ -20,9 +20,13 @@ def columns(problem: Problem, leaf: int) -> slice:
     return slice(edges[leaf], edges[leaf + 1])
 
 
+def by_leaf(problem: Problem, move: Floats) -> list[Floats]:
+    return [move[:, columns(problem, n)] for n in range(len(problem.scales))]
+
+
 def moved(problem: Problem, move: Floats) -> Problem:
     """The problem after a move of all leaves side by side."""
-    return shifted(problem, [move[:, columns(problem, n)] for n in range(len(problem.scales))])
+    return shifted(problem, by_leaf(problem, move))
 
 
 @remembered

@@ -1,0 +1,45 @@
+"""A kink that no coordinate shows, so that their slopes do not add up to that along a move of all.
+
+On a tied median every coordinate alone is flat, and a zero gradient fits each of them. This only
+says where to look. It goes by differences, since a wrong gradient need not jump there.
+"""
+
+import numpy as np
+
+from jaxcheck._numerics.arrays import Flags, PerPoint, finite, norm
+from jaxcheck._numerics.decide import CLEAR
+from jaxcheck._numerics.draws import Purpose
+from jaxcheck._numerics.ties import SMOOTH
+from jaxcheck._verify.measure import differences, kinks
+from jaxcheck._verify.problem import Problem, remembered, shifts
+
+# A kink leaves one gap at all these shares of the coordinates. A narrow bend or noise does not.
+SHARES = kinks.NEAR, kinks.CLEAR_OF_KINK, 1e-9, 1e-12
+
+
+def is_found(problem: Problem, leaf: int) -> Flags:
+    # Moved points cannot keep stopped values frozen.
+    if not kinks.may_jump(problem, leaf) or problem.variant.frozen:
+        return np.zeros(len(problem), bool)
+    is_open = np.zeros(len(problem), bool)
+    for share in SHARES[:2]:
+        gap, noise = _gap(problem, share, None)
+        is_kink = ~is_open & (np.abs(gap) > noise)
+        for other in SHARES:
+            if is_kink.any():
+                there, blur = _gap(problem, other, None)
+                is_kink &= ~(CLEAR * (np.abs(there) + blur) < np.abs(gap))
+        if is_kink.any():  # Another leaf's kink or fault leaves the gap when this one stands still.
+            is_open |= is_kink & (CLEAR * np.abs(_gap(problem, share, leaf)[0] - gap) > np.abs(gap))
+    return is_open
+
+
+@remembered
+def _gap(problem: Problem, share: float, still: int | None) -> tuple[PerPoint, PerPoint]:
+    """The slope along one random move, less the gradient's; and how much of that may be noise."""
+    moves = shifts(problem, share, problem.rng(Purpose.NEARBY))
+    moves = [move * (n != still) for n, move in enumerate(moves)]
+    terms = finite(np.hstack(list(map(np.multiply, problem.wide.gradients, moves))))
+    gap = differences.across(problem, moves) - terms.sum(-1)
+    noise = CLEAR * differences.rounding_of_all(problem) + SMOOTH * norm(terms)
+    return gap / share, noise / share

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxcheck
@@ -125,3 +126,46 @@ def test_a_kink_without_a_branch_excuses_no_other_rounding(offset, verdict):
     spoiled = tap(lambda g: (g + offset) - offset)
     report = jaxcheck.check(lambda x: length(x) + 10 * spoiled(x).sum(), jnp.zeros(2))
     assert report.verdict == verdict, report
+
+
+def closed_relu(distort):
+    def run(x):
+        like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return jax.pure_callback(lambda x: np.maximum(x, 0), like, x, vmap_method="expand_dims")
+
+    return with_rule(run, lambda g, x: distort(g * (x > 0), x))
+
+
+DISTORTIONS = {
+    "none": lambda g, x: g,
+    "a factor": lambda g, x: 1.1 * g,
+    "only at the point": lambda g, x: g * jnp.where(x[0] == x[1], 1.1, 1),
+}
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("distortion", DISTORTIONS)
+def test_kinks_that_a_direction_crosses_in_closed_code_are_no_fault(distortion):
+    relu = closed_relu(DISTORTIONS[distortion])
+    x = randn(5000).at[:2].set(1)
+    report = jaxcheck.check(lambda x: ((relu(x) - 0.3) ** 2).mean(), x, method="directions")
+    assert report.verdict == ("pass" if distortion == "none" else "wrong"), report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2])
+def test_outputs_that_an_element_does_not_move_make_no_window_of_its_kink(seed):
+    relu = closed_relu(DISTORTIONS["none"])
+    assert jaxcheck.check(relu, randn(5000, seed=seed), method="directions").verdict == "pass"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "wrong")])
+def test_nor_are_those_of_a_network_whose_relu_is_closed(factor, verdict):
+    relu, rng = closed_relu(lambda g, x: factor * g), np.random.default_rng(10)
+    w, b, v, x, y = (rng.standard_normal(n).astype("f4") for n in ((3, 8), 8, 8, (32, 3), 32))
+
+    def loss(w, b):
+        return ((relu(1.1 * (x @ w + b)) @ v / 8**0.5 - y) ** 2).mean()
+
+    assert jaxcheck.check(loss, w / 3**0.5, b / 10).verdict == verdict

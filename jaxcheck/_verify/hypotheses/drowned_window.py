@@ -15,9 +15,17 @@ from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.richardson import FAR_ABOVE_ROUNDING, SAFETY
 from jaxcheck._verify.hypotheses import window
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
-from jaxcheck._verify.measure import differences, formula, guards, noise, pointer, sides
+from jaxcheck._verify.measure import (
+    cotangents,
+    differences,
+    formula,
+    guards,
+    noise,
+    pointer,
+    sides,
+)
 from jaxcheck._verify.measure.directions import Directions
-from jaxcheck._verify.problem import Problem, gradient_size, size, variation
+from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
 
 # Shares of a hair. Nearer the point, curvature and other kinks hide less of a narrower window.
 SHARES = 1, 1 / 16, 1 / 256
@@ -58,7 +66,7 @@ def _is_drowned(inquiry: Inquiry, suspects: Directions, share: float, among: Fla
     most = may_be_bend * np.fmax(bar, inquiry.finding.outcome.error_bar)[points]
     is_noisy, known = among.copy(), (x[among] for x in (up, taken, most))
     is_noisy[among] = _is_noisy(problem, sides.beyond(problem, share)[0], suspects[among], *known)
-    has_no_edge = among & (taken > most) & (taken < _least_with_edge(problem, suspects))
+    has_no_edge = _has_no_edge(problem, suspects, taken, among & (taken > most))
     if not (is_noisy | has_no_edge).any():
         return is_noisy
     lost, corner = _less_curvature(problem, suspects, share, up - here, down - here)
@@ -79,17 +87,27 @@ def _is_possible(problem: Problem, leaf: int) -> bool:
 def _has_edges(problem: Problem, leaf: int, share: float) -> bool:
     """Whether one element of a guard flips to both sides, for all we know. Kinks flip to one."""
     path = problem.program.paths[leaf]
-    if len(problem) > 1 or path.is_opaque or path.has_special_case or problem.variant.converges:
-        return True
+    is_unseen = path.is_opaque or path.has_special_case or problem.variant.converges
+    return is_unseen or len(problem) > 1 or _flips_both_ways(problem, share)
+
+
+@remembered
+def _flips_both_ways(problem: Problem, share: float) -> bool:
     here, *others = (sides.hairs_away(problem, share * count).points for count in (0, 2, -2))
     return problem.program.may_be_in_window(here, others, aligned=True)
 
 
-def _least_with_edge(problem: Problem, suspects: Directions) -> Floats:
-    """The slope that a window must take for its edge to show above the rounding of f's value."""
+def _has_no_edge(problem: Problem, suspects: Directions, taken: Floats, among: Flags) -> Flags:
+    """Whether the edge of a window that takes so little is lost in the rounding of f's value."""
+    hairs, unit = windows.hair(suspects.scales), differences.unit_of(problem, suspects.leaf)
+    loudest = taken * hairs / (FAR_ABOVE_ROUNDING * unit)
     sizes = size(problem, problem.program.paths[suspects.leaf].outputs)[suspects.points]
-    rounding = differences.unit_of(problem, suspects.leaf) * sizes
-    return np.asarray(FAR_ABOVE_ROUNDING * rounding / windows.hair(suspects.scales))
+    is_lost = among & (sizes > loudest)
+    if is_lost.any() and cotangents.moves_several(problem, suspects.leaf):
+        # Only the outputs that it moves can hide it.
+        up, down, own = differences.measure(problem, suspects[is_lost], 2 * hairs[is_lost, None])
+        is_lost[is_lost] = ~(((up != 0) | (down != 0)) & (own <= loudest[is_lost, None]))[:, 0]
+    return np.asarray(is_lost)
 
 
 def _is_noisy(

@@ -7,7 +7,7 @@ leads into.
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -128,6 +128,25 @@ def _to_own_piece(problem: Problem, directions: Directions, centre: Floats) -> F
         return np.full(len(directions), np.inf)
     own = differences.by_sequence(problem.under(branches=Branches.WIDE), directions)
     return unbounded(np.abs(own.value - centre) + PROOF * own.error + own.kink)
+
+
+def crossed(problem: Problem, grid: Directions, lengths: Floats, among: Flags) -> Floats:
+    """How far the kinks that steps of these lengths cross may put the slopes off.
+
+    Those nearest to the point shift every usable step alike, so the steps agree all the same.
+    """
+    found, leaf, here = np.zeros(lengths.shape), grid.leaf, problem.wide.gradients[grid.leaf]
+    # A kink takes up to half its jump, by where in the step it lies. Many take less on average.
+    share = 12**-0.5 if grid.vectors else 1 / 2
+    for n in np.flatnonzero(among.any(0)):
+        way = grid.vectors[n] if grid.vectors else np.arange(here.shape[1]) == grid.starts[:, [n]]
+        moves: list[Any] = [0.0] * len(problem.scales)
+        moves[leaf] = np.where(among, lengths, 0)[:, [n]] * way
+        up, down = (defined(shifted(problem, moves, sign))[1][leaf] - here for sign in (1, -1))
+        # A kink changes one side. Curvature changes the two oppositely, a fault at the point alike.
+        jumps = finite(np.minimum(np.abs(up + down), CLEAR * np.abs(up - down)))
+        found[:, n] = grid.bound(share * jumps)[:, n]
+    return found
 
 
 def outliers(problem: Problem, leaf: int, count: int) -> Indices:

@@ -65,7 +65,7 @@ class _Refinement:
         self._assumed_of_solver = model_error.of_solver(problem, directions)
         self._model, self._series, self._kink = np.zeros((3, *shape))
         self._function_noise, self._gradient_noise, self._roughness = np.zeros((3, *shape))
-        self._value_noise = np.zeros(shape)
+        self._value_noise, self._crossed = np.zeros((2, *shape))
         self._is_modelled, self._is_measured, self._is_stray = np.zeros((3, *shape), bool)
         self._is_tied = np.full(shape, is_tied)
         self._is_live = problem.variant.branches == Branches.LIVE
@@ -83,7 +83,7 @@ class _Refinement:
         kink = np.maximum(self._kink, np.where(is_corner, slopes.kink / 2, 0))
         budget = ErrorBudget(
             differences=slopes.error * (PROOF if self._path.reference == FLOAT64 else 1),
-            function_noise=self._function_noise.copy(),
+            function_noise=self._function_noise + self._crossed,
             # On a kink, disturbed runs land on other pieces, and would count its size twice.
             gradient_noise=np.where(kink > 0, 0, self._gradient_noise),
             model_error=self._assumed + self._assumed_of_solver + self._model + self._series,
@@ -207,6 +207,9 @@ class _Refinement:
             part = slopes[rows]
             self._kink[rows] = kinks.excuse(problem, self._directions[rows], part)
             slopes[rows] = part
+        # The branches of closed code cannot be held, and only float64 can step short of them.
+        if self._path.is_opaque and self._path.reference != FLOAT64:
+            self._crossed += kinks.crossed(problem, self._directions, slopes.step, chosen & ~rows)
 
     def _measure_noise(self, chosen: Flags) -> None:
         """Each term is measured at the points where a chosen mismatch is left."""

@@ -34,6 +34,11 @@ def explanation(finding: Finding) -> str:
     if worst.rank != Rank.INCONCLUSIVE:
         return f"cannot be judged: the slope of the kernel {name} is not what its own rule says."
     start = f"cannot be judged: it comes through the kernel {name}, "
+    if worst.may_be_jumps:
+        return start + (
+            f"whose outputs jump within the long steps that {worst.site.dtype} needs. The jumps "
+            f"could make the gap of {share} that its gradient of {_input(worst)} shows."
+        )
     if worst.faint:
         return start + (
             f"whose gradient of {_input(worst)} {_in_faint_part(worst)}. That is so little of the "

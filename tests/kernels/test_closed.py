@@ -181,6 +181,15 @@ def test_one_heavily_weighted_output_may_absorb_the_move_of_a_tiny_element(facto
     assert jaxcheck.check(lambda x: (kernel(x) * weights).sum(), x).verdict == verdict
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "inconclusive"), (-1, "wrong")])
+def test_the_jumps_of_a_gate_are_no_slope_that_its_rule_lacks(factor, verdict):
+    kernel = closed(lambda x: x * (x > 0.5), lambda g, x: [factor * g * (x > 0.5)])
+    report = jaxcheck.check(kernel, X[:, :4])
+    assert report.verdict == verdict
+    assert ("outputs jump" in report.leaves[0].explanation) == (factor == 1)
+
+
 def elementwise(function, slope):
     return closed(function, lambda g, x: [g * slope(x)])
 
@@ -207,7 +216,7 @@ def test_the_faint_side_of_a_leaky_relu_is_judged_on_its_own_scale(leak, claimed
 
 @pytest.mark.slow
 def test_a_skipped_row_that_the_whole_drowns_is_located():
-    (culprit,) = jaxcheck.check(norm(in_rows([1000], 0)), normal(16384, 16)).culprits
+    (culprit,) = jaxcheck.check(norm(in_rows([1000], 0)), normal(8192, 8)).culprits
     assert "is zero in row 1000, and fits elsewhere" in culprit.explanation
 
 

@@ -47,6 +47,7 @@ class KernelFinding:
         extent: For the axes along which a fault is confined, the positions that it is in.
         is_zero_there: Whether the gradient is zero in all of those.
         faint: The number of faint elements that `share` is of, if it is not of the whole.
+        may_be_jumps: Whether that gap may come from jumps in the outputs.
     """
 
     site: Site
@@ -60,6 +61,7 @@ class KernelFinding:
     extent: tuple[tuple[int, range], ...] = ()
     is_zero_there: bool = False
     faint: int = 0
+    may_be_jumps: bool = False
 
 
 def judged(
@@ -116,15 +118,16 @@ def _finding(probe: Probe) -> KernelFinding:
         np.fmax(along.gap, across.gap),
         (along.bar, across.bar),
     )
-    gaps = [x.gap for x in (along, across) if x.is_wrong]
     # The whole may drown a fault at the end of an axis.
     ends = (probe.slab(k, range(n - 1, n)) for k, n in enumerate(finding.shape) if n > 1)
-    for end in () if gaps else ends:
-        if gaps := [x.gap for x in (probe.read(y, end) for y in strides) if x.is_wrong]:
-            break
-    if gaps:
-        finding = dataclasses.replace(finding, rank=Rank.WRONG, fault=Fault.SLOPE, share=max(gaps))
-        return _described(probe, finding, strides, along.ratio if along.is_wrong else np.nan)
+    for region in (None, *ends):
+        readings = (along, across) if region is None else (probe.read(x, region) for x in strides)
+        if wrong := [(x, y) for x, y in zip(readings, strides, strict=True) if x.is_wrong]:
+            finding = dataclasses.replace(finding, share=max(x.gap for x, _ in wrong))
+            if all(probe.may_be_jumps(*pair, region) for pair in wrong):
+                return dataclasses.replace(finding, rank=Rank.INCONCLUSIVE, may_be_jumps=True)
+            finding = dataclasses.replace(finding, rank=Rank.WRONG, fault=Fault.SLOPE)
+            return _described(probe, finding, strides, along.ratio if along.is_wrong else np.nan)
     misfit = min(faint.misfits(probe), key=lambda x: x.rank, default=None)
     if misfit is None or misfit.rank >= finding.rank:
         return finding
@@ -137,6 +140,7 @@ def _finding(probe: Probe) -> KernelFinding:
         extent=_as_block(misfit.part) if is_zero else (),
         is_zero_there=is_zero,
         faint=int(misfit.part.sum()),
+        may_be_jumps=misfit.may_be_jumps,
     )
 
 

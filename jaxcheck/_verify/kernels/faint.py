@@ -22,6 +22,7 @@ class Misfit(NamedTuple):
     rank: Rank
     part: Flags
     share: float
+    may_be_jumps: bool
 
 
 def misfits(probe: Probe) -> Iterator[Misfit]:
@@ -44,8 +45,10 @@ def misfits(probe: Probe) -> Iterator[Misfit]:
         error = reading.gap * reading.scale / length if length else 0
         # The outputs may also move, by too little to measure, where the rule claims nothing.
         if error > least and (reading.is_wrong or reading.ratio == 0):
-            is_wrong = reading.is_wrong and error > probe.unit / 2 * usual
-            yield Misfit(Rank.WRONG if is_wrong else Rank.INCONCLUSIVE, part, reading.gap)
+            may_be_jumps = own.may_be_jumps(reading, stride, part)
+            is_wrong = reading.is_wrong and error > probe.unit / 2 * usual and not may_be_jumps
+            rank = Rank.WRONG if is_wrong else Rank.INCONCLUSIVE
+            yield Misfit(rank, part, reading.gap, may_be_jumps)
 
 
 def _apart(probe: Probe, part: Flags, usual: float) -> tuple[Flags, list[Any]]:

@@ -18,6 +18,8 @@ from jaxcheck._numerics.long_steps import Reading
 LONGEST_STEP = 0.25
 # Directions that choose a step, that test along the gradient or a part of it, and at random.
 PILOTS, FEW, MANY = 8, 16, 64
+# Jumps are sought along this many directions, at so many stations to either side.
+WAYS, STATIONS = 2, 16
 
 
 class Stride(NamedTuple):
@@ -69,10 +71,38 @@ class Probe:
     def once(self, stride: Stride, region: Flags | None, count: int, factor: float = 1) -> Reading:
         return long_steps.read(self._steps(stride, region, self._keys[:count]), self.unit, factor)
 
+    def may_be_jumps(self, reading: Reading, stride: Stride, region: Flags | None) -> bool:
+        """Whether outputs jump on the way, as a top-k gate's do, and that could be the whole gap.
+
+        Jumps add up to a slope that no gradient has, and shorter steps only cross as many fewer.
+        """
+        if reading.gap > 1 + reading.bar:
+            return False
+        step = np.clip(stride.step, STATIONS * self.unit, LONGEST_STEP)
+        reach = 1.5 * step * stride.sizes * (region is None or region)
+        return any(self._jumps(reach * self.rng.choice((-1, 1), reach.shape)) for _ in range(WAYS))
+
     def slab(self, axis: int, positions: range) -> Flags:
         shape = self.values.shape
         is_in = np.isin(np.arange(shape[axis]), positions)
         return is_in.reshape(-1, *[1] * (len(shape) - axis - 1))
+
+    def _jumps(self, move: Floats) -> bool:
+        """Whether an output changes far more between two stations than before and after."""
+        last, steepest, leap = None, 0.0, 0.0
+        changes: list[Floats] = []
+        for share in np.arange(-STATIONS - 1, STATIONS + 2) / STATIONS:
+            at = next(self.kernel.beside(self.at, {self.site.moving[self.number]: share * move}))
+            values = np.concatenate([np.asarray(y, np.float32).ravel() for y in at.outputs])
+            if last is not None:
+                changes = [*changes[-2:], finite(np.abs(values - last))]
+            if len(changes) == 3:
+                before, own, after = changes
+                smooth = 2 * np.maximum(before, after) + 4 * self.unit * np.abs(finite(values))
+                leap = max(leap, (own - smooth).max())
+                steepest = max(steepest, np.minimum(before, own).max())
+            last = values
+        return bool(leap > steepest)
 
     def _shortened(self, stride: Stride, region: Flags | None) -> tuple[float, Stride]:
         """The smallest error bar that halving the step gives, and the stride that has it."""

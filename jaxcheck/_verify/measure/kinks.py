@@ -138,7 +138,7 @@ def crossed(problem: Problem, grid: Directions, lengths: Floats, among: Flags) -
     found, leaf, here = np.zeros(lengths.shape), grid.leaf, problem.wide.gradients[grid.leaf]
     # A kink takes up to half its jump, by where in the step it lies. Many take less on average.
     share = 12**-0.5 if grid.vectors else 1 / 2
-    for n in np.flatnonzero(among.any(0)):
+    for n in np.flatnonzero(among.any(0)).tolist():
         way = grid.vectors[n] if grid.vectors else np.arange(here.shape[1]) == grid.starts[:, [n]]
         moves: list[Any] = [0.0] * len(problem.scales)
         moves[leaf] = np.where(among, lengths, 0)[:, [n]] * way

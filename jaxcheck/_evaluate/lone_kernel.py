@@ -1,7 +1,7 @@
 """Running one closed kernel and its rule alone, in their own dtypes, at and around its calls."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from jaxcheck._jaxpr.cut import Calls, Site
 from jaxcheck._jaxpr.precision import epsilon, float_info
 from jaxcheck._jaxpr.replay import Replay
 from jaxcheck._jaxpr.structure import Value
-from jaxcheck._numerics.arrays import finite
+from jaxcheck._numerics.arrays import Floats, finite
 from jaxcheck._numerics.draws import hashed, random_weights
 from jaxcheck._numerics.long_steps import Steps
 
@@ -37,6 +37,14 @@ class At(NamedTuple):
     outputs: list[Value]
     gradients: list[Value]
     roundings: Sequence[Value] = ()
+
+    @property
+    def values(self) -> Floats:
+        return np.concatenate([np.asarray(y, np.float32).ravel() for y in self.outputs])
+
+    @property
+    def weights(self) -> Floats:
+        return np.concatenate([np.asarray(y, np.float32).ravel() for y in self.cotangents])
 
 
 class LoneKernel:
@@ -59,13 +67,12 @@ class LoneKernel:
         weights = list(map(jnp.asarray, cotangents, dtypes))
         return At(inputs, weights, *self._at((inputs, weights)))
 
-    def beside(self, at: At, moves: dict[int, Any]) -> Iterator[At]:
-        """The same calls after these moves of some inputs, and after their opposites."""
-        for sign in (1, -1):
-            inputs = list(at.inputs)
-            for n, move in moves.items():
-                inputs[n] = (_single(inputs[n]) + sign * move).astype(inputs[n].dtype)
-            yield self.at(inputs, at.cotangents)
+    def moved(self, at: At, moves: dict[int, Any], times: float) -> At:
+        """The same calls after a multiple of these moves of some inputs."""
+        inputs = list(at.inputs)
+        for n, move in moves.items():
+            inputs[n] = (_single(inputs[n]) + times * move).astype(inputs[n].dtype)
+        return self.at(inputs, at.cotangents)
 
     def with_roundings(self, at: At, rng: np.random.Generator) -> At:
         """The mean of the gradients on both sides of the point has its slope, not its rounding."""
@@ -73,7 +80,7 @@ class LoneKernel:
         starts = {n: np.asarray(at.inputs[n], np.float32) for n in self._site.moving}
         for _ in range(DITHERS):
             moves = {n: share * x * random_weights(rng, x.shape) for n, x in starts.items()}
-            sides = [side.gradients for side in self.beside(at, moves)]
+            sides = [self.moved(at, moves, sign).gradients for sign in (1, -1)]
             triples = (
                 [np.asarray(x, np.float32) for x in xs]
                 for xs in zip(*sides, at.gradients, strict=True)

@@ -14,6 +14,7 @@ import optax
 import pytest
 
 import jaxcheck
+from tests.helpers import flat
 
 
 def normal(*shape, seed=0, scale=1.0, dtype="bfloat16"):
@@ -211,7 +212,31 @@ def test_the_faint_side_of_a_leaky_relu_is_judged_on_its_own_scale(leak, claimed
     kernel = elementwise(lambda x: np.maximum(x, leak * x), lambda x: np.where(x > 0, 1, claimed))
     report = jaxcheck.check(kernel, X[:16])
     assert report.verdict == verdict
-    assert words.format((X[:16] < 0).sum()) in " ".join(str(report).split())
+    assert words.format((X[:16] < 0).sum()) in flat(report)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    ("offset", "leak", "dtype"),
+    [(1, 0.01, "bfloat16"), (1, 0.003, "bfloat16"), (0, 2e-5, "float16")],
+)
+def test_a_leak_that_is_rounded_away_near_the_point_does_not_pass_for_zero(offset, leak, dtype):
+    def verdict(claimed):
+        kernel = elementwise(
+            lambda x: offset + np.maximum(x, leak * x), lambda x: np.where(x > 0, 1, claimed)
+        )
+        return jaxcheck.check(kernel, X[:16].astype(dtype)).verdict
+
+    assert (verdict(0), verdict(leak)) == ("inconclusive", "pass")
+
+
+@pytest.mark.slow
+def test_a_ramp_that_a_very_long_step_crosses_is_no_slope_of_the_zeros():
+    kernel = elementwise(
+        lambda x: np.minimum(x, 0) + np.clip(x - 4, 0, 1),
+        lambda x: 1.0 * ((x < 0) | (abs(x - 4.5) < 0.5)),
+    )
+    assert jaxcheck.check(kernel, jnp.array([-3, -2, -1, 0.5, 1, 2] * 20, "bfloat16")).ok
 
 
 @pytest.mark.slow

@@ -182,6 +182,34 @@ def test_a_comparison_that_also_chooses_something_else_still_may(wrap):
     assert jaxcheck.check(f, array(0, 0.5)).verdict == "wrong"
 
 
+# Each has a move that looks generic and keeps the tie.
+TIED_OPERANDS = {
+    "two scalars": (lambda op, a, b: op(a, b), (0.3, 0.3)),
+    "two leaves": (lambda op, a, b: op(a, b), (randn(3), randn(3))),
+    "two large leaves": (lambda op, a, b: op(a, b), (randn(9000), randn(9000))),
+    "neighbours": (lambda op, x: op(x[2:] + x[:-2], 2 * x[1:-1]), (jnp.ones(3),)),
+}
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize(("share", "verdict"), [(0.5, "nonsmooth"), (1, "wrong"), (0, "wrong")])
+@pytest.mark.parametrize("case", TIED_OPERANDS)
+def test_the_gradient_on_a_tie_does_not_count_among_those_around_it(case, share, verdict):
+    def backward(g, a, b):
+        return tuple(g * jnp.where(a == b, share, x) for x in (a > b, b > a))
+
+    f, args = TIED_OPERANDS[case]
+    op = with_rule(lambda a, b: jnp.maximum(a, b), backward)
+    assert jaxcheck.check(lambda *x: f(op, *x), *args).verdict == verdict
+
+
+def test_two_relus_that_make_the_identity_lose_its_slope_between_two_leaves():
+    def f(a, b):
+        return jax.nn.relu(a - b) - jax.nn.relu(b - a)
+
+    assert jaxcheck.check(f, array(0.1, 0.2), array(0.3, 0.2)).verdict == "wrong"
+
+
 ORDER_STATISTICS = {
     "residuals": (lambda x: jnp.median(x - array(1, 2, 3)), array(1, 2, 3)),
     "many": (jnp.median, jnp.ones(41)),
@@ -189,6 +217,7 @@ ORDER_STATISTICS = {
     "runner-up": (lambda w: jax.lax.top_k(w @ randn(10), 2)[0][1], jnp.zeros((9, 10))),
     "large": (lambda w: jnp.median(w @ randn(10)), jnp.zeros((901, 10))),
     "leaves": (lambda xs: jnp.median(jnp.stack(xs)), (1.0, 1.0, 1.0)),
+    "long leaves": (lambda xs: jnp.median(jnp.concatenate(xs)), (jnp.ones(20), jnp.ones(21))),
 }
 
 
@@ -247,6 +276,14 @@ def test_a_stopped_median_is_stopped_at_a_tie():
 
     assert jaxcheck.check(f, jnp.ones(5)).verdict == "stopped"
     assert jaxcheck.check(f, jnp.ones(5), stop_gradient="freeze")
+
+
+@pytest.mark.slow
+def test_it_is_stopped_among_many_coordinates_too():
+    def f(x):
+        return jax.lax.stop_gradient(jnp.median(x)) + jnp.sin(x).mean()
+
+    assert jaxcheck.check(f, jnp.ones(9001)).verdict == "stopped"
 
 
 def test_a_rule_that_jumps_everywhere_is_not_taken_for_a_tie():

@@ -80,9 +80,7 @@ def along(inquiry: Inquiry) -> Iterator[Trial]:
 
 def _on_kink(inquiry: Inquiry) -> Indices:
     problem, leaf, ranks = inquiry.problem, inquiry.finding.leaf, inquiry.finding.ranks
-    # A deep network is close to many kinks, and judging its neighbours costs several checks.
-    is_worth_it = kinks.is_small(problem) or problem.program.paths[leaf].has_rule
-    if (is_hidden := (ranks == Rank.PASS) & is_worth_it).any():
+    if (is_hidden := ranks == Rank.PASS).any():
         is_hidden &= hidden_kink.is_found(problem, leaf)
     return np.flatnonzero((ranks == Rank.NONSMOOTH) | is_hidden)
 

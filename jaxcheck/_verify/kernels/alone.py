@@ -20,10 +20,8 @@ from jaxcheck._numerics.budget import limits
 from jaxcheck._numerics.decide import UNCERTAINTY_NARROW, Rank
 from jaxcheck._numerics.long_steps import Reading
 from jaxcheck._verify.kernels import faint
-from jaxcheck._verify.kernels.probe import MANY, PILOTS, Probe, Stride
+from jaxcheck._verify.kernels.probe import MANY, PILOTS, VERY_LONG_STEP, Probe, Stride
 
-# A zero gradient must leave the outputs as they are over a step as long as this.
-VERY_LONG_STEP = 31.0
 # Next to a fault, a gap of this share of its error bar is taken for a part of it.
 SUSPICIOUS = 0.65
 # A fault in more than this share of an axis is not confined along it.

@@ -13,7 +13,10 @@ from jaxcheck._numerics.arrays import Flags, finite
 from jaxcheck._numerics.budget import FULL_PRECISION, SINGLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR, Rank
 from jaxcheck._numerics.draws import random_weights
-from jaxcheck._verify.kernels.probe import FEW, LONGEST_STEP, MANY, Probe
+from jaxcheck._verify.kernels.probe import FEW, LONGEST_STEP, MANY, VERY_LONG_STEP, Probe
+
+# Zeros that a very long step makes nonzero are left out of the next, this many times.
+ROUNDS = 3
 
 
 class Misfit(NamedTuple):
@@ -29,8 +32,9 @@ def misfits(probe: Probe) -> Iterator[Misfit]:
     """Among the zeros of the gradient, and among its other elements far below the usual."""
     sizes = np.abs(finite(probe.gradient), dtype=float)
     usual = np.square(sizes).sum() / (sizes.sum() or 1)
-    # Terms that cancel in float32 leave this much, and less than `tiny` is flushed to zero.
-    least = max(FULL_PRECISION.opaque * SINGLE_EPSILON * usual, float_info(probe.site.dtype).tiny)
+    # Terms that cancel in float32 leave this much, and the dtype holds nothing below the other.
+    smallest = float(float_info(probe.site.dtype).tiny) * probe.unit
+    least = max(FULL_PRECISION.opaque * SINGLE_EPSILON * usual, smallest)
     is_faint = _is_faint(probe.gradient, usual)
     for kind in filter(np.any, (is_faint & (sizes == 0), is_faint & (sizes > 0))):
         part, weights = _apart(probe, kind, usual)
@@ -49,13 +53,36 @@ def misfits(probe: Probe) -> Iterator[Misfit]:
             is_wrong = reading.is_wrong and error > probe.unit / 2 * usual and not may_be_jumps
             rank = Rank.WRONG if is_wrong else Rank.INCONCLUSIVE
             yield Misfit(rank, part, reading.gap, may_be_jumps)
+    if (part := _sloped_far_out(probe, sizes == 0, least)).any():
+        yield Misfit(Rank.INCONCLUSIVE, part, 1.0, may_be_jumps=False)
+
+
+def _sloped_far_out(probe: Probe, part: Flags, least: float) -> Flags:
+    """Zeros that stay so as they grow many times over, if an output keeps moving with them.
+
+    An offset in the outputs rounds such a slope away near the point.
+    """
+    for _ in range(ROUNDS):
+        if not part.any():
+            break
+        move = VERY_LONG_STEP * finite(probe.values) * part
+        near, far = (probe.moved(move, share) for share in (0.5, 1))
+        stays = part & np.all([x.gradients[probe.number] == 0 for x in (near, far)], 0)
+        if (stays == part).all():
+            first, second = np.diff([x.values for x in (probe.at, near, far)], axis=0)
+            # A ramp that was stepped over moves an output in one half of the way only.
+            steady = np.minimum(np.abs(first), np.abs(second)) * (first * second > 0)
+            steady = np.where(steady > 2 * probe.unit * np.abs(probe.at.values), steady, 0)
+            change = 2 * np.linalg.norm(finite(steady * probe.at.weights))
+            return np.asarray(part & (change > least * np.linalg.norm(move)))
+        part = stays
+    return np.zeros_like(part)
 
 
 def _apart(probe: Probe, part: Flags, usual: float) -> tuple[Flags, list[Any]]:
     """The elements that stay faint, and a cotangent without the outputs that absorb their moves."""
-    at, moving = probe.at, probe.site.moving[probe.number]
-    speeds = LONGEST_STEP * part * random_weights(probe.rng, part.shape)
-    sides = [y for sizes in probe.scales for y in probe.kernel.beside(at, {moving: speeds * sizes})]
+    at, speeds = probe.at, LONGEST_STEP * part * random_weights(probe.rng, part.shape)
+    sides = [probe.moved(speeds * sizes, sign) for sizes in probe.scales for sign in (1, -1)]
     for side in sides[-2:]:  # One that crosses a kink would drown the others.
         part = part & _is_faint(side.gradients[probe.number], usual)
     weights = []

@@ -16,6 +16,8 @@ from jaxcheck._numerics.long_steps import Reading
 
 # Steps are shares of each element's size, from this one down by halves.
 LONGEST_STEP = 0.25
+# A zero gradient must leave the outputs as they are over a step as long as this.
+VERY_LONG_STEP = 31.0
 # Directions that choose a step, that test along the gradient or a part of it, and at random.
 PILOTS, FEW, MANY = 8, 16, 64
 # Jumps are sought along this many directions, at so many stations to either side.
@@ -82,6 +84,9 @@ class Probe:
         reach = 1.5 * step * stride.sizes * (region is None or region)
         return any(self._jumps(reach * self.rng.choice((-1, 1), reach.shape)) for _ in range(WAYS))
 
+    def moved(self, move: Floats, times: float) -> At:
+        return self.kernel.moved(self.at, {self.site.moving[self.number]: move}, times)
+
     def slab(self, axis: int, positions: range) -> Flags:
         shape = self.values.shape
         is_in = np.isin(np.arange(shape[axis]), positions)
@@ -92,8 +97,7 @@ class Probe:
         last, steepest, leap = None, 0.0, 0.0
         changes: list[Floats] = []
         for share in np.arange(-STATIONS - 1, STATIONS + 2) / STATIONS:
-            at = next(self.kernel.beside(self.at, {self.site.moving[self.number]: share * move}))
-            values = np.concatenate([np.asarray(y, np.float32).ravel() for y in at.outputs])
+            values = self.moved(move, share).values
             if last is not None:
                 changes = [*changes[-2:], finite(np.abs(values - last))]
             if len(changes) == 3:

@@ -100,7 +100,7 @@ def _is_plain_kink(problem: Problem, lack: Floats, move: Floats) -> Flags:
 def _has_dead_zone(problem: Problem, lack: Floats, move: Floats) -> Flags:
     """Whether the lines through the two sides miss each other, alike for several short steps."""
     shares = 0.5 ** np.arange(HALVINGS)
-    across = [2 * differences.across(problem, hull.by_leaf(problem, x * move)) for x in shares]
+    across = [differences.across(problem, hull.by_leaf(problem, x * move)) for x in shares]
     offsets = sliding_window_view(np.subtract(across[:-1], np.multiply(2, across[1:])), 3, 0)
     # It has cost about its own width of the slope that is lacking.
     least = np.outer(shares[:-3], np.vecdot(lack, move)) / CLEAR**2

@@ -68,10 +68,10 @@ def changes_to(problem: Problem, moved: Problem) -> Arrays:
 
 
 def across(problem: Problem, moves: Sequence[Floats]) -> PerPoint:
-    """Half the change in f from the opposite of a move of all leaves to that move."""
+    """The change in f from the opposite of a move of all leaves to that move."""
     sides = (changes_to(problem, shifted(problem, moves, sign)) for sign in (1, -1))
     up, down = (weighted_value(problem, x) for x in sides)
-    return (up - down) / 2
+    return up - down
 
 
 def rounding_of_all(problem: Problem) -> PerPoint:

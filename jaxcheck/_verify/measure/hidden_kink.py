@@ -23,11 +23,11 @@ def is_found(problem: Problem, leaf: int) -> Flags:
         return np.zeros(len(problem), bool)
     is_open = np.zeros(len(problem), bool)
     for share in SHARES[:2]:
-        gap, noise = _gap(problem, share, None)
-        is_kink = ~is_open & (np.abs(gap) > noise)
+        gap, noise, bend = _gap(problem, share, None)
+        is_kink = ~is_open & (np.abs(gap) > noise + bend)
         for other in SHARES:
             if is_kink.any():
-                there, blur = _gap(problem, other, None)
+                there, blur, _ = _gap(problem, other, None)
                 is_kink &= ~(CLEAR * (np.abs(there) + blur) < np.abs(gap))
         if is_kink.any():  # Another leaf's kink or fault leaves the gap when this one stands still.
             is_open |= is_kink & (CLEAR * np.abs(_gap(problem, share, leaf)[0] - gap) > np.abs(gap))
@@ -35,11 +35,11 @@ def is_found(problem: Problem, leaf: int) -> Flags:
 
 
 @remembered
-def _gap(problem: Problem, share: float, still: int | None) -> tuple[PerPoint, PerPoint]:
-    """The slope along one random move, less the gradient's; and how much of that may be noise."""
+def _gap(problem: Problem, share: float, still: int | None) -> tuple[PerPoint, PerPoint, PerPoint]:
+    """The slope along one random move, less the gradient's; and what rounding and bends may add."""
     moves = shifts(problem, share, problem.rng(Purpose.NEARBY))
     moves = [move * (n != still) for n, move in enumerate(moves)]
     terms = finite(np.hstack(list(map(np.multiply, problem.wide.gradients, moves))))
-    gap = differences.across(problem, moves) - terms.sum(-1)
-    noise = CLEAR * differences.rounding_of_all(problem) + SMOOTH * norm(terms)
-    return gap / share, noise / share
+    gap = differences.across(problem, moves) / 2 - terms.sum(-1)
+    noise = CLEAR * differences.rounding_of_all(problem)
+    return gap / share, noise / share, SMOOTH * norm(terms) / share

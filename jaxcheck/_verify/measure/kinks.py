@@ -63,10 +63,21 @@ def around(problem: Problem, share: float, batch: int = 0) -> Iterator[list[Floa
         moves = [move * 10 ** rng.uniform(-DECADES, 0) for move in shifts(problem, share, rng)]
         moves = moves if pair % 4 else _inward(problem, moves)
         if pair == PAIRS - 1 and not batch:
-            # A sort breaks ties by position. Among many, no random move would meet that piece.
-            moves = [share * x * np.linspace(0.5, 1, x.shape[1]) for x in _sizes(problem)]
+            moves = _by_position(problem, share, rng)
         for sign in (1, -1):
             yield defined(shifted(problem, moves, sign))[1]
+
+
+def _by_position(problem: Problem, share: float, rng: np.random.Generator) -> list[Floats]:
+    """A sort breaks ties by position. Among many, no random move would meet that piece.
+
+    They rise unevenly and through all leaves: a move that kept a tie would let the gradient on it
+    vouch for itself.
+    """
+    counts = [x.coordinates for x in problem.program.leaves]
+    ramp = np.cumsum(rng.uniform(0.5, 1.5, sum(counts)))
+    parts = np.split(share * (1 + ramp / ramp[-1]) / 2, np.cumsum(counts)[:-1])
+    return list(map(np.multiply, parts, _sizes(problem)))
 
 
 @remembered

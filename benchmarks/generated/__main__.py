@@ -4,37 +4,15 @@ import argparse
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from itertools import islice
-from types import SimpleNamespace
-from typing import Any
 from unittest import mock
 
-import numpy as np
-
-import jaxcheck
 from benchmarks.generated.exact import Undefined
+from benchmarks.generated.routes import ROUTES
 from benchmarks.generated.search import FAILURES, Trial, draw, shrink, trials, try_program
 
 GATE = "jaxcheck._verify.gate.enforce"
-
-
-def swept(f: Callable[..., Any], *args: Any) -> SimpleNamespace:
-    """The verdict that the point gets in a large sweep, which may pass it on the device."""
-    with mock.patch("jaxcheck._verify.screen.FEWEST_IN_ALL", 1):
-        verdict = jaxcheck.sweep(f, *(np.stack([x, x]) for x in args)).verdicts[-1]
-    return SimpleNamespace(verdict=verdict, ok=verdict.ok)
-
-
-ROUTES = {
-    "check": jaxcheck.check,
-    "directions": partial(jaxcheck.check, method="directions"),
-    "float32": partial(jaxcheck.check, widen="float32"),
-    "jacobian": jaxcheck.check_jacobian,
-    "sweep": swept,
-}
 
 
 def show(options: argparse.Namespace, index: int, trial: Trial, *, with_report: bool) -> None:

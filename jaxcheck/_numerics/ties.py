@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxcheck._numerics.arrays import Flags, Floats, finite, norm, peak
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite, foremost, norm, peak
 from jaxcheck._numerics.decide import CLEAR
 
-# Up to this many coordinates, every move is considered; beyond, only those of equal coordinates.
+# Moves of equal coordinates are always considered, and any other move of up to this many.
 MOST_COORDINATES = 4096
 # A share of the gradients' size: smooth terms vary by less among the points around.
 SMOOTH = 1e-4
@@ -33,13 +33,14 @@ def shortest_way(corners: Floats) -> Floats:
 
 
 class Ties:
-    """Gathers the gradients around some points."""
+    """Gathers the gradients around some points, and stores them in the coordinates `kept`."""
 
-    def __init__(self, values: Floats, gradient: Floats, scales: Floats) -> None:
+    def __init__(self, values: Floats, gradient: Floats, scales: Floats, kept: Indices) -> None:
         self.gradient, self.scales, self._jumps = gradient, scales, np.zeros(gradient.shape)
         groups = np.array([np.unique(row, return_inverse=True)[1] for row in values])
         self._groups = groups + values.shape[1] * np.arange(len(values))[:, None]
         self._low, self._high = np.full((2, values.size), np.nan)
+        self._kept = np.arange(len(values))[:, None], kept
         self._changes: list[Floats] = []
 
     def add(self, gradient: Floats) -> None:
@@ -47,8 +48,7 @@ class Ties:
         sums = np.bincount(self._groups.ravel(), change.ravel(), change.size)
         self._low, self._high = np.fmin(self._low, sums), np.fmax(self._high, sums)
         self._jumps = np.fmax(self._jumps, np.abs(change * self.scales))
-        if change.shape[1] <= MOST_COORDINATES:
-            self._changes.append(change * self.scales)
+        self._changes.append((change * self.scales)[self._kept])
 
     def moves(self) -> Iterator[tuple[Floats, Floats]]:
         """Each move, zero where there is none, and what the gradient lacks along it."""
@@ -56,10 +56,10 @@ class Ties:
         jumps, level = np.where(self._jumps > SMOOTH * sizes, self._jumps, 0), peak(sizes)[:, None]
         for _ in range(1 + MOST_LEVELS):
             among = sizes <= CLEAR * level
-            smooth = SMOOTH * norm(sizes * among)
-            others = [self._of_any(among, smooth)] if self._changes else []
-            for move, gap in (self._of_equals(among), *others):
-                yield np.where((abs(gap) > CLEAR * smooth)[:, None], move, 0), gap
+            move, gap = self._of_equals(among)
+            yield move * (abs(gap) > CLEAR * SMOOTH * norm(sizes * among))[:, None], gap
+            for part in among[self._kept], self._pair(among[self._kept]):
+                yield self._of_any(part, SMOOTH * norm(sizes[self._kept] * part))
             if not (level := peak(np.where(CLEAR * jumps < level, jumps, 0))[:, None]).any():
                 return
 
@@ -104,4 +104,20 @@ class Ties:
         _, spreads, axes = np.linalg.svd(np.where(is_known, changes - mean[:, None], 0), False)
         axes *= (spreads > smooth[:, None])[..., None]
         rest = mean - np.einsum("pkn,pk->pn", axes, np.einsum("pkn,pn->pk", axes, mean))
-        return rest / norm(rest)[:, None], norm(rest)
+        move, gap = np.zeros(self.gradient.shape), norm(rest)
+        move[self._kept] = np.where((gap > CLEAR * smooth)[:, None], rest / gap[:, None], 0)
+        return move, gap
+
+    def _pair(self, among: Flags) -> Flags:
+        """The coordinate that is furthest off, and one that jumps whenever it does, and only then.
+
+        So few points cannot span the plane of many ties, but they can that of one.
+        """
+        changes = finite(np.stack(self._changes, -1)) * among[..., None]
+        mean = changes.mean(-1, keepdims=True)
+        jumps, worst = norm(changes - mean), np.abs(mean).argmax(1, keepdims=True)
+        patterns = (changes - mean) / jumps[..., None]
+        alike = np.abs(np.vecdot(patterns, np.take_along_axis(patterns, worst, 1)))
+        is_worst = np.arange(among.shape[1]) == worst[:, 0]
+        jumps = np.where((alike > 1 - CLEAR * SMOOTH) & ~is_worst, jumps, 0)
+        return np.asarray(is_worst | foremost(jumps > 0, jumps, 1))

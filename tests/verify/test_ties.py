@@ -203,6 +203,32 @@ def test_the_gradient_on_a_tie_does_not_count_among_those_around_it(case, share,
     assert jaxcheck.check(lambda *x: f(op, *x), *args).verdict == verdict
 
 
+def twin_layers(op, a, b):
+    return jnp.tanh(op(randn(64, 80) @ a, 2 * randn(64, 80) @ b)).mean()
+
+
+TIES_OF_UNEQUALS = {
+    "opposites": (lambda op, a, b: op(-a, b), (randn(9000), -randn(9000))),
+    "layers": (twin_layers, (randn(80, 80, seed=1) / 8, randn(80, 80, seed=1) / 16)),
+    "beside a large leaf": (
+        lambda op, a, b, c: op(2 * a, b).sum() + jnp.sin(c).sum(),
+        (randn(4), 2 * randn(4), randn(9000)),
+    ),
+}
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(("second", "verdict"), [(0, "nonsmooth"), (0.5, "wrong"), (1, "wrong")])
+@pytest.mark.parametrize("case", TIES_OF_UNEQUALS)
+def test_a_tie_of_unequal_coordinates_is_kept_in_a_function_of_any_size(case, second, verdict):
+    def backward(g, a, b):
+        return g * (a >= b), g * jnp.where(a == b, second, b > a)
+
+    f, args = TIES_OF_UNEQUALS[case]
+    op = with_rule(lambda a, b: jnp.maximum(a, b), backward)
+    assert jaxcheck.check(lambda *x: f(op, *x), *args).verdict == verdict
+
+
 def test_two_relus_that_make_the_identity_lose_its_slope_between_two_leaves():
     def f(a, b):
         return jax.nn.relu(a - b) - jax.nn.relu(b - a)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxcheck._numerics.arrays import Floats
+from jaxcheck._numerics.arrays import Floats, Indices, finite, peak
 from jaxcheck._numerics.budget import FULL_PRECISION
-from jaxcheck._numerics.ties import Ties
+from jaxcheck._numerics.ties import MOST_COORDINATES, SMOOTH, Ties
 from jaxcheck._verify.measure import kinks, noise
 from jaxcheck._verify.problem import Problem, remembered, shifted
 
@@ -33,10 +33,22 @@ def moved(problem: Problem, move: Floats) -> Problem:
 def ties(problem: Problem, share: float) -> Ties:
     sizes = [x.coordinates for x in problem.program.leaves]
     gradient, values = (np.hstack(list(x)) for x in (problem.wide.gradients, problem.points.values))
-    found = Ties(values, gradient, np.repeat(np.stack(problem.scales, -1), sizes, -1))
+    scales = np.repeat(np.stack(problem.scales, -1), sizes, -1)
+    found = Ties(values, gradient, scales, _most_kinked(problem))
     for nearby in _around(problem, share, 0):
         found.add(nearby)
     return found
+
+
+def _most_kinked(problem: Problem) -> Indices:
+    """All the coordinates, or as many as can be kept of those whose gradient jumps the most."""
+    if kinks.is_small(problem):
+        return np.arange(sum(x.coordinates for x in problem.program.leaves))[None]
+    radii = [finite(kinks.spread(problem, n).radius) for n in range(len(problem.scales))]
+    pairs = zip(radii, problem.wide.gradients, strict=True)
+    # Each leaf is ranked on its own scale, since a tie may join a steep one to a faint one.
+    shares = finite(np.hstack([x / np.fmax(peak(x), SMOOTH * peak(g))[:, None] for x, g in pairs]))
+    return np.argpartition(shares, -MOST_COORDINATES)[:, -MOST_COORDINATES:]
 
 
 @remembered

@@ -39,9 +39,9 @@ def explanation(finding: Finding) -> str:
             f"whose outputs jump within the long steps that {worst.site.dtype} needs. The jumps "
             f"could make the gap of {share} that its gradient of {_input(worst)} shows."
         )
-    if worst.faint:
+    if worst.apart:
         return start + (
-            f"whose gradient of {_input(worst)} {_in_faint_part(worst)}. That is so little of the "
+            f"whose gradient of {_input(worst)} {_in_part(worst)}. That is so little of the "
             f"whole that rounding in {worst.site.dtype} could be the cause."
         )
     if not np.isfinite(worst.bars).all():
@@ -61,12 +61,11 @@ def fault(found: KernelFinding) -> str:
         return "it is not linear in its cotangent."
     if found.fault == Fault.UNDERFLOW:
         return f"{subject} is off by {share}, and is right once the cotangent is scaled up to 1."
+    if found.apart:
+        return f"{subject} {_in_part(found)}."
     if found.extent:
-        where = " and ".join(_positions(found, *pair) for pair in found.extent)
         how = "zero" if found.is_zero_there else "off"
-        return f"{subject} is {how} in {where}, and fits elsewhere."
-    if found.faint:
-        return f"{subject} {_in_faint_part(found)}."
+        return f"{subject} is {how} in {_where(found)}, and fits elsewhere."
     if found.is_zero_there:
         return f"{subject} {patterns.ALL_ZEROS}"
     if np.isfinite(found.ratio):
@@ -100,11 +99,15 @@ def notes(found: Parts) -> list[str]:
     return words
 
 
-def _in_faint_part(found: KernelFinding) -> str:
-    elements = text.count(found.faint, "element")
+def _in_part(found: KernelFinding) -> str:
+    elements = text.count(found.apart, "element") + f" of {_where(found)}" * bool(found.extent)
     if found.is_zero_there:
         return f"is zero in {elements}, although the outputs change when only that part moves"
-    return f"is off by {_percent(found.share)} in its faint part, which has {elements}"
+    return f"is off by {_percent(found.share)} in {elements}"
+
+
+def _where(found: KernelFinding) -> str:
+    return " and ".join(_positions(found, *pair) for pair in found.extent)
 
 
 def _named(site: Site) -> str:

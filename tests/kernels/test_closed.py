@@ -201,8 +201,8 @@ def elementwise(function, slope):
     [
         (0.01, 0, "wrong", "is zero in {} elements, although the outputs change"),
         (0.01, 0.01, "pass", ""),
-        (0.005, -0.005, "wrong", "is off by 200% in its faint part, which has {} elements"),
-        (0, 0.01, "wrong", "is off by 100% in its faint part"),
+        (0.005, -0.005, "wrong", "is off by 200% in {} elements"),
+        (0, 0.01, "wrong", "is off by 100% in {} elements"),
         (0, 0, "pass", ""),
         (0.001, 0, "inconclusive", "rounding in bfloat16 could be the cause"),
         (1e-5, 0, "inconclusive", "is zero in {} elements"),
@@ -242,7 +242,27 @@ def test_a_ramp_that_a_very_long_step_crosses_is_no_slope_of_the_zeros():
 @pytest.mark.slow
 def test_a_skipped_row_that_the_whole_drowns_is_located():
     (culprit,) = jaxcheck.check(norm(in_rows([1000], 0)), normal(8192, 8)).culprits
-    assert "is zero in row 1000, and fits elsewhere" in culprit.explanation
+    assert "is zero in 8 elements of row 1000" in culprit.explanation
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    ("rows", "factor", "words"),
+    [(range(128, 144), 1.3, "512 elements of rows 128 to 143"), ([0], 1.15, "of row 0")],
+)
+def test_so_is_a_wrong_tile_or_row(rows, factor, words):
+    (culprit,) = jaxcheck.check(norm(in_rows(rows, factor)), normal(4096, 32)).culprits
+    assert words in culprit.explanation
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (-1, "wrong")])
+def test_one_element_of_an_elementwise_kernel_is_judged_among_its_kinks(factor, verdict):
+    x = normal(256, 64).at[100, 7].set(1)
+    spoiled = np.ones(x.shape)
+    spoiled[100, 7] = factor
+    kernel = elementwise(lambda x: np.clip(x, -2, 2), lambda x: spoiled * (abs(x) < 2))
+    assert jaxcheck.check(kernel, x).verdict == verdict
 
 
 @pytest.mark.slow

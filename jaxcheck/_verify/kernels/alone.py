@@ -19,7 +19,7 @@ from jaxcheck._numerics.arrays import Flags, finite, typical
 from jaxcheck._numerics.budget import limits
 from jaxcheck._numerics.decide import UNCERTAINTY_NARROW, Rank
 from jaxcheck._numerics.long_steps import Reading
-from jaxcheck._verify.kernels import faint
+from jaxcheck._verify.kernels import apart
 from jaxcheck._verify.kernels.probe import MANY, PILOTS, VERY_LONG_STEP, Probe, Stride
 
 # Next to a fault, a gap of this share of its error bar is taken for a part of it.
@@ -44,7 +44,7 @@ class KernelFinding:
         ratio: The constant by which the gradient is the true one times, or NaN.
         extent: For the axes along which a fault is confined, the positions that it is in.
         is_zero_there: Whether the gradient is zero in all of those.
-        faint: The number of faint elements that `share` is of, if it is not of the whole.
+        apart: The number of elements that `share` is of, if it is not of the whole.
         may_be_jumps: Whether that gap may come from jumps in the outputs.
     """
 
@@ -58,7 +58,7 @@ class KernelFinding:
     ratio: float = np.nan
     extent: tuple[tuple[int, range], ...] = ()
     is_zero_there: bool = False
-    faint: int = 0
+    apart: int = 0
     may_be_jumps: bool = False
 
 
@@ -126,27 +126,24 @@ def _finding(probe: Probe) -> KernelFinding:
                 return dataclasses.replace(finding, rank=Rank.INCONCLUSIVE, may_be_jumps=True)
             finding = dataclasses.replace(finding, rank=Rank.WRONG, fault=Fault.SLOPE)
             return _described(probe, finding, strides, along.ratio if along.is_wrong else np.nan)
-    misfit = min(faint.misfits(probe), key=lambda x: x.rank, default=None)
+    misfit = min(apart.misfits(probe, strides[1]), key=lambda x: x.rank, default=None)
     if misfit is None or misfit.rank >= finding.rank:
         return finding
-    is_zero = not probe.gradient[misfit.part].any()
     return dataclasses.replace(
         finding,
         rank=misfit.rank,
         fault=Fault.SLOPE if misfit.rank == Rank.WRONG else Fault.NONE,
         share=misfit.share,
-        extent=_as_block(misfit.part) if is_zero else (),
-        is_zero_there=is_zero,
-        faint=int(misfit.part.sum()),
+        extent=_bounds(misfit.part),
+        is_zero_there=not probe.gradient[misfit.part].any(),
+        apart=int(misfit.part.sum()),
         may_be_jumps=misfit.may_be_jumps,
     )
 
 
-def _as_block(part: Flags) -> tuple[tuple[int, range], ...]:
-    """The extent of some elements, if they fill it."""
-    runs = [range(x.min(), x.max() + 1) for x in np.nonzero(part)]
-    is_filled = np.prod(list(map(len, runs))) == part.sum()
-    return tuple((n, run) for n, run in enumerate(runs) if is_filled and len(run) < part.shape[n])
+def _bounds(part: Flags) -> tuple[tuple[int, range], ...]:
+    runs = enumerate(range(x.min(), x.max() + 1) for x in np.nonzero(part))
+    return tuple((n, run) for n, run in runs if len(run) <= WIDEST_EXTENT * part.shape[n])
 
 
 def _described(

@@ -1,8 +1,9 @@
-"""The faint elements of a closed kernel's gradient, each kind on its own scale.
+"""The parts of a closed kernel's gradient that its norm drowns, each on its own scale.
 
-A leaky ReLU with the rule of a plain one is off by only 1% of the gradient's norm.
+A leaky ReLU with the rule of a plain one is off by only 1% of that norm.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from jaxcheck._numerics.arrays import Flags, finite
 from jaxcheck._numerics.budget import FULL_PRECISION, SINGLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR, Rank
 from jaxcheck._numerics.draws import random_weights
-from jaxcheck._verify.kernels.probe import FEW, LONGEST_STEP, MANY, VERY_LONG_STEP, Probe
+from jaxcheck._verify.kernels import strays
+from jaxcheck._verify.kernels.probe import FEW, LONGEST_STEP, MANY, VERY_LONG_STEP, Probe, Stride
 
 # Zeros that a very long step makes nonzero are left out of the next, this many times.
 ROUNDS = 3
@@ -28,20 +30,19 @@ class Misfit(NamedTuple):
     may_be_jumps: bool
 
 
-def misfits(probe: Probe) -> Iterator[Misfit]:
-    """Among the zeros of the gradient, and among its other elements far below the usual."""
+def misfits(probe: Probe, across: Stride) -> Iterator[Misfit]:
+    """Among the zeros of the gradient, its other elements far below the usual, and the strays."""
     sizes = np.abs(finite(probe.gradient), dtype=float)
     usual = np.square(sizes).sum() / (sizes.sum() or 1)
     # Terms that cancel in float32 leave this much, and the dtype holds nothing below the other.
     smallest = float(float_info(probe.site.dtype).tiny) * probe.unit
     least = max(FULL_PRECISION.opaque * SINGLE_EPSILON * usual, smallest)
     is_faint = _is_faint(probe.gradient, usual)
-    for kind in filter(np.any, (is_faint & (sizes == 0), is_faint & (sizes > 0))):
-        part, weights = _apart(probe, kind, usual)
+    kinds = filter(np.any, (is_faint & (sizes == 0), is_faint & (sizes > 0)))
+    stray = ((probe, part) for part in strays.found(probe, across))
+    for own, part in itertools.chain((_faint(probe, kind, usual) for kind in kinds), stray):
         if not part.any():
             continue
-        at = probe.kernel.with_roundings(probe.kernel.at(probe.at.inputs, weights), probe.rng)
-        own = Probe(probe.kernel, probe.site, at, probe.number, probe.rng)
         # They were chosen by their gradient, so along its signs its rounding would add up.
         bar, stride = own.chosen(is_aligned=False, region=part)
         reading = own.once(stride, part, MANY if bar < 1 else FEW)
@@ -53,6 +54,8 @@ def misfits(probe: Probe) -> Iterator[Misfit]:
             is_wrong = reading.is_wrong and error > probe.unit / 2 * usual and not may_be_jumps
             rank = Rank.WRONG if is_wrong else Rank.INCONCLUSIVE
             yield Misfit(rank, part, reading.gap, may_be_jumps)
+            if is_wrong:
+                return
     if (part := _sloped_far_out(probe, sizes == 0, least)).any():
         yield Misfit(Rank.INCONCLUSIVE, part, 1.0, may_be_jumps=False)
 
@@ -79,8 +82,8 @@ def _sloped_far_out(probe: Probe, part: Flags, least: float) -> Flags:
     return np.zeros_like(part)
 
 
-def _apart(probe: Probe, part: Flags, usual: float) -> tuple[Flags, list[Any]]:
-    """The elements that stay faint, and a cotangent without the outputs that absorb their moves."""
+def _faint(probe: Probe, part: Flags, usual: float) -> tuple[Probe, Flags]:
+    """A probe without the outputs that absorb these elements' moves, and those that stay faint."""
     at, speeds = probe.at, LONGEST_STEP * part * random_weights(probe.rng, part.shape)
     sides = [probe.moved(speeds * sizes, sign) for sizes in probe.scales for sign in (1, -1)]
     for side in sides[-2:]:  # One that crosses a kink would drown the others.
@@ -91,7 +94,8 @@ def _apart(probe: Probe, part: Flags, usual: float) -> tuple[Flags, list[Any]]:
     ):
         here, *there = (np.asarray(y, np.float32) for y in outputs)
         weights.append(weight * (np.abs(there - here) >= 2 * probe.unit * np.abs(here)).any(0))
-    return part, weights
+    at = probe.kernel.with_roundings(probe.kernel.at(at.inputs, weights), probe.rng)
+    return Probe(probe.kernel, probe.site, at, probe.number, probe.rng), part
 
 
 def _is_faint(gradient: Any, usual: float) -> Flags:

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any, Unpack
 
 from jaxcheck._errors import UsageError, one_line
+from jaxcheck._evaluate.lone_rules import RuleCall
 from jaxcheck._evaluate.session import Session, environment
 from jaxcheck._explain import summary
 from jaxcheck._explain.culprits import diagnose, rules
-from jaxcheck._explain.culprits.rule_calls import RuleCall, RuleChecker, is_faulty
+from jaxcheck._explain.culprits.rule_calls import RuleChecker, is_faulty
 from jaxcheck._harness import entry_point
 from jaxcheck._inputs.options import ONE_DERIVATIVE, OptionKeywords, parse_options
 from jaxcheck._jaxpr import hardware

@@ -12,10 +12,10 @@ from jaxcheck._errors import one_line
 from jaxcheck._evaluate import devices
 from jaxcheck._evaluate.compiling import compile_guarded
 from jaxcheck._evaluate.derivative import Reverse
+from jaxcheck._evaluate.lone_rules import RuleCall, rule_calls
 from jaxcheck._evaluate.replays import Replayed
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._evaluate.tracing import Trace
-from jaxcheck._explain.culprits.rule_calls import RuleCall, rule_calls
 from jaxcheck._jaxpr import analysis, compat, pallas, taps
 from jaxcheck._jaxpr.replay import Replay, placed
 from jaxcheck._jaxpr.rules import Rule

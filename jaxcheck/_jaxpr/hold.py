@@ -26,7 +26,7 @@ SELECTIONS, STAIRCASES = named(Trait.SELECTION), named(Trait.STAIRCASE)
 # The derivatives of pooling, whose second input only chooses.
 _SELECTED_BY_SECOND = frozenset({"select_and_gather_add", "select_and_scatter_add"})
 # Ties are broken by a share far below any narrower dtype's rounding, or by this much at zero.
-_NUDGES = {"float64": (1e-12, 1e-200), "float32": (1e-6, 1e-30)}
+_NUDGES = {"float64": (1e-9, 1e-200), "float32": (1e-6, 1e-30)}
 # Two pieces meet at a tie if their values are within this many roundings of what was compared.
 _MEETING = 4
 
@@ -187,12 +187,13 @@ class Hold(DeepReplay):
         ]
 
     def _untied(self, values: list[Value], floats: list[int]) -> list[Value]:
-        """With `ties` at 1 or -1 the first operand always wins or loses; beyond, at random."""
+        """With `ties` at 1 or -1 the first operand or element wins or loses; beyond, at random."""
         self._count += 1
         ties, values = self._moving.controls.ties, list(values)
         for n in floats:
             x = jnp.asarray(values[n])
             signs = jnp.sign(ties) * jnp.cos((abs(ties) - 1) * angles(self._count, x.shape))
+            signs *= jnp.linspace(1, 0.5, x.size, dtype=x.dtype).reshape(x.shape)
             share, at_zero = _NUDGES[x.dtype.name]
             nudge = (-1) ** n * signs * (share * jnp.abs(x) + at_zero)
             values[n] = jnp.where(jnp.isfinite(x), x + nudge, x)

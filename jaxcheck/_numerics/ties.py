@@ -48,7 +48,13 @@ class Ties:
         sums = np.bincount(self._groups.ravel(), change.ravel(), change.size)
         self._low, self._high = np.fmin(self._low, sums), np.fmax(self._high, sums)
         self._jumps = np.fmax(self._jumps, np.abs(change * self.scales))
-        self._changes.append((change * self.scales)[self._kept])
+        self._changes.append(self.change(gradient))
+
+    def change(self, gradient: Floats) -> Floats:
+        """From the point's gradient to this one, in the coordinates that are kept."""
+        return np.asarray(
+            (gradient[self._kept] - self.gradient[self._kept]) * self.scales[self._kept]
+        )
 
     def moves(self) -> Iterator[tuple[Floats, Floats]]:
         """Each move, zero where there is none, and what the gradient lacks along it."""
@@ -73,18 +79,22 @@ class Ties:
         Args:
             start: A gradient in this `part` of the coordinates.
             least: A way that is shorter than this share of the gradients counts as none.
-            further: Gradients around, besides those that were added.
+            further: The `change` of gradients around, besides those that were added.
         """
         ways, unseen = np.zeros(start.shape), np.zeros(len(start))
-        for row, scales in enumerate(self.scales[:, part]):
-            pieces = self.gradient[row, part] * scales + [x[row, part] for x in self._changes]
-            pieces = np.vstack([pieces, *(x[row, part] * scales for x in further)])
-            changes = (pieces - start[row] * scales) / norm(pieces).max()
+        first, stop, _ = part.indices(self.gradient.shape[1])
+        for row, kept in enumerate(self._kept[1]):
+            if not (is_in := (first <= kept) & (kept < stop)).any():
+                continue
+            own, scales = kept[is_in], self.scales[row, kept[is_in]]
+            pieces = np.array([x[row, is_in] for x in (*self._changes, *further)])
+            pieces += self.gradient[row, own] * scales
+            changes = (pieces - start[row, own - first] * scales) / norm(pieces).max()
             if not np.isfinite(changes).all():
                 continue
             if np.linalg.norm(way := shortest_way(changes)) > least:
                 twins = [(norm(changes - x) < least / CLEAR).sum() for x in changes]
-                ways[row], unseen[row] = way, np.mean(np.equal(twins, 1))
+                ways[row, own - first], unseen[row] = way, np.mean(np.equal(twins, 1))
         return ways, unseen
 
     def _of_equals(self, among: Flags) -> tuple[Floats, Floats]:

@@ -211,7 +211,7 @@ def near_kink(distance: Distance) -> Distance:
         # Off the kink, a gradient that one rounding still moves so far has noise for pieces.
         beside = nudged(run, nudges_of(run)[leaf], Purpose.NUDGE)
         is_excused &= ~distance.exceeds(finite(noise.of_gradient(beside, leaf)))
-    if (distance.is_beyond & is_excused).any() and path.can_hold and kinks.is_small(run):
+    if (distance.is_beyond & is_excused).any() and path.can_hold:
         share = max(kinks.NEAR, nudges_of(run)[leaf])
         is_excused &= ~hull.from_native(run, leaf, share, formula.limit(run, leaf)).any(-1)
     errors = np.where(is_excused[:, None], rest, distance.errors)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxcheck
-from tests.helpers import array, flat, line_of, untraceable
+from tests.helpers import array, flat, line_of, treat_as_large, untraceable
 
 
 def guarded(z, slope=0.0, width=1e-6):
@@ -56,6 +56,13 @@ def test_it_is_found_in_an_eager_function_and_in_a_sweep(op, verdict):
     assert jaxcheck.check(untraceable(f), ONES).verdict == verdict
     points = array([1, 1], [2, 1], [1, 1])
     assert jaxcheck.sweep(f, points).verdicts == (verdict, "pass", verdict)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("op", "verdict"), [(guarded, "wrong"), (mended, "nonsmooth")])
+def test_it_is_found_in_a_large_model_that_is_on_a_kink(op, verdict, monkeypatch):
+    treat_as_large(monkeypatch, MANY.size)
+    assert jaxcheck.check(lambda x: op(margin(x)) + abs(x[-1] - 3), MANY).verdict == verdict
 
 
 @pytest.mark.parametrize("op", [guarded, mended, dead_zone])

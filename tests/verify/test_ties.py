@@ -48,6 +48,28 @@ def test_the_shares_of_a_tie_that_rounding_makes_add_up_too(share, verdict):
     assert report.ok or "keeps a tie" in report.leaves[0].explanation, report
 
 
+def pooled(share, width, seed=0):
+    """Rounding to bfloat16 ties the largest activations in some of 64 rows."""
+    x = randn(64, width, seed=seed, dtype="bfloat16")
+    w = randn(width, 32, seed=seed + 100, scale=width**-0.5, dtype="bfloat16")
+    return jaxcheck.check(lambda w: jnp.sin(greatest(share)(x @ w + 16).astype("f4")).sum(), w)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("width", [4, 300])
+@SHARES
+def test_so_do_those_of_activations_that_no_move_of_the_weights_keeps_tied(share, verdict, width):
+    report = pooled(lambda tied: share(tied).astype("bfloat16"), width)
+    assert report.verdict == ("wrong" if verdict == "wrong" else "pass"), report
+    assert report.ok or "keeps a tie" in report.culprits[0].explanation
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("seed", [24, 152, 168])
+def test_several_such_ties_in_one_weight_may_each_go_to_the_first(seed):
+    assert pooled(lambda tied: tied * (tied.cumsum(-1) == 1), 4, seed)
+
+
 @pytest.mark.sampled(2)
 @SHARES
 def test_a_tie_that_rounding_keeps_over_short_moves(x64, share, verdict):

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxcheck._evaluate.lone_rules import RuleCall
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain import describe, messages, patterns
-from jaxcheck._explain.culprits.rule_calls import RuleCall, RuleChecker, position_of
+from jaxcheck._explain.culprits.rule_calls import RuleChecker, position_of
 from jaxcheck._jaxpr import solvers
 from jaxcheck._jaxpr.alone import Alone
 from jaxcheck._jaxpr.replay import run_deeply

@@ -3,10 +3,11 @@
 import functools
 
 from jaxcheck._evaluate import tracing
+from jaxcheck._evaluate.lone_rules import RuleCall
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._explain import kernel_words, messages
 from jaxcheck._explain.culprits import mechanisms
-from jaxcheck._explain.culprits.rule_calls import RuleCall, RuleChecker, is_faulty, position_of
+from jaxcheck._explain.culprits.rule_calls import RuleChecker, is_faulty, position_of
 from jaxcheck._jaxpr import analysis, rewrite, rules, structure
 from jaxcheck._jaxpr.hold import is_branch
 from jaxcheck._jaxpr.replay import Replay

@@ -13,9 +13,9 @@ from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.richardson import STEADY_PIECE
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
-from jaxcheck._verify.measure import differences, formula, gaps, kinks, noise
+from jaxcheck._verify.measure import differences, formula, gaps, kinks, noise, tie_moves
 from jaxcheck._verify.measure.directions import all_alike, at_random
-from jaxcheck._verify.measure.finding import Reason, joined
+from jaxcheck._verify.measure.finding import Finding, Reason, joined
 from jaxcheck._verify.measure.refine import refined
 from jaxcheck._verify.problem import Problem, gradient_size, variation
 
@@ -65,12 +65,12 @@ def other_branch(inquiry: Inquiry) -> Iterator[Trial]:
     if not rows.size:
         return
     own = problem.under(branches=Branches.NATIVE).take(rows)
-    if formula.in_first_pass(own, leaf):
+    if (together := formula.in_first_pass(own, leaf)) and is_ok(together.ranks).all():
         return
-    other, outputs = formula.alone(own, leaf), problem.program.paths[leaf].outputs
+    other, outputs = _on_own_branches(own, leaf), problem.program.paths[leaf].outputs
     other = other.concluding(other.ranks, Reason.OTHER_BRANCH)
     # A tie that rounding made excuses each element alone, but not a move of them all alike.
-    if other.comparison and other.comparison.by_coordinate and not all(other.ranks == Rank.WRONG):
+    if not all(other.ranks == Rank.WRONG):
         alike = formula.decided(own, now := refined(own, all_alike(own, leaf)))
         slopes = now.analytic[0, 0], now.slopes.value[0, 0]
         alike = alike.concluding(alike.ranks, Reason.TIE, along_tie=slopes)
@@ -84,6 +84,19 @@ def other_branch(inquiry: Inquiry) -> Iterator[Trial]:
         control = problem.take(rows[is_wrong]).under(branches=Branches.WIDE)
         is_wrong[is_wrong] = is_ok(formula.alone(control, leaf).ranks)
     yield Trial(rows, other.concluding(Rank.WRONG, other.reason), is_wrong)
+
+
+def _on_own_branches(problem: Problem, leaf: int) -> Finding:
+    """The ties of the user's run excuse nothing behind a rule that is wrong at them."""
+    finding = formula.alone(problem, leaf)
+    now = finding.comparison
+    assert now is not None
+    is_excused = (now.gaps > now.budget.total - now.budget.model_error).any(-1)
+    for rows in np.flatnonzero(is_excused & (finding.ranks != Rank.WRONG))[:, None]:
+        if tie_moves.reaches_faulty_rule(point := problem.take(rows), leaf):
+            strict = dataclasses.replace(point, excuses_kinks=False)
+            finding = joined(finding, rows, formula.alone(strict, leaf))
+    return finding
 
 
 def may_take_other_branches(problem: Problem, leaf: int) -> bool:

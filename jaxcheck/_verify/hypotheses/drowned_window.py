@@ -25,7 +25,7 @@ from jaxcheck._verify.measure import (
     sides,
 )
 from jaxcheck._verify.measure.directions import Directions
-from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
+from jaxcheck._verify.problem import Problem, gradient_size, size, variation
 
 # Shares of a hair. Nearer the point, curvature and other kinks hide less of a narrower window.
 SHARES = 1, 1 / 16, 1 / 256
@@ -85,16 +85,10 @@ def _is_possible(problem: Problem, leaf: int) -> bool:
 
 
 def _has_edges(problem: Problem, leaf: int, share: float) -> bool:
-    """Whether one element of a guard flips to both sides, for all we know. Kinks flip to one."""
+    """Whether a guard flips to both sides, for all we know."""
     path = problem.program.paths[leaf]
     is_unseen = path.is_opaque or path.has_special_case or problem.variant.converges
-    return is_unseen or len(problem) > 1 or _flips_both_ways(problem, share)
-
-
-@remembered
-def _flips_both_ways(problem: Problem, share: float) -> bool:
-    here, *others = (sides.hairs_away(problem, share * count).points for count in (0, 2, -2))
-    return problem.program.may_be_in_window(here, others, aligned=True)
+    return is_unseen or len(problem) > 1 or sides.flips_both_ways(problem, share)
 
 
 def _has_no_edge(problem: Problem, suspects: Directions, taken: Floats, among: Flags) -> Flags:

@@ -4,19 +4,14 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
-from jaxcheck._evaluate.program import weighted_sizes
-from jaxcheck._numerics.arrays import Flags, Floats, Indices, norm, peak, relative_errors
-from jaxcheck._numerics.budget import DOUBLE_EPSILON
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, norm, relative_errors
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._verify import exceptions
 from jaxcheck._verify.exceptions import Distance
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
-from jaxcheck._verify.measure import differences, hidden_kink, hull, kinks
+from jaxcheck._verify.measure import hidden_kink, hull, kinks, tie_moves
 from jaxcheck._verify.measure.finding import Finding, Reason
-from jaxcheck._verify.problem import Problem, remembered, weighted_value
-
-# The share of their scale by which tied elements may be moved together.
-LONGEST = 0.5
+from jaxcheck._verify.problem import Problem
 
 
 def beside(inquiry: Inquiry) -> Iterator[Trial]:
@@ -62,14 +57,14 @@ def _at_neighbours(
 def along(inquiry: Inquiry) -> Iterator[Trial]:
     """Each element may suit some piece, and their sum none. A move that keeps the tie shows it."""
     problem, leaf = inquiry.problem, inquiry.finding.leaf
-    if not (kinks.is_small(problem) or problem.program.paths[leaf].has_rule):
-        return
     if not (rows := _on_kink(inquiry)).size:
         return
     part = problem.take(rows)
     # Rounding may swallow the shorter moves, which then keep every tie and repeat a rule's fault.
     shares = (kinks.NEAR, kinks.CLEAR_OF_KINK)[: 1 + problem.program.paths[leaf].has_rule]
-    for move, claimed, slope in (x for share in shares for x in _contradictions(part, share)):
+    for move, claimed, slope in (
+        x for share in shares for x in tie_moves.contradictions(part, share)
+    ):
         finding = inquiry.finding
         if len(problem) > 1:
             finding = Finding.unmeasured(part, leaf, Rank.WRONG, Reason.TIE)
@@ -90,7 +85,7 @@ def mixture(inquiry: Inquiry) -> Iterator[Trial]:
     problem, finding, rows = inquiry.problem, inquiry.finding, inquiry.rows(Rank.NONSMOOTH)
     # At a jump the point may have a piece of its own.
     has_jump = finding.comparison is None or np.isinf(finding.comparison.slopes.kink).any()
-    if kinks.is_small(problem) and not has_jump:
+    if not has_jump:
         way = np.zeros((len(problem), sum(x.coordinates for x in problem.program.leaves)))
         way[rows] = hull.from_wide(problem.take(rows))
         unsure = finding.concluding(Rank.INCONCLUSIVE, Reason.NO_MIXTURE).having(excess=norm(way))
@@ -99,29 +94,3 @@ def mixture(inquiry: Inquiry) -> Iterator[Trial]:
 
 def _is_involved(problem: Problem, leaf: int, move: Floats) -> Flags:
     return np.asarray(norm(move[:, hull.columns(problem, leaf)]) > norm(move) / CLEAR)
-
-
-@remembered
-def _contradictions(problem: Problem, share: float) -> list[tuple[Floats, Floats, Floats]]:
-    """Moves along which f is smooth, with the slopes claimed and found; zero where those agree."""
-    ties, leaves, found = hull.ties(problem, share), range(len(problem.scales)), []
-    gradient, scales = ties.gradient, ties.scales
-    least = max(share, *(differences.unit_of(problem, n) ** 0.5 for n in leaves))
-    here = differences.plain_outputs(problem)
-    whole = weighted_sizes(problem.cotangent, here).sum(0)
-    # The nearby gradients may be wrong too, so they only choose moves for the differences to test.
-    for move, lack in (pair for pair in ties.moves() if pair[0].any()):
-        # Under a large offset, only a long step shows what the gradient lacks.
-        step = np.fmax(least, np.fmin(CLEAR**2 * DOUBLE_EPSILON * whole / np.abs(lack), LONGEST))
-        moves = (sign * step[:, None] * move * scales for sign in (1, -1))
-        sides = [differences.changes_to(problem, hull.moved(problem, x)) for x in moves]
-        up, down = (weighted_value(problem, changes) for changes in sides)
-        claimed, fastest = np.vecdot(gradient, move * scales), peak(move * scales)
-        # Moved points cannot keep stopped values frozen, so then they show only smoothness.
-        off = np.abs(up / step - claimed - lack) * (not problem.variant.frozen)
-        moved = [y * (change != 0) for y, change in zip(here, sides[0], strict=True)]
-        own = weighted_sizes(problem.cotangent, moved).sum(0)
-        rounding = DOUBLE_EPSILON * np.where(own > 0, own, whole)
-        is_shown = CLEAR * (off + (np.abs(up + down) + rounding) / step) < np.abs(lack)
-        found.append((move * is_shown[:, None], claimed / fastest, (claimed + lack) / fastest))
-    return found

@@ -105,7 +105,11 @@ def along_tie(inquiry: Inquiry) -> Iterator[Trial]:
 def under_tie(inquiry: Inquiry) -> Iterator[Trial]:
     """Any other tie hides its window from all moves but a few, which gradients beyond it choose."""
     problem, leaf = inquiry.problem, inquiry.finding.leaf
-    if problem.options.step or problem.program.is_large or not guards.may_open(problem, leaf):
+    if problem.options.step or not guards.may_open(problem, leaf):
+        return
+    # The search brings a large model to the host, so it needs a kink or a guard's two edges.
+    is_screened = problem.program.is_large and not inquiry.rows(Rank.NONSMOOTH).size
+    if is_screened and not (sides.beyond(problem, 1) and sides.flips_both_ways(problem, 1)):
         return
     own, (lack, move) = hull.columns(problem, leaf), cone.lacking(problem)
     rows = inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=peak(lack[:, own]) > 0)

@@ -65,6 +65,11 @@ def _sloped_far_out(probe: Probe, part: Flags, least: float) -> Flags:
 
     An offset in the outputs rounds such a slope away near the point.
     """
+    if part.any():  # Zeros whose terms only happen to cancel do not under other weights.
+        weights = [w * random_weights(probe.rng, w.shape) for w in probe.at.cotangents]
+        part = part & (
+            np.asarray(probe.kernel.at(probe.at.inputs, weights).gradients[probe.number]) == 0
+        )
     for _ in range(ROUNDS):
         if not part.any():
             break

@@ -42,8 +42,8 @@ def ties(problem: Problem, share: float) -> Ties:
 
 def _most_kinked(problem: Problem) -> Indices:
     """All the coordinates, or as many as can be kept of those whose gradient jumps the most."""
-    if kinks.is_small(problem):
-        return np.arange(sum(x.coordinates for x in problem.program.leaves))[None]
+    if (count := sum(x.coordinates for x in problem.program.leaves)) <= MOST_COORDINATES:
+        return np.tile(np.arange(count), (len(problem), 1))
     radii = [finite(kinks.spread(problem, n).radius) for n in range(len(problem.scales))]
     pairs = zip(radii, problem.wide.gradients, strict=True)
     # Each leaf is ranked on its own scale, since a tie may join a steep one to a faint one.
@@ -70,7 +70,7 @@ def _way(problem: Problem, share: float, start: Floats, part: slice, least: floa
         ways, unseen = ties(problem, share).beyond_hull(start, part, least, further)
         if batch == MOST_BATCHES or not ((unseen > 0) & (unseen < MANY_PIECES)).any():
             break
-        further += _around(problem, share, batch)
+        further += map(ties(problem, share).change, _around(problem, share, batch))
     return np.where(unseen[:, None] == 0, ways, 0)
 
 

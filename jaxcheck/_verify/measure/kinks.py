@@ -18,7 +18,6 @@ from jaxcheck._numerics.budget import DOUBLE_EPSILON, FORMULA_RTOL, PROOF
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.slopes import Slopes
-from jaxcheck._numerics.ties import MOST_COORDINATES
 from jaxcheck._verify.measure import differences, noise
 from jaxcheck._verify.measure.directions import Directions
 from jaxcheck._verify.problem import Problem, attempted, nudged, remembered, shifted, shifts
@@ -45,11 +44,6 @@ class Spread(NamedTuple):
 
     centre: Floats
     radius: Floats
-
-
-def is_small(problem: Problem) -> bool:
-    """Whether all the gradients around can be kept."""
-    return sum(x.coordinates for x in problem.program.leaves) <= MOST_COORDINATES
 
 
 def spread(problem: Problem, leaf: int, share: float = NEAR) -> Spread:
@@ -238,7 +232,7 @@ def tied_neighbours(problem: Problem, leaf: int) -> Iterator[tuple[Indices, Prob
     the sides that a maximum or a minimum hides from a random move.
     """
     has_tie = _has_equals(problem, leaf)
-    if not (has_tie.any() and is_small(problem) and problem.program.paths[leaf].has_rule):
+    if not (has_tie.any() and problem.program.paths[leaf].has_rule):
         return
     moves = [CLEAR_OF_KINK * x for x in _sizes(problem)]
     tied, unit = shifted(problem, _inward(problem, moves)), differences.unit_of(problem, leaf)

@@ -30,6 +30,8 @@ MOST_CONSTANTS = 16
 RANDOM_AMPLITUDE = 0.5
 # Assumed for a solver that may not run on, as a share of the leaf's largest slope.
 SOLVER_RTOL = 1e-4
+# How far the slopes at a tie may lie from their middle, in mean distances of the pieces from it.
+TIE_SPREAD = 8
 # A series acts like this many roundings of its input.
 INPUT_ROUNDINGS = 2
 
@@ -123,10 +125,11 @@ def measured(problem: Problem, directions: Directions, lengths: Floats, excess: 
     if problem.other_efforts:
         variant = problem.variant.having(efforts=problem.other_efforts)
         error += change_of_gap(variant, is_in_function=True)
-    if problem.variant.branches == Branches.NATIVE:
+    if problem.variant.branches == Branches.NATIVE and problem.excuses_kinks:
         # Values that rounding made equal are a kink of the user's run, where either slope is right.
-        for ties in np.outer([1, *noise.PHASES[:3]], [1, -1]).flat:
-            error += change_of_gap(problem.variant.having(ties=ties), is_in_function=True)
+        # Two ties in one element cancel in half of the ways to break them, so many are tried.
+        ways = (problem.variant.having(ties=ties) for ties in (1.0, -1.0, *noise.PHASES))
+        error += TIE_SPREAD * np.mean([change_of_gap(x, is_in_function=True) for x in ways], 0)
         # So are pieces that lie within float32's rounding of the inputs, which no code can part.
         live, nudge = problem.under(branches=Branches.LIVE), FULL_PRECISION.inputs * SINGLE_EPSILON
         error += noise.roughness_along(live, directions, nudge)

@@ -36,6 +36,13 @@ def beyond(problem: Problem, share: float) -> list[Problem]:
     return sides
 
 
+@remembered
+def flips_both_ways(problem: Problem, share: float) -> bool:
+    """Whether one element of a guard flips to both sides. Kinks flip to one."""
+    here, *sides = (hairs_away(problem, share * count).points for count in (0, 2, -2))
+    return problem.program.may_be_in_window(here, sides, aligned=True)
+
+
 def gradients_around(problem: Problem, leaf: int, share: float) -> list[Coordinates]:
     runs = [problem, *sides] if (sides := beyond(problem, share)) else []
     return list(filter(None, (pointer.rule_free_gradient(run, leaf) for run in runs)))

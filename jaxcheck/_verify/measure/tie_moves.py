@@ -1,0 +1,91 @@
+"""Differences along moves that keep a tie. Whatever piece a gradient is of, it must fit them."""
+
+import numpy as np
+
+from jaxcheck._evaluate.lone_rules import LoneRules, RuleCall
+from jaxcheck._evaluate.program import Program, weighted_sizes
+from jaxcheck._evaluate.traced import TracedProgram
+from jaxcheck._inputs.arguments import Arguments
+from jaxcheck._jaxpr import analysis, structure
+from jaxcheck._jaxpr.hold import is_branch
+from jaxcheck._numerics.arrays import Floats, peak
+from jaxcheck._numerics.budget import DOUBLE_EPSILON
+from jaxcheck._numerics.decide import CLEAR
+from jaxcheck._verify.measure import cotangents, differences, hull, kinks
+from jaxcheck._verify.problem import Problem, remembered, weighted_value
+
+# The share of their scale by which tied elements may be moved together.
+LONGEST = 0.5
+# Of a rule that is called more often, this many calls are tried.
+MOST_CALLS = 16
+
+
+@remembered
+def contradictions(problem: Problem, share: float) -> list[tuple[Floats, Floats, Floats]]:
+    """Moves along which f is smooth, with the slopes claimed and found; zero where those agree."""
+    ties, leaves, found = hull.ties(problem, share), range(len(problem.scales)), []
+    gradient, scales = ties.gradient, ties.scales
+    least = max(share, *(differences.unit_of(problem, n) ** 0.5 for n in leaves))
+    here = differences.plain_outputs(problem)
+    whole = weighted_sizes(problem.cotangent, here).sum(0)
+    # The nearby gradients may be wrong too, so they only choose moves for the differences to test.
+    for move, lack in (pair for pair in ties.moves() if pair[0].any()):
+        # Under a large offset, only a long step shows what the gradient lacks.
+        step = np.fmax(least, np.fmin(CLEAR**2 * DOUBLE_EPSILON * whole / np.abs(lack), LONGEST))
+        moves = (sign * step[:, None] * move * scales for sign in (1, -1))
+        sides = [differences.changes_to(problem, hull.moved(problem, x)) for x in moves]
+        up, down = (weighted_value(problem, changes) for changes in sides)
+        claimed, fastest = np.vecdot(gradient, move * scales), peak(move * scales)
+        # Moved points cannot keep stopped values frozen, so then they show only smoothness.
+        off = np.abs(up / step - claimed - lack) * (not problem.variant.frozen)
+        moved = [y * (change != 0) for y, change in zip(here, sides[0], strict=True)]
+        own = weighted_sizes(problem.cotangent, moved).sum(0)
+        rounding = DOUBLE_EPSILON * np.where(own > 0, own, whole)
+        is_shown = CLEAR * (off + (np.abs(up + down) + rounding) / step) < np.abs(lack)
+        found.append((move * is_shown[:, None], claimed / fastest, (claimed + lack) / fastest))
+    return found
+
+
+def reaches_faulty_rule(problem: Problem, leaf: int) -> bool:
+    """At one point, whether a rule on the leaf's way fails so at a tie of the user's own run.
+
+    Rounding ties many activations, and no move of the leaves keeps them all. So each rule is moved
+    alone, from the inputs that it sees there.
+    """
+    calls = _rules(problem).calls if isinstance(problem.program, TracedProgram) else []
+    return any(
+        analysis.union(call.sources) >> leaf & 1 and _fails_alone(problem, n)
+        for n, call in enumerate(calls)
+        if _may_tie(call)
+    )
+
+
+def _may_tie(call: RuleCall) -> bool:
+    body = structure.as_call(call.eqn)
+    is_own = bool(call.used) and call.rule.is_users and not call.is_nested
+    return is_own and body is not None and any(map(is_branch, structure.walk(body.jaxpr)))
+
+
+@remembered
+def _rules(problem: Problem) -> LoneRules:
+    assert isinstance(problem.program, TracedProgram)
+    return LoneRules(problem.program, problem.points, problem.options)
+
+
+@remembered
+def _fails_alone(problem: Problem, number: int) -> bool:
+    rules = _rules(problem)
+    call = rules.calls[number]
+    alone, seen = rules.alone(call), rules.inputs[call.eqn].inputs
+    if (session := rules.session(call, alone)) is None:
+        return False
+
+    def fails(arguments: Arguments) -> bool:
+        def job(program: Program) -> bool:
+            own = cotangents.problem_for(program, arguments.point(), session.options)
+            return any(move.any() for move, _, _ in contradictions(own, kinks.NEAR))
+
+        return session.use(arguments, job)
+
+    chosen = seen[:: len(seen) // MOST_CALLS + 1]
+    return any(fails(session.arguments(alone.arguments(inputs))) for inputs in chosen)

@@ -45,7 +45,7 @@ def test_the_shares_of_a_tie_add_up(share, verdict):
 def test_the_shares_of_a_tie_that_rounding_makes_add_up_too(share, verdict):
     report = jaxcheck.check(lambda x: greatest(share)(x + 1e4), jnp.bfloat16([-0.83, -1.7]))
     assert report.ok == (verdict != "wrong"), report
-    assert report.ok or "keeps a tie" in report.leaves[0].explanation, report
+    assert report.ok or "keeps a tie" in flat(report), report
 
 
 def pooled(share, width, seed=0):

@@ -52,9 +52,8 @@ class Ties:
 
     def change(self, gradient: Floats) -> Floats:
         """From the point's gradient to this one, in the coordinates that are kept."""
-        return np.asarray(
-            (gradient[self._kept] - self.gradient[self._kept]) * self.scales[self._kept]
-        )
+        kept = self._kept
+        return np.asarray((gradient[kept] - self.gradient[kept]) * self.scales[kept])
 
     def moves(self) -> Iterator[tuple[Floats, Floats]]:
         """Each move, zero where there is none, and what the gradient lacks along it."""

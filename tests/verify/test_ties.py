@@ -48,11 +48,12 @@ def test_the_shares_of_a_tie_that_rounding_makes_add_up_too(share, verdict):
     assert report.ok or "keeps a tie" in flat(report), report
 
 
-def pooled(share, width, seed=0):
+def pooled(share, width, seed=0, **options):
     """Rounding to bfloat16 ties the largest activations in some of 64 rows."""
     x = randn(64, width, seed=seed, dtype="bfloat16")
     w = randn(width, 32, seed=seed + 100, scale=width**-0.5, dtype="bfloat16")
-    return jaxcheck.check(lambda w: jnp.sin(greatest(share)(x @ w + 16).astype("f4")).sum(), w)
+    op = greatest(share)
+    return jaxcheck.check(lambda w: jnp.sin(op(x @ w + 16).astype("f4")).sum(), w, **options)
 
 
 @pytest.mark.sampled(3)
@@ -62,6 +63,12 @@ def test_so_do_those_of_activations_that_no_move_of_the_weights_keeps_tied(share
     report = pooled(lambda tied: share(tied).astype("bfloat16"), width)
     assert report.verdict == ("wrong" if verdict == "wrong" else "pass"), report
     assert report.ok or "keeps a tie" in report.culprits[0].explanation
+
+
+@pytest.mark.slow
+def test_they_do_with_differences_in_float32():
+    assert pooled(lambda tied: tied, 4, 1, widen="float32").verdict == "wrong"
+    assert pooled(lambda tied: tied * (tied.cumsum(-1) == 1), 4, 1, widen="float32")
 
 
 @pytest.mark.sampled(1)

@@ -28,7 +28,7 @@ MOST_CALLS, ALL_CALLS_SECONDS = 64, 20.0
 
 
 class RuleChecker(LoneRules):
-    """Checks them."""
+    """Gives each rule of one program a whole check."""
 
     def check(self, call: RuleCall, alone: Alone | None = None) -> Examination | None:
         """The gravest result among the rule's calls, or None if it never ran on a float."""

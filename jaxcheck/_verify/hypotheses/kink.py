@@ -59,12 +59,8 @@ def along(inquiry: Inquiry) -> Iterator[Trial]:
     problem, leaf = inquiry.problem, inquiry.finding.leaf
     if not (rows := _on_kink(inquiry)).size:
         return
-    part = problem.take(rows)
-    # Rounding may swallow the shorter moves, which then keep every tie and repeat a rule's fault.
-    shares = (kinks.NEAR, kinks.CLEAR_OF_KINK)[: 1 + problem.program.paths[leaf].has_rule]
-    for move, claimed, slope in (
-        x for share in shares for x in tie_moves.contradictions(part, share)
-    ):
+    part, has_rule = problem.take(rows), problem.program.paths[leaf].has_rule
+    for move, claimed, slope in tie_moves.contradictions(part, has_rule=has_rule):
         finding = inquiry.finding
         if len(problem) > 1:
             finding = Finding.unmeasured(part, leaf, Rank.WRONG, Reason.TIE)

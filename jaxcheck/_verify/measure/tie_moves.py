@@ -1,5 +1,7 @@
 """Differences along moves that keep a tie. Whatever piece a gradient is of, it must fit them."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from jaxcheck._evaluate.lone_rules import LoneRules, RuleCall
@@ -20,9 +22,15 @@ LONGEST = 0.5
 MOST_CALLS = 16
 
 
-@remembered
-def contradictions(problem: Problem, share: float) -> list[tuple[Floats, Floats, Floats]]:
+def contradictions(problem: Problem, *, has_rule: bool) -> Iterator[tuple[Floats, Floats, Floats]]:
     """Moves along which f is smooth, with the slopes claimed and found; zero where those agree."""
+    # Rounding may swallow the shorter moves, which then keep every tie and repeat a rule's fault.
+    for share in (kinks.NEAR, kinks.CLEAR_OF_KINK)[: 1 + has_rule]:
+        yield from _within(problem, share)
+
+
+@remembered
+def _within(problem: Problem, share: float) -> list[tuple[Floats, Floats, Floats]]:
     ties, leaves, found = hull.ties(problem, share), range(len(problem.scales)), []
     gradient, scales = ties.gradient, ties.scales
     least = max(share, *(differences.unit_of(problem, n) ** 0.5 for n in leaves))
@@ -47,7 +55,7 @@ def contradictions(problem: Problem, share: float) -> list[tuple[Floats, Floats,
 
 
 def reaches_faulty_rule(problem: Problem, leaf: int) -> bool:
-    """At one point, whether a rule on the leaf's way fails so at a tie of the user's own run.
+    """At one point, whether a rule on the leaf's way has any at a tie of the user's own run.
 
     Rounding ties many activations, and no move of the leaves keeps them all. So each rule is moved
     alone, from the inputs that it sees there.
@@ -83,7 +91,7 @@ def _fails_alone(problem: Problem, number: int) -> bool:
     def fails(arguments: Arguments) -> bool:
         def job(program: Program) -> bool:
             own = cotangents.problem_for(program, arguments.point(), session.options)
-            return any(move.any() for move, _, _ in contradictions(own, kinks.NEAR))
+            return any(move.any() for move, _, _ in contradictions(own, has_rule=True))
 
         return session.use(arguments, job)
 

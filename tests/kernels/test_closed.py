@@ -240,6 +240,23 @@ def test_a_ramp_that_a_very_long_step_crosses_is_no_slope_of_the_zeros():
 
 
 @pytest.mark.slow
+def test_a_kernel_may_refuse_such_a_step():
+    def relu(x):
+        if abs(x).max() > 20:
+            raise ValueError("out of range")
+        return np.maximum(x, 0)
+
+    assert jaxcheck.check(elementwise(relu, lambda x: x > 0), X[:16]).verdict == "pass"
+
+
+@pytest.mark.slow
+def test_zeros_whose_terms_only_happen_to_cancel_are_not_sent_far_out():
+    kernel = closed(lambda x: np.cumsum(x, -1), lambda g, x: [np.cumsum(g[:, ::-1], -1)[:, ::-1]])
+    signs = jnp.array([1.0, -1.0] * 4)
+    assert jaxcheck.check(lambda x: (kernel(x) * signs).sum(), X[:, :8]).verdict == "pass"
+
+
+@pytest.mark.slow
 def test_a_skipped_row_that_the_whole_drowns_is_located():
     (culprit,) = jaxcheck.check(norm(in_rows([1000], 0)), normal(8192, 8)).culprits
     assert "is zero in 8 elements of row 1000" in culprit.explanation

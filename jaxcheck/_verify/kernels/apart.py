@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcheck._jaxpr.precision import float_info
-from jaxcheck._numerics.arrays import Flags, finite
+from jaxcheck._numerics.arrays import Flags, finite, norm
 from jaxcheck._numerics.budget import FULL_PRECISION, SINGLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR, Rank
 from jaxcheck._numerics.draws import random_weights
 from jaxcheck._verify.kernels import strays
 from jaxcheck._verify.kernels.probe import FEW, LONGEST_STEP, MANY, VERY_LONG_STEP, Probe, Stride
+from jaxcheck._verify.problem import unless_refused
 
 # Zeros that a very long step makes nonzero are left out of the next, this many times.
 ROUNDS = 3
@@ -56,8 +57,9 @@ def misfits(probe: Probe, across: Stride) -> Iterator[Misfit]:
             yield Misfit(rank, part, reading.gap, may_be_jumps)
             if is_wrong:
                 return
-    if (part := _sloped_far_out(probe, sizes == 0, least)).any():
-        yield Misfit(Rank.INCONCLUSIVE, part, 1.0, may_be_jumps=False)
+    sloped = unless_refused(lambda: _sloped_far_out(probe, sizes == 0, least))
+    if sloped is not None and sloped.any():
+        yield Misfit(Rank.INCONCLUSIVE, sloped, 1.0, may_be_jumps=False)
 
 
 def _sloped_far_out(probe: Probe, part: Flags, least: float) -> Flags:
@@ -65,25 +67,25 @@ def _sloped_far_out(probe: Probe, part: Flags, least: float) -> Flags:
 
     An offset in the outputs rounds such a slope away near the point.
     """
-    if part.any():  # Zeros whose terms only happen to cancel do not under other weights.
-        weights = [w * random_weights(probe.rng, w.shape) for w in probe.at.cotangents]
-        part = part & (
-            np.asarray(probe.kernel.at(probe.at.inputs, weights).gradients[probe.number]) == 0
-        )
+    if not part.any():
+        return part
+    # Most zeros whose terms only happen to cancel do not under other weights.
+    at, rng = probe.at, probe.rng
+    other = probe.kernel.at(at.inputs, [w * random_weights(rng, w.shape) for w in at.cotangents])
+    part = np.asarray(part & (np.asarray(other.gradients[probe.number]) == 0))
+    weights = np.array([at.weights, other.weights])
     for _ in range(ROUNDS):
-        if not part.any():
-            break
         move = VERY_LONG_STEP * finite(probe.values) * part
         near, far = (probe.moved(move, share) for share in (0.5, 1))
         stays = part & np.all([x.gradients[probe.number] == 0 for x in (near, far)], 0)
         if (stays == part).all():
-            first, second = np.diff([x.values for x in (probe.at, near, far)], axis=0)
+            first, second = np.diff([x.values for x in (at, near, far)], axis=0)
             # A ramp that was stepped over moves an output in one half of the way only.
-            steady = np.minimum(np.abs(first), np.abs(second)) * (first * second > 0)
-            steady = np.where(steady > 2 * probe.unit * np.abs(probe.at.values), steady, 0)
-            change = 2 * np.linalg.norm(finite(steady * probe.at.weights))
-            return np.asarray(part & (change > least * np.linalg.norm(move)))
-        part = stays
+            terms = finite(weights * (first + second) * (first * second > 0))
+            sizes = finite(weights * np.maximum(abs(at.values), abs(far.values))) * (terms != 0)
+            most = probe.unit * norm(sizes) + least * np.linalg.norm(move)
+            return part if (np.abs(terms.sum(-1)) > most).any() else np.zeros_like(part)
+        part = np.asarray(stays)
     return np.zeros_like(part)
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import jaxcheck
+from benchmarks.generated.routes import THRESHOLDS
 from jaxcheck._engine import orders
-from jaxcheck._evaluate import batching, shifts
-from jaxcheck._verify import plan
+from jaxcheck._evaluate import shifts
 
 # The libraries that the tests use are known to work with this JAX.
 OLDEST_JAX = (0, 10)
@@ -77,6 +77,12 @@ def wave(x):
     return jnp.sin(x)
 
 
+def exprel(z, slope=0.0, width=1e-6):
+    """(exp(z) - 1) / z, whose slope at 0 is 1/2, with a guard there."""
+    safe = jnp.where(is_near := abs(z) < width, 1, z)
+    return jnp.where(is_near, 1 + slope * z, jnp.expm1(safe) / safe)
+
+
 hosted_sine = with_rule(lambda x: jax.pure_callback(np.sin, x, x), lambda g, x: g * jnp.cos(x))
 
 
@@ -115,9 +121,6 @@ def pasted(found, **names):
 
 
 def treat_as_large(monkeypatch, fewest_resident):
-    """Every model then counts as large and costly, and only tiny leaves get coordinates."""
-    monkeypatch.setattr(batching, "LARGE_SECONDS", 0)
-    monkeypatch.setattr(batching, "LARGE_BYTES", 0)
     monkeypatch.setattr(shifts, "FEWEST_RESIDENT", fewest_resident)
-    for name in "MOST_COORDINATES_KEPT", "COSTLY_SECONDS", "COORDINATE_SECONDS":
-        monkeypatch.setattr(plan, name, 0)
+    for name in THRESHOLDS:
+        monkeypatch.setattr(name, 0)

@@ -1,6 +1,7 @@
 """The ways to check a program. Each leaves its true gradient as it is."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +14,14 @@ from jaxcheck import check
 
 # More coordinates than any part of a check takes one by one.
 PADDING = 5000
+# With these at zero, every model counts as large and costly, and only tiny leaves get coordinates.
+THRESHOLDS = (
+    "jaxcheck._evaluate.batching.LARGE_SECONDS",
+    "jaxcheck._evaluate.batching.LARGE_BYTES",
+    "jaxcheck._verify.plan.MOST_COORDINATES_KEPT",
+    "jaxcheck._verify.plan.COSTLY_SECONDS",
+    "jaxcheck._verify.plan.COORDINATE_SECONDS",
+)
 
 
 def swept(f: Callable[..., Any], *args: Any) -> SimpleNamespace:
@@ -32,12 +41,9 @@ def padded(f: Callable[..., Any], *args: Any) -> jaxcheck.Report:
 
 def as_large_model(f: Callable[..., Any], *args: Any) -> jaxcheck.Report:
     """With every economy that a model of many millions of parameters gets."""
-    limits = {"MOST_COORDINATES_KEPT": 0, "COSTLY_SECONDS": 0, "COORDINATE_SECONDS": 0}
-    with (
-        mock.patch.multiple("jaxcheck._evaluate.batching", LARGE_SECONDS=0, LARGE_BYTES=0),
-        mock.patch("jaxcheck._evaluate.shifts.FEWEST_RESIDENT", PADDING),
-        mock.patch.multiple("jaxcheck._verify.plan", **limits),
-    ):
+    with mock.patch("jaxcheck._evaluate.shifts.FEWEST_RESIDENT", PADDING), ExitStack() as patches:
+        for name in THRESHOLDS:
+            patches.enter_context(mock.patch(name, 0))
         return padded(f, *args)
 
 

@@ -5,17 +5,11 @@ import jax.numpy as jnp
 import pytest
 
 import jaxcheck
-from tests.helpers import array, flat, line_of, treat_as_large, untraceable
-
-
-def guarded(z, slope=0.0, width=1e-6):
-    """(exp(z) - 1) / z, whose slope at 0 is 1/2."""
-    safe = jnp.where(is_near := abs(z) < width, 1, z)
-    return jnp.where(is_near, 1 + slope * z, jnp.expm1(safe) / safe)
+from tests.helpers import array, exprel, flat, line_of, treat_as_large, untraceable
 
 
 def mended(z):
-    return guarded(z, 0.5)
+    return exprel(z, 0.5)
 
 
 def dead_zone(z):
@@ -42,13 +36,13 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_move_that_leaves_the_window_on_both_sides_is_found(case):
     f, x = CASES[case]
-    report = jaxcheck.check(lambda x: f(guarded, x), x)
+    report = jaxcheck.check(lambda x: f(exprel, x), x)
     assert report.verdict == "wrong" and "Beyond that window" in flat(report), report
     assert jaxcheck.check(lambda x: f(mended, x), x)
     assert jaxcheck.check(lambda x: f(dead_zone, x), x)
 
 
-@pytest.mark.parametrize(("op", "verdict"), [(guarded, "wrong"), (mended, "nonsmooth")])
+@pytest.mark.parametrize(("op", "verdict"), [(exprel, "wrong"), (mended, "nonsmooth")])
 def test_it_is_found_in_an_eager_function_and_in_a_sweep(op, verdict):
     def f(x):
         return op(margin(x))
@@ -59,25 +53,25 @@ def test_it_is_found_in_an_eager_function_and_in_a_sweep(op, verdict):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("op", "verdict"), [(guarded, "wrong"), (mended, "nonsmooth")])
+@pytest.mark.parametrize(("op", "verdict"), [(exprel, "wrong"), (mended, "nonsmooth")])
 def test_it_is_found_in_a_large_model_that_is_on_a_kink(op, verdict, monkeypatch):
     treat_as_large(monkeypatch, MANY.size)
     assert jaxcheck.check(lambda x: op(margin(x)) + abs(x[-1] - 3), MANY).verdict == verdict
 
 
-@pytest.mark.parametrize("op", [guarded, mended, dead_zone])
+@pytest.mark.parametrize("op", [exprel, mended, dead_zone])
 def test_a_move_through_two_leaves_leaves_both_in_doubt(op):
     report = jaxcheck.check(lambda x, y: op(margin((x, y))) + x * y, 1.0, 1.0)
-    if op is guarded:
+    if op is exprel:
         assert [leaf.verdict for leaf in report.leaves] == ["inconclusive"] * 2
-        assert f"py:{line_of(guarded, 'abs(z)')} seems to take" in flat(report)
+        assert f"py:{line_of(exprel, 'abs(z)')} seems to take" in flat(report)
         assert not report.leaves[0].worst
     else:
         assert report
 
 
 @pytest.mark.sampled(2)
-@pytest.mark.parametrize(("op", "verdict"), [(guarded, "inconclusive"), (mended, "nonsmooth")])
+@pytest.mark.parametrize(("op", "verdict"), [(exprel, "inconclusive"), (mended, "nonsmooth")])
 @pytest.mark.parametrize(("speed", "top"), [(1, 1), (0.02, 1), (1, 1e-5)])
 def test_a_window_that_a_tie_bends_to_a_corner_does_not_pass(speed, top, op, verdict):
     def f(x):
@@ -87,7 +81,7 @@ def test_a_window_that_a_tie_bends_to_a_corner_does_not_pass(speed, top, op, ver
 
 
 def test_a_zero_that_mixes_the_pieces_beyond_the_window_is_right():
-    assert jaxcheck.check(lambda x: guarded(x - x.max()) @ array(1, 2, 0.5), array(1, 1, 1))
+    assert jaxcheck.check(lambda x: exprel(x - x.max()) @ array(1, 2, 0.5), array(1, 1, 1))
 
 
 def test_kinks_on_both_sides_of_the_point_are_no_window():
@@ -107,19 +101,19 @@ def test_the_slope_of_a_windows_middle_is_accepted_in_two_leaves(x):
 
 
 def test_far_more_curvature_than_slope_hides_no_window():
-    report = jaxcheck.check(lambda x: guarded(margin(x)) + 2e3 * ((x - 1) ** 2).sum(), ONES)
+    report = jaxcheck.check(lambda x: exprel(margin(x)) + 2e3 * ((x - 1) ** 2).sum(), ONES)
     assert not report
 
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("value", [1e3, 1e5, 1e7, 1e9])
 def test_the_rounding_of_a_large_value_is_no_dead_zone(value):
-    assert not jaxcheck.check(lambda x: value + guarded(margin(x)) + x @ x, ONES)
+    assert not jaxcheck.check(lambda x: value + exprel(margin(x)) + x @ x, ONES)
 
 
 def test_empty_complex_and_infinite_leaves_stand_beside_it():
     def f(x, empty, z, mask):
-        return guarded(margin(x)) + empty.sum() + abs(z) + jnp.exp(mask).sum()
+        return exprel(margin(x)) + empty.sum() + abs(z) + jnp.exp(mask).sum()
 
     report = jaxcheck.check(f, ONES, jnp.zeros(0), 1 + 2j, array(0.5, -jnp.inf))
     assert [leaf.name for leaf in report.leaves if not leaf.ok] == ["x"]
@@ -127,7 +121,7 @@ def test_empty_complex_and_infinite_leaves_stand_beside_it():
 
 def test_a_leaf_that_only_feels_the_move_is_not_doubted():
     def f(x, y):
-        z = x / (guarded(y / 1000, width=1e-4) ** 2 + 1)
+        z = x / (exprel(y / 1000, width=1e-4) ** 2 + 1)
         return jnp.where(abs(z) < 0.15, 1 - z**2 / 6, jnp.sin(z) / z)
 
     report = jaxcheck.check(f, array(-0.12, -1.7), array(0, 1000))
@@ -136,6 +130,29 @@ def test_a_leaf_that_only_feels_the_move_is_not_doubted():
 
 def test_a_large_value_hides_no_window_whose_elements_each_flip_one_way():
     def f(x):
-        return 1e3 + guarded(x - x.max()) @ array(1, -1.2, 0.5)
+        return 1e3 + exprel(x - x.max()) @ array(1, -1.2, 0.5)
 
     assert jaxcheck.check(f, array(1, 0.9, 1), widen="float32").verdict == "inconclusive"
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(("width", "place"), [(1e-4, 0.5), (1e-3, -0.2)])
+@pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (0.5, "nonsmooth")])
+def test_the_tie_may_lie_off_the_middle_of_the_window(slope, verdict, width, place):
+    report = jaxcheck.check(lambda x: exprel(margin(x) + place * width, slope, width), ONES)
+    assert report.verdict == verdict, report
+
+
+def test_a_pit_under_a_tie_is_no_window():
+    def f(x):
+        return jnp.where(abs(z := margin(x)) < 1e-4, -0.1, z)
+
+    assert jaxcheck.check(f, ONES)
+
+
+@pytest.mark.parametrize("slope", [0, 0.5])
+def test_the_smaller_of_two_tied_leaves_must_leave_the_window_too(slope):
+    def f(x, y):
+        return exprel(jnp.maximum(x + 1.7, (y + 0.4) / 2), slope, 1e-4)
+
+    assert jaxcheck.check(f, array(-1.7, -0.4), array(-0.4, -0.12)).ok == bool(slope)

@@ -7,7 +7,7 @@ import pytest
 
 import jaxcheck
 from jaxcheck._numerics.windows import Window
-from tests.helpers import array, flat, line_of, randn, untraceable, with_rule
+from tests.helpers import array, exprel, flat, line_of, randn, untraceable, with_rule
 
 
 def guarded(x, slope=0.0):
@@ -337,11 +337,6 @@ def test_the_midpoint_of_a_bisection_is_no_rounded_constant(factor, verdict):
     assert jaxcheck.check(op, jnp.bfloat16(1.3)).verdict == verdict
 
 
-def exprel(z, slope, width):
-    safe = jnp.where(is_near := abs(z) < width, 1, z)
-    return jnp.where(is_near, 1 + slope * z, jnp.expm1(safe) / safe)
-
-
 @pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (0.5, "pass")])
 def test_a_window_beside_an_output_that_absorbs_short_steps(x64, slope, verdict):
     assert jaxcheck.check(lambda x: (exprel(x - 0.7, slope, 1e-4), x + 1e8), 0.7).verdict == verdict
@@ -560,7 +555,7 @@ def test_a_window_under_a_tie_with_another_leaf(slope, verdict):
 
     report = jaxcheck.check(f, 0.5, 0.3)
     assert report.verdict == verdict
-    assert report.ok or f"test_windows.py:{line_of(exprel, 'abs(z)')} seems to take" in flat(report)
+    assert report.ok or f"helpers.py:{line_of(exprel, 'abs(z)')} seems to take" in flat(report)
     assert jaxcheck.check(f, 0.5, 0.1).verdict == "pass"
 
 
@@ -687,7 +682,7 @@ def test_a_guard_that_is_lost_in_noise_is_named_if_it_is_the_only_one(x64):
     def f(x):
         return drowned(x - 1) + x
 
-    assert f"test_windows.py:{line_of(exprel, '< width')} seems" in flat(jaxcheck.check(f, 1.0))
+    assert f"helpers.py:{line_of(exprel, '< width')} seems" in flat(jaxcheck.check(f, 1.0))
     other = jaxcheck.check(lambda x: f(x) + jnp.where(x < 3, x**2, 0), 1.0)
     assert "a narrow guard seems" in flat(other)
 

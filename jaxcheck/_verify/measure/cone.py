@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxcheck._numerics import windows
-from jaxcheck._numerics.arrays import Flags, Floats, finite, norm, peak
+from jaxcheck._numerics.arrays import Flags, Floats, finite, foremost, norm, peak
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.richardson import FAR_ABOVE_ROUNDING
 from jaxcheck._numerics.ties import shortest_way
@@ -50,14 +50,16 @@ def _search(problem: Problem, share: float) -> tuple[Floats, Floats, Flags]:
     pieces = finite((np.hstack(up) + np.hstack(down)) / 2 - _gradient(problem))[:, None]
     (lack, move), rows = np.zeros((2, *hairs.shape)), np.arange(len(problem))
     is_broken = np.zeros(len(problem), bool)
-    for _ in range(MOST_MOVES):
+    for number in range(MOST_MOVES):
         pieces = pieces * (np.abs(pieces) > least[rows, None] / CLEAR)
         ways = np.array(list(map(shortest_way, pieces * hairs[rows, None])))
         if not (is_open := (np.abs(ways) > (least * hairs)[rows]).any(-1)).any():
             break
         rows, ways, pieces = rows[is_open], ways[is_open], pieces[is_open]
-        # A coordinate that stood still could keep a tie, and with it f, inside the window.
-        speeds = np.where(ways == 0, ways.shape[1] ** -0.5 / CLEAR, ways / norm(ways)[:, None])
+        # A coordinate that is slow or stands still could keep f inside the window, whose own
+        # gradient would then count as a piece. So at first, all that lack anything move as fast.
+        aim = ways if number else np.sign(ways)
+        speeds = np.where(aim == 0, aim.shape[1] ** -0.5 / CLEAR, aim / norm(aim)[:, None])
         move[rows], ways = speeds * hairs[rows], ways / hairs[rows]
         found, gains = _pieces(problem.take(rows), move[rows], ways)
         is_lacking = (gains[:, None] > 1 - STEADY) & (np.abs(ways) > least[rows])
@@ -73,20 +75,34 @@ def _pieces(problem: Problem, move: Floats, way: Floats) -> tuple[Floats, Floats
 
     Returns:
         Those, and the share of the way by which both are steeper along the move. It is NaN unless
-        f follows them from the point on.
+        f follows them, and they meet at the point.
     """
-    here, expected, pieces = _gradient(problem), np.vecdot(way, move), []
+    here, expected, pieces, readings = _gradient(problem), np.vecdot(way, move), [], []
     for side in (move, -move):
         (rise, near), (further, far) = (_after(problem, count * side) for count in (1, 2))
         piece = 2 * near - far
-        # So slight a lack may be the slope of the window's middle. Nearer, it counts for more.
-        expected = np.where(CLEAR * expected > abs(np.vecdot(far - near, side)), expected, np.nan)
-        # Between two gradients of one piece, f rises by their mean.
-        for change, mean in ((rise, (piece + near) / 2), (further - rise, (near + far) / 2)):
-            is_straight = np.abs(change - np.vecdot(mean, side)) < expected / CLEAR**2
-            expected = np.where(is_straight, expected, np.nan)
         pieces.append(finite(piece - here))
-    return np.stack(pieces, 1), np.vecdot(pieces, move).min(0) / expected
+        # Between two gradients of one piece, f rises by their mean.
+        height = rise - np.vecdot(piece + near, side) / 2
+        break_between = further - rise - np.vecdot(near + far, side) / 2
+        readings.append([height, abs(break_between), abs(np.vecdot(far - near, side))])
+    heights, breaks, bends = np.swapaxes(readings, 0, 1) / expected
+    # Off a window's middle, f is level with neither side, but by less than it lacks over the move.
+    # A lack that curvature explains may be the slope of that middle. Nearer, it counts for more.
+    highest = np.where((bends.max(0) < 1) & _is_tied(problem, move, way), 1, 1 / CLEAR**2)
+    is_cone = (bends.max(0) < CLEAR) & (np.abs(heights).max(0) < highest) & (expected > 0)
+    is_cone &= np.maximum(breaks.max(0), np.ptp(heights, 0)) < 1 / CLEAR**2
+    return np.stack(pieces, 1), np.where(is_cone, np.vecdot(pieces, move).min(0) / expected, np.nan)
+
+
+def _is_tied(problem: Problem, move: Floats, way: Floats) -> Flags:
+    """Whether the foremost coordinate, moved alone, misses its share of the way on some side.
+
+    If it does not, its own steps have told a window from a smooth hole.
+    """
+    alone = move * foremost(np.ones(move.shape, bool), way * move, 1)
+    found = [_after(problem, x)[1] - _gradient(problem) for x in (alone, -alone)]
+    return np.asarray(np.vecdot(found, alone).min(0) < (1 - STEADY) * np.vecdot(way, alone))
 
 
 def _is_plain_kink(problem: Problem, lack: Floats, move: Floats) -> Flags:

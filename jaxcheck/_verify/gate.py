@@ -107,9 +107,8 @@ def _gated(problem: Problem, finding: Finding) -> Finding:
 
 
 def _parts(problem: Problem, leaf: int) -> Iterator[Part]:
-    """Each output alone, or in a large model those that others hide; and each faint element."""
+    """Each output alone, and each faint element."""
     parts = lone.parts(problem, problem.program.paths[leaf].outputs)
-    parts = parts or faint.subdued_outputs(problem, leaf)
     for part in parts:
         yield part, np.ones(len(problem), bool), 0
     for element, is_faint, usual in faint.elements(problem, leaf):

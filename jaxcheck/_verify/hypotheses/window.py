@@ -82,7 +82,7 @@ def _suspects(problem: Problem, whole: Comparison) -> tuple[Flags, Flags]:
     leaf, path = whole.directions.leaf, problem.program.paths[whole.directions.leaf]
     is_open = np.full(whole.gaps.shape, not path.can_hold or whole.gaps.shape[1] <= MOST_SUSPECTS)
     if not is_open.any():
-        is_open[sides.pointed_at(problem, leaf, 1)[:2]] = True
+        is_open[sides.suspected(problem, leaf)[:2]] = True
     is_unlike = np.zeros_like(is_open)
     if is_open.any():
         inside = whole[is_open]
@@ -107,9 +107,7 @@ def under_tie(inquiry: Inquiry) -> Iterator[Trial]:
     problem, leaf = inquiry.problem, inquiry.finding.leaf
     if problem.options.step or not guards.may_open(problem, leaf):
         return
-    # The search brings a large model to the host, so it needs a kink or a guard's two edges.
-    is_screened = problem.program.is_large and not inquiry.rows(Rank.NONSMOOTH).size
-    if is_screened and not (sides.beyond(problem, 1) and sides.flips_both_ways(problem, 1)):
+    if not (inquiry.rows(Rank.NONSMOOTH).size or _is_worth_gathering(problem)):
         return
     own, (lack, move) = hull.columns(problem, leaf), cone.lacking(problem)
     rows = inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=peak(lack[:, own]) > 0)
@@ -120,6 +118,13 @@ def under_tie(inquiry: Inquiry) -> Iterator[Trial]:
         yield from _along(inquiry, around := guards.around(problem, moves))
         rows = np.setdiff1d(rows, alone[around.groups != guards.NONE])
     yield hidden(inquiry, rows, guards.only_place(problem, leaf))
+
+
+def _is_worth_gathering(problem: Problem) -> bool:
+    """A search for ties brings a large model to the host, so it needs a guard's two edges."""
+    return not problem.program.is_large or (
+        bool(sides.beyond(problem, 1)) and sides.flips_both_ways(problem, 1)
+    )
 
 
 def _along(inquiry: Inquiry, around: guards.Around) -> Iterator[Trial]:
@@ -145,13 +150,13 @@ def hidden(inquiry: Inquiry, points: Indices, places: tuple[Place, ...]) -> Tria
 def _alike(inquiry: Inquiry) -> Directions | None:
     """A list of moves of the whole leaf alike, at the points where they may leave a window."""
     problem, leaf, whole = inquiry.problem, inquiry.finding.leaf, inquiry.finding.comparison
-    is_possible = problem.program.paths[leaf].has_guards and not plan.is_costly(problem.program)
-    if problem.options.step is not None or whole is None or not is_possible:
+    if problem.options.step or whole is None or not problem.program.paths[leaf].has_guards:
         return None
     # Many kinks in a large leaf could look like a window, and so could noise where nothing is held.
     is_seen = whole.by_coordinate and problem.program.paths[leaf].can_hold
     is_open = is_seen or gradient_size(problem, leaf).peak == 0
-    if not (rows := inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=is_open)).size:
+    rows = inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=is_open)
+    if not rows.size or (plan.is_costly(problem.program) and not _is_worth_gathering(problem)):
         return None
     moves = all_alike(problem, leaf)[rows, 0]
     lengths = first_share(differences.unit_of(problem, leaf)) * moves.scales
@@ -210,7 +215,7 @@ def _is_suspect(problem: Problem, directions: Directions, slopes: Floats, allowe
 
 def _in_large_leaf(problem: Problem, leaf: int) -> Directions | None:
     """A list of the coordinates that gradients point to, and that a few steps do not clear."""
-    points, indices, scores = sides.pointed_at(problem, leaf, 1)
+    points, indices, scores = sides.suspected(problem, leaf)
     if plan.is_costly(problem.program) and indices.size:
         is_chosen = scores >= _least_score(problem)
         points, indices = points[is_chosen], indices[is_chosen]
@@ -234,7 +239,7 @@ def _own_slopes(problem: Problem, suspects: Directions) -> Floats:
 def _least_score(problem: Problem) -> float:
     """Where evaluations are costly, all leaves share the time for suspects."""
     guarded = (n for n, path in enumerate(problem.program.paths) if path.may_guard)
-    scores = np.sort(np.concatenate([sides.pointed_at(problem, n, 1)[2] for n in guarded]))
+    scores = np.sort(np.concatenate([sides.suspected(problem, n)[2] for n in guarded]))
     count = int(plan.SEARCH_SECONDS / (FIRST_EVALUATIONS * problem.program.seconds))
     return float(scores[-max(count, FEWEST_SUSPECTS) :][0])
 

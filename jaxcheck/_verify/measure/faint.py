@@ -72,20 +72,6 @@ def evened(problem: Problem, leaf: int) -> tuple[Flags, Problem]:
     return _evened(problem, path.outputs, path.reference, _moving(problem, leaf))
 
 
-def subdued_outputs(problem: Problem, leaf: int) -> list[Problem]:
-    """Weights for each whole output alone that responds far less than another, faintest first."""
-    path = problem.program.paths[leaf]
-    if len(path.outputs) < 2 or not moves_several(problem, leaf):
-        return []
-    found = _responses(problem, path.outputs, path.reference, _moving(problem, leaf))
-    edges = lone.edges_of(problem, path.outputs)
-    felt = np.array([peak(x) for x in np.split(found.felt * found.has_scale, edges[1:-1], -1)])
-    is_subdued = ((felt > 0) & (felt < SUBDUED * felt.max(0))).any(-1)
-    order = felt.max(-1).argsort()
-    chosen = order[is_subdued[order]][:FEW_ELEMENTS]
-    return [lone.span(problem, path.outputs, edges[n], edges[n + 1]) for n in chosen]
-
-
 def elements(problem: Problem, leaf: int, *, are_all_wanted: bool = False) -> list[Element]:
     """Of those that are quantities of their own, the faint ones; and then perhaps the others."""
     path = problem.program.paths[leaf]
@@ -93,7 +79,7 @@ def elements(problem: Problem, leaf: int, *, are_all_wanted: bool = False) -> li
         return []
     is_quantity = _is_quantity(problem, path.outputs)
     is_faint, usual = _faintness(problem, leaf)
-    is_wanted = is_faint.any(0) | (is_quantity & (are_all_wanted and not problem.program.is_large))
+    is_wanted = is_faint.any(0) | (is_quantity & are_all_wanted)
     order = np.lexsort((usual.all(0), ~is_faint.any(0)))
     return [
         Element(lone.span(problem, path.outputs, n, n + 1), is_faint[:, n], usual[:, n])
@@ -118,7 +104,7 @@ def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
     far = _far_changes(problem, path.outputs, moving) if may_drown(problem, leaf) else loudest
     alone = power_of_two(weights)  # The weight that each has when it is judged alone.
     usual = np.where(far < FAINT * loudest, 0, np.maximum(far, loudest) * alone / scale)
-    is_faint = (is_faint & (not problem.program.is_large)) | (is_quantity & (usual == 0))
+    is_faint |= is_quantity & (usual == 0)
     is_still = is_faint & (far == 0)
     return is_faint & (~is_still | _may_have_slope(problem, leaf, is_still)[:, None]), usual
 
@@ -128,7 +114,7 @@ def _may_have_slope(problem: Problem, leaf: int, is_still: Flags) -> Flags:
     program, path = problem.program, problem.program.paths[leaf]
     may_swallow = (path.reference != program.widest) | (problem.scales[leaf] < BY_ROUNDING)
     is_doubted = may_swallow & path.has_rule
-    if is_still.any() and not program.is_large:
+    if is_still.any():
         # A coordinate near zero does not leave a guard's window when it moves by its own size.
         is_tiny = np.abs(problem.points.values[leaf]) < 2 * LEAST_HAIR
         is_doubted |= is_tiny.any(-1) & path.has_guards
@@ -222,7 +208,7 @@ def _responses(
     # Float32 has no room for a shorter nudge, which would tell a slope from a rounding.
     if problem.program.in_float32:
         return _Responses(felt, (felt > 0) & ~is_loud, felt > 0)
-    for share in shares[: 1 if problem.program.is_large else None]:
+    for share in shares:
         near = felt if share == shares[0] or has_scale.all() else responses(share)
         is_open = ~has_scale & (near > 0) & (near < least)
         for longer in WIDE_RATIO, WIDE_RATIO**2:  # Rounding may grow with the nudge once, by luck.

@@ -9,7 +9,6 @@ import numpy as np
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._jaxpr import paths
 from jaxcheck._numerics.arrays import Floats, power_of_two
-from jaxcheck._verify import plan
 from jaxcheck._verify.measure import cotangents
 from jaxcheck._verify.problem import Problem, remembered
 
@@ -23,16 +22,15 @@ MOST_WEIGHT = 2.0**80
 def parts(problem: Problem, outputs: frozenset[int]) -> list[Problem]:
     """Weights for each output alone, and for each of the arrays that an output only stacks."""
     program = problem.program
-    if program.is_large or not cotangents.is_random(problem):
+    if not cotangents.is_random(problem):
         return []
     sizes = np.diff(edges_of(problem, outputs)).tolist()
     if isinstance(program, TracedProgram):
         sizes = [x for n in sorted(outputs) for x in paths.stacked_parts(program.trace.function, n)]
     edges = np.unique(np.cumsum([0, *sizes])).tolist()
-    room = plan.MOST_COORDINATES_KEPT // sum(x.coordinates for x in program.leaves)
-    if min(room, len(edges) - 1) < 2:
+    if len(edges) < 3:
         return []
-    edges = [*edges[: -1 : math.ceil((len(edges) - 1) / min(room, MOST_PARTS))], edges[-1]]
+    edges = [*edges[: -1 : math.ceil((len(edges) - 1) / MOST_PARTS)], edges[-1]]
     return [span(problem, outputs, *ends) for ends in itertools.pairwise(edges)]
 
 

@@ -48,6 +48,16 @@ def gradients_around(problem: Problem, leaf: int, share: float) -> list[Coordina
     return list(filter(None, (pointer.rule_free_gradient(run, leaf) for run in runs)))
 
 
+def suspected(problem: Problem, leaf: int) -> tuple[Indices, Indices, Floats]:
+    """What is pointed at from a hair away, or if that is far outside a tiny leaf, from nearer."""
+    found, scale = pointed_at(problem, leaf, 1), problem.scales[leaf].min()
+    if found[0].size or scale > windows.LEAST_HAIR:
+        return found
+    # Leaves of about one size share the runs.
+    share = CLEAR ** np.ceil(np.emath.logn(CLEAR, windows.HAIR * scale / windows.LEAST_HAIR))
+    return pointed_at(problem, leaf, float(share))
+
+
 @remembered
 def pointed_at(problem: Problem, leaf: int, share: float) -> tuple[Indices, Indices, Floats]:
     """Where JAX's own gradients agree, twice this share of a hair to either side, but not here.

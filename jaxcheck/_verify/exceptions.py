@@ -226,7 +226,7 @@ def by_cancelling(distance: Distance) -> Distance:
     run, leaf, is_zero = distance.run, distance.finding.leaf, distance.finding.outcome.is_zero
     if run.options.native_rtol is not None:
         return distance
-    unit = run.program.paths[leaf].unit
+    unit, outputs = run.program.paths[leaf].unit, run.program.paths[leaf].outputs
     limit = limits(unit).native
     far = conditioning(run, leaf, 4 / limit)
     excused = np.minimum(conditioning(run, leaf), far * limit / 2)
@@ -235,8 +235,9 @@ def by_cancelling(distance: Distance) -> Distance:
         roundings *= is_zero[:, None] & (far <= CLEAR * roundings)
         coarser = max(unit / epsilon(run.program.paths[leaf].formula), 1)
         # An offset makes such noise too, so it must be small beside f, unless f itself cancels.
-        value = size(run, run.program.paths[leaf].outputs)
-        cancels = value <= CLEAR**2 * peak(roundings) * run.scales[leaf]
+        of_value = [noise.between_runs(run, n) for n in range(len(run.cotangent))]
+        least = weighted_sizes(run.cotangent, of_value)[sorted(outputs)].sum(0)
+        cancels = size(run, outputs) <= least + CLEAR**2 * peak(roundings) * run.scales[leaf]
         most = np.where(cancels, np.inf, limit * borrowed(run, distance.finding))
         excused = np.maximum(excused, np.minimum(coarser * roundings, most[:, None]))
     return dataclasses.replace(distance, excused=excused)

@@ -519,3 +519,13 @@ def test_weighting_an_output_down_does_not_hide_its_overflow(factor, verdict):
 
     report = jaxcheck.check(f, array(1.45, 0.55))
     assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize(("term", "verdict"), [(0, "pass"), (1e4, "imprecise")])
+def test_a_value_that_cancels_to_the_noise_of_an_offset_cancels(term, verdict):
+    def f(x):
+        y = x + 1e4
+        return (y - y.mean()).sum() + (1 + (term * x - (term - 1) * x - x).sum()) * bool(term)
+
+    x, weight = jnp.bfloat16([-0.12, 0.23, 0.31]), jnp.bfloat16(0.7734)
+    assert jaxcheck.check(f, x, cotangent=weight).verdict == verdict

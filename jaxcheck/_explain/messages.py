@@ -27,6 +27,8 @@ _SENTENCES = {
     "and jaxcheck runs none further than that.",
     Reason.KINK_UNJUDGED: "cannot be judged: the point is on a kink, "
     "and the points beside it could not be judged.",
+    Reason.FAULTY_AT_TIE: "cannot be judged: the point is on a kink, and a rule on its way fails "
+    "alone at a tie that it meets there.",
     Reason.FINE_TEETH: "cannot be judged: it is right for the piece of f that the point lies on, "
     "but f leaves that piece within the shortest step.",
     Reason.BROKEN_BY_WIDENING: "cannot be judged: in your dtypes it fits the differences, but its "
@@ -110,6 +112,12 @@ def _words(finding: Finding, faulty: list[Finding], along_directions: bool) -> s
             "cannot be judged: the point is on a kink. The gradients around it are right, but this "
             f"one is {amount(finding.outcome.excess[0])} from every mixture of those found."
         )
+    if reason == Reason.UNUSUAL_SHARES:
+        return (
+            "cannot be judged: rounding ties values in your run, and it is at least "
+            f"{amount(finding.outcome.excess[0])} from the gradients that share each tie evenly, "
+            "or give it to the first or the last."
+        )
     if reason == Reason.REPLICAS:
         apart = replicas.differing(finding.problem)[finding.leaf].share
         return f"differs from one device to the next by {amount(apart)}."
@@ -130,9 +138,12 @@ def _words(finding: Finding, faulty: list[Finding], along_directions: bool) -> s
     if reason == Reason.UNMEASURED_SOLVER:
         return _unmeasured(finding)
     if verdict in (Verdict.WRONG, Verdict.STOPPED):
-        words = (
-            describe.uniformly(finding) if along_directions else describe.pattern(finding, faulty)
-        )
+        if finding.along_tie:
+            words = f"fits in each element alone, but {along_tie(finding)}"
+        elif along_directions:
+            words = describe.uniformly(finding)
+        else:
+            words = describe.pattern(finding, faulty)
         more = _CIRCUMSTANCES.get(reason, "").format(widest) or _kink_of(finding)
         return f"{words} {more}".strip()
     if verdict == Verdict.IMPRECISE:
@@ -152,7 +163,7 @@ def _words(finding: Finding, faulty: list[Finding], along_directions: bool) -> s
 def along_tie(finding: Finding) -> str:
     assert finding.along_tie is not None
     claimed, slope = (x / finding.problem.weight for x in finding.along_tie)
-    move = "of several elements" if finding.reason == Reason.FLAT_WINDOW else "that keeps a tie"
+    move = "that keeps a tie" if finding.reason == Reason.TIE else "of several elements"
     return f"along a move {move}, the slope is {slope:.3g} where the gradient gives {claimed:.3g}."
 
 

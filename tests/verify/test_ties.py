@@ -359,3 +359,45 @@ def test_a_smooth_bend_far_from_zero_is_no_hidden_tie(factor, x):
         lambda x: jax.nn.softmax(x), lambda g, x: jax.vjp(jax.nn.softmax, x)[1](factor * g)
     )
     assert jaxcheck.check(op, jnp.full(3, x)).ok == (factor == 1)
+
+
+@pytest.mark.parametrize(("second", "verdict"), [(0, "nonsmooth"), (0.1, "inconclusive")])
+def test_a_chain_of_ties_does_not_hide_a_rule_that_fails_at_each(second, verdict):
+    op = with_rule(
+        lambda a, b: jnp.maximum(a, b),
+        lambda g, a, b: (g * (a >= b), g * jnp.where(a == b, second, b > a)),
+    )
+    report = jaxcheck.check(lambda x: op(x[1:] - 1, x[:-1]), jnp.arange(100.0))
+    assert report.verdict == verdict, report
+    assert report.ok or "keeps a tie" in report.culprits[0].explanation
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("route", ["a fused rule", "grad"])
+@SHARES
+def test_ties_that_rounding_makes_out_of_sight_must_be_shared_as_usual(share, verdict, route):
+    x, w = randn(64, 4, dtype="bfloat16"), randn(4, 32, seed=100, scale=0.5, dtype="bfloat16")
+    op = greatest(lambda tied: share(tied).astype("bfloat16"))
+
+    def plain(w):
+        return (x @ w + 8).max(-1)
+
+    def loss(layer):
+        return lambda w: jnp.sin(layer(w).astype("f4")).sum()
+
+    fused = with_rule(plain, lambda g, w: jax.vjp(lambda w: op(x @ w + 8), w)[1](g))
+    options = {"grad": jax.grad(loss(fused))} if route == "grad" else {}
+    report = jaxcheck.check(loss(plain if options else fused), w, **options)
+    assert report.ok == (verdict != "wrong"), report
+
+
+def test_rules_whose_ties_are_in_sight_may_each_share_them_in_their_own_way():
+    x, w = randn(64, 4, dtype="bfloat16"), randn(4, 32, seed=100, scale=0.5, dtype="bfloat16")
+    first = greatest(lambda tied: tied * (tied.cumsum(-1) == 1))
+    assert jaxcheck.check(lambda w: first(x @ w + 64) + (64 - x @ w).max(-1), w)
+
+
+def test_a_fault_along_a_tie_beside_the_point_is_told_as_such():
+    op = greatest(lambda tied: tied)
+    report = jaxcheck.check(lambda x: op(jnp.clip(x, -0.4, 0.3)), array(-0.4, -1.1, -0.4))
+    assert "the slope is 1 where the gradient gives 2. The point is on a kink" in flat(report)

@@ -45,7 +45,8 @@ def diagnose(examination: Examination) -> list[Culprit]:
         wanted.append(lambda _: kernels.blame_rules(in_kernels))
     if compiled:
         wanted.append(lambda _: compiler.blame(compiled))
-    if examination.with_verdict(Verdict.WRONG) or examination.is_changed.any():
+    has_faulty_rule = any(x.reason == Reason.FAULTY_AT_TIE for x in others)
+    if examination.with_verdict(Verdict.WRONG) or examination.is_changed.any() or has_faulty_rule:
         wanted.append(_wrong)
     if examination.with_verdict(Verdict.STOPPED):
         wanted.append(stops.blame)

@@ -24,6 +24,7 @@ UNCHANGED, MOST_LEAVES = 1e-3, 8
 def blame(examination: Examination) -> list[Culprit]:
     """The rules that fail alone, among those that the wrong leaves' gradients pass through."""
     findings = examination.with_verdict(Verdict.WRONG)
+    findings += [x for x in examination.findings if x.reason == Reason.FAULTY_AT_TIE]
     problem = findings[0].problem if findings else examination.problem
     assert isinstance(problem.program, TracedProgram)
     wrong = analysis.union(1 << finding.leaf for finding in findings)

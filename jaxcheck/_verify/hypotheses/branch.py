@@ -8,16 +8,20 @@ import numpy as np
 
 from jaxcheck._evaluate.program import Branches, flattened
 from jaxcheck._jaxpr.precision import FLOAT64
-from jaxcheck._numerics.arrays import Flags, peak
-from jaxcheck._numerics.budget import DOUBLE_EPSILON
+from jaxcheck._numerics.arrays import Flags, PerPoint, finite, norm, peak
+from jaxcheck._numerics.budget import DOUBLE_EPSILON, FLOAT16
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.richardson import STEADY_PIECE
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import differences, formula, gaps, kinks, noise, tie_moves
+from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import all_alike, at_random
 from jaxcheck._verify.measure.finding import Finding, Reason, joined
 from jaxcheck._verify.measure.refine import refined
 from jaxcheck._verify.problem import Problem, gradient_size, variation
+
+# Ties that rounding makes may excuse this share of a gradient, however they are shared out.
+SHARES_RTOL = FLOAT16.native
 
 
 def blur(inquiry: Inquiry) -> Iterator[Trial]:
@@ -84,6 +88,28 @@ def other_branch(inquiry: Inquiry) -> Iterator[Trial]:
         control = problem.take(rows[is_wrong]).under(branches=Branches.WIDE)
         is_wrong[is_wrong] = is_ok(formula.alone(control, leaf).ranks)
     yield Trial(rows, other.concluding(Rank.WRONG, other.reason), is_wrong)
+    is_open = (inquiry.finding.ranks[rows] == Rank.PASS) & is_ok(other.ranks)
+    if is_open.any() and tie_moves.may_hide_ties(own, leaf):
+        unsure = other.concluding(Rank.INCONCLUSIVE, Reason.UNUSUAL_SHARES)
+        apart = _from_usual_shares(own, other.comparison)
+        yield Trial(rows, unsure.having(excess=apart), is_open & (apart > SHARES_RTOL))
+
+
+def _from_usual_shares(problem: Problem, now: Comparison | None) -> PerPoint:
+    """How far the gradient is from sharing ties evenly, or giving them to the first or the last.
+
+    Many ties let each element be nearly anything, so only their pattern tells a gross fault.
+    """
+    assert now is not None
+    directions, steps = now.directions[now.directions.starts >= 0], now.slopes.step.ravel()
+    allowed, size = now.budget.total - now.budget.model_error, norm(now.slopes.value)
+    apart = finite(norm(np.maximum(now.gaps - allowed, 0)) / size)
+    for side in (problem.under(ties=x) for x in (1.0, -1.0)):
+        if (apart > SHARES_RTOL).any():
+            slopes = differences.by_one_step(side, directions, steps).value
+            gaps = np.abs(directions.read(side.wide.gradients) - slopes).reshape(allowed.shape)
+            apart = np.fmin(apart, norm(np.maximum(gaps - allowed, 0)) / size)
+    return apart
 
 
 def _on_own_branches(problem: Problem, leaf: int) -> Finding:

@@ -88,5 +88,15 @@ def mixture(inquiry: Inquiry) -> Iterator[Trial]:
         yield Trial(np.arange(len(problem)), unsure, _is_involved(problem, finding.leaf, way))
 
 
+def in_rule(inquiry: Inquiry) -> Iterator[Trial]:
+    """A long chain of ties leaves no move to be found, but a rule's own inputs are simply equal."""
+    problem, leaf = inquiry.problem, inquiry.finding.leaf
+    for rows in inquiry.rows(Rank.NONSMOOTH)[:, None]:
+        if tie_moves.reaches_faulty_rule(point := problem.take(rows), leaf):
+            yield Trial(
+                rows, Finding.unmeasured(point, leaf, Rank.INCONCLUSIVE, Reason.FAULTY_AT_TIE)
+            )
+
+
 def _is_involved(problem: Problem, leaf: int, move: Floats) -> Flags:
     return np.asarray(norm(move[:, hull.columns(problem, leaf)]) > norm(move) / CLEAR)

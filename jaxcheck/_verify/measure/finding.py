@@ -29,6 +29,8 @@ class Reason(enum.Enum):
     BESIDE_KINK = enum.auto()
     KINK_UNJUDGED = enum.auto()
     NO_MIXTURE = enum.auto()
+    FAULTY_AT_TIE = enum.auto()
+    UNUSUAL_SHARES = enum.auto()
     OTHER_BRANCH = enum.auto()
     NOT_LINEAR = enum.auto()
     MISCOMPILED = enum.auto()

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxcheck._evaluate.lone_rules import LoneRules, RuleCall
+from jaxcheck._evaluate.lone_rules import LoneRules
 from jaxcheck._evaluate.program import Program, weighted_sizes
 from jaxcheck._evaluate.traced import TracedProgram
 from jaxcheck._inputs.arguments import Arguments
 from jaxcheck._jaxpr import analysis, structure
+from jaxcheck._jaxpr.abstract import LAYOUTS
 from jaxcheck._jaxpr.hold import is_branch
+from jaxcheck._jaxpr.structure import Equation
 from jaxcheck._numerics.arrays import Floats, peak
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR
@@ -60,18 +62,27 @@ def reaches_faulty_rule(problem: Problem, leaf: int) -> bool:
     Rounding ties many activations, and no move of the leaves keeps them all. So each rule is moved
     alone, from the inputs that it sees there.
     """
-    calls = _rules(problem).calls if isinstance(problem.program, TracedProgram) else []
-    return any(
-        analysis.union(call.sources) >> leaf & 1 and _fails_alone(problem, n)
-        for n, call in enumerate(calls)
-        if _may_tie(call)
-    )
+    return any(_fails_alone(problem, n) for n in _choosing_rules(problem, leaf))
 
 
-def _may_tie(call: RuleCall) -> bool:
-    body = structure.as_call(call.eqn)
-    is_own = bool(call.used) and call.rule.is_users and not call.is_nested
-    return is_own and body is not None and any(map(is_branch, structure.walk(body.jaxpr)))
+def may_hide_ties(problem: Problem, leaf: int) -> bool:
+    """Whether hand-written code may meet ties that no rule has among its inputs."""
+    bodies = _choosing_rules(problem, leaf).values()
+    steps = (eqn for body in bodies for eqn in body if not structure.bodies(eqn))
+    rounds = any(not is_branch(x) and x.primitive.name not in LAYOUTS for x in steps)
+    return rounds or not problem.program.derivative.is_autodiff
+
+
+def _choosing_rules(problem: Problem, leaf: int) -> dict[int, list[Equation]]:
+    """By their numbers, the equations of the user's rules on the leaf's way that have a branch."""
+    found, program = {}, problem.program
+    has_any = isinstance(program, TracedProgram) and program.paths[leaf].has_rule
+    for n, call in enumerate(_rules(problem).calls if has_any else ()):
+        is_own = bool(call.used) and call.rule.is_users and not call.is_nested
+        is_reached = is_own and analysis.union(call.sources) >> leaf & 1
+        if is_reached and (body := structure.as_call(call.eqn)):
+            found[n] = list(structure.walk(body.jaxpr))
+    return {n: body for n, body in found.items() if any(map(is_branch, body))}
 
 
 @remembered

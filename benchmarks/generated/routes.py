@@ -36,7 +36,11 @@ def padded(f: Callable[..., Any], *args: Any) -> jaxcheck.Report:
     rng = np.random.default_rng(0)
     rests = (np.abs(x).max() * rng.uniform(-1, 1, PADDING) for x in args)
     leaves = [np.append(x, rest.astype(x.dtype)) for x, rest in zip(args, rests, strict=True)]
-    return check(lambda *xs: f(*(x[:-PADDING] for x in xs)), *leaves)
+
+    def on_starts(*xs: Any) -> Any:
+        return f(*(x[:-PADDING].reshape(np.shape(a)) for x, a in zip(xs, args, strict=True)))
+
+    return check(on_starts, *leaves)
 
 
 def as_large_model(f: Callable[..., Any], *args: Any) -> jaxcheck.Report:

@@ -27,6 +27,8 @@ _SENTENCES = {
     "and jaxcheck runs none further than that.",
     Reason.KINK_UNJUDGED: "cannot be judged: the point is on a kink, "
     "and the points beside it could not be judged.",
+    Reason.UNMET_ORDER: "cannot be judged: f ranks values that are tied here. It is right for the "
+    "way that JAX breaks the tie, but no point beside it was found at which f goes that way.",
     Reason.FAULTY_AT_TIE: "cannot be judged: the point is on a kink, and a rule on its way fails "
     "alone at a tie that it meets there.",
     Reason.FINE_TEETH: "cannot be judged: it is right for the piece of f that the point lies on, "

@@ -20,6 +20,7 @@ from jaxcheck._jaxpr.precision import (
     matmul_dtype,
     rounding_of,
 )
+from jaxcheck._jaxpr.primitives import Trait, named
 from jaxcheck._jaxpr.structure import Equation, Jaxpr
 
 
@@ -46,6 +47,7 @@ class LeafPath:
         has_guards: Whether it reaches a choice that may open a narrow window.
         has_special_case: Whether it reaches a test for equality, whose window is a single point.
         has_teeth: Whether it reaches a remainder or a whole part, which jump again and again.
+        has_ranks: Whether it reaches a sort, an `argmax` or the like.
         is_opaque: Whether it reaches a kernel, a callback or other code that we cannot see into.
         has_series: Whether it reaches a series that is only as exact as its own dtype.
         is_elementwise: Whether each element is known to move one element of each output.
@@ -63,6 +65,7 @@ class LeafPath:
     has_guards: bool = True
     has_special_case: bool = False
     has_teeth: bool = False
+    has_ranks: bool = False
     is_opaque: bool = True
     has_series: bool = False
     is_elementwise: bool = False
@@ -190,6 +193,7 @@ def _path(
         has_guards=bool(facts["guard"]),
         has_special_case=bool(facts["equality"]),
         has_teeth=bool(facts["teeth"]),
+        has_ranks=bool(facts["ranks"]),
         is_opaque=bool(facts["opaque"]),
         has_series=bool(facts["series"]),
         is_elementwise=not facts["mixing"],
@@ -217,6 +221,7 @@ def _on_the_way(
             "guard": eqn in guards,
             "equality": is_float_equality(eqn),
             "teeth": name in ("ceil", "floor", "rem", "round") and is_branch(eqn),
+            "ranks": name in named(Trait.RANKS) and is_branch(eqn),
             "opaque": structure.is_opaque(eqn),
             "series": rules.is_special_function(eqn),
             "mixing": name not in axes.ELEMENTWISE and not structure.as_call(eqn),

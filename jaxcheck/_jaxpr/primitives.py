@@ -44,6 +44,8 @@ class Trait(enum.Flag):
     ORDERING, COMPARISON = enum.auto(), enum.auto()
     # It is linear on every piece, or constant on every piece.
     SELECTION, STAIRCASE = enum.auto(), enum.auto()
+    # It puts values in order, or picks some by their rank. Of equal ones, the first comes first.
+    RANKS = enum.auto()
     # Its time grows as that of a transcendental function, a sort or a factorisation.
     SLOW, SORTS, CUBIC = enum.auto(), enum.auto(), enum.auto()
     # XLA sums a series for it, with no limit on the terms.
@@ -100,8 +102,10 @@ ROWS = {
     _plain("CUMULATIVE ABSORBS SUM"): "cumsum",
     _plain("WINDOW ABSORBS SUM"): "reduce_window_sum",
     _plain("WINDOW SELECTION"): "reduce_window_max reduce_window_min",
-    _plain("SELECTION"): "scatter-max scatter-min top_k",
-    _plain("SELECTION SORTS"): "sort",
+    _plain("SELECTION"): "scatter-max scatter-min",
+    _plain("RANKS"): "argmax argmin",
+    _plain("RANKS SELECTION"): "top_k",
+    _plain("RANKS SELECTION SORTS"): "sort",
     _plain("ABSORBS SUM"): "scatter-add",
     _plain("MATMUL PRODUCT ABSORBS SUM"): "conv_general_dilated dot_general ragged_dot_general",
     _plain("CANCELS SORTS"): "fft",
@@ -114,7 +118,7 @@ ROWS = {
     _plain("ATOMIC"): "atomic_cas atomic_rmw",
     _plain("UNPORTABLE"): "approx_top_k rng_bit_generator",
     _plain(): """
-        after_all argmax argmin bessel_i0e bessel_i1e clz concatenate create_token dce_sink
+        after_all bessel_i0e bessel_i1e clz concatenate create_token dce_sink
         device_put dynamic_update_slice empty empty2 eq_to from_edtype iota layout_constraint le_to
         lt_to mulhi nextafter optimization_barrier pad platform_index polygamma population_count
         reduce reduce_precision reduce_window reduce_xor regularized_incomplete_beta scatter

@@ -46,6 +46,7 @@ HYPOTHESES = (
     Hypothesis(window.staircase, {INCONCLUSIVE: [WRONG, PASS]}),
     Hypothesis(widening.breaks, {WRONG: [INCONCLUSIVE], IMPRECISE: [INCONCLUSIVE]}),
     Hypothesis(kink.along, dict.fromkeys(OK, (WRONG,))),
+    Hypothesis(kink.in_sort, {WRONG: [INCONCLUSIVE]}),
     Hypothesis(window.along_tie, dict.fromkeys(OK, (WRONG, INCONCLUSIVE))),
     Hypothesis(kink.beside, {NONSMOOTH: [WRONG, INCONCLUSIVE], PASS: [WRONG]}),
     Hypothesis(kink.near, {PASS: [WRONG]}),

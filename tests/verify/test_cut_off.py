@@ -7,6 +7,7 @@ from jax import lax
 from jax.scipy.special import gammainc
 
 import jaxcheck
+from benchmarks.generated.routes import as_large_model
 from jaxcheck._jaxpr import replay
 from tests.helpers import flat, scaled, with_rule
 
@@ -164,13 +165,16 @@ def test_a_large_constant_in_the_value_does_not_hide_a_loose_tolerance(tolerance
     assert jaxcheck.check(lambda a: op(a) + 1e4, 2.0).ok == is_ok
 
 
+@pytest.mark.parametrize(
+    "check", [jaxcheck.check, pytest.param(as_large_model, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(("most", "verdict"), [(36, "wrong"), (80, "pass")])
-def test_a_steep_element_does_not_hide_one_whose_loop_runs_out_of_rounds(most, verdict):
+def test_a_steep_element_does_not_hide_one_whose_loop_runs_out_of_rounds(most, verdict, check):
     def f(a):
         return settle(a, lambda state: (abs(state[2] - a) > 1e-9) & (state[0] < most))
 
     op = with_rule(f, lambda g, a: g)
-    assert jaxcheck.check(lambda x: op(x[0]) + 8 * x[1], jnp.ones(2)).verdict == verdict
+    assert check(lambda x: op(x[0]) + 8 * x[1], jnp.ones(2)).verdict == verdict
 
 
 @pytest.mark.parametrize(("tolerance", "verdict"), [(1e-4, "nonsmooth"), (0.1, "imprecise")])

@@ -4,6 +4,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
@@ -401,3 +402,27 @@ def test_a_fault_along_a_tie_beside_the_point_is_told_as_such():
     op = greatest(lambda tied: tied)
     report = jaxcheck.check(lambda x: op(jnp.clip(x, -0.4, 0.3)), array(-0.4, -1.1, -0.4))
     assert "the slope is 1 where the gradient gives 2. The point is on a kink" in flat(report)
+
+
+SHUFFLE = np.random.default_rng(0).permutation(101)
+SHUFFLED = {
+    "a median": (lambda x: jnp.median(x[SHUFFLE]), jnp.ones(101)),
+    "of residuals": (lambda w: jnp.median(randn(101, 30) @ w), jnp.zeros(30)),
+    "by argmax": (lambda x: (y := x[SHUFFLE])[y.at[y.argmax()].set(0).argmax()], jnp.ones(101)),
+}
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("case", SHUFFLED)
+def test_an_order_that_no_point_around_meets_is_neither_accused_nor_passed(case):
+    f, x = SHUFFLED[case]
+    report = jaxcheck.check(f, x)
+    assert report.verdict == "inconclusive" and "breaks the tie" in flat(report), report
+    op = with_rule(
+        lambda y: f(y), lambda g, y: jax.grad(f)(y) * g * jnp.where((y == x).all(), 2, 1)
+    )
+    assert jaxcheck.check(op, x).verdict == "wrong"
+
+
+def test_an_order_that_cannot_occur_is_wrong_if_f_is_smooth():
+    assert jaxcheck.check(lambda x: jnp.median(jnp.stack([0 * x, x, -x])), 0.0).verdict == "wrong"

@@ -4,12 +4,13 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
-from jaxcheck._numerics.arrays import Flags, Floats, Indices, norm, relative_errors
+from jaxcheck._evaluate.program import Branches
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite, norm, peak, relative_errors
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._verify import exceptions
 from jaxcheck._verify.exceptions import Distance
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
-from jaxcheck._verify.measure import hidden_kink, hull, kinks, tie_moves
+from jaxcheck._verify.measure import formula, hidden_kink, hull, kinks, tie_moves
 from jaxcheck._verify.measure.finding import Finding, Reason
 from jaxcheck._verify.problem import Problem
 
@@ -67,6 +68,27 @@ def along(inquiry: Inquiry) -> Iterator[Trial]:
         finding = finding.concluding(Rank.WRONG, Reason.TIE, along_tie=(claimed[0], slope[0]))
         error = relative_errors(claimed, slope, 0)
         yield Trial(rows, finding.having(error=error), _is_involved(problem, leaf, move))
+
+
+def in_sort(inquiry: Inquiry) -> Iterator[Trial]:
+    """Tied values have more orders than the points around can meet, and it may be right for one.
+
+    That is no pass: values that move together may never come in that order.
+    """
+    problem, finding, leaf = inquiry.problem, inquiry.finding, inquiry.finding.leaf
+    path, is_plain = problem.program.paths[leaf], finding.reason in (Reason.NONE, Reason.TIE)
+    # With a lead, it is not the gradient that JAX gives for that order.
+    if not (path.has_ranks and path.can_hold and is_plain) or finding.lead:
+        return
+    rows = inquiry.rows(Rank.WRONG)
+    held = formula.alone(problem.take(rows).under(branches=Branches.WIDE), leaf)
+    if not (is_right := np.isin(np.arange(len(problem)), rows[held.ranks == Rank.PASS])).any():
+        return
+    # The gradients around must differ from each other about as much as from this one.
+    (centre, radius), gradient = kinks.spread(problem, leaf), problem.wide.gradients[leaf]
+    least = np.fmax(peak(gradient - centre) / CLEAR, kinks.JUMP * kinks.NEAR * peak(gradient))
+    unsure = finding.concluding(Rank.INCONCLUSIVE, Reason.UNMET_ORDER)
+    yield Trial(np.arange(len(problem)), unsure, is_right & (peak(finite(radius)) > least))
 
 
 def _on_kink(inquiry: Inquiry) -> Indices:

@@ -90,7 +90,10 @@ def _at_limit(inquiry: Inquiry, rows: Indices, limit: convergence.Limit) -> Iter
     capped = convergence.drift(part, leaf, convergence.unfinished(part, efforts, adjoints=False))
     # The limit is a share of the largest slope, and must not hide a smaller element that is off.
     share = formula.limit(part, leaf)
-    most = np.where(before.outcome.error[rows] > share, share / CLEAR, share)
+    error = before.outcome.error[rows]
+    if before.elements is not None and len(inquiry.problem) == 1:  # A direction dilutes it.
+        error = np.fmax(error, peak(formula.errors_of(before.elements) * before.elements.wrong))
+    most = np.where(error > share, share / CLEAR, share)
     is_open &= (moved < FAR) & (capped.of_function <= most)
     # So is a loop whose gradient was in doubt only for a kink that more effort leaves in place.
     is_kinked = ((before.ranks == Rank.NONSMOOTH) & ~_is_blurred(inquiry))[rows]

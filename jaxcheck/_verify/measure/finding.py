@@ -29,6 +29,7 @@ class Reason(enum.Enum):
     BESIDE_KINK = enum.auto()
     KINK_UNJUDGED = enum.auto()
     NO_MIXTURE = enum.auto()
+    UNMET_ORDER = enum.auto()
     FAULTY_AT_TIE = enum.auto()
     UNUSUAL_SHARES = enum.auto()
     OTHER_BRANCH = enum.auto()

@@ -98,6 +98,15 @@ def test_a_flat_spot_that_is_real_passes(f, x):
     assert report.verdict == "pass", report
 
 
+@pytest.mark.parametrize(("tilt", "verdict"), [(0, "pass"), (1e-3, "wrong")])
+def test_a_rule_may_be_zero_in_a_window_round_a_minimum(tilt, verdict):
+    def f(x):
+        return jnp.where(jnp.isclose(x, 1), 0, jnp.exp(x - 1) - x + tilt * (x - 1))
+
+    op = with_rule(lambda x: f(x), lambda g, x: g * jax.grad(f)(x))
+    assert jaxcheck.check(op, 1.000008).verdict == verdict
+
+
 def test_a_fine_staircase_is_not_taken_for_a_window():
     def table(x):
         edges = jnp.linspace(0, 2, 4001)

@@ -59,7 +59,8 @@ def _among_coordinates(inquiry: Inquiry, whole: Comparison) -> Iterator[Trial]:
     yield from _noted(inquiry, around)
     # Where curvature explains what the window takes, the slope on either side of its edge is right.
     found, is_off = around.comparison, whole.mismatched[is_open]
-    is_window = around.is_clear | (around.is_window & is_off)
+    is_doubted = whole.has_outline & (inquiry.finding.ranks == Rank.INCONCLUSIVE)[:, None]
+    is_window = around.is_clear | (around.is_window & (is_off | is_doubted[is_open]))
     is_window &= is_unlike[is_open] & (found.wrong | ~around.is_blurred)
     if is_window.any():
         part = found[is_window]

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import jax
 import numpy as np
 
 import jaxcheck
@@ -51,12 +52,20 @@ def as_large_model(f: Callable[..., Any], *args: Any) -> jaxcheck.Report:
         return padded(f, *args)
 
 
+def fused(f: Callable[..., Any], *args: Any) -> jaxcheck.Report:
+    """All of it is one kernel, whose rule computes it again and gives the same gradient."""
+    kernel = jax.custom_vjp(f)
+    kernel.defvjp(lambda *xs: (f(*xs), xs), lambda xs, g: jax.vjp(f, *xs)[1](g))
+    return check(kernel, *args)
+
+
 ROUTES = {
     "check": check,
     "directions": partial(check, method="directions"),
     "float32": partial(check, widen="float32"),
     "jacobian": jaxcheck.check_jacobian,
     "sweep": swept,
+    "fused": fused,
     "padded": padded,
     "large": as_large_model,
 }

@@ -235,8 +235,7 @@ def by_cancelling(distance: Distance) -> Distance:
         roundings *= is_zero[:, None] & (far <= CLEAR * roundings)
         coarser = max(unit / epsilon(run.program.paths[leaf].formula), 1)
         # An offset makes such noise too, so it must be small beside f, unless f itself cancels.
-        of_value = [noise.between_runs(run, n) for n in range(len(run.cotangent))]
-        least = weighted_sizes(run.cotangent, of_value)[sorted(outputs)].sum(0)
+        least = noise.of_value(run, outputs)
         cancels = size(run, outputs) <= least + CLEAR**2 * peak(roundings) * run.scales[leaf]
         most = np.where(cancels, np.inf, limit * borrowed(run, distance.finding))
         excused = np.maximum(excused, np.minimum(coarser * roundings, most[:, None]))

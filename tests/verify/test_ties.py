@@ -426,3 +426,14 @@ def test_an_order_that_no_point_around_meets_is_neither_accused_nor_passed(case)
 
 def test_an_order_that_cannot_occur_is_wrong_if_f_is_smooth():
     assert jaxcheck.check(lambda x: jnp.median(jnp.stack([0 * x, x, -x])), 0.0).verdict == "wrong"
+
+
+@pytest.mark.parametrize("width", [1e-7, 1e-5])
+@pytest.mark.parametrize(("inside", "verdict"), [(0, "nonsmooth"), (0.5, "wrong")])
+def test_a_rules_dead_zone_is_no_tie_because_a_kink_lies_beside_it(inside, verdict, width):
+    op = with_rule(
+        lambda x: x - jnp.clip(x, -width, width),
+        lambda g, x: g * jnp.where(abs(x) > width, 1, inside),
+    )
+    report = jaxcheck.check(lambda x: op(x[:2]).sum() + abs(x[2:]).sum(), array(0, 1, 0, 3))
+    assert report.verdict == verdict, report

@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
 from jaxcheck._evaluate import reductions
-from jaxcheck._evaluate.program import all_finite, weighted_sums
+from jaxcheck._evaluate.program import all_finite, weighted_sizes, weighted_sums
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._jaxpr.precision import FLOAT64, epsilon
@@ -141,6 +141,13 @@ def between_runs(problem: Problem, output: int) -> Floats:
     if not problem.program.is_traced:
         return np.zeros(problem.wide.outputs[output].shape)
     return VALUE_ROUNDINGS * _of_values(problem, BESIDE)[1][output]
+
+
+def of_value(problem: Problem, outputs: Collection[int] = ()) -> PerPoint:
+    """The same for the weighted sum of these outputs, or of all."""
+    elements = [between_runs(problem, n) for n in range(len(problem.cotangent))]
+    sizes = weighted_sizes(problem.cotangent, elements)
+    return np.asarray((sizes[sorted(outputs)] if outputs else sizes).sum(0))
 
 
 @remembered

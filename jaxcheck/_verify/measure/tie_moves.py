@@ -15,7 +15,7 @@ from jaxcheck._jaxpr.structure import Equation
 from jaxcheck._numerics.arrays import Floats, peak
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR
-from jaxcheck._verify.measure import cotangents, differences, hull, kinks
+from jaxcheck._verify.measure import cotangents, differences, hull, kinks, noise
 from jaxcheck._verify.problem import Problem, remembered, weighted_value
 
 # The share of their scale by which tied elements may be moved together.
@@ -35,13 +35,16 @@ def contradictions(problem: Problem, *, has_rule: bool) -> Iterator[tuple[Floats
 def _within(problem: Problem, share: float) -> list[tuple[Floats, Floats, Floats]]:
     ties, leaves, found = hull.ties(problem, share), range(len(problem.scales)), []
     gradient, scales = ties.gradient, ties.scales
-    least = max(share, *(differences.unit_of(problem, n) ** 0.5 for n in leaves))
+    least = max(differences.unit_of(problem, n) ** 0.5 for n in leaves)
     here = differences.plain_outputs(problem)
     whole = weighted_sizes(problem.cotangent, here).sum(0)
     # The nearby gradients may be wrong too, so they only choose moves for the differences to test.
     for move, lack in (pair for pair in ties.moves() if pair[0].any()):
         # Under a large offset, only a long step shows what the gradient lacks.
-        step = np.fmax(least, np.fmin(CLEAR**2 * DOUBLE_EPSILON * whole / np.abs(lack), LONGEST))
+        step = np.fmin(CLEAR**2 * DOUBLE_EPSILON * whole / np.abs(lack), LONGEST)
+        # One longer than noise calls for could cross a dead zone in which the gradient is right.
+        blur = noise.of_value(problem) if problem.program.is_traced else np.inf
+        step = np.fmax(step, np.fmax(least, np.fmin(CLEAR**2 * blur / np.abs(lack), share)))
         moves = (sign * step[:, None] * move * scales for sign in (1, -1))
         sides = [differences.changes_to(problem, hull.moved(problem, x)) for x in moves]
         up, down = (weighted_value(problem, changes) for changes in sides)

@@ -26,7 +26,7 @@ from jaxcheck._jaxpr import (
     structure,
 )
 from jaxcheck._jaxpr.converge import Converge
-from jaxcheck._jaxpr.disturb import Controls, Disturb
+from jaxcheck._jaxpr.disturb import Controls, Disturb, Jitter
 from jaxcheck._jaxpr.hold import Hold, is_branch
 from jaxcheck._jaxpr.pin import Pin
 from jaxcheck._jaxpr.precision import FLOAT64, coarsest, epsilon, rounding_of, wide_aval
@@ -164,6 +164,17 @@ class Replays:
             return replay.run(jaxpr, placed(jaxpr, list(map(widened, inputs))))
 
         return run
+
+    @functools.cached_property
+    def jittered(self) -> Replayed | None:
+        """As `wide`, with the arrays that are built into the pullback moved, if it has any."""
+        pullback = self.trace.pullback
+
+        def run(vector: Value, *inputs: Value) -> list[Value]:
+            replay = Jitter(Controls.unpacked(vector, len(self.constants)), enabled=self._widens)
+            return self._fencing(replay).run(pullback, placed(pullback, list(map(widened, inputs))))
+
+        return run if literals.has_data(pullback) else None
 
     def beside(self, is_chosen: Callable[[Equation], bool] | None) -> Replayed:
         """The outputs at a moved point, whose leaves come last: marked, or else locally rounded."""

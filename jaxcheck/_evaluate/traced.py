@@ -107,6 +107,9 @@ class TracedProgram(Program):
 
     def wide(self, points: Points, cotangent: Arrays, variant: Variant) -> Pullback:
         replays = self.compiled.replays
+        if points.jitter and variant == Variant() and replays.jittered:
+            controls = Controls(data=points.jitter[0], phase=(2 + points.jitter[1]) ** 0.5)
+            return self._widely("jittered", replays.jittered, points, cotangent, controls)
         if replays.is_wide_native and variant == Variant():
             return self._natively_wide(points, cotangent)
         key = WideKey(variant.compiled)

@@ -23,6 +23,7 @@ class Controls(NamedTuple):
         rounds: The most that a loop may take before it gives NaN.
         phase: Selects a pattern of random signs. At 0 there is none.
         ties: The same for the way in which held branches break ties.
+        data: The share by which `Jitter` moves arrays.
         constants: For each unshared constant, the share of its rounding error to move it by.
         efforts: For each solver, how far past its tolerance `Converge` takes it.
     """
@@ -30,6 +31,7 @@ class Controls(NamedTuple):
     rounds: Any = MOST_ITERATIONS
     phase: Any = 0.0
     ties: Any = 0.0
+    data: Any = 0.0
     constants: Any = ()
     efforts: Any = ()
 
@@ -47,6 +49,21 @@ class Controls(NamedTuple):
 def angles(number: int, shape: Sequence[int]) -> Value:
     """Numbers that differ for each element, and for each `number`, in no regular way."""
     return number + _GOLDEN_RATIO * jnp.arange(math.prod(shape), dtype=float).reshape(shape)
+
+
+class Jitter(Widen):
+    """Moves the arrays that are built in, as the data that a jitted function closes over is."""
+
+    def __init__(self, controls: Controls, *, enabled: bool) -> None:
+        super().__init__(enabled=enabled)
+        self._controls = controls
+
+    def constant(self, value: Value, aval: Any) -> Value:
+        wide = super().constant(value, aval)
+        if not literals.is_data(aval):
+            return wide
+        signs = jnp.sign(jnp.sin(self._controls.phase * angles(1, aval.shape) ** 2))
+        return wide * (1 + self._controls.data * signs).astype(wide.dtype)
 
 
 class Disturb(Widen):

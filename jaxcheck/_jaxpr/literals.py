@@ -8,6 +8,7 @@ harm, since both are then exact for the rounded value. One that only the derivat
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxcheck._jaxpr import rules, structure
@@ -81,6 +82,16 @@ def _rounded(constants: Iterable[tuple[Value, Any]], *, is_wary: bool = False) -
         is_doubtful = is_wary and is_half(aval) and rounding_error(array, aval.dtype).any()
         if is_doubtful or not looks_exact(array):
             yield key_of(value, aval)
+
+
+def is_data(aval: Any) -> bool:
+    return structure.is_inexact(aval) and not structure.is_ref(aval) and aval.size > 1
+
+
+def has_data(jaxpr: Jaxpr) -> bool:
+    """Whether it, or a jaxpr inside it, has an array of floats built in."""
+    parts = [jaxpr, *(body for eqn in structure.walk(jaxpr) for body in structure.bodies(eqn))]
+    return any(is_data(jax.typeof(x)) for part in parts for x in structure.constants(part))
 
 
 def is_narrow(aval: Any) -> bool:

@@ -128,15 +128,28 @@ def test_a_tie_that_an_offset_makes_is_no_near_tie(offset, verdict):
     assert jaxcheck.check(f, array(0.23, 0.7, -0.83, dtype="bfloat16")).verdict == verdict
 
 
-def test_a_gradient_may_cancel_to_a_few_roundings_of_the_data():
+COMPILED = pytest.mark.parametrize(
+    "check",
+    [
+        jaxcheck.check,
+        lambda f, x: jaxcheck.check(jax.jit(f), x),
+        lambda f, x: jaxcheck.check(f, x, grad=jax.grad(f)),
+    ],
+    ids=["as it is", "jitted", "a given gradient"],
+)
+
+
+@COMPILED
+def test_a_gradient_may_cancel_to_a_few_roundings_of_the_data(check):
     y = randn(100) - randn(100).mean()
-    report = jaxcheck.check(lambda b: jnp.sum((y - b) ** 2), y.mean())
+    report = check(lambda b: jnp.sum((y - b) ** 2), y.mean())
     assert report.verdict == "pass" and "terms cancel" in flat(report), report
 
 
-def test_a_gradient_that_cancels_may_not_lose_more():
+@COMPILED
+def test_a_gradient_that_cancels_may_not_lose_more(check):
     y = randn(100) - randn(100).mean()
-    report = jaxcheck.check(lambda b: jnp.sum(((y + 1e3) - (b + 1e3)) ** 2), y.mean())
+    report = check(lambda b: jnp.sum(((y + 1e3) - (b + 1e3)) ** 2), y.mean())
     assert report.verdict == "imprecise", report
 
 
@@ -490,7 +503,13 @@ def test_a_cast_that_skips_the_cells_of_a_table_makes_no_near_tie(dtype, is_ok):
 
 
 @pytest.mark.parametrize(("lost", "verdict"), [(0.05, "pass"), (0.6, "imprecise")])
-def test_our_own_weights_do_not_shrink_the_limit_by_cancelling(lost, verdict):
+@pytest.mark.parametrize("is_large", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_our_own_weights_do_not_shrink_the_limit_by_cancelling(
+    is_large, lost, verdict, monkeypatch
+):
+    if is_large:
+        treat_as_large(monkeypatch, 64)
+
     def backward(g, x):
         is_narrow = 1 - (lax.optimization_barrier(x**0 + 512) - 512)
         return (g * (1 - lost * is_narrow)).astype(x.dtype)

@@ -21,6 +21,8 @@ from jaxcheck._verify.problem import Problem, remembered
 SECOND_WEIGHT = -0.5
 # A gradient has cancelled by chance if it is below this share of its mean under other signs.
 UNLUCKY, SIGN_DRAWS = 0.25, 6
+# That befalls so small a leaf often enough to be worth those gradients of a large model.
+FEW_COORDINATES = 32
 
 
 def problem_for(program: Program, points: Points, options: Options) -> Problem:
@@ -83,6 +85,7 @@ def usual_gradient(problem: Problem, leaf: int) -> Floats:
     # The sign of a single weight changes nothing.
     has_signs = np.count_nonzero(np.hstack(flattened(problem.cotangent))[0]) > 1
     is_affordable = plan.keeps_gradients(problem) and not problem.program.is_large
+    is_affordable |= problem.program.leaves[leaf].coordinates <= FEW_COORDINATES
     if not (has_signs and is_affordable and moves_several(problem, leaf)):
         return own
     others = finite(np.array([x.wide.gradients[leaf] for x in _with_other_signs(problem)]))

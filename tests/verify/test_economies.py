@@ -53,3 +53,13 @@ def test_a_large_model_hides_no_fault(case):
     f, x = CASES[case]
     assert not as_large_model(lambda x: f(x, 1), x).ok
     assert (report := as_large_model(lambda x: f(x, 0), x)).ok, report
+
+
+@pytest.mark.parametrize("weight", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_nor_a_rule_that_is_zero_at_a_tied_median_of_several_leaves(weight):
+    lost = with_rule(lambda x: jnp.median(x), lambda g, x: 0 * x)
+
+    def f(a, b, c):
+        return lost(jnp.concatenate([a, b, c])) + weight * jnp.sin(a * b * c).sum()
+
+    assert as_large_model(f, *[jnp.ones(1)] * 3).verdict == "wrong"

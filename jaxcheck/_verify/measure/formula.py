@@ -45,7 +45,7 @@ from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import at_random, coordinates, planned
 from jaxcheck._verify.measure.finding import Finding, Outcome, Reason, joined
 from jaxcheck._verify.measure.refine import refined
-from jaxcheck._verify.problem import Problem, gradient_size, size, variation
+from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
 
 # A zero gradient has no scale of its own. Its error bar must be this small beside the function's
 # other variation, or failing that, in absolute terms.
@@ -91,6 +91,7 @@ def measured(problem: Problem, leaf: int) -> Finding:
     return suspects.judged(problem, finding)
 
 
+@remembered
 def in_first_pass(problem: Problem, leaf: int) -> Finding | None:
     """A pass, or a fault at an element that the pointer led to; None for anything else."""
     if (cleared := first_pass.cleared(problem, leaf)) is None:

@@ -10,7 +10,7 @@ from jaxcheck._numerics.arrays import Flags, PerPoint, finite, norm
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.ties import SMOOTH
-from jaxcheck._verify.measure import differences, kinks
+from jaxcheck._verify.measure import differences, formula, kinks, pointer
 from jaxcheck._verify.problem import Problem, remembered, shifts
 
 # A kink leaves one gap at all these shares of the coordinates. A narrow bend or noise does not.
@@ -19,7 +19,7 @@ SHARES = kinks.NEAR, kinks.CLEAR_OF_KINK, 1e-9, 1e-12
 
 def is_found(problem: Problem, leaf: int) -> Flags:
     # Moved points cannot keep stopped values frozen.
-    if not kinks.may_jump(problem, leaf) or problem.variant.frozen:
+    if problem.variant.frozen or not (kinks.may_jump(problem, leaf) or _is_hinted(problem, leaf)):
         return np.zeros(len(problem), bool)
     is_open = np.zeros(len(problem), bool)
     for share in SHARES[:2]:
@@ -32,6 +32,13 @@ def is_found(problem: Problem, leaf: int) -> Flags:
         if is_kink.any():  # Another leaf's kink or fault leaves the gap when this one stands still.
             is_open |= is_kink & (CLEAR * np.abs(_gap(problem, share, leaf)[0] - gap) > np.abs(gap))
     return is_open
+
+
+def _is_hinted(problem: Problem, leaf: int) -> bool:
+    """In a large model: the leaf is ranked, and a rule differs from JAX's with no fault found."""
+    leads = pointer.leads(problem) if problem.program.paths[leaf].has_ranks else {}
+    found = (formula.in_first_pass(problem, n) for n, x in leads.items() if x.is_suspect.any())
+    return any(x is None or x.verdict.ok for x in found)
 
 
 @remembered

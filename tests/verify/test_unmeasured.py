@@ -400,3 +400,12 @@ def test_the_noise_of_one_element_is_measured_through_any_sum(x64, total, factor
 
     report = jaxcheck.check(f, array(0.3, 1, 2, dtype="float64"))
     assert report.verdict == verdict and "could not run" not in flat(report), report
+
+
+def test_slopes_that_are_noise_do_not_show_that_rounding_spoils_a_zero(x64):
+    def f(x):
+        y = jax.nn.softplus(x) + 1e6
+        return (y - y.mean()) ** 2 @ jnp.array([1, -2, 0.5, 3])
+
+    assert jaxcheck.check(f, jnp.full(4, 0.31)).verdict in ("pass", "inconclusive")
+    assert not jaxcheck.check(lambda x: 1e9 * f(x), 0.31 + 1e-11 * jnp.arange(4))

@@ -116,6 +116,7 @@ def across_tie(distance: Distance) -> Distance:
     """Rounding put the user's run on another piece, whose gradient it gives.
 
     Cap: the two pieces meet within a few roundings of the inputs, or of the operands that chose.
+    A piece through the very point must lie in the hull of those around it.
     """
     run, leaf = distance.run, distance.finding.leaf
     if (path := run.program.paths[leaf]).is_opaque or not run.program.has_branches:
@@ -138,6 +139,12 @@ def across_tie(distance: Distance) -> Distance:
     errors = distance.errors - finite(own - live.gradients[leaf])
     # The compiled run may have taken other branches, so keep this only if it shrinks the error.
     is_followed = norm(errors) < norm(distance.errors)
+    # Two choices that hang on one tie may round apart, into a piece that f has nowhere.
+    is_tied = distance.is_beyond & is_followed & (gap <= noise.alike(run) * _parting(as_is, held))
+    if is_tied.any() and not path.solver:
+        share = max(kinks.NEAR, CLEAR * noise.VALUE_ROUNDINGS * path.unit)
+        is_outside = hull.from_native(run, leaf, share, formula.limit(run, leaf)).any(-1)
+        is_followed &= ~(is_tied & is_outside)
     return dataclasses.replace(
         distance, errors=np.where(is_followed[:, None], errors, distance.errors)
     )

@@ -155,3 +155,23 @@ def test_a_clamp_with_scalar_bounds_can_be_held():
     op = with_rule(f, lambda g, x: 1.7 * g * (abs(1.7 * x) < 1))
     report = jaxcheck.check(op, randn(8, dtype="bfloat16"))
     assert (report.verdict, report.notes) == ("pass", ()), report
+
+
+def rounded_otherwise(x):
+    """In float64 it is x itself."""
+    return lax.optimization_barrier(x + 1) - 1
+
+
+@pytest.mark.parametrize("value", [0.3, 0.7])
+def test_rounding_may_break_an_exact_tie_but_not_into_a_piece_that_f_has_nowhere(value):
+    def larger(x):
+        return jnp.maximum(rounded_otherwise(x[0]), x[1])
+
+    def difference(x):
+        return larger(x) - jnp.minimum(x[0], x[1]) - 2 * jnp.maximum(x[1] - x[0], 0)
+
+    x = jnp.full(2, value)
+    assert jax.grad(larger)(x)[0] in (0, 1)
+    assert jaxcheck.check(larger, x).verdict == "nonsmooth"
+    assert abs(jax.grad(difference)(x)[0] - 1) == 0.5
+    assert jaxcheck.check(difference, x).verdict == "imprecise"

@@ -107,11 +107,9 @@ def decide(analytic: Floats, slopes: Slopes, budget: ErrorBudget, standard: Stan
     for_zero = xp.maximum(CLEAR * peak(errors), standard.limit * standard.negligible)
     allowed = xp.where(scale > 0, standard.limit * scale, for_zero)
     is_accepted = agrees & (~is_uncertain | is_null)
-    # Slopes that are lost in their own error bars are no measure of what rounding costs.
-    is_lost = (scale > 0) & (scale < peak(errors)) & ~is_zero
     cases = {
         Rank.WRONG: faults(analytic, slopes, budget).any(-1),
-        Rank.IMPRECISE: is_accepted & (by_noise > allowed) & ~is_lost,
+        Rank.IMPRECISE: is_accepted & (by_noise > allowed),
         Rank.INCONCLUSIVE: ~is_accepted | ((peak(gaps) > allowed) & (scale > 0) & ~is_zero),
         Rank.NONSMOOTH: is_excused.any(-1),
     }

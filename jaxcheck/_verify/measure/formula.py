@@ -198,8 +198,10 @@ def decided(problem: Problem, now: Comparison) -> Finding:
         is_known.any(-1), peak(np.where(is_known, [reached, errors_of(now)], 0)), np.nan
     )
     error_bar = (slopes.error + now.budget.function_noise).max(-1)
+    # Slopes that are lost in their own error bars are no measure of what rounding costs.
+    is_lost = (slopes.scale > 0) & (slopes.scale < error_bar) & ~decision.is_zero
     outcome = Outcome.of(
-        decision.ranks,
+        np.where(is_lost & (decision.ranks == Rank.IMPRECISE), Rank.INCONCLUSIVE, decision.ranks),
         is_zero=decision.is_zero,
         is_faint=decision.is_zero & ~vanishes,
         agrees=~now.mismatched.any(-1),

@@ -116,7 +116,8 @@ ROWS = {
     _plain("SUMS_DEVICES"): """
         psum psum_invariant reduce_scatter unreduced_psum unreduced_reduce_scatter""",
     _plain("ATOMIC"): "atomic_cas atomic_rmw",
-    _plain("UNPORTABLE"): "approx_top_k rng_bit_generator",
+    _plain("UNPORTABLE"): "rng_bit_generator",
+    _plain("UNPORTABLE RANKS SELECTION"): "approx_top_k",
     _plain(): """
         after_all bessel_i0e bessel_i1e clz concatenate create_token dce_sink
         device_put dynamic_update_slice empty empty2 eq_to from_edtype iota layout_constraint le_to

@@ -424,6 +424,11 @@ def test_an_order_that_no_point_around_meets_is_neither_accused_nor_passed(case)
     assert jaxcheck.check(op, x).verdict == "wrong"
 
 
+def test_an_approximate_rank_is_a_rank():
+    report = jaxcheck.check(lambda x: jax.lax.approx_min_k(x[SHUFFLE], 3)[0], jnp.ones(101))
+    assert report.verdict in ("nonsmooth", "inconclusive"), report
+
+
 def test_an_order_that_cannot_occur_is_wrong_if_f_is_smooth():
     assert jaxcheck.check(lambda x: jnp.median(jnp.stack([0 * x, x, -x])), 0.0).verdict == "wrong"
 

@@ -176,13 +176,16 @@ def shifts(problem: Problem, share: float, rng: np.random.Generator) -> list[Flo
     return [_shift(values, share, rng, 0 * scale, scale) for values, scale in pairs]
 
 
-def nudged(problem: Problem, share: float, purpose: int, least: Sequence[PerPoint] = ()) -> Problem:
+def nudged(
+    problem: Problem, share: float, purpose: int, least: Sequence[PerPoint] = (), draw: int = 0
+) -> Problem:
     """The problem after one set of such moves. Resident leaves stay resident.
 
     Args:
         least: For each leaf, a size that its smaller coordinates count as.
+        draw: Selects one of several sets for the same purpose.
     """
-    rng, values = problem.rng(purpose), problem.points.values
+    rng, values = problem.rng(purpose, draw), problem.points.values
     moved: list[Floats | Nudged] = []
     for n, scale in enumerate(problem.scales):
         floor, at_zero = (least[n], least[n]) if least else (0 * scale, scale)

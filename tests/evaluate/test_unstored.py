@@ -84,6 +84,16 @@ def test_a_sound_model_with_a_guard():
     assert (report.verdict, found) == ("pass", [])
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.01, "wrong")])
+def test_a_faint_second_output(factor, verdict):
+    def f(layers):
+        return loss(layers), 1e-6 * loss(layers, tap(lambda g: factor * g))
+
+    with watched() as found:
+        report = jaxcheck.check(f, STACKED)
+    assert (report.verdict, found) == (verdict, [])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_no_compiled_program_holds_a_wide_copy_either(model, monkeypatch):

@@ -15,15 +15,7 @@ from jaxcheck._numerics.steps import WIDE_RATIO
 from jaxcheck._numerics.windows import LEAST_HAIR
 from jaxcheck._verify.measure import differences, lone
 from jaxcheck._verify.measure.cotangents import moves_several
-from jaxcheck._verify.problem import (
-    Problem,
-    attempted,
-    gradient_size,
-    nudged,
-    remembered,
-    shifted,
-    shifts,
-)
+from jaxcheck._verify.problem import Problem, attempted, gradient_size, nudged, remembered
 
 # The share of the largest response below which an element is faint, and the same for rough steps.
 FAINT, ROUGHLY_FAINT = 2.0**-10, 2.0**-7
@@ -168,19 +160,25 @@ def _evened(
 @remembered
 def _far_changes(problem: Problem, outputs: frozenset[int], leaf: int | None) -> Floats:
     """How far a leaf moves each element when all that f is given shrinks, grows or changes sign."""
-    rng, changes = problem.rng(Purpose.NEARBY), []
+    values, changes = problem.points.values, []
     for seed in range(FAR_POINTS):
-        moves = shifts(problem, 1, rng) if seed else [-x for x in problem.points.values]
-        far, start = _jittered(problem, moves, seed), problem.wide.outputs
-        if leaf is not None and len(moves) > 1:
-            start = _jittered(problem, [x * (n != leaf) for n, x in enumerate(moves)], seed)
+        if seed:
+            moved = nudged(problem, 1, Purpose.NEARBY, draw=seed)
+        else:
+            moved = problem.moved(0 * values.array(n) for n in range(len(values)))
+        far, start = _jittered(moved, seed), problem.wide.outputs
+        if leaf is not None and len(values) > 1:
+            others = (values[n] if n == leaf else x for n, x in enumerate(moved.points.values))
+            start = _jittered(problem.moved(others), seed)
         changes.append(finite(_joined([far[n] - start[n] for n in sorted(outputs)])))
     return np.asarray(np.max(changes, 0))
 
 
-def _jittered(problem: Problem, moves: list[Floats], seed: int) -> Arrays:
-    points = dataclasses.replace(shifted(problem, moves).points, jitter=(1, seed))
-    return differences.plain_outputs(dataclasses.replace(problem, points=points, known={}))
+def _jittered(problem: Problem, seed: int) -> Arrays:
+    points = dataclasses.replace(problem.points, jitter=(1, seed))
+    far = dataclasses.replace(problem, points=points, known={})
+    # Only the run of the gradient moves a large model with no wide copy of it.
+    return far.wide.outputs if points.reading else differences.plain_outputs(far)
 
 
 @remembered

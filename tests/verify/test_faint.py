@@ -64,6 +64,26 @@ def test_a_stack_is_judged_as_its_parts_are(join, dtype, verdict):
     assert jaxcheck.check(f, jnp.asarray(0.9, dtype)).verdict == verdict
 
 
+COLUMNS = {
+    "stacked": lambda terms: lambda x: jnp.stack(terms(x), -1),
+    "mapped": lambda terms: lambda x: jax.lax.map(lambda y: jnp.stack(terms(y)), x),
+    "written": lambda terms: lambda x: jnp.tile(terms(x)[0], (2, 1)).at[1].set(terms(x)[1]),
+}
+
+
+@pytest.mark.parametrize("join", COLUMNS)
+@pytest.mark.parametrize(("start", "verdict"), [(0, "pass"), (17, "imprecise")])
+def test_a_faint_slice_of_a_large_output_is_held_to_the_limit_alone(join, start, verdict):
+    f = COLUMNS[join](lambda x: [jnp.sin(x), 1e-4 * jnp.log(1 - jax.nn.sigmoid(x) + 1e-6)])
+    assert jaxcheck.check(f, start + jnp.linspace(0, 2, 50)).verdict == verdict
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_row_of_tails_may_lose_its_digits(dtype):
+    rows = jnp.linspace(0, 2, 40) + 4 * jnp.arange(4)[:, None]
+    assert jaxcheck.check(lambda x: jnp.tanh(x.cumsum(1) / 40 + x), rows.astype(dtype))
+
+
 def test_a_tail_within_a_part_of_a_stack_may_lose_its_digits():
     x = array(0.5, 6, dtype="bfloat16")
     assert jaxcheck.check(lambda x: jnp.append(jnp.tanh(x), x.sum()), x).verdict == "pass"

@@ -39,7 +39,8 @@ def drowned(inquiry: Inquiry) -> Iterator[Trial]:
     # One element's kink excuses another's fault, and no nudge shows what a guard has taken.
     is_masked = is_drowned & problem.program.paths[leaf].has_guards
     is_masked |= (inquiry.finding.ranks == Rank.NONSMOOTH) | bool(inquiry.finding.guards)
-    for alone, is_faint, usual in faint.elements(problem, leaf, are_all_wanted=any(is_masked)):
+    elements = faint.elements(problem, leaf, are_all_wanted=any(is_masked))
+    for alone, is_faint, usual, _ in (x for x in elements if x.is_single):
         # A nudge may misjudge how much an element responds, so the faintest are judged alone too.
         is_lone = is_faint & (usual == 0)
         is_open = (is_masked | is_lone) & is_ok(inquiry.finding.ranks)

@@ -1,6 +1,7 @@
 """The elements of the outputs that respond so little that others drown them."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,13 +27,11 @@ BY_ROUNDING = 1e-8
 # The usual nudge, and those for a response that rounding or curvature hides at that.
 RESPONSE_NUDGE, LONG_NUDGE, SHORT_NUDGE = 1e-6, 1e-3, 1e-11
 FAR_POINTS = 8
-# Up to this many elements of an output are quantities of their own, such as the terms of a loss.
-FEW_ELEMENTS = 32
 FEW_LEAVES = 4
 
 
 class Element(NamedTuple):
-    """One element of an output, with weights for it alone.
+    """One element of an output, or a slice, with weights for it alone.
 
     Attributes:
         is_faint: At each point, whether it responds far less than another does.
@@ -43,6 +42,7 @@ class Element(NamedTuple):
     alone: Problem
     is_faint: Flags
     usual: PerPoint
+    is_single: bool
 
 
 class _Responses(NamedTuple):
@@ -69,36 +69,50 @@ def elements(problem: Problem, leaf: int, *, are_all_wanted: bool = False) -> li
     path = problem.program.paths[leaf]
     if not has_quantities(problem, leaf):
         return []
-    is_quantity = _is_quantity(problem, path.outputs)
-    is_faint, usual = _faintness(problem, leaf)
-    is_wanted = is_faint.any(0) | (is_quantity & are_all_wanted)
-    order = np.lexsort((usual.all(0), ~is_faint.any(0)))
+    spans, (is_faint, usual) = lone.quantities(problem, path.outputs), _faintness(problem, leaf)
+    is_single = _are_single(problem, path.outputs)
+    is_wanted = is_faint.any(0) | (is_single & are_all_wanted)
+    order = np.lexsort((usual.all(0), ~is_single, ~is_faint.any(0)))
     return [
-        Element(lone.span(problem, path.outputs, n, n + 1), is_faint[:, n], usual[:, n])
-        for n in order[is_wanted[order]][:FEW_ELEMENTS]
+        Element(
+            lone.alone(problem, path.outputs, spans[n]), is_faint[:, n], usual[:, n], is_single[n]
+        )
+        for n in order[is_wanted[order]][: lone.FEW_ELEMENTS]
     ]
 
 
 def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
     """Those fields of every `Element`, with a column for each."""
     path, moving = problem.program.paths[leaf], _moving(problem, leaf)
-    weights = _joined([problem.cotangent[n] for n in sorted(path.outputs)])
-    is_quantity, none = _is_quantity(problem, path.outputs), (weights < 0, 0 * weights)
+    is_single = _are_single(problem, path.outputs)
+    none = np.zeros((len(problem), len(is_single)), bool), np.zeros((len(problem), len(is_single)))
     if not problem.program.is_traced:
         return none
-    own = _responses(problem, path.outputs, path.reference, moving).felt / weights
-    loudest, scale = peak(own)[:, None], problem.scales[leaf][:, None]
+    own, loudest, weights = _unweighted(problem, path.outputs, path.reference, moving)
     # Inside a guard's window, even the loudest element may stand still.
-    is_faint = is_quantity & ((own < SUBDUED * loudest) | ((loudest == 0) & path.has_guards))
-    if not is_faint.any():
+    is_faint = (own < SUBDUED * loudest) | ((loudest == 0) & path.has_guards)
+    if not (is_faint & (is_single | (own > 0))).any():
         return none
     # One function gives every element, so none is faint wherever the inputs are.
     far = _far_changes(problem, path.outputs, moving) if may_drown(problem, leaf) else loudest
     alone = power_of_two(weights)  # The weight that each has when it is judged alone.
-    usual = np.where(far < FAINT * loudest, 0, np.maximum(far, loudest) * alone / scale)
-    is_faint |= is_quantity & (usual == 0)
+    usual = np.maximum(far, loudest) * alone / problem.scales[leaf][:, None]
+    usual = np.where(far < FAINT * loudest, 0, usual)
+    # Slices that stand still are as common as padding.
+    is_faint = (is_faint | (usual == 0)) & (is_single | (far > 0))
     is_still = is_faint & (far == 0)
     return is_faint & (~is_still | _may_have_slope(problem, leaf, is_still)[:, None]), usual
+
+
+@remembered
+def _unweighted(
+    problem: Problem, outputs: frozenset[int], reference: Any, leaf: int | None
+) -> tuple[Floats, Floats, Floats]:
+    """How far each quantity responds, how far the loudest element does, and their weights."""
+    weights = _joined([problem.cotangent[n] for n in sorted(outputs)])
+    own = _responses(problem, outputs, reference, leaf).felt / weights
+    by_quantity = functools.partial(lone.peaks, problem, outputs)
+    return by_quantity(own), peak(own)[:, None], by_quantity(weights)
 
 
 def _may_have_slope(problem: Problem, leaf: int, is_still: Flags) -> Flags:
@@ -111,15 +125,18 @@ def _may_have_slope(problem: Problem, leaf: int, is_still: Flags) -> Flags:
         is_tiny = np.abs(problem.points.values[leaf]) < 2 * LEAST_HAIR
         is_doubted |= is_tiny.any(-1) & path.has_guards
         if path.has_rule and not is_doubted.all():
-            still = lone.scaled(problem, path.outputs, is_still.astype(float))
+            factors = np.zeros((len(problem), lone.edges_of(problem, path.outputs)[-1]))
+            starts = np.array([x.start for x in lone.quantities(problem, path.outputs)])
+            factors[is_still.nonzero()[0], starts[is_still.nonzero()[1]]] = 1
+            still = lone.scaled(problem, path.outputs, factors)
             is_doubted |= gradient_size(still, leaf).peak > 0
     return np.asarray(is_doubted)
 
 
 def has_quantities(problem: Problem, leaf: int) -> bool:
     """Whether the leaf moves an element that may be weighted alone, and others besides."""
-    outputs = (problem.program.outputs[n] for n in problem.program.paths[leaf].outputs)
-    return moves_several(problem, leaf) and any(y.coordinates <= FEW_ELEMENTS for y in outputs)
+    outputs = problem.program.paths[leaf].outputs
+    return moves_several(problem, leaf) and bool(lone.quantities(problem, outputs))
 
 
 def holds_tails(problem: Problem, leaf: int) -> bool:
@@ -127,9 +144,8 @@ def holds_tails(problem: Problem, leaf: int) -> bool:
     return limits(epsilon(problem.program.paths[leaf].native)) is FULL_PRECISION
 
 
-def _is_quantity(problem: Problem, outputs: frozenset[int]) -> Flags:
-    sizes = np.diff(lone.edges_of(problem, outputs))
-    return np.repeat(sizes <= FEW_ELEMENTS, sizes)
+def _are_single(problem: Problem, outputs: frozenset[int]) -> Flags:
+    return np.array([x.is_single for x in lone.quantities(problem, outputs)])
 
 
 def _moving(problem: Problem, leaf: int) -> int | None:
@@ -159,7 +175,7 @@ def _evened(
 
 @remembered
 def _far_changes(problem: Problem, outputs: frozenset[int], leaf: int | None) -> Floats:
-    """How far a leaf moves each element when all that f is given shrinks, grows or changes sign."""
+    """How far a leaf moves each quantity when all that f is given shrinks, grows or changes sign."""
     values, changes = problem.points.values, []
     for seed in range(FAR_POINTS):
         if seed:
@@ -171,7 +187,7 @@ def _far_changes(problem: Problem, outputs: frozenset[int], leaf: int | None) ->
             others = (values[n] if n == leaf else x for n, x in enumerate(moved.points.values))
             start = _jittered(problem.moved(others), seed)
         changes.append(finite(_joined([far[n] - start[n] for n in sorted(outputs)])))
-    return np.asarray(np.max(changes, 0))
+    return lone.peaks(problem, outputs, np.max(changes, 0))
 
 
 def _jittered(problem: Problem, seed: int) -> Arrays:

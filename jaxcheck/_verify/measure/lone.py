@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,21 @@ from jaxcheck._verify.problem import Problem, remembered
 MOST_PARTS = 32
 # The most that one element's weight is raised or lowered.
 MOST_WEIGHT = 2.0**80
+# An output or an axis of up to this many elements may list quantities, such as the terms of a loss.
+FEW_ELEMENTS = 32
+
+
+class Span(NamedTuple):
+    """Some elements of outputs that are laid end to end: the first `width` of each `period`."""
+
+    start: int
+    stop: int
+    width: int = 1
+    period: int = 1
+
+    @property
+    def is_single(self) -> bool:
+        return self.stop - self.start == 1
 
 
 @remembered
@@ -31,7 +47,40 @@ def parts(problem: Problem, outputs: frozenset[int]) -> list[Problem]:
     if len(edges) < 3:
         return []
     edges = [*edges[: -1 : math.ceil((len(edges) - 1) / MOST_PARTS)], edges[-1]]
-    return [span(problem, outputs, *ends) for ends in itertools.pairwise(edges)]
+    return [alone(problem, outputs, Span(*ends)) for ends in itertools.pairwise(edges)]
+
+
+@remembered
+def quantities(problem: Problem, outputs: frozenset[int]) -> list[Span]:
+    """Each element of a small output, and each slice along a short axis of a larger one."""
+    spans, ends = [], itertools.pairwise(edges_of(problem, outputs))
+    for n, (first, end) in zip(sorted(outputs), ends, strict=True):
+        for outer, size, inner in _short_axes(problem.cotangent[n].shape[1:]):
+            starts = range(first, first + size * inner, inner)
+            spans += [
+                Span(x, x + inner) if outer == 1 else Span(x, end, inner, size * inner)
+                for x in starts
+            ]
+    return spans
+
+
+def peaks(problem: Problem, outputs: frozenset[int], columns: Floats) -> Floats:
+    """The largest in each of those, from a column for each element."""
+    arrays = np.split(columns, edges_of(problem, outputs)[1:-1], -1)
+    found = (
+        array.reshape(len(array), *sizes).max((1, 3))
+        for n, array in zip(sorted(outputs), arrays, strict=True)
+        for sizes in _short_axes(problem.cotangent[n].shape[1:])
+    )
+    return np.hstack(list(found))
+
+
+def _short_axes(shape: tuple[int, ...]) -> list[tuple[int, int, int]]:
+    """The length of each, between the numbers of elements on the axes before and after it."""
+    if math.prod(shape) <= FEW_ELEMENTS:
+        return [(1, math.prod(shape), 1)]
+    axes = (n for n, size in enumerate(shape) if 1 < size <= FEW_ELEMENTS)
+    return [(math.prod(shape[:n]), shape[n], math.prod(shape[n + 1 :])) for n in axes]
 
 
 def edges_of(problem: Problem, outputs: frozenset[int]) -> list[int]:
@@ -40,15 +89,15 @@ def edges_of(problem: Problem, outputs: frozenset[int]) -> list[int]:
 
 
 @remembered
-def span(problem: Problem, outputs: frozenset[int], start: int, stop: int) -> Problem:
-    """Weights for some elements of these outputs, laid end to end."""
-    columns = np.arange(edges_of(problem, outputs)[-1])
-    factors = np.tile(1.0 * (start <= columns) * (columns < stop), (len(problem), 1))
-    alone = scaled(problem, outputs, factors)
-    if stop - start > 1:
-        return alone
+def alone(problem: Problem, outputs: frozenset[int], span: Span) -> Problem:
+    """Weights for these elements only."""
+    places = np.arange(edges_of(problem, outputs)[-1]) - span.start
+    is_in = (places >= 0) & (places < span.stop - span.start) & (places % span.period < span.width)
+    part = scaled(problem, outputs, np.tile(1.0 * is_in, (len(problem), 1)))
+    if not span.is_single:
+        return part
     # A power of two rounds as the 1 of the user's own gradient of that element does.
-    return alone.weighted(np.sign(w) * power_of_two(np.abs(w)) for w in alone.cotangent)
+    return part.weighted(np.sign(w) * power_of_two(np.abs(w)) for w in part.cotangent)
 
 
 def scaled(problem: Problem, outputs: frozenset[int], factors: Floats) -> Problem:

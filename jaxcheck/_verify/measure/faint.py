@@ -175,7 +175,7 @@ def _evened(
 
 @remembered
 def _far_changes(problem: Problem, outputs: frozenset[int], leaf: int | None) -> Floats:
-    """How far a leaf moves each quantity when all that f is given shrinks, grows or changes sign."""
+    """How far a leaf moves each quantity when all of f's inputs shrink, grow or change sign."""
     values, changes = problem.points.values, []
     for seed in range(FAR_POINTS):
         if seed:

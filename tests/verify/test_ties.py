@@ -442,3 +442,24 @@ def test_a_rules_dead_zone_is_no_tie_because_a_kink_lies_beside_it(inside, verdi
     )
     report = jaxcheck.check(lambda x: op(x[:2]).sum() + abs(x[2:]).sum(), array(0, 1, 0, 3))
     assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize(
+    ("identity", "seed"),
+    [
+        (lambda x: jnp.sin(x) ** 2 + jnp.cos(x) ** 2 - 1, 0),
+        (lambda x: jax.nn.logsumexp(jax.nn.log_softmax(x), -1), 6),
+    ],
+    ids=["sine", "log_softmax"],
+)
+def test_terms_that_cancel_to_a_rounding_make_no_kink(identity, seed):
+    x = np.random.RandomState(seed).randn(20, 3).astype(np.float32)
+    assert jaxcheck.check(identity, x).verdict == "pass"
+
+
+@SHARES
+def test_such_terms_hide_no_fault_at_a_tie(share, verdict):
+    def f(x):
+        return 1e-6 * greatest(share)(x) + jax.nn.logsumexp(jax.nn.log_softmax(x))
+
+    assert jaxcheck.check(f, np.array([0.7, 0.7, -0.4])).verdict == verdict

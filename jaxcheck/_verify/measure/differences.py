@@ -252,11 +252,12 @@ def _read(
     sequence = StepSequence(lengths, up, down, rounding)
     extrapolations = FINE_EXTRAPOLATIONS if fine else EXTRAPOLATIONS
     reading = as_seen = richardson.read(sequence, extrapolations)
-    is_contested = full and reading.contested.any()
-    if is_contested and problem.program.is_traced:
+    # Where terms cancel to a rounding, f seems to jump from it on every step.
+    is_contested = reading.contested if full else np.isinf(reading.kink)
+    if is_contested.any() and problem.program.is_traced:
         # Short steps can vanish in a sum such as x + 1000, and then look perfectly converged.
         extra = finite(noise.of_function(problem, directions))
-        sequence = _with_noise(sequence, (extra * reading.contested)[:, None], scales[:, None])
+        sequence = _with_noise(sequence, (extra * is_contested)[:, None], scales[:, None])
         reading = richardson.read(sequence, extrapolations)
 
     floor = unit * moved[:, 0] / REACH
@@ -267,7 +268,7 @@ def _read(
         reading.rival_error < RIVAL_ERROR * abs(reading.rival - reading.slope)
     )
     # In an eager function, long and short steps may disagree for rounding that we cannot see.
-    if is_contested and not problem.program.is_traced:
+    if full and is_contested.any() and not problem.program.is_traced:
         error = np.where(has_rival, error + np.abs(reading.rival - reading.slope), error)
     # Noise elsewhere in the function can drown short steps that were right, and leave no slope.
     drowned = np.nan_to_num(np.abs(as_seen.slope - reading.slope)) * noise.NOISE_MARGIN

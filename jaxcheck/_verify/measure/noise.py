@@ -110,14 +110,17 @@ def of_function(problem: Problem, directions: Directions, nudge: float = BESIDE)
 
 @remembered
 def _of_element(problem: Problem, leaf: int, index: int, nudge: float) -> PerPoint:
-    noises = []
     # At a corner, f may follow the coordinate to one side only.
-    for share in (nudge, -nudge)[: 1 + problem.program.paths[leaf].has_branches]:
-        moved = _moved(problem, leaf, index, share)
-        run = functools.partial(problem.program.locally_rounded, problem.points, moved)
-        plain, *others = (weighted_value(problem, run(phase)) for phase in (0, *PHASES))
-        noises.append(np.abs(np.array(others) - plain).max(0))
+    shares = (nudge, -nudge)[: 1 + problem.program.paths[leaf].has_branches]
+    noises = [of_move(problem, _moved(problem, leaf, index, share)) for share in shares]
     return unbounded(np.fmax.reduce(noises))
+
+
+def of_move(problem: Problem, moved: Points) -> PerPoint:
+    """The noise in the weighted value of a traced function, from the terms that a move changes."""
+    run = functools.partial(problem.program.locally_rounded, problem.points, moved)
+    plain, *others = (weighted_value(problem, run(phase)) for phase in (0, *PHASES))
+    return np.asarray(np.abs(np.array(others) - plain).max(0))
 
 
 @remembered

@@ -45,8 +45,8 @@ def _within(problem: Problem, share: float) -> list[tuple[Floats, Floats, Floats
         # One longer than noise calls for could cross a dead zone in which the gradient is right.
         blur = noise.of_value(problem) if problem.program.is_traced else np.inf
         step = np.fmax(step, np.fmax(least, np.fmin(CLEAR**2 * blur / np.abs(lack), share)))
-        moves = (sign * step[:, None] * move * scales for sign in (1, -1))
-        sides = [differences.changes_to(problem, hull.moved(problem, x)) for x in moves]
+        ends = [hull.moved(problem, sign * step[:, None] * move * scales) for sign in (1, -1)]
+        sides = [differences.changes_to(problem, x) for x in ends]
         up, down = (weighted_value(problem, changes) for changes in sides)
         claimed, fastest = np.vecdot(gradient, move * scales), peak(move * scales)
         # Moved points cannot keep stopped values frozen, so then they show only smoothness.
@@ -54,7 +54,11 @@ def _within(problem: Problem, share: float) -> list[tuple[Floats, Floats, Floats
         moved = [y * (change != 0) for y, change in zip(here, sides[0], strict=True)]
         own = weighted_sizes(problem.cotangent, moved).sum(0)
         rounding = DOUBLE_EPSILON * np.where(own > 0, own, whole)
-        is_shown = CLEAR * (off + (np.abs(up + down) + rounding) / step) < np.abs(lack)
+        room = (np.abs(lack) / CLEAR - off) * step - np.abs(up + down)
+        if (room > rounding).any() and problem.program.is_traced:
+            # Where terms cancel, they round by more than the size of the outputs shows.
+            rounding = np.fmax(rounding, noise.of_move(problem, ends[0].points))
+        is_shown = room > rounding
         found.append((move * is_shown[:, None], claimed / fastest, (claimed + lack) / fastest))
     return found
 

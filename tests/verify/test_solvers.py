@@ -225,6 +225,26 @@ def test_an_adjoint_whose_error_cannot_be_measured_is_inconclusive():
 
 
 @pytest.mark.slow
+def test_a_solver_s_jump_is_neither_noise_nor_a_tie_in_its_sort(x64):
+    diffrax, optimistix = library("diffrax"), library("optimistix")
+    control = diffrax.ClipStepSizeController(diffrax.PIDController(1e-6, 1e-6), jump_ts=[0.75])
+
+    # The state rises at rate 1 until the switch, so the slope is 1. Autodiff gives 0.
+    def f(switch):
+        term = diffrax.ODETerm(lambda t, y, _: jnp.where(t < switch, 1.0, 0.0))
+
+        def solve(start, y, event=None):
+            options = {"stepsize_controller": control, "event": event}
+            return diffrax.diffeqsolve(term, diffrax.Heun(), start, 2.0, None, y, **options)
+
+        event = diffrax.Event(lambda t, y, args, **_: switch - t, optimistix.Newton(1e-8, 1e-8))
+        before = solve(0.0, 0.0, event)
+        return solve(before.ts[-1], before.ys[-1]).ys[-1]
+
+    assert jaxcheck.check(f, jnp.float64(0.75)).verdict == "wrong"
+
+
+@pytest.mark.slow
 def test_blame_through_lineax():
     lineax, (a, b), off = library("lineax"), system(), tap(lambda g: 1.02 * g)
     operator = lineax.MatrixLinearOperator(jnp.asarray(a), lineax.positive_semidefinite_tag)

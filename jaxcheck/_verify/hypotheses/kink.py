@@ -80,7 +80,8 @@ def in_sort(inquiry: Inquiry) -> Iterator[Trial]:
     # With a lead, it is not the gradient that JAX gives for that order.
     if not (path.has_ranks and path.can_hold and is_plain) or finding.lead:
         return
-    rows = inquiry.rows(Rank.WRONG)
+    if not (rows := inquiry.rows(Rank.WRONG, among=kinks.may_tie(problem, leaf))).size:
+        return
     held = formula.alone(problem.take(rows).under(branches=Branches.WIDE), leaf)
     if not (is_right := np.isin(np.arange(len(problem)), rows[held.ranks == Rank.PASS])).any():
         return

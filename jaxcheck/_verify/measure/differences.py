@@ -252,11 +252,13 @@ def _read(
     sequence = StepSequence(lengths, up, down, rounding)
     extrapolations = FINE_EXTRAPOLATIONS if fine else EXTRAPOLATIONS
     reading = as_seen = richardson.read(sequence, extrapolations)
-    # Where terms cancel to a rounding, f seems to jump from it on every step.
     is_contested = reading.contested if full else np.isinf(reading.kink)
     if is_contested.any() and problem.program.is_traced:
         # Short steps can vanish in a sum such as x + 1000, and then look perfectly converged.
         extra = finite(noise.of_function(problem, directions))
+        # Where f is nothing but noise, it seems to jump on every step. Elsewhere the jump stands,
+        # since disturbed runs may have crossed it.
+        is_contested = is_contested & (full | (changes.max(1) <= extra))
         sequence = _with_noise(sequence, (extra * is_contested)[:, None], scales[:, None])
         reading = richardson.read(sequence, extrapolations)
 

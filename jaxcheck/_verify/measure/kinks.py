@@ -193,8 +193,8 @@ def tied(problem: Problem, grid: Directions, slopes: Floats, among: Flags) -> Fl
     leaf, path = grid.leaf, problem.program.paths[grid.leaf]
     gaps = among * np.abs((claimed := grid.read(problem.wide.gradients)) - slopes)
     is_open = (gaps > JUMP * NEAR * np.abs(claimed)) & (path.has_branches or path.is_opaque)
-    if is_open.any() and not problem.excuses_kinks:  # With no tie left, jumps are a rule's own.
-        is_open &= _has_equals(problem, leaf)[:, None]
+    if is_open.any():
+        is_open &= may_tie(problem, leaf)[:, None]
     if problem.program.is_large and is_open.any():
         values = problem.points.values[leaf]
         is_open &= 1 < (values == grid.along(values).flat[finite(gaps).argmax()]).sum() <= MOST_TIES
@@ -253,6 +253,11 @@ def _beside(problem: Problem, unit: float, number: int, least: float = 0) -> tup
         beside = beside.moved(map(Leaf.rounded, problem.program.leaves, beside.points.values))
     beside = dataclasses.replace(beside, excuses_kinks=False)
     return defined(beside)[0], beside
+
+
+def may_tie(problem: Problem, leaf: int) -> Flags:
+    """A point that was moved off a kink has no tie left, unless its coordinates are equal."""
+    return np.ones(len(problem), bool) if problem.excuses_kinks else _has_equals(problem, leaf)
 
 
 def _has_equals(problem: Problem, leaf: int) -> Flags:

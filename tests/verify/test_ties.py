@@ -444,17 +444,25 @@ def test_a_rules_dead_zone_is_no_tie_because_a_kink_lies_beside_it(inside, verdi
     assert report.verdict == verdict, report
 
 
+def pythagoras(x):
+    return jnp.sin(x) ** 2 + jnp.cos(x) ** 2 - 1
+
+
 @pytest.mark.parametrize(
-    ("identity", "seed"),
-    [
-        (lambda x: jnp.sin(x) ** 2 + jnp.cos(x) ** 2 - 1, 0),
-        (lambda x: jax.nn.logsumexp(jax.nn.log_softmax(x), -1), 6),
-    ],
+    "identity",
+    [pythagoras, lambda x: jax.nn.logsumexp(jax.nn.log_softmax(x), -1)],
     ids=["sine", "log_softmax"],
 )
-def test_terms_that_cancel_to_a_rounding_make_no_kink(identity, seed):
-    x = np.random.RandomState(seed).randn(20, 3).astype(np.float32)
-    assert jaxcheck.check(identity, x).verdict == "pass"
+def test_terms_that_cancel_to_a_rounding_make_no_kink(identity):
+    # Which points round so as to look like a jump depends on the compiler.
+    for seed in range(8):
+        x = np.random.RandomState(seed).randn(20, 3).astype(np.float32)
+        assert jaxcheck.check(identity, x).verdict == "pass", seed
+
+
+def test_such_terms_hide_no_jump_that_is_above_their_rounding():
+    report = jaxcheck.check(lambda x: pythagoras(x) + 1e-13 * (x > 0.5), array(0.5, 0.3, 0.9))
+    assert report.verdict == "nonsmooth", report
 
 
 @SHARES

@@ -257,8 +257,8 @@ def _read(
         # Short steps can vanish in a sum such as x + 1000, and then look perfectly converged.
         extra = finite(noise.of_function(problem, directions))
         # Where f is nothing but noise, it seems to jump on every step. Elsewhere the jump stands,
-        # since disturbed runs may have crossed it.
-        is_contested = is_contested & (full | (changes.max(1) <= extra))
+        # since disturbed runs may have crossed it. A change has the noise of both its ends.
+        is_contested = is_contested & (full | (changes.max(1) <= 2 * noise.NOISE_MARGIN * extra))
         sequence = _with_noise(sequence, (extra * is_contested)[:, None], scales[:, None])
         reading = richardson.read(sequence, extrapolations)
 

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -61,7 +62,7 @@ class Coordinates(Sequence[Floats]):
     def points(self) -> int:
         return 1 if self.is_resident(0) else len(self.stored[0])
 
-    @property
+    @functools.cached_property
     def is_sharded(self) -> bool:
         return any(is_sharded(self.like(n)) for n in range(len(self)))
 

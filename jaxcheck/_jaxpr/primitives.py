@@ -214,6 +214,7 @@ def kind(eqn: Any) -> Kind:
     return entry(eqn).kind
 
 
+@functools.cache
 def named(wanted: Trait | Kind) -> frozenset[str]:
     """The primitives of this kind, or with any of these traits."""
     if isinstance(wanted, Kind):

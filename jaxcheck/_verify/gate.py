@@ -111,7 +111,8 @@ def _parts(problem: Problem, leaf: int) -> Iterator[Part]:
     parts = lone.parts(problem, problem.program.paths[leaf].outputs)
     for part in parts:
         yield part, np.ones(len(problem), bool), 0
-    for element, is_faint, usual, _ in faint.elements(problem, leaf):
+    elements = faint.elements(problem, leaf) + faint.scattered(problem, leaf)
+    for element, is_faint, usual, _ in elements:
         among = is_faint & (faint.holds_tails(problem, leaf) | (usual == 0))
         if among.any() and element not in parts:
             yield element, among, formula.limit(problem, leaf) * faint.FAINT * usual

@@ -68,6 +68,9 @@ COLUMNS = {
     "stacked": lambda terms: lambda x: jnp.stack(terms(x), -1),
     "mapped": lambda terms: lambda x: jax.lax.map(lambda y: jnp.stack(terms(y)), x),
     "written": lambda terms: lambda x: jnp.tile(terms(x)[0], (2, 1)).at[1].set(terms(x)[1]),
+    "flattened": lambda terms: lambda x: jnp.stack(terms(x), -1).ravel(),
+    "one in many": lambda terms: lambda x: jnp.tile(terms(x)[0], (40, 1)).at[7].set(terms(x)[1]),
+    "one element": lambda terms: lambda x: terms(x)[0].at[7].set(terms(x)[1][3]),
 }
 
 
@@ -82,6 +85,23 @@ def test_a_faint_slice_of_a_large_output_is_held_to_the_limit_alone(join, start,
 def test_a_row_of_tails_may_lose_its_digits(dtype):
     rows = jnp.linspace(0, 2, 40) + 4 * jnp.arange(4)[:, None]
     assert jaxcheck.check(lambda x: jnp.tanh(x.cumsum(1) / 40 + x), rows.astype(dtype))
+
+
+def test_the_far_end_of_a_spectrum_may_lose_its_digits():
+    def power(x):
+        pulse = jnp.exp(-((jnp.linspace(-10, 10, 128) - x[0]) ** 2) * x[1])
+        return abs(jnp.fft.rfft(pulse)) ** 2
+
+    assert jaxcheck.check(power, array(0.3, 1.2)).verdict == "pass"
+
+
+@pytest.mark.parametrize(("start", "verdict"), [(0, "pass"), (22, "imprecise")])
+def test_scattered_tails_may_lose_their_digits_but_no_more(start, verdict):
+    def f(x):
+        tails = jax.nn.gelu(x + jnp.linspace(-8, 3, 60))
+        return jnp.roll(tails.at[20].set(jnp.log(1 - jax.nn.sigmoid(x[0] + start) + 1e-6)), 1)
+
+    assert jaxcheck.check(f, jnp.cos(jnp.arange(60.0))).verdict == verdict
 
 
 def test_a_tail_within_a_part_of_a_stack_may_lose_its_digits():

@@ -81,6 +81,38 @@ def elements(problem: Problem, leaf: int, *, are_all_wanted: bool = False) -> li
     ]
 
 
+def scattered(problem: Problem, leaf: int) -> list[Element]:
+    """The faint elements of large outputs, wherever they lie, as one slice.
+
+    They are not evened, or the far end of a spectrum, which is all rounding, would set the scale.
+    """
+    path, moving = problem.program.paths[leaf], _moving(problem, leaf)
+    is_large = np.diff(lone.edges_of(problem, path.outputs)).max(initial=0) > lone.FEW_ELEMENTS
+    is_held = is_large and problem.program.is_traced and holds_tails(problem, leaf)
+    if not (is_held and may_drown(problem, leaf)):
+        return []
+    felt, is_faint, _ = _responses(problem, path.outputs, path.reference, moving)
+    if not is_faint.any():
+        return []
+    weights = _joined([problem.cotangent[n] for n in sorted(path.outputs)])
+    far = peak(is_faint * weights * _far_changes(problem, path.outputs, moving))
+    usual = _usual(far, peak(felt), 1 / problem.scales[leaf])
+    part = _together(problem, path.outputs, path.reference, moving)
+    return [Element(part, is_faint.any(-1), usual, is_single=False)]
+
+
+@remembered
+def _together(
+    problem: Problem, outputs: frozenset[int], reference: Any, leaf: int | None
+) -> Problem:
+    is_faint = _responses(problem, outputs, reference, leaf).is_faint
+    return lone.scaled(problem, outputs, 1.0 * is_faint)
+
+
+def _usual(far: Floats, loudest: Floats, per_change: Floats) -> Floats:
+    return np.where(far < FAINT * loudest, 0, np.maximum(far, loudest) * per_change)
+
+
 def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
     """Those fields of every `Element`, with a column for each."""
     path, moving = problem.program.paths[leaf], _moving(problem, leaf)
@@ -94,10 +126,11 @@ def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
     if not (is_faint & (is_single | (own > 0))).any():
         return none
     # One function gives every element, so none is faint wherever the inputs are.
-    far = _far_changes(problem, path.outputs, moving) if may_drown(problem, leaf) else loudest
+    far = loudest
+    if may_drown(problem, leaf):
+        far = lone.peaks(problem, path.outputs, _far_changes(problem, path.outputs, moving))
     alone = power_of_two(weights)  # The weight that each has when it is judged alone.
-    usual = np.maximum(far, loudest) * alone / problem.scales[leaf][:, None]
-    usual = np.where(far < FAINT * loudest, 0, usual)
+    usual = _usual(far, loudest, alone / problem.scales[leaf][:, None])
     # Slices that stand still are as common as padding.
     is_faint = (is_faint | (usual == 0)) & (is_single | (far > 0))
     is_still = is_faint & (far == 0)
@@ -175,8 +208,8 @@ def _evened(
 
 @remembered
 def _far_changes(problem: Problem, outputs: frozenset[int], leaf: int | None) -> Floats:
-    """How far a leaf moves each quantity when all of f's inputs shrink, grow or change sign."""
-    values, changes = problem.points.values, []
+    """How far a leaf moves each element when all of f's inputs shrink, grow or change sign."""
+    values, changes = problem.points.values, np.zeros(())
     for seed in range(FAR_POINTS):
         if seed:
             moved = nudged(problem, 1, Purpose.NEARBY, draw=seed)
@@ -186,8 +219,8 @@ def _far_changes(problem: Problem, outputs: frozenset[int], leaf: int | None) ->
         if leaf is not None and len(values) > 1:
             others = (values[n] if n == leaf else x for n, x in enumerate(moved.points.values))
             start = _jittered(problem.moved(others), seed)
-        changes.append(finite(_joined([far[n] - start[n] for n in sorted(outputs)])))
-    return lone.peaks(problem, outputs, np.max(changes, 0))
+        changes = np.fmax(changes, finite(_joined([far[n] - start[n] for n in sorted(outputs)])))
+    return changes
 
 
 def _jittered(problem: Problem, seed: int) -> Arrays:

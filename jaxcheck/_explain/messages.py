@@ -106,8 +106,9 @@ def _words(finding: Finding, faulty: list[Finding], along_directions: bool) -> s
         if not at and finding.problem.program.paths[finding.leaf].is_opaque:
             at = ", or a kink to either side of the point,"
         return (
-            f"cannot be judged: a narrow guard{at} seems to take a slope from f, but noise, a jump "
-            "or a tie hides whether this gradient lacks it. Check the guarded function alone."
+            f"cannot be judged: a narrow guard{at} seems to take a slope from f, but noise, a "
+            "jump, a sharp bend or a tie hides whether this gradient lacks it. Check the guarded "
+            "function alone."
         )
     if reason == Reason.NO_MIXTURE:
         return (

@@ -33,6 +33,8 @@ STEPS_BEYOND = 5
 # An edge is closed in on this many times, after which a corner has hardly moved the function.
 HALVINGS = 8
 
+Measure = Callable[[Floats], Floats]
+
 
 def hair(scales: Floats) -> Floats:
     widths: Floats = namespace(scales).maximum(HAIR * scales, LEAST_HAIR)
@@ -90,13 +92,14 @@ class Window:
         """The first step that is beyond the window on both sides."""
         return np.asarray(np.maximum(self._departures.max(0), self.least_edge))
 
-    def jumps(self, measure: Callable[[Floats], Floats], among: Flags) -> Flags:
+    def jumps(self, measure: Measure, among: Flags, whole: Measure | None = None) -> Flags:
         """Whether the function leaves the piece by a jump, on one side at least.
 
         It must, to reach a line through the point. Corners alone can only happen to add up to one.
 
         Args:
             measure: Gives `up`, `down` and `sizes` for other steps.
+            whole: Gives them too, with the small changes that `measure` takes for none.
         """
         far = np.take_along_axis(self.steps, self._departures.T, -1)
         far = np.where(among[:, None], far, np.nan)
@@ -107,6 +110,8 @@ class Window:
             has_left = self._has_left(own := found[sides, :, sides].T, found[2]) | (not halving)
             near, far = np.where(has_left, near, middle), np.where(has_left, middle, far)
             changes = np.where(has_left, own, changes)
+        if whole:
+            changes = (whole(far) - whole(near))[sides, :, sides].T
         return np.asarray((np.abs(changes) / far > self._least[:, None] / 2).any(-1))
 
     @property

@@ -66,6 +66,23 @@ def test_other_fine_detail_is_no_window(meant):
     assert jaxcheck.check(f, array(0.2 * WIDTH, 0.7, dtype="float64")).verdict == "pass"
 
 
+@pytest.mark.parametrize(
+    ("smooth", "place"),
+    [
+        (lambda z: jnp.exp(-z * z), -0.3),
+        (lambda z: jax.nn.softplus(jnp.minimum(z, 1)), -1.1),
+        (lambda z: jnp.clip(z, -3, 3) ** 2, 0.7),
+    ],
+    ids=["bell", "softplus", "parabola"],
+)
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_a_function_in_tiny_units_is_not_accused_of_a_guard(smooth, place, factor):
+    scaled = with_rule(lambda x: x / 1e-6, lambda g, x: factor * g / 1e-6)
+    f = untraceable(lambda x: smooth(scaled(x)).sum())
+    report = jaxcheck.check(f, array(place * 1e-6, dtype="float64"))
+    assert (report.verdict == "wrong") == (factor != 1), report
+
+
 @pytest.mark.parametrize("place", [0, 0.8 * WIDTH])
 @pytest.mark.parametrize(("slope", "verdict"), [(0, "wrong"), (0.5, "nonsmooth")])
 def test_a_kink_inside_the_window_does_not_hide_it(place, slope, verdict):

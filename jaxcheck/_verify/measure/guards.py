@@ -78,8 +78,8 @@ def around(problem: Problem, directions: Directions, inner: Floats | float = 0.0
         slopes[rows] = window.restored(pinning.inside())
         taken[rows], errors[rows] = window.taken, window.lost.error
         drifts[rows], is_slight[rows] = finite(window.drift), window.is_slight
-        is_doubtful[rows] = _is_doubtful(problem, directions[rows], window)
-    slopes.unresolved[:] = taken * is_doubtful
+        is_doubtful[rows] = _is_doubtful(problem, directions[rows], window) | pinning.bends(window)
+    slopes.unresolved[:] = (taken + tolerance(problem, directions, taken)) * is_doubtful
     found = beside(problem, directions, slopes)
     is_window = taken > found.budget.tolerance + PROOF * errors
     found.budget.tolerance[:] += drifts
@@ -234,6 +234,19 @@ class _Pinning:
 
     def added(self, lengths: Floats) -> Floats:
         """What those guards add to the changes up and down, and the size of what changed."""
+        found = self._beyond_piece(lengths)
+        if not self._held:
+            # Curvature on the piece itself moves both sides alike.
+            apart = np.fmin(np.abs(found[:2]), np.abs(found[0] - found[1]) / 2)
+            found[:2] *= ~(apart < self._slack[:, None] * lengths)
+        return found
+
+    def bends(self, window: Window) -> Flags:
+        """Whether f curves away from the line that stands for its piece, which hides any edge."""
+        among = window.is_hole & (not self._held)
+        return among & (among.any() and ~window.jumps(self.added, among, self._beyond_piece))
+
+    def _beyond_piece(self, lengths: Floats) -> Floats:
         # Only runs of one program round alike, so that their noise cancels too.
         live = self.problem if self.more == HIDDEN else _pinned(self.problem, self.fewer)
         found = np.array(differences.measure(live, self.directions, lengths, plainly=True))
@@ -242,9 +255,6 @@ class _Pinning:
         else:
             slopes = np.outer([1, -1], self.inner) + self._corner
             found[:2] -= slopes[..., None] * lengths
-            # Curvature on the piece itself moves both sides alike.
-            apart = np.fmin(np.abs(found[:2]), np.abs(found[0] - found[1]) / 2)
-            found[:2] *= ~(apart < self._slack[:, None] * lengths)
         return found
 
     def window(self, least_edge: Indices | int = 0) -> Window:

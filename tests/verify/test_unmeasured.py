@@ -375,6 +375,22 @@ def test_a_ripple_behind_a_callback_is_no_witness_for_a_zero_however_small(base,
     assert report.ok == is_ok, report
 
 
+@pytest.mark.parametrize(
+    ("function", "point", "verdict"),
+    [
+        (lambda x: 1 + 1e-20 * jnp.sin(1e22 * x), 0.3, "inconclusive"),
+        (lambda x: 1 + 1e-20 * jnp.tanh(1e22 * x), 0.0, "inconclusive"),
+        (lambda x: 1 + 1e-20 * jnp.sin(x), 0.3, "pass"),
+        (lambda x: 1 + jnp.sqrt(x * x) ** 4, 0.0, "pass"),  # JAX's own gradient is NaN.
+    ],
+    ids=["ripple", "step", "slight", "safe norm"],
+)
+def test_a_rules_zero_is_no_pass_for_a_steep_term_that_float64_rounds_away(
+    function, point, verdict
+):
+    assert jaxcheck.check(with_rule(function, lambda g, x: 0 * g), point).verdict == verdict
+
+
 @pytest.mark.parametrize("share", [1e-2, 1e-9])
 @pytest.mark.parametrize(("offset", "verdict"), [(0, "pass"), (3e6, "imprecise")])
 def test_a_large_model_holds_a_subdued_output_to_the_limit(monkeypatch, share, offset, verdict):

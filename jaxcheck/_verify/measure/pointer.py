@@ -136,6 +136,12 @@ def rule_free(problem: Problem, leaves: list[int]) -> Coordinates | None:
     return _rule_free(problem, problem.variant, leaves)
 
 
+def of_ruled_leaves(problem: Problem) -> Coordinates | None:
+    """The same in every leaf that reaches a rule, so that they share one compilation."""
+    paths = enumerate(problem.program.paths)
+    return _kept(problem, *(n for n, path in paths if path.has_rule and not path.is_opaque))
+
+
 def rule_free_gradient(problem: Problem, leaf: int) -> Coordinates | None:
     """Gradients that owe nothing to a rule in this leaf, if those can be had; else the wide ones.
 

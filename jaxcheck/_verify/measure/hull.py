@@ -35,8 +35,12 @@ def ties(problem: Problem, share: float) -> Ties:
     gradient, values = (np.hstack(list(x)) for x in (problem.wide.gradients, problem.points.values))
     scales = np.repeat(np.stack(problem.scales, -1), sizes, -1)
     found = Ties(values, gradient, scales, _most_kinked(problem))
-    for nearby in _around(problem, share, 0):
-        found.add(nearby)
+    for batch in 0, *kinks.further_batches(problem):
+        # A move seems to keep the tie for as long as no piece that it parts from has been met.
+        if batch and not any(move.any() for move, _ in found.moves()):
+            break
+        for nearby in _around(problem, share, batch):
+            found.add(nearby)
     return found
 
 
@@ -70,7 +74,9 @@ def _way(problem: Problem, share: float, start: Floats, part: slice, least: floa
         ways, unseen = ties(problem, share).beyond_hull(start, part, least, further)
         if batch == MOST_BATCHES or not ((unseen > 0) & (unseen < MANY_PIECES)).any():
             break
-        further += map(ties(problem, share).change, _around(problem, share, batch))
+        further += map(
+            ties(problem, share).change, _around(problem, share, kinks.FURTHER_BATCHES + batch)
+        )
     return np.where(unseen[:, None] == 0, ways, 0)
 
 

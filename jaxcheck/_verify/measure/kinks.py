@@ -31,7 +31,8 @@ ROOM, FARTHEST = 3e4, 0.2
 # what the extremes exceed the standard deviation by, which is nothing for a simple corner.
 PAIRS, UNSEEN_SPREAD = 16, 5
 # Leaves move by amounts this far apart, so that each is sometimes the one that picks the piece.
-DECADES = 2
+# Where those points miss the gradient, up to this many more batches do the same with elements.
+DECADES, FURTHER_BATCHES = 2, 3
 # A gradient jumps if a nudge changes it by this many times the nudge, relative to its size.
 JUMP = 1e3
 # A large model is looked into for a tie of up to this many equal elements.
@@ -52,9 +53,15 @@ def spread(problem: Problem, leaf: int, share: float = NEAR) -> Spread:
 
 def around(problem: Problem, share: float, batch: int = 0) -> Iterator[list[Floats]]:
     """The gradients at points around, NaN outside the function's domain."""
-    rng = problem.rng(Purpose.SPREAD, batch)
+    rng, leaves = problem.rng(Purpose.SPREAD, batch), range(len(problem.scales))
+    # Narrower arithmetic would swallow the shortest moves, and so keep a part of the tie.
+    has_room = all(noise.least_nudge(problem, n) < noise.UNRESOLVED for n in leaves)
+    decades = 2 * DECADES if batch > 1 and has_room else DECADES
     for pair in range(PAIRS):
-        moves = [move * 10 ** rng.uniform(-DECADES, 0) for move in shifts(problem, share, rng)]
+        moves = [
+            move * 10 ** rng.uniform(-decades, 0, move.shape[-1] if batch else None)
+            for move in shifts(problem, share, rng)
+        ]
         moves = moves if pair % 4 else _inward(problem, moves)
         if pair == PAIRS - 1 and not batch:
             moves = _by_position(problem, share, rng)
@@ -93,7 +100,27 @@ def _spreads(problem: Problem, share: float) -> list[Spread]:
         # If no nearby gradient is finite, the spread is unbounded, and `kink.beside` objects.
         centre = base + np.nan_to_num((low + high) / 2)
         spreads.append(Spread(centre, unbounded(radius)))
+    for batch in further_batches(problem):
+        if not any(map(_misses, spreads, bases)):
+            break
+        for gradients in around(problem, share, batch):
+            spreads = list(map(_including, spreads, gradients))
     return spreads
+
+
+def further_batches(problem: Problem) -> range:
+    """Where tied operands have unlike factors, like moves of their elements miss some pieces."""
+    return range(1, 1 + FURTHER_BATCHES * (not problem.program.is_large))
+
+
+def _misses(near: Spread, gradient: Floats) -> bool:
+    excess = np.abs(gradient - near.centre) - near.radius
+    return bool((excess > JUMP * NEAR * np.abs(gradient)).any())
+
+
+def _including(near: Spread, gradient: Floats) -> Spread:
+    beyond = np.fmax(np.abs(gradient - near.centre) - near.radius, 0) / 2
+    return Spread(near.centre + np.copysign(beyond, gradient - near.centre), near.radius + beyond)
 
 
 def excuse(problem: Problem, directions: Directions, slopes: Slopes) -> Floats:

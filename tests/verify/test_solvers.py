@@ -63,6 +63,19 @@ def test_a_rule_two_percent_off_is_wrong_though_the_tolerance_costs_as_much(fact
     assert re.search(f"{factor}0+ times the true gradient", flat(report))
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.002, "wrong")])
+def test_an_element_that_starts_at_its_solution_is_judged_at_convergence_too(x64, factor, verdict):
+    def solve(x):
+        def is_moving(y):
+            return abs(x + jnp.tanh(y) / 2 - y).max() > 5e-5
+
+        return lax.while_loop(is_moving, lambda y: x + jnp.tanh(y) / 2, 0 * x)
+
+    op = with_rule(solve, lambda g, x: factor * g / (1 - (1 - jnp.tanh(solve(x)) ** 2) / 2))
+    report = jaxcheck.check(lambda x: op(x)[0], array(3e-9, 0.55, dtype="float64"))
+    assert report.verdict == verdict, report
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "imprecise"), (1.02, "wrong")])
 def test_a_vmapped_solver_and_a_sweep_agree_with_one_solve(factor, verdict):

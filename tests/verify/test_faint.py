@@ -154,3 +154,25 @@ def test_an_output_that_a_nudge_makes_overflow_still_drowns_another(factor, verd
         return jnp.expm1(x / 1e-6), 1e-10 * scaled(hosted_sine, factor)(x / 1e-6)
 
     assert jaxcheck.check(f, array(0)).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (0, "wrong")])
+def test_an_output_that_is_too_noisy_to_answer_a_nudge_still_drowns_others(x64, factor, verdict):
+    leaky = with_rule(lambda x: x / 128, lambda g, x: factor * g / 128)
+
+    def f(x):
+        return 1e4 * jnp.log(1 - jax.nn.sigmoid(x + 25)).sum(), x[0], leaky(x[2])
+
+    assert jaxcheck.check(f, array(1, 1.45, -1.1, dtype="float64")).verdict == verdict
+
+
+@pytest.mark.parametrize(("slope", "is_ok"), [(-0.5, True), (0, False)])
+def test_the_outputs_of_other_leaves_drown_no_guard_under_a_tie(x64, slope, is_ok):
+    def f(x, y):
+        z = (array(1, -2, 0.5) * (x + 0.83)).max()
+        safe = jnp.where(is_near := abs(z) < 1e-4, 1, z)
+        guarded = jnp.where(is_near, 1 + slope * z, jnp.log1p(safe) / safe)
+        return 1e-10 * guarded, (1 / (1 + y**2)).sum(), x.sum() + y.sum()
+
+    x, y = array(-1.1, -0.83, -0.83, dtype="float64"), array(0.3, 1, dtype="float64")
+    assert jaxcheck.check(f, x, y).ok == is_ok

@@ -98,7 +98,7 @@ def scattered(problem: Problem, leaf: int) -> list[Element]:
     far = peak(is_faint * weights * _far_changes(problem, path.outputs, moving))
     usual = _usual(far, peak(felt), 1 / problem.scales[leaf])
     part = _together(problem, path.outputs, path.reference, moving)
-    return [Element(part, is_faint.any(-1), usual, is_single=False)]
+    return [Element(part, np.asarray(is_faint.any(-1)), usual, is_single=False)]
 
 
 @remembered
@@ -106,7 +106,7 @@ def _together(
     problem: Problem, outputs: frozenset[int], reference: Any, leaf: int | None
 ) -> Problem:
     is_faint = _responses(problem, outputs, reference, leaf).is_faint
-    return lone.scaled(problem, outputs, 1.0 * is_faint)
+    return lone.scaled(problem, outputs, is_faint.astype(float))
 
 
 def _usual(far: Floats, loudest: Floats, per_change: Floats) -> Floats:
@@ -251,18 +251,20 @@ def _responses(
     # The error bars count the rounding of elements that stand still, so those drown others too.
     still = np.where(felt == 0, _sizes(problem, outputs), 0)
     least = np.maximum(faint * felt, by_rounding * still).max(-1, keepdims=True)
-    has_scale = is_loud = felt >= least
+    has_scale = felt >= least
     # Float32 has no room for a shorter nudge, which would tell a slope from a rounding.
     if problem.program.in_float32:
-        return _Responses(felt, (felt > 0) & ~is_loud, felt > 0)
+        return _Responses(felt, (felt > 0) & ~has_scale, felt > 0)
     for share in shares:
         near = felt if share == shares[0] or has_scale.all() else responses(share)
-        is_open = ~has_scale & (near > 0) & (near < least)
+        # One whose rounding swallows the usual nudge may be the loudest of all.
+        is_open = ~has_scale & (near > 0) & ((near < least) | (felt == 0))
         for longer in WIDE_RATIO, WIDE_RATIO**2:  # Rounding may grow with the nudge once, by luck.
             if is_open.any():
                 is_open &= np.abs(responses(longer * share) - near) < near / CLEAR
         felt, has_scale = np.where(is_open, near, felt), has_scale | is_open
-    return _Responses(felt, has_scale & ~is_loud, has_scale)
+    least = np.maximum(least, faint * felt.max(-1, keepdims=True))
+    return _Responses(felt, has_scale & (felt < least), has_scale)
 
 
 def _nudged(problem: Problem, leaf: int | None, share: float, purpose: int) -> Problem:

@@ -101,12 +101,16 @@ def alone(problem: Problem, outputs: frozenset[int], span: Span) -> Problem:
 
 
 def scaled(problem: Problem, outputs: frozenset[int], factors: Floats) -> Problem:
-    """Powers of two keep the weights exact in their own dtypes."""
+    """Powers of two keep the weights exact in their own dtypes.
+
+    Other outputs get none, since they would drown these in a move of all the leaves.
+    """
     powers = np.clip(power_of_two(factors), 1 / MOST_WEIGHT, MOST_WEIGHT)
     factors = np.where(factors == 0, 0, powers)
     columns = np.split(factors, edges_of(problem, outputs)[1:-1], -1)
     each = dict(zip(sorted(outputs), columns, strict=True))
     weights = (
-        w * each[n].reshape(w.shape) if n in each else w for n, w in enumerate(problem.cotangent)
+        w * each[n].reshape(w.shape) if n in each else 0 * w
+        for n, w in enumerate(problem.cotangent)
     )
     return dataclasses.replace(problem.weighted(weights), is_evened=True)

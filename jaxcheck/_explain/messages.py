@@ -46,6 +46,8 @@ _SENTENCES = {
     "for a closer look.",
     Reason.UNCONFIRMED: "cannot be judged: it differs from the gradient that JAX's own rules give, "
     "by less than differences in {} can tell apart.",
+    Reason.UNSEEN_SLOPE: "cannot be judged: it is zero, and no step shows a slope, but without the "
+    "custom rules JAX finds one.",
     Reason.NOISY_IN_FLOAT32: "cannot be judged: one rounding in {} can move it beyond the limit, "
     "and nothing wider was used.",
 }

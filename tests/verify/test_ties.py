@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 import jaxcheck
 from jaxcheck._render import text
-from tests.helpers import array, flat, randn, verdicts, with_rule
+from tests.helpers import array, flat, randn, treat_as_large, verdicts, with_rule
 
 SHARES = pytest.mark.parametrize(
     ("share", "verdict"),
@@ -317,6 +317,16 @@ def test_a_rule_that_is_zero_everywhere_is_wrong_at_a_tied_median(term):
     assert report.verdict == "wrong" and report.culprits[0].kind == "rule", report
 
 
+def test_it_does_not_pass_in_the_tiny_leaves_of_a_large_model(monkeypatch):
+    def beside_weights(median):
+        return lambda xs, w: median(jnp.stack(xs)) + jnp.sin(w).sum()
+
+    treat_as_large(monkeypatch, 16)
+    assert not jaxcheck.check(beside_weights(lost(jnp.median)), (1.0, 1.0, 1.0), randn(20, 30))
+    sound = with_rule(lambda x: jnp.median(x), lambda g, x: g * jax.grad(jnp.median)(x))
+    assert jaxcheck.check(beside_weights(sound), (1.0, 2.0, 3.0), randn(20, 30))
+
+
 def test_it_is_so_across_leaves_and_in_a_sweep_and_spares_other_leaves():
     def f(xs, y):
         return lost(jnp.median)(jnp.stack(xs)) + jnp.sin(y)
@@ -413,15 +423,23 @@ SHUFFLED = {
 
 
 @pytest.mark.sampled(2)
-@pytest.mark.parametrize("case", SHUFFLED)
-def test_an_order_that_no_point_around_meets_is_neither_accused_nor_passed(case):
+@pytest.mark.parametrize(
+    ("case", "verdict", "words"),
+    [
+        ("a median", "inconclusive", "breaks the tie"),
+        ("of residuals", "inconclusive", "every mixture of those found"),
+        ("by argmax", "nonsmooth", "lies among the gradients around it"),
+    ],
+)
+def test_one_of_many_orders_is_not_accused_and_is_ok_only_if_it_is_met(case, verdict, words):
     f, x = SHUFFLED[case]
     report = jaxcheck.check(f, x)
-    assert report.verdict == "inconclusive" and "breaks the tie" in flat(report), report
+    assert report.verdict == verdict and words in flat(report), report
     op = with_rule(
         lambda y: f(y), lambda g, y: jax.grad(f)(y) * g * jnp.where((y == x).all(), 2, 1)
     )
-    assert jaxcheck.check(op, x).verdict == "wrong"
+    # Twice one row of the residuals lies within the range of the others, in each element.
+    assert jaxcheck.check(op, x).verdict == (verdict if case == "of residuals" else "wrong")
 
 
 def test_an_approximate_rank_is_a_rank():
@@ -441,6 +459,25 @@ def test_a_rules_dead_zone_is_no_tie_because_a_kink_lies_beside_it(inside, verdi
         lambda g, x: g * jnp.where(abs(x) > width, 1, inside),
     )
     report = jaxcheck.check(lambda x: op(x[:2]).sum() + abs(x[2:]).sum(), array(0, 1, 0, 3))
+    assert report.verdict == verdict, report
+
+
+def middle(z):
+    low, high = jnp.minimum(z[0], z[1]), jnp.maximum(z[0], z[1])
+    return jnp.maximum(low, jnp.minimum(high, z[2]))
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("factors", [(1, -2, 0.5), (1, 5, 1), (1, 100, -1)], ids=str)
+@pytest.mark.parametrize("choose", [middle, lambda z: jnp.median(z)], ids=["min and max", "sort"])
+@pytest.mark.parametrize(("share", "verdict"), [(1, "nonsmooth"), (1.3, "wrong")])
+def test_a_tie_of_operands_with_unlike_factors(share, verdict, choose, factors):
+    def backward(g, z):
+        is_tied = jnp.ptp(z) == 0
+        return g * jnp.where(is_tied, share, 1) * jax.grad(choose)(z)
+
+    op = with_rule(choose, backward)
+    report = jaxcheck.check(lambda x: op(array(*factors) * (x - 0.5)), jnp.full(3, 0.5))
     assert report.verdict == verdict, report
 
 

@@ -82,7 +82,7 @@ def _wrong(examination: Examination) -> list[Culprit]:
     worst, problem, leaf = findings[0].worst(), findings[0].problem, findings[0].leaf
     if not problem.program.derivative.is_autodiff:
         # What a step does to a right gradient afterwards is no operation of the loss.
-        own = pointer.rule_free(problem, [leaf]) if findings[0].lead is None else None
+        own = pointer.rule_free(problem, leaf) if findings[0].lead is None else None
         if own is None or describe.closes_gap(findings[0], own):
             return []
     if (run := uncompiled(problem)) is not None:

@@ -54,6 +54,7 @@ class Reason(enum.Enum):
     NOT_SEPARABLE = enum.auto()
     RACE = enum.auto()
     PARALLEL_STEPS = enum.auto()
+    UNSEEN_SLOPE = enum.auto()
     UNCONFIRMED = enum.auto()
     NOISY_IN_FLOAT32 = enum.auto()
     NO_ROOM = enum.auto()

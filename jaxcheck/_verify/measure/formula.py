@@ -266,11 +266,6 @@ def _negligible(problem: Problem, now: Comparison, among: Flags) -> tuple[PerPoi
     is_rough = (CLEAR * blur > moved) & (moved > FAR_ABOVE_ROUNDING * rounding)
     if path.has_rule and (among & vanishes & (is_rough | (blur > FAINT))).any():
         vanishes &= (steepest > 0) | _is_flat(problem, now, is_rough)
-    elif path.has_rule and not path.is_opaque and (among & vanishes & (steepest == 0)).any():
-        # A ripple may be too low to move f at all, and steep all the same.
-        witness = pointer.of_ruled_leaves(problem)
-        slope = finite(reductions.size(witness, leaf).peak) if witness else 0
-        vanishes &= (steepest > 0) | (slope <= FAINT * usual)
     # A gradient that has vanished through many layers is zero as far as anyone can measure.
     # That says nothing of a formula, so it is accepted only where nobody wrote one by hand.
     # Nor where such treads make up a part of f's own variation, however small f is.
@@ -284,9 +279,7 @@ def _is_flat(problem: Problem, now: Comparison, is_rough: Flags) -> Flags:
     That is the rule-free gradient, or else a very long step that changes nothing on one side.
     """
     leaf, directions = now.directions.leaf, now.directions[now.directions.starts >= 0]
-    if not problem.program.paths[leaf].is_opaque and (
-        witness := pointer.rule_free(problem, [leaf])
-    ):
+    if not problem.program.paths[leaf].is_opaque and (witness := pointer.rule_free(problem, leaf)):
         return np.asarray(
             peak(witness[leaf])
             <= noise.UNRESOLVED * np.minimum(peak(now.slopes.error) / DOUBLE_EPSILON, 1)

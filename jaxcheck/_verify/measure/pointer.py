@@ -131,15 +131,21 @@ def _has_coarse_constants(problem: Problem) -> bool:
     return any(epsilon(dtype) > FORMULA_RTOL for dtype, _ in problem.program.constants)
 
 
-def rule_free(problem: Problem, leaves: list[int]) -> Coordinates | None:
+@remembered
+def rule_free(problem: Problem, *leaves: int) -> Coordinates | None:
     """JAX's own gradient of the widened function in these leaves, if it has one."""
-    return _rule_free(problem, problem.variant, leaves)
+    return _rule_free(problem, problem.variant, list(leaves))
 
 
-def of_ruled_leaves(problem: Problem) -> Coordinates | None:
-    """The same in every leaf that reaches a rule, so that they share one compilation."""
+def rule_free_size(problem: Problem, leaf: int) -> Size | None:
+    """Its size in one leaf, or None if that is unknown or the same as the wide gradient's."""
+    if leaf in (pointed := _worth_pointing_at(problem)):
+        return lead.size if (lead := leads(problem).get(leaf)) else None
+    # The other leaves share one compilation.
     paths = enumerate(problem.program.paths)
-    return _kept(problem, *(n for n, path in paths if path.has_rule and not path.is_opaque))
+    rest = [n for n, x in paths if x.has_rule and not (x.is_opaque or x.solver or n in pointed)]
+    found = rule_free(problem, *rest) if leaf in rest else None
+    return reductions.size(found, leaf) if found else None
 
 
 def rule_free_gradient(problem: Problem, leaf: int) -> Coordinates | None:
@@ -147,14 +153,9 @@ def rule_free_gradient(problem: Problem, leaf: int) -> Coordinates | None:
 
     They are NaN, or None, at made-up points that are outside the function's domain.
     """
-    if leaf in (leaves := _worth_pointing_at(problem)) and (found := _kept(problem, *leaves)):
+    if leaf in (leaves := _worth_pointing_at(problem)) and (found := rule_free(problem, *leaves)):
         return found
     return _defined(problem)
-
-
-@remembered
-def _kept(problem: Problem, *leaves: int) -> Coordinates | None:
-    return rule_free(problem, list(leaves))
 
 
 @remembered

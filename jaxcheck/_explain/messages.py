@@ -119,7 +119,7 @@ def _words(finding: Finding, faulty: list[Finding], along_directions: bool) -> s
         )
     if reason == Reason.UNUSUAL_SHARES:
         return (
-            "cannot be judged: rounding ties values in your run, and it is at least "
+            "cannot be judged: values are tied in your run, and it is at least "
             f"{amount(finding.outcome.excess[0])} from the gradients that share each tie evenly, "
             "or give it to the first or the last."
         )

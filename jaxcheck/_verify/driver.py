@@ -63,6 +63,7 @@ HYPOTHESES = (
     Hypothesis(solver.hidden, dict.fromkeys([WRONG, INCONCLUSIVE], ANY)),
     Hypothesis(kink.mixture, {NONSMOOTH: [INCONCLUSIVE]}),
     Hypothesis(kink.in_rule, {NONSMOOTH: [INCONCLUSIVE]}),
+    Hypothesis(branch.many_pieces, {NONSMOOTH: [INCONCLUSIVE]}),
     Hypothesis(window.under_tie, dict.fromkeys(OK, (WRONG, INCONCLUSIVE))),
     Hypothesis(zero_rule.unconfirmed, {PASS: [INCONCLUSIVE]}),
     Hypothesis(cotangent.drowned, {x: (x, *NOT_OK) for x in (INCONCLUSIVE, *OK)}),

@@ -442,6 +442,26 @@ def test_one_of_many_orders_is_not_accused_and_is_ok_only_if_it_is_met(case, ver
     assert jaxcheck.check(op, x).verdict == (verdict if case == "of residuals" else "wrong")
 
 
+@pytest.mark.parametrize(
+    ("share", "verdict"),
+    [
+        (lambda tied: tied / tied.sum(), "nonsmooth"),
+        (lambda tied: tied * (tied.cumsum() == 1), "nonsmooth"),
+        (lambda tied: 3 * tied / tied.sum(), "inconclusive"),
+    ],
+    ids=["evenly", "first", "thrice"],
+)
+def test_a_fused_rule_at_a_tie_of_too_many_pieces_to_find(share, verdict):
+    rows = randn(31, 30)
+
+    def backward(g, w):
+        tied = rows @ w == (rows @ w).max()
+        return g * jnp.where(tied.sum() > 1, share(1.0 * tied), tied) @ rows
+
+    report = jaxcheck.check(with_rule(lambda w: (rows @ w).max(), backward), jnp.zeros(30))
+    assert report.verdict == verdict, report
+
+
 def test_an_approximate_rank_is_a_rank():
     report = jaxcheck.check(lambda x: jax.lax.approx_min_k(x[SHUFFLE], 3)[0], jnp.ones(101))
     assert report.verdict in ("nonsmooth", "inconclusive"), report

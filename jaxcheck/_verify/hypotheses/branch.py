@@ -13,7 +13,7 @@ from jaxcheck._numerics.budget import DOUBLE_EPSILON, FLOAT16
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._numerics.richardson import STEADY_PIECE
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
-from jaxcheck._verify.measure import differences, formula, gaps, kinks, noise, tie_moves
+from jaxcheck._verify.measure import differences, formula, gaps, hull, kinks, noise, tie_moves
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import all_alike, at_random
 from jaxcheck._verify.measure.finding import Finding, Reason, joined
@@ -93,6 +93,20 @@ def other_branch(inquiry: Inquiry) -> Iterator[Trial]:
         unsure = other.concluding(Rank.INCONCLUSIVE, Reason.UNUSUAL_SHARES)
         apart = _from_usual_shares(own, other.comparison)
         yield Trial(rows, unsure.having(excess=apart), is_open & (apart > SHARES_RTOL))
+
+
+def many_pieces(inquiry: Inquiry) -> Iterator[Trial]:
+    """An exact tie may have too many pieces to find. Outside those found, the pattern must fit."""
+    problem, leaf, rows = inquiry.problem, inquiry.finding.leaf, inquiry.rows(Rank.NONSMOOTH)
+    if not (problem.program.paths[leaf].can_hold and tie_moves.may_hide_ties(problem, leaf)):
+        return
+    way = hull.from_wide(problem.take(rows)).to_found[:, hull.columns(problem, leaf)]
+    if (rows := rows[way.any(-1)]).size:
+        own = problem.take(rows).under(branches=Branches.WIDE)
+        other = formula.alone(own, leaf)
+        unsure = other.concluding(Rank.INCONCLUSIVE, Reason.UNUSUAL_SHARES)
+        apart = _from_usual_shares(own, other.comparison)
+        yield Trial(rows, unsure.having(excess=apart), apart > SHARES_RTOL)
 
 
 def _from_usual_shares(problem: Problem, now: Comparison | None) -> PerPoint:

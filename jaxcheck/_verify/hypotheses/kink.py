@@ -106,7 +106,7 @@ def mixture(inquiry: Inquiry) -> Iterator[Trial]:
     has_jump = finding.comparison is None or np.isinf(finding.comparison.slopes.kink).any()
     if not has_jump:
         way = np.zeros((len(problem), sum(x.coordinates for x in problem.program.leaves)))
-        way[rows] = hull.from_wide(problem.take(rows))
+        way[rows] = hull.from_wide(problem.take(rows)).to_all
         unsure = finding.concluding(Rank.INCONCLUSIVE, Reason.NO_MIXTURE).having(excess=norm(way))
         yield Trial(np.arange(len(problem)), unsure, _is_involved(problem, finding.leaf, way))
 

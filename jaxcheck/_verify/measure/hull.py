@@ -1,6 +1,7 @@
 """Whether a gradient is a mixture of those around its point, and not only within their range."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,13 @@ from jaxcheck._verify.problem import Problem, remembered, shifted
 
 # Pieces are sought in up to this many batches of points, unless this share of them finds a new one.
 MOST_BATCHES, MANY_PIECES = 8, 0.5
+
+
+class Way(NamedTuple):
+    """To the hull of the pieces that were found, and the same where those are all, or else zero."""
+
+    to_found: Floats
+    to_all: Floats
 
 
 def columns(problem: Problem, leaf: int) -> slice:
@@ -56,7 +64,7 @@ def _most_kinked(problem: Problem) -> Indices:
 
 
 @remembered
-def from_wide(problem: Problem) -> Floats:
+def from_wide(problem: Problem) -> Way:
     """The way to the hull from the wide gradients of all the leaves."""
     start = ties(problem, kinks.NEAR).gradient
     return _way(problem, kinks.NEAR, start, slice(None), FULL_PRECISION.native)
@@ -64,11 +72,11 @@ def from_wide(problem: Problem) -> Floats:
 
 def from_native(problem: Problem, leaf: int, share: float, least: float) -> Floats:
     """The same from one leaf's native gradient, to the pieces within this share of the point."""
-    return _way(problem, share, problem.native.gradients[leaf], columns(problem, leaf), least)
+    start = problem.native.gradients[leaf]
+    return _way(problem, share, start, columns(problem, leaf), least).to_all
 
 
-def _way(problem: Problem, share: float, start: Floats, part: slice, least: float) -> Floats:
-    """It is zero unless the pieces are so few that all can be found."""
+def _way(problem: Problem, share: float, start: Floats, part: slice, least: float) -> Way:
     further: list[Floats] = []
     for batch in range(1, MOST_BATCHES + 1):
         ways, unseen = ties(problem, share).beyond_hull(start, part, least, further)
@@ -77,7 +85,7 @@ def _way(problem: Problem, share: float, start: Floats, part: slice, least: floa
         further += map(
             ties(problem, share).change, _around(problem, share, kinks.FURTHER_BATCHES + batch)
         )
-    return np.where(unseen[:, None] == 0, ways, 0)
+    return Way(ways, np.where(unseen[:, None] == 0, ways, 0))
 
 
 def _around(problem: Problem, share: float, batch: int) -> Iterator[Floats]:

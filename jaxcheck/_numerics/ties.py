@@ -92,7 +92,9 @@ class Ties:
             if not np.isfinite(changes).all():
                 continue
             if np.linalg.norm(way := shortest_way(changes)) > least:
-                twins = [(norm(changes - x) < least / CLEAR).sum() for x in changes]
+                # Beside a gradient that dwarfs them all, as noise does at a minimum, they are one.
+                apart = np.inf if np.linalg.norm(way) > CLEAR else least / CLEAR
+                twins = [(norm(changes - x) < apart).sum() for x in changes]
                 ways[row, own - first], unseen[row] = way, np.mean(np.equal(twins, 1))
         return ways, unseen
 

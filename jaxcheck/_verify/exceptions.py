@@ -242,8 +242,11 @@ def by_cancelling(distance: Distance) -> Distance:
         roundings *= is_zero[:, None] & (far <= CLEAR * roundings)
         coarser = max(unit / epsilon(run.program.paths[leaf].formula), 1)
         # An offset makes such noise too, so it must be small beside f, unless f itself cancels.
-        least = noise.of_value(run, outputs)
-        cancels = size(run, outputs) <= least + CLEAR**2 * peak(roundings) * run.scales[leaf]
+        rest = (size(run, outputs) - noise.of_value(run, outputs)) / run.scales[leaf]
+        cancels = rest <= CLEAR**2 * peak(roundings)
+        if (cancels & (rest > 0)).any():  # A quotient's noise at 0 / 0 is gone beside the point.
+            beside = noise.of_gradient(nudged(run, kinks.CLEAR_OF_KINK, Purpose.NUDGE), leaf)
+            cancels &= ~(rest > CLEAR**2 * noise.VALUE_ROUNDINGS * peak(beside))
         most = np.where(cancels, np.inf, limit * borrowed(run, distance.finding))
         excused = np.maximum(excused, np.minimum(coarser * roundings, most[:, None]))
     return dataclasses.replace(distance, excused=excused)

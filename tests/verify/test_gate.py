@@ -40,6 +40,28 @@ def test_a_gradient_that_only_jit_spoils_fails_at_every_entry_point():
     assert not jaxcheck.compare(miss, miss, x).ok
 
 
+def sinc_below_greatest(x, width):
+    z = x / 0.001 - (x / 0.001).max()
+    safe = jnp.where(is_near := abs(z) <= width, 1, z)
+    return jnp.where(is_near, 1 - z * z / 6, jnp.sin(safe) / safe)
+
+
+@pytest.mark.parametrize("value", [-0.0017, 0.0007, 0.0029])
+def test_the_noise_of_a_quotient_whose_guard_jit_misses_is_no_tie_and_no_cancelling(value):
+    x, weights = jnp.full(3, value), array(0.77, -0.96, -1.4)
+    assert jaxcheck.check(lambda x: sinc_below_greatest(x, 1e-3), x, cotangent=weights)
+
+    @jax.jit
+    def run(x, weights):
+        y, pull_back = jax.vjp(lambda x: sinc_below_greatest(x, 0), x)
+        return y, *pull_back(weights)
+
+    if not abs(run(x, weights)[1]).max() > 100:
+        pytest.skip("this compiler keeps the difference at zero")
+    report = jaxcheck.check(lambda x: sinc_below_greatest(x, 0), x, cotangent=weights)
+    assert not report.ok, report
+
+
 def test_the_remedy_that_is_offered_for_the_compiler_works():
     x = array(25.0)[0]
     if np.isfinite(jax.jit(jax.grad(miss))(x)):

@@ -41,7 +41,7 @@ def test_a_gradient_that_only_jit_spoils_fails_at_every_entry_point():
 
 
 def sinc_below_greatest(x, width):
-    z = x / 0.001 - (x / 0.001).max()
+    z = (y := x / 0.001) - y.max()
     safe = jnp.where(is_near := abs(z) <= width, 1, z)
     return jnp.where(is_near, 1 - z * z / 6, jnp.sin(safe) / safe)
 

@@ -63,8 +63,8 @@ def test_a_rule_two_percent_off_is_wrong_though_the_tolerance_costs_as_much(fact
     assert re.search(f"{factor}0+ times the true gradient", flat(report))
 
 
-@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.002, "wrong")])
-def test_an_element_that_starts_at_its_solution_is_judged_at_convergence_too(x64, factor, verdict):
+@pytest.mark.parametrize("factor", [0.998, 0.9995, 1.002])
+def test_an_element_that_starts_at_its_solution_hides_no_slight_fault(x64, factor):
     def solve(x):
         def is_moving(y):
             return abs(x + jnp.tanh(y) / 2 - y).max() > 5e-5
@@ -73,7 +73,7 @@ def test_an_element_that_starts_at_its_solution_is_judged_at_convergence_too(x64
 
     op = with_rule(solve, lambda g, x: factor * g / (1 - (1 - jnp.tanh(solve(x)) ** 2) / 2))
     report = jaxcheck.check(lambda x: op(x)[0], array(3e-9, 0.55, dtype="float64"))
-    assert report.verdict == verdict, report
+    assert report.verdict == "wrong", report
 
 
 @pytest.mark.slow

@@ -82,7 +82,7 @@ def _at_limit(inquiry: Inquiry, rows: Indices, limit: convergence.Limit) -> Iter
     # A slight gap may be the solver's even if more effort hardly moved f, as where terms cancel.
     is_slight = (before.ranks == Rank.WRONG) & (before.outcome.error < SOLVER_RTOL)
     stand_in = limit.problem if limit.has_moved.any() else limit.finer
-    if not (stand_in and limit.is_reached.any()):
+    if not (stand_in and (is_open := limit.is_reached & (limit.has_moved | is_slight[rows])).any()):
         return
     # A loop that stops far from its limit, or runs out of rounds, is judged as it is written.
     efforts = stand_in.variant.controls.efforts
@@ -94,9 +94,6 @@ def _at_limit(inquiry: Inquiry, rows: Indices, limit: convergence.Limit) -> Iter
     if before.elements is not None and len(inquiry.problem) == 1:  # A direction dilutes it.
         error = np.fmax(error, peak(formula.errors_of(before.elements) * before.elements.wrong))
     most = np.where(error > share, share / CLEAR, share)
-    # An element that starts at its solution has only its slope left to move.
-    is_felt = (before.ranks[rows] == Rank.WRONG) & (CLEAR * moved > error)
-    is_open = limit.is_reached & (limit.has_moved | is_slight[rows] | is_felt)
     is_open &= (moved < FAR) & (capped.of_function <= most)
     # So is a loop whose gradient was in doubt only for a kink that more effort leaves in place.
     is_kinked = ((before.ranks == Rank.NONSMOOTH) & ~_is_blurred(inquiry))[rows]

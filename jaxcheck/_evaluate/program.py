@@ -240,6 +240,10 @@ class Program(abc.ABC):
         """The wide run of a traced function, rounded otherwise. With no cotangent, only outputs."""
         raise NotImplementedError
 
+    def rounded_backward(self, points: Points, cotangent: Arrays, phase: float) -> Pullback:
+        """The same, with only the backward pass rounded otherwise."""
+        raise NotImplementedError
+
     def locally_rounded(self, points: Points, moved: Points, phase: float) -> Arrays:
         """The same outputs at moved points, with only what the move reaches rounded otherwise."""
         raise NotImplementedError

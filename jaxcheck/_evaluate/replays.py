@@ -150,7 +150,7 @@ class Replays:
 
         return run
 
-    def randomly_rounded(self, *, with_gradients: bool) -> Replayed:
+    def randomly_rounded(self, *, with_gradients: bool, only_backward: bool = False) -> Replayed:
         jaxpr = self.trace.pullback if with_gradients else self.trace.function
 
         def run(vector: Value, *inputs: Value) -> list[Value]:
@@ -158,6 +158,7 @@ class Replays:
                 Controls.unpacked(vector, len(self.constants)).phase,
                 jaxpr,
                 self.trace.hidden,
+                len(self.trace.avals) * only_backward,
                 enabled=self._widens,
             )
             replay = self._fencing(replay) if with_gradients else replay

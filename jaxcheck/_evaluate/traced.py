@@ -132,6 +132,10 @@ class TracedProgram(Program):
         controls, leaves = Controls(phase=phase), None if cotangent else ()
         return self._widely(bool(cotangent), replay, points, cotangent, controls, leaves)
 
+    def rounded_backward(self, points: Points, cotangent: Arrays, phase: float) -> Pullback:
+        replay = self.compiled.replays.randomly_rounded(with_gradients=True, only_backward=True)
+        return self._widely("backward", replay, points, cotangent, Controls(phase=phase))
+
     def locally_rounded(self, points: Points, moved: Points, phase: float) -> Arrays:
         if self._lacks_vmap:
             return self.randomly_rounded(moved, [], phase).outputs

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -149,17 +150,20 @@ def leaf_paths(
     return paths
 
 
-def stacked_parts(function: Jaxpr, output: int) -> list[int]:
-    """The sizes of the arrays that an output lays end to end, or its own size alone."""
-    body = structure.opened(function)
-    var = body.outvars[output]
-    for eqn in (x for x in body.eqns if any(var is y for y in x.outvars)):
-        if call := structure.as_call(eqn):
-            return stacked_parts(call.jaxpr, eqn.outvars.index(var))
-        axis = eqn.params.get("dimension", eqn.params.get("axis"))
-        if eqn.primitive.name in ("concatenate", "stack") and axis == 0:
-            return [x.aval.size for x in eqn.invars]
-    return [var.aval.size]
+def seams(function: Jaxpr, output: int) -> set[int]:
+    """Where the arrays that an output lays end to end meet, even if it is scaled afterwards."""
+    body, found = structure.opened(function), set()
+    size, wanted = body.outvars[output].aval.size, {id(body.outvars[output])}
+    for eqn in reversed(body.eqns):
+        for n in (n for n, var in enumerate(eqn.outvars) if id(var) in wanted):
+            name, axis = eqn.primitive.name, eqn.params.get("dimension", eqn.params.get("axis"))
+            if call := structure.as_call(eqn):
+                found |= seams(call.jaxpr, n)
+            elif name in ("concatenate", "stack") and axis == 0:
+                found.update(itertools.accumulate(x.aval.size for x in eqn.invars))
+            elif name in axes.ELEMENTWISE:
+                wanted.update(id(x) for x in eqn.invars if x.aval.size == size)
+    return found
 
 
 def lossy(narrow: Iterable[Equation], dependence: Dependence) -> list[Equation]:

@@ -28,13 +28,21 @@ class RandomRounding(Widen):
         jaxpr: The one to be run. What it computes from integers alone is left exact, since it is
             the same at every point, and may be a count or an index that is held in floats.
         hidden: The dtypes that measurement has shown inside closed operations.
+        exact: What it computes from this many of its first inputs alone is left exact too.
     """
 
     def __init__(
-        self, phase: Value, jaxpr: Jaxpr, hidden: Mapping[Equation, Any], *, enabled: bool = True
+        self,
+        phase: Value,
+        jaxpr: Jaxpr,
+        hidden: Mapping[Equation, Any],
+        exact: int = 0,
+        *,
+        enabled: bool = True,
     ) -> None:
         super().__init__(enabled=enabled)
-        floats = [int(structure.is_inexact(aval)) for aval in structure.input_avals(jaxpr)]
+        avals = enumerate(structure.input_avals(jaxpr))
+        floats = [int(n >= exact and structure.is_inexact(aval)) for n, aval in avals]
         self._dependence = RoundingDependence(jaxpr, floats)
         self._phase, self._hidden = phase, hidden
         self._count = 0

@@ -164,7 +164,7 @@ def _objections(
     if is_near.any() and problem.program.in_float32 and problem.program.is_traced:
         for part, among, least in [(problem, is_near, 0), *parts]:
             is_noisy = _is_lost_in_float32(problem, finding, part, is_near & among, least)
-            yield finding.concluding(Rank.INCONCLUSIVE, Reason.NOISY_IN_FLOAT32), is_noisy
+            yield finding.concluding(Rank.INCONCLUSIVE, Reason.NOISY), is_noisy
     is_zero = is_near & finding.outcome.is_zero
     if is_zero.any() and (is_other := is_zero & _is_another_function(problem, leaf)).any():
         yield finding.concluding(Rank.INCONCLUSIVE, Reason.ANOTHER_FUNCTION), is_other
@@ -211,11 +211,14 @@ def _is_another_function(problem: Problem, leaf: int) -> Flags:
     """Whether the user's value has no digit of ours, as where rounding is the purpose of f."""
     outputs = gaps.native(users_runs(problem)[-1]).outputs
     apart = flattened([y - z for y, z in zip(outputs, problem.wide.outputs, strict=True)])
-    # A value that cancels to zero is left with a few roundings of its inputs.
+    if not (is_far := values.differ(problem, outputs, COARSER.native, coarser=0)).any():
+        return np.zeros(len(problem), bool)
+    # A value that cancels to zero is left with a few roundings of its terms.
     unit = FULL_PRECISION.inputs * epsilon(problem.program.leaves[leaf].dtype)
-    is_far = np.array(list(map(peak, apart))) > unit * np.maximum(problem.scales[leaf], 1)
-    is_far &= values.differ(problem, outputs, COARSER.native, coarser=0)
-    # For small inputs that bound is too loose, so use the measured rounding of f as well.
+    terms = np.minimum(np.max(noise.terms(problem), 0), np.maximum(problem.scales[leaf], 1))
+    weighted = (x * w for x, w in zip(apart, flattened(problem.cotangent), strict=True))
+    is_far &= np.array(list(map(peak, weighted))) > unit * terms
+    # Large terms may hide a small output, so use the measured rounding of f as well.
     if problem.program.is_traced:
         coarser = unit / (noise.VALUE_ROUNDINGS * differences.unit_of(problem, leaf))
         is_far |= values.differ(problem, outputs, COARSER.native, coarser)

@@ -206,6 +206,13 @@ def _evened(
     return np.asarray(is_faint.any(-1)), lone.scaled(problem, outputs, factors)
 
 
+def far_change(problem: Problem, leaf: int) -> PerPoint:
+    """The most that a leaf moves a weighted element of its outputs, at points far from this one."""
+    outputs = problem.program.paths[leaf].outputs
+    weights = _joined([problem.cotangent[n] for n in sorted(outputs)])
+    return peak(weights * _far_changes(problem, outputs, _moving(problem, leaf)))
+
+
 @remembered
 def _far_changes(problem: Problem, outputs: frozenset[int], leaf: int | None) -> Floats:
     """How far a leaf moves each element when all of f's inputs shrink, grow or change sign."""

@@ -56,7 +56,7 @@ class Reason(enum.Enum):
     PARALLEL_STEPS = enum.auto()
     UNSEEN_SLOPE = enum.auto()
     UNCONFIRMED = enum.auto()
-    NOISY_IN_FLOAT32 = enum.auto()
+    NOISY = enum.auto()
     NO_ROOM = enum.auto()
 
 

@@ -5,12 +5,11 @@ import dataclasses
 import numpy as np
 
 from jaxcheck._evaluate import reductions
-from jaxcheck._jaxpr.precision import FLOAT64, epsilon
+from jaxcheck._jaxpr.precision import FLOAT64
 from jaxcheck._numerics.arrays import (
     Flags,
     Floats,
     Indices,
-    PerPoint,
     finite,
     namespace,
     peak,
@@ -26,36 +25,25 @@ from jaxcheck._numerics.decide import (
     Standard,
     decide,
 )
-from jaxcheck._numerics.richardson import FAR_ABOVE_ROUNDING
 from jaxcheck._numerics.slopes import Depth
-from jaxcheck._numerics.steps import FEWEST_ULPS
 from jaxcheck._report import Verdict
 from jaxcheck._verify import plan
 from jaxcheck._verify.measure import (
     bisection,
-    differences,
     first_pass,
-    gaps,
     kinks,
     noise,
-    pointer,
     suspects,
+    zeros,
 )
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import at_random, coordinates, planned
 from jaxcheck._verify.measure.finding import Finding, Outcome, Reason, joined
 from jaxcheck._verify.measure.refine import refined
-from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
+from jaxcheck._verify.problem import Problem, remembered
 
-# A zero gradient has no scale of its own. Its error bar must be this small beside the function's
-# other variation, or failing that, in absolute terms.
-QUIET, FAINT = 1e-3, 1e-10
-# Flat treads are no zero slope if they climb by this share of f over the leaf's scale.
-LEAST_CLIMB = 1e-6
 # Kinks that the steps cross unseen can put a slope off by up to this many error bars.
 CROSSED_KINKS = 100
-# Multiples of a coordinate's scale, over which a slope that rounding hides must show.
-VERY_LONG_STEPS = 31.0, 970.0
 # A gradient that is off by the same factor in every direction, to this share, needs no bisection.
 UNIFORM = 1e-2
 # An element that one step found right, but knows to few digits, counts as off by this at most.
@@ -179,10 +167,9 @@ def decided(problem: Problem, now: Comparison) -> Finding:
     leaf, slopes = now.directions.leaf, now.slopes
     standard = standard_for(problem, leaf)
     decision = decide(now.analytic, slopes, now.budget, standard)
-    vanishes = np.ones(len(problem), bool)
+    zero = zeros.weighed(problem, now, decision.is_uncertain, limit(problem, leaf))
     if decision.is_uncertain.any():
-        negligible, vanishes = _negligible(problem, now, decision.is_uncertain)
-        standard = dataclasses.replace(standard, negligible=negligible)
+        standard = dataclasses.replace(standard, negligible=zero.negligible)
         decision = decide(now.analytic, slopes, now.budget, standard)
     if (is_imprecise := decision.ranks == Rank.IMPRECISE).any():
         # At a minimum, a few roundings of the point make all the slope that there is.
@@ -200,10 +187,11 @@ def decided(problem: Problem, now: Comparison) -> Finding:
     error_bar = (slopes.error + now.budget.function_noise).max(-1)
     # Slopes that are lost in their own error bars are no measure of what rounding costs.
     is_lost = (slopes.scale > 0) & (slopes.scale < error_bar) & ~decision.is_zero
+    is_lost = np.where(decision.ranks == Rank.IMPRECISE, is_lost, zero.is_lost)
     outcome = Outcome.of(
-        np.where(is_lost & (decision.ranks == Rank.IMPRECISE), Rank.INCONCLUSIVE, decision.ranks),
-        is_zero=decision.is_zero,
-        is_faint=decision.is_zero & ~vanishes,
+        np.where(is_lost, Rank.INCONCLUSIVE, decision.ranks),
+        is_zero=decision.is_zero & ~zero.is_lost,
+        is_faint=decision.is_zero & ~zero.vanishes,
         agrees=~now.mismatched.any(-1),
         is_sharp=~decision.is_zero & (error_bar <= UNCERTAINTY_WIDE * slopes.scale),
         error_bar=error_bar,
@@ -213,7 +201,9 @@ def decided(problem: Problem, now: Comparison) -> Finding:
         excess=decision.excused,
     )
     elements = now if now.by_coordinate else None
-    return Finding(leaf, problem, outcome, now, elements, stops=problem.variant.frozen)
+    reason = Reason.NOISY if (is_lost & zero.is_lost).all() else Reason.NONE
+    reason = Reason.UNSEEN_SLOPE if zero.is_denied.all() else reason
+    return Finding(leaf, problem, outcome, now, elements, reason, stops=problem.variant.frozen)
 
 
 def _of_rounded_point(problem: Problem, now: Comparison) -> Floats:
@@ -237,55 +227,3 @@ def noise_of(now: Comparison) -> Floats:
     of_gradient = now.budget.gradient_noise + now.budget.model_error
     sizes: Floats = namespace(now.analytic).maximum(now.slopes.error, of_gradient)
     return sizes
-
-
-def _negligible(problem: Problem, now: Comparison, among: Flags) -> tuple[PerPoint, Flags]:
-    """The error bar within which a gradient may be accepted as zero, and whether it is noise."""
-    leaf, budget, scale = now.directions.leaf, now.budget, problem.scales[now.directions.leaf]
-    path, steepest = problem.program.paths[leaf], gradient_size(problem, leaf).peak
-    if not path.outputs:
-        return np.inf, among
-    others = np.maximum(variation(problem, path.outputs), peak(now.slopes.variation))
-    usual = np.maximum(others / scale, 1 / np.maximum(scale, 1))
-    # A gradient vanishes if it is within its own rounding. One that is only small does not.
-    vanishes = (np.abs(now.analytic) <= budget.gradient_noise + budget.model_error).all(-1)
-    # A narrow run is much noisier than that. One that underflows is off by just the gradient.
-    noisier = 1 if problem.program.in_float32 else CLEAR
-    vanishes |= noisier * steepest <= gaps.native(problem).gaps[leaf].peak
-    if (among & ~vanishes).any() and not (problem.program.in_float32 and problem.points.reading):
-        nudges = (max(noise.BESIDE, noise.least_nudge(problem, leaf)),) * len(problem.scales)
-        vanishes |= steepest <= FEWEST_ULPS * peak(noise.sensitivity(problem, nudges)[leaf]).max(0)
-    # Noise that stayed narrow may be as large as a slope that moves f by its own size.
-    if not problem.is_widened(leaf):
-        vanishes &= steepest * scale <= limit(problem, leaf) * size(problem, path.outputs)
-    climb = peak(np.where(now.has_outline, now.slopes.rival, 0)) * scale
-    vanishes &= ~(climb > LEAST_CLIMB * size(problem, path.outputs))
-    # However small f is, it may be all noise or ripple, behind which any slope can hide.
-    blur, moved = peak(now.slopes.error) * scale, peak(now.slopes.variation)
-    rounding = epsilon(problem.program.widest) * size(problem, path.outputs)
-    is_rough = (CLEAR * blur > moved) & (moved > FAR_ABOVE_ROUNDING * rounding)
-    if path.has_rule and (among & vanishes & (is_rough | (blur > FAINT))).any():
-        vanishes &= (steepest > 0) | _is_flat(problem, now, is_rough)
-    # A gradient that has vanished through many layers is zero as far as anyone can measure.
-    # That says nothing of a formula, so it is accepted only where nobody wrote one by hand.
-    # Nor where such treads make up a part of f's own variation, however small f is.
-    is_doubted = path.has_rule | (climb > QUIET * moved)
-    return usual * np.select([vanishes, is_doubted], [QUIET, -1], FAINT), vanishes
-
-
-def _is_flat(problem: Problem, now: Comparison, is_rough: Flags) -> Flags:
-    """A rule's zeros may stand for a slope that the error bars hide, so they need a witness.
-
-    That is the rule-free gradient, or else a very long step that changes nothing on one side.
-    """
-    leaf, directions = now.directions.leaf, now.directions[now.directions.starts >= 0]
-    if not problem.program.paths[leaf].is_opaque and (witness := pointer.rule_free(problem, leaf)):
-        return np.asarray(
-            peak(witness[leaf])
-            <= noise.UNRESOLVED * np.minimum(peak(now.slopes.error) / DOUBLE_EPSILON, 1)
-        )
-    lengths = np.outer(np.maximum(directions.scales, 1), VERY_LONG_STEPS)
-    up, down, _ = differences.measure(problem, directions, lengths, plainly=True)
-    noise_of_f = (CLEAR * now.slopes.error.ravel() * directions.scales * differences.REACH)[:, None]
-    has_moved = (np.abs([up, down]) > noise_of_f).all(0).any(-1)
-    return np.asarray(~has_moved.reshape(now.analytic.shape).any(-1) & ~is_rough)

@@ -40,10 +40,11 @@ def parts(problem: Problem, outputs: frozenset[int]) -> list[Problem]:
     program = problem.program
     if not cotangents.is_random(problem):
         return []
-    sizes = np.diff(edges_of(problem, outputs)).tolist()
+    edges = edges_of(problem, outputs)
     if isinstance(program, TracedProgram):
-        sizes = [x for n in sorted(outputs) for x in paths.stacked_parts(program.trace.function, n)]
-    edges = np.unique(np.cumsum([0, *sizes])).tolist()
+        starts = zip(sorted(outputs), edges, strict=False)
+        edges += [first + x for n, first in starts for x in paths.seams(program.trace.function, n)]
+    edges = sorted(set(edges))
     if len(edges) < 3:
         return []
     edges = [*edges[: -1 : math.ceil((len(edges) - 1) / MOST_PARTS)], edges[-1]]

@@ -24,6 +24,7 @@ from jaxcheck._verify.problem import (
     remembered,
     shifted,
     size,
+    unless_refused,
     variation,
     weighted_value,
 )
@@ -196,6 +197,35 @@ def bound_beside(problem: Problem, leaf: int, native_errors: Floats) -> Floats:
 def _randomly_rounded(problem: Problem) -> list[Floats]:
     run = functools.partial(problem.program.randomly_rounded, problem.points, problem.cotangent)
     return spread_of(run(phase).gradients for phase in PHASES)
+
+
+@remembered
+def terms(problem: Problem) -> list[PerPoint]:
+    """For each leaf, how far the terms of its gradient would move f if they did not cancel.
+
+    A loss in the forward pass may swell them at one point, so the least of a few counts.
+    """
+    others = (nudged(problem, FELT, Purpose.NEARBY, draw=n) for n in range(FEW_RUNS))
+    found = (unless_refused(functools.partial(_terms, x)) for x in others)
+    return list(finite(np.fmin.reduce([_terms(problem), *(x for x in found if x is not None)])))
+
+
+def _terms(problem: Problem) -> Floats:
+    """They show in the rounding of the backward pass alone."""
+    program, phases = problem.program, PHASES[:FEW_RUNS]
+    if program.is_traced:
+        run = functools.partial(program.rounded_backward, problem.points, problem.cotangent)
+        plain, runs = run(0), ((run(x), 1.0) for x in phases)
+    else:
+        plain = problem.wide
+        runs = ((problem.weighted(x * w for w in problem.cotangent).wide, x) for x in phases)
+    leaves = range(len(program.paths))
+    gaps = [
+        [reductions.size(x.gradients, n, plain.gradients, factor).peak for n in leaves]
+        for x, factor in runs
+    ]
+    units = np.array([[epsilon(path.formula)] for path in program.paths])
+    return np.asarray(np.max(gaps, 0) * problem.scales / units)
 
 
 def least_nudge(problem: Problem, leaf: int) -> float:

@@ -64,6 +64,14 @@ def test_a_stack_is_judged_as_its_parts_are(join, dtype, verdict):
     assert jaxcheck.check(f, jnp.asarray(0.9, dtype)).verdict == verdict
 
 
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "pass"), (1e4, "imprecise")])
+def test_so_is_a_stack_that_is_scaled_afterwards(offset, verdict):
+    def f(x):
+        return jnp.stack([(x + offset - offset) ** 2 / 8, x]) / 2 - 1
+
+    assert jaxcheck.check(f, jnp.bfloat16(0.6)).verdict == verdict
+
+
 COLUMNS = {
     "stacked": lambda terms: lambda x: jnp.stack(terms(x), -1),
     "mapped": lambda terms: lambda x: jax.lax.map(lambda y: jnp.stack(terms(y)), x),

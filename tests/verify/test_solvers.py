@@ -63,17 +63,21 @@ def test_a_rule_two_percent_off_is_wrong_though_the_tolerance_costs_as_much(fact
     assert re.search(f"{factor}0+ times the true gradient", flat(report))
 
 
-@pytest.mark.parametrize("factor", [0.998, 0.9995, 1.002])
-def test_an_element_that_starts_at_its_solution_hides_no_slight_fault(x64, factor):
+@pytest.mark.parametrize(
+    ("start", "tolerance", "factor"),
+    [(3e-9, 5e-5, x) for x in (1, 0.998, 0.9995, 1.002)]
+    + [(3e-12, 1e-11, x) for x in (1 - 2.5e-6, 1 + 1.3e-6)],
+)
+def test_an_element_that_starts_at_its_solution(x64, start, tolerance, factor):
     def solve(x):
         def is_moving(y):
-            return abs(x + jnp.tanh(y) / 2 - y).max() > 5e-5
+            return abs(x + jnp.tanh(y) / 2 - y).max() > tolerance
 
         return lax.while_loop(is_moving, lambda y: x + jnp.tanh(y) / 2, 0 * x)
 
     op = with_rule(solve, lambda g, x: factor * g / (1 - (1 - jnp.tanh(solve(x)) ** 2) / 2))
-    report = jaxcheck.check(lambda x: op(x)[0], array(3e-9, 0.55, dtype="float64"))
-    assert report.verdict == "wrong", report
+    report = jaxcheck.check(lambda x: op(x)[0], array(start, 0.55, dtype="float64"))
+    assert report.verdict == ("pass" if factor == 1 else "wrong"), report
 
 
 @pytest.mark.slow

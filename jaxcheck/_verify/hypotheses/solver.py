@@ -79,10 +79,10 @@ def _is_in_doubt(inquiry: Inquiry) -> Flags:
 def _at_limit(inquiry: Inquiry, rows: Indices, limit: convergence.Limit) -> Iterator[Trial]:
     """The finding for the converged function, and how far that is from the one as written."""
     part, leaf, before = inquiry.problem.take(rows), inquiry.finding.leaf, inquiry.finding
-    # A slight gap may be the solver's even if more effort hardly moved f, as where terms cancel.
-    is_slight = (before.ranks == Rank.WRONG) & (before.outcome.error < SOLVER_RTOL)
+    # The slope may not have converged though the value has, as where a loop starts at its solution.
+    is_wrong = (before.ranks == Rank.WRONG)[rows]
     stand_in = limit.problem if limit.has_moved.any() else limit.finer
-    if not (stand_in and (is_open := limit.is_reached & (limit.has_moved | is_slight[rows])).any()):
+    if not (stand_in and (is_open := limit.is_reached & (limit.has_moved | is_wrong)).any()):
         return
     # A loop that stops far from its limit, or runs out of rounds, is judged as it is written.
     efforts = stand_in.variant.controls.efforts

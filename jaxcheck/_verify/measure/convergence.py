@@ -177,7 +177,9 @@ def _limit(problem: Problem, leaf: int, chosen: Collection[int]) -> Limit:
     whole = _distance(problem, leaf, levels[0], efforts) if any(efforts) else 0 * is_settled
     is_reached = is_settled | (np.isfinite(whole) & (changes[last] <= SHRUNK * whole))
     converged = dataclasses.replace(_given(problem, efforts), other_efforts=other)
-    finer = dataclasses.replace(_given(problem, other), other_efforts=efforts)
+    # The loop as written is no measure of what is left, since its slope may lag behind its value.
+    beside = efforts if any(efforts) else levels[2]
+    finer = dataclasses.replace(_given(problem, other), other_efforts=beside)
     return Limit(
         converged, efforts, chosen, is_reached, whole > SETTLED, finer if is_settled.all() else None
     )

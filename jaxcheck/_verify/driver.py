@@ -25,6 +25,7 @@ from jaxcheck._verify.hypotheses import (
     stop,
     widening,
     window,
+    zero_rule,
 )
 from jaxcheck._verify.hypotheses.hypothesis import Hypothesis, Inquiry
 from jaxcheck._verify.kernels import parts, races
@@ -64,6 +65,7 @@ HYPOTHESES = (
     Hypothesis(kink.in_rule, {NONSMOOTH: [INCONCLUSIVE]}),
     Hypothesis(branch.many_pieces, {NONSMOOTH: [INCONCLUSIVE]}),
     Hypothesis(window.under_tie, dict.fromkeys(OK, (WRONG, INCONCLUSIVE))),
+    Hypothesis(zero_rule.unconfirmed, dict.fromkeys(OK, (INCONCLUSIVE,))),
     Hypothesis(cotangent.drowned, {x: (x, *NOT_OK) for x in (INCONCLUSIVE, *OK)}),
     Hypothesis(cotangent.state, {WRONG: [INCONCLUSIVE]}),
     Hypothesis(replicas.disagree, dict.fromkeys(ANY, (WRONG,))),

@@ -59,17 +59,15 @@ def test_a_gradient_that_float32_itself_loses_is_not_passed():
 
 
 @pytest.mark.parametrize(
-    ("outputs", "words"),
-    [(lambda x, y: y, "differences err"), (lambda x, y: (x, 1e-6 * y), "one rounding")],
-    ids=["alone", "drowned"],
+    "outputs", [lambda x, y: y, lambda x, y: (x, 1e-6 * y)], ids=["alone", "drowned"]
 )
-def test_a_zero_that_rounding_made_is_not_passed(outputs, words):
+def test_a_zero_that_rounding_made_is_not_passed(outputs):
     def f(x):
         return outputs(x, jnp.log(jnp.maximum(1 - jax.nn.sigmoid(x), 1e-12)))
 
     assert check(f, 3.0).ok
     report = check(f, 18.0)
-    assert report.verdict == "inconclusive" and words in flat(report), report
+    assert report.verdict == "inconclusive" and "differences err" in flat(report), report
 
 
 def test_a_zero_whose_terms_cancel_is_passed():

@@ -73,6 +73,7 @@ class Outcome(Table):
     Attributes:
         is_zero: Whether the gradient vanishes, so that relative errors mean nothing.
         is_faint: Whether such a gradient is only too small to measure, and has digits of its own.
+        is_denied: Whether it is a rule's zero, where JAX's own rules find a slope.
         is_sharp: Whether it has a slope, and differences as precise as float64's must be.
         agrees: Whether every gap is within its budget.
         is_blurred: Whether it failed by no more than kinks that the steps crossed could cause.
@@ -88,6 +89,7 @@ class Outcome(Table):
     ranks: Indices
     is_zero: Flags
     is_faint: Flags
+    is_denied: Flags
     is_sharp: Flags
     agrees: Flags
     is_blurred: Flags
@@ -102,7 +104,7 @@ class Outcome(Table):
     @classmethod
     def of(cls, ranks: Indices, **known: Any) -> "Outcome":
         defaults = {field.name: np.nan for field in dataclasses.fields(cls)[1:]}
-        flags = dict.fromkeys(["is_zero", "is_faint", "is_sharp", "agrees", "is_blurred"], False)
+        flags = {name: False for name in defaults if name.startswith("is_") or name == "agrees"}
         fields = defaults | flags | known
         return cls(ranks, **{name: np.full(ranks.shape, x) for name, x in fields.items()})
 

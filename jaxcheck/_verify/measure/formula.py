@@ -24,6 +24,7 @@ from jaxcheck._numerics.decide import (
     Rank,
     Standard,
     decide,
+    is_ok,
 )
 from jaxcheck._numerics.slopes import Depth
 from jaxcheck._report import Verdict
@@ -192,6 +193,7 @@ def decided(problem: Problem, now: Comparison) -> Finding:
         np.where(is_lost, Rank.INCONCLUSIVE, decision.ranks),
         is_zero=decision.is_zero & ~zero.is_lost,
         is_faint=decision.is_zero & ~zero.vanishes,
+        is_denied=zero.is_denied,
         agrees=~now.mismatched.any(-1),
         is_sharp=~decision.is_zero & (error_bar <= UNCERTAINTY_WIDE * slopes.scale),
         error_bar=error_bar,
@@ -201,8 +203,7 @@ def decided(problem: Problem, now: Comparison) -> Finding:
         excess=decision.excused,
     )
     elements = now if now.by_coordinate else None
-    reason = Reason.NOISY if (is_lost & zero.is_lost).all() else Reason.NONE
-    reason = Reason.UNSEEN_SLOPE if zero.is_denied.all() else reason
+    reason = Reason.NOISY if (zero.is_lost & is_ok(decision.ranks)).all() else Reason.NONE
     return Finding(leaf, problem, outcome, now, elements, reason, stops=problem.variant.frozen)
 
 

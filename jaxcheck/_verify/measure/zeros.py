@@ -10,11 +10,20 @@ import numpy as np
 from jaxcheck._jaxpr.precision import epsilon
 from jaxcheck._numerics.arrays import Flags, PerPoint, finite, peak
 from jaxcheck._numerics.decide import CLEAR
+from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.richardson import FAR_ABOVE_ROUNDING
 from jaxcheck._numerics.steps import FEWEST_ULPS
 from jaxcheck._verify.measure import differences, faint, gaps, noise, pointer
 from jaxcheck._verify.measure.comparison import Comparison
-from jaxcheck._verify.problem import Problem, gradient_size, size, variation
+from jaxcheck._verify.problem import (
+    Problem,
+    attempted,
+    gradient_size,
+    nudged,
+    remembered,
+    size,
+    variation,
+)
 
 # The error bar of a zero must be this share of the function's usual slope, and that of a gradient
 # which is only too faint to measure, this share.
@@ -22,6 +31,8 @@ QUIET, FAINT = 1e-3, 1e-10
 # Noise has taken the place of a slope beyond this many roundings of f over the leaf's scale, and
 # this many of the terms that cancel in the gradient, which may have come through an offset.
 OF_VALUE, OF_TERMS = 1e4, 1e7
+# At a minimum it may also be this share of the slope that the leaf has further out.
+OF_BEND = 1e-5
 # Flat treads are no zero slope if they climb by this share of f over the leaf's scale.
 LEAST_CLIMB = 1e-6
 # Multiples of a coordinate's scale, over which a slope that rounding hides must show.
@@ -77,25 +88,38 @@ def weighed(problem: Problem, now: Comparison, among: Flags, limit: float) -> Ze
     is_doubted = path.has_rule | (climb > QUIET * moved)
     share = np.select([vanishes, is_doubted], [QUIET, -1], FAINT)
 
-    def beside(bulk: PerPoint, terms: PerPoint | float = 0) -> Zero:
+    def beside(outside: PerPoint | float, terms: PerPoint | float) -> Zero:
         # A large value may be an offset, which says nothing of the slopes.
-        usual = np.maximum(others / scale, np.minimum(bulk, 1) / np.maximum(scale, 1))
-        unit = epsilon(path.formula) / scale
-        is_denied = rule_free > unit * OF_VALUE * np.maximum(others, np.minimum(bulk, 1))
-        most = unit * np.maximum(OF_VALUE * np.maximum(others, whole), OF_TERMS * terms)
-        if (is_lost := among & vanishes & (np.fmax(steepest, blur / scale) > most)).any():
-            is_lost &= peak(noise.of_gradient(problem, leaf)) > most
-        return Zero(np.where(is_denied, -1, usual * share), vanishes, is_denied, is_lost)
+        bulk = np.minimum(np.maximum(np.maximum(whole, outside), terms), 1)
+        usual, unit = np.maximum(others / scale, bulk / np.maximum(scale, 1)), epsilon(path.formula)
+        is_denied = rule_free * scale > OF_VALUE * unit * np.maximum(others, bulk)
+        of_value = OF_VALUE * np.maximum(np.maximum(others, whole), np.minimum(outside, 1))
+        most = np.maximum(unit * np.maximum(of_value, OF_TERMS * terms), OF_BEND * moved) / scale
+        is_lost = _is_noisier(problem, now, most, among & vanishes)
+        return Zero(usual * share, vanishes, is_denied, is_lost)
 
-    found, error_bar = beside(whole), peak(now.slopes.error + now.budget.function_noise)
-    is_open = among & (share > 0) & (found.is_lost | (found.negligible < error_bar))
-    if not is_open.any():
+    found, error_bar = beside(0, 0), peak(now.slopes.error + now.budget.function_noise)
+    is_open = found.is_lost | found.is_denied | (found.negligible < error_bar)
+    if not (among & (share > 0) & is_open).any():
         return found
     # Where f itself cancels, only its terms show how large it is; and in a tail, only far points.
-    terms = far = noise.terms(problem)[leaf]
-    if problem.program.is_traced and (is_open & ~vanishes).any():
-        far = np.where(vanishes, terms, faint.far_change(problem, leaf))
-    return beside(np.maximum(whole, far), terms)
+    far = faint.far_change(problem, leaf) if problem.program.is_traced else 0
+    return beside(far, noise.terms(problem)[leaf])
+
+
+def _is_noisier(problem: Problem, now: Comparison, most: PerPoint, among: Flags) -> Flags:
+    """Whether rounding moves the gradient by more, and not only by breaking a tie at the point."""
+    leaf = now.directions.leaf
+    among = among & (np.fmax(gradient_size(problem, leaf).peak, peak(now.slopes.error)) > most)
+    for at in (problem, _off_ties(problem)) if among.any() else ():
+        if among.any() and attempted(at):
+            among &= peak(noise.of_gradient(at, leaf)) > most
+    return np.asarray(among)
+
+
+@remembered
+def _off_ties(problem: Problem) -> Problem:
+    return nudged(problem, noise.FELT, Purpose.NEARBY)
 
 
 def _is_within_rounding(problem: Problem, now: Comparison, among: Flags) -> Flags:

@@ -48,6 +48,12 @@ def test_what_a_tolerance_costs_counts_though_the_rule_ignores_the_result(tolera
     assert report.ok or "More rounds move f or its slope" in flat(report)
 
 
+@pytest.mark.parametrize(("tolerance", "verdict"), [(1e-3, "pass"), (0.2, "imprecise")])
+def test_it_counts_in_tiny_units_too(tolerance, verdict):
+    op = with_rule(lambda a: settle(a, lambda state: abs(state[2] - a) > tolerance), lambda g, a: g)
+    assert jaxcheck.check(lambda x: op(x * 2.0**24), 2.0**-23).verdict == verdict
+
+
 @pytest.mark.parametrize(("slope", "verdict"), [(1 - 0.9**9, "nonsmooth"), (0.5, "wrong")])
 def test_a_kink_elsewhere_does_not_make_a_solver_of_a_loop_that_waits_for_an_event(slope, verdict):
     op = with_rule(lambda a: settle(a, lambda state: state[2] < 1.2), lambda g, a: slope * g)

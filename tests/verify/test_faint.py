@@ -72,6 +72,14 @@ def test_so_is_a_stack_that_is_scaled_afterwards(offset, verdict):
     assert jaxcheck.check(f, jnp.bfloat16(0.6)).verdict == verdict
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (2, "wrong")])
+def test_other_leaves_may_be_loud_where_one_is_faint(factor, verdict):
+    def f(x, others):
+        return jnp.stack([jnp.exp(x), 1e-9 * scaled(jnp.sin, factor)(x)]) + sum(others)
+
+    assert jaxcheck.check(f, 0.3, [0.1 * n for n in range(1, 9)]).verdict == verdict
+
+
 COLUMNS = {
     "stacked": lambda terms: lambda x: jnp.stack(terms(x), -1),
     "mapped": lambda terms: lambda x: jax.lax.map(lambda y: jnp.stack(terms(y)), x),

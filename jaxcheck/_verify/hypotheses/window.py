@@ -189,7 +189,7 @@ def staircase(inquiry: Inquiry) -> Iterator[Trial]:
     inner = np.where(np.isnan(part.slopes.own_piece), part.slopes.value, part.slopes.own_piece)
     # Its outline must show within the size of the coordinate, and not only far from the point.
     live = differences.by_one_step(problem, part.directions, CLEAR * step)
-    is_fine = np.abs(live.value - part.slopes.rival) < np.abs(live.value - inner)
+    is_fine = CLEAR * np.abs(live.value - part.slopes.rival) < np.abs(live.value - inner)
     # A fine smooth ripple has such an outline too. Holding the branches flattens only a staircase.
     if path.can_hold:
         held = differences.by_one_step(problem.under(branches=Branches.WIDE), part.directions, step)

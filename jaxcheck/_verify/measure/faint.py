@@ -27,7 +27,8 @@ BY_ROUNDING = 1e-8
 # The usual nudge, and those for a response that rounding or curvature hides at that.
 RESPONSE_NUDGE, LONG_NUDGE, SHORT_NUDGE = 1e-6, 1e-3, 1e-11
 FAR_POINTS = 8
-FEW_LEAVES = 4
+# Up to this many leaves are each moved alone, since another may be loud where one is faint.
+FEW_LEAVES = 32
 
 
 class Element(NamedTuple):

@@ -79,11 +79,13 @@ class Number:
     """A value, and in a first run the size of the terms of its slope along each coordinate.
 
     Row 0 of `terms` adds up the paths of the chain rule without their signs. Row 1 also counts
-    the terms within the slopes of saturating functions.
+    the terms within the slopes of saturating functions, and row 2 those of a factor that cancels to
+    zero. The size of those is that factor's `cancelled`.
     """
 
     value: Real
     terms: Any = 0.0
+    cancelled: float = 0.0
 
 
 Vector = list[Number]
@@ -115,7 +117,7 @@ class Run:
         self.has_doubtful_window = False
         self.sizes = np.array([max(abs(float(x)), 1.0) for x in point])
         units = np.eye(len(point))
-        numbers = iter(Number(x, np.stack([u, u])) for x, u in zip(point, units, strict=True))
+        numbers = iter(Number(x, np.stack([u] * 3)) for x, u in zip(point, units, strict=True))
         self.known: dict[g.Expr | g.Constant, Vector] = {
             g.Input(n): [next(numbers) for _ in leaf] for n, leaf in enumerate(program.leaves)
         }
@@ -134,12 +136,16 @@ class Run:
             raise Undefined
         if self.first:
             return Number(value)
-        terms = 0.0
+        terms, largest = 0.0, max(map(abs, values))
+        is_sum = function in (ARITHMETIC["add"], ARITHMETIC["sub"])
+        cancelled = float(largest) * is_sum
         for n, x in enumerate(operands):
             moved = function(*values[:n], values[n] + STEP, *values[n + 1 :])
             slope = float(abs(moved - value) / STEP)
-            terms = terms + np.array([[slope], [max(slope, least)]]) * x.terms
-        return Number(value, terms)
+            lost = operands[1 - n].cancelled if function is ARITHMETIC["mul"] else 0
+            terms = terms + np.array([[slope], [max(slope, least)], [max(slope, lost)]]) * x.terms
+            cancelled += slope * x.cancelled
+        return Number(value, terms, cancelled if abs(value) < STEP * cancelled else 0.0)
 
     def elementwise(self, op: str, x: Number) -> Number:
         if op not in ("identity", "neg", "square") and abs(x.value) > 1e30:
@@ -242,7 +248,7 @@ class Run:
         """Whether `x` is "outside" a guard's window, or in a "wide" one or one of a "hair"."""
         if abs(x.value) >= width:
             return "outside"
-        reaches = [r for r in (x.terms * np.stack([self.sizes] * 2))[0] if r > 1e-30]
+        reaches = [r for r in (x.terms * np.stack([self.sizes] * 3))[0] if r > 1e-30]
         if all(width >= WIDE * reach for reach in reaches):
             return "wide"
         # A coordinate below 1 counts as 1, which flatters a leaf in tiny units. So a hair must

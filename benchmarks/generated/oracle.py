@@ -184,7 +184,7 @@ class _Comparison:
             return False
         truth = self.truth
         many = np.where(self.rounding > epsilon("float32"), MANY_IN_HALF, MANY) * self.rounding
-        slack = many * truth.terms + truth.drift(many.min())
+        slack = many * truth.cancelled_terms + truth.drift(many.min())
         for leaf, _ in self.leaves:
             # The slope that would change an output by its own size over the size of the leaf.
             size = float(max(map(abs, truth.point[leaf]))) or 1.0

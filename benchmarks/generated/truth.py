@@ -22,8 +22,8 @@ class Truth:
         self.program, self.reading, self.point = program, reading, point_of(program)
         self.first = Run(program, reading, self.point)
         self.values = np.array([float(y.value) for y in self.first.outputs])
-        zeros = np.zeros((2, len(self.point)))
-        self.terms, self.saturated_terms = np.stack(
+        zeros = np.zeros((3, len(self.point)))
+        self.terms, self.saturated_terms, self.cancelled_terms = np.stack(
             [y.terms + zeros for y in self.first.outputs], axis=1
         )
         self._jacobians: dict[tuple[int, ...], np.ndarray] = {}

@@ -89,6 +89,9 @@ HALVES = Binary("sub", Unary("relu", X), Unary("relu", Unary("neg", X)))
 FAR = plus(X, 1e17)
 REST = Unary("neg", plus(Unary("sigmoid", X), -1))
 GELU = Binary("mul", X, plus(Unary("tanh", X), 1))
+NAUGHT = Binary(
+    "sub", Binary("mul", Unary("sin", X), Unary("cos", X)), times(Unary("sin", times(X, 2)), 0.5)
+)
 SOUND = {
     "callback": program(Rule("swish", "callback", "none", X), dtype="float64"),
     "mutation with no effect": program(Rule("sin", "vjp", "positive_only", X), at=(0.7,)),
@@ -125,6 +128,9 @@ BORDERLINE = {
     "small fault": program(Binary("add", times(X, 1e4), Rule("sin", "vjp", "double", X))),
     "rows that each fit another piece": program(
         Guard("exprel", "where", 1e-4, Binary("sub", X, Unary("max", X))), at=(0.55, 0.55)
+    ),
+    "factor that cancels": Program(
+        "float32", ((0.7, -0.4), (1.3, 0.3)), (Binary("mul", Y, NAUGHT),), is_stacked=False
     ),
     "saturated slope": program(Unary("tanh", X), at=(12.0,)),
     "tail of a GELU": program(GELU, at=(1.0, -9.0)),

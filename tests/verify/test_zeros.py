@@ -54,6 +54,11 @@ def test_a_true_zero_passes(x64, name, setting):
     assert report.verdict == "pass" or (is_unknown and report.verdict == "inconclusive"), report
 
 
+def test_float64_that_loses_it_only_without_jit_is_not_put_down_to_widening(x64):
+    report = jaxcheck.check(lambda x: 1e-10 * LOST["variance, summed"](x), jnp.array(X))
+    assert not report.ok and "in your dtypes it fits" not in flat(report), report
+
+
 def test_the_report_says_that_rounding_is_why(x64):
     report = jaxcheck.check(SETTINGS["beside another term"](LOST["versine"]), jnp.array(X), 0.3)
     assert "one rounding in float64 can move it" in flat(report), report

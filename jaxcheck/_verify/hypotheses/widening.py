@@ -9,6 +9,7 @@ from jaxcheck._numerics.decide import CLEAR, Rank
 from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
 from jaxcheck._verify.measure import formula
 from jaxcheck._verify.measure.finding import Reason
+from jaxcheck._verify.problem import users_runs
 
 
 def breaks(inquiry: Inquiry) -> Iterator[Trial]:
@@ -21,7 +22,7 @@ def breaks(inquiry: Inquiry) -> Iterator[Trial]:
     sizes = np.where(now.slopes.scale > 0, now.slopes.scale, gap / CLEAR)
     allowed = formula.limit(problem, finding.leaf) * sizes
     if (is_gross := gap > CLEAR * allowed).any():
-        native = now.directions.along(problem.native.gradients[finding.leaf])
-        fits = (np.abs(native - now.slopes.value) <= allowed[:, None]).all(-1) & (allowed > 0)
+        own = np.array([now.directions.read(x.native.gradients) for x in users_runs(problem)])
+        fits = (np.abs(own - now.slopes.value) <= allowed[:, None]).all((0, -1)) & (allowed > 0)
         unsure = finding.concluding(Rank.INCONCLUSIVE, Reason.BROKEN_BY_WIDENING)
         yield Trial(np.arange(len(problem)), unsure, is_gross & fits)

@@ -82,8 +82,11 @@ class Ties:
         """
         ways, unseen = np.zeros(start.shape), np.zeros(len(start))
         first, stop, _ = part.indices(self.gradient.shape[1])
+        # A steep coordinate in which all agree would only dwarf the others.
+        is_telling = self._jumps > SMOOTH * np.abs(self.gradient * self.scales)
+        is_telling[:, part] |= start != self.gradient[:, part]
         for row, kept in enumerate(self._kept[1]):
-            if not (is_in := (first <= kept) & (kept < stop)).any():
+            if not (is_in := (first <= kept) & (kept < stop) & is_telling[row, kept]).any():
                 continue
             own, scales = kept[is_in], self.scales[row, kept[is_in]]
             pieces = np.array([x[row, is_in] for x in (*self._changes, *further)])

@@ -42,6 +42,15 @@ def test_the_move_that_leaves_the_window_on_both_sides_is_found(case):
     assert jaxcheck.check(lambda x: f(dead_zone, x), x)
 
 
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("case", CASES)
+def test_it_is_found_in_tiny_units(case):
+    f, x = CASES[case]
+    assert not jaxcheck.check(lambda x: f(exprel, 2.0**24 * x), x / 2.0**24)
+    assert jaxcheck.check(lambda x: f(mended, 2.0**24 * x), x / 2.0**24)
+    assert jaxcheck.check(lambda x: f(dead_zone, 2.0**24 * x), x / 2.0**24)
+
+
 @pytest.mark.parametrize(("op", "verdict"), [(exprel, "wrong"), (mended, "nonsmooth")])
 def test_it_is_found_in_an_eager_function_and_in_a_sweep(op, verdict):
     def f(x):

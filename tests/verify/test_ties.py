@@ -144,6 +144,7 @@ def test_a_gradient_outside_the_hull_of_its_pieces_does_not_pass(larger, verdict
     assert four.verdict == verdict, four
     assert four.ok or re.search(r"is [1-9][\d.]+% from every mixture", flat(four)), four
     assert jaxcheck.check(f, x).verdict == verdict
+    assert jaxcheck.check(lambda x, w: 1e-5 * f(x) + jnp.sin(w), x, 0.3).verdict == verdict
     assert jaxcheck.sweep(f, jnp.stack([x, x.at[0].set(1).at[1].set(2)])).verdicts == (
         verdict,
         "pass",
@@ -334,6 +335,15 @@ def test_it_is_so_across_leaves_and_in_a_sweep_and_spares_other_leaves():
     report = jaxcheck.check(f, (1.0, 1.0, 1.0), 0.3)
     assert report.verdict == "wrong" and report.leaves[-1].verdict == "pass"
     assert jaxcheck.sweep(lost(jnp.median), jnp.ones((2, 3))).verdicts == ("wrong",) * 2
+
+
+@pytest.mark.parametrize(("median", "is_ok"), [(jnp.median, True), (lost(jnp.median), False)])
+def test_a_steeper_leaf_hides_no_tied_median(median, is_ok):
+    def f(x, w):
+        return 1e-5 * (median(x) + jnp.sin(x).sum()) + jnp.sin(w)
+
+    report = jaxcheck.check(f, jnp.ones(5), 0.3)
+    assert report.ok == is_ok and report.leaves[1].verdict == "pass", report
 
 
 def test_a_stopped_median_is_stopped_at_a_tie():

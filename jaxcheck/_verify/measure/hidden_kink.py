@@ -6,7 +6,7 @@ says where to look. It goes by differences, since a wrong gradient need not jump
 
 import numpy as np
 
-from jaxcheck._numerics.arrays import Flags, PerPoint, finite, norm
+from jaxcheck._numerics.arrays import Flags, Floats, PerPoint, finite, norm
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.ties import SMOOTH
@@ -23,8 +23,8 @@ def is_found(problem: Problem, leaf: int) -> Flags:
         return np.zeros(len(problem), bool)
     is_open = np.zeros(len(problem), bool)
     for share in SHARES[:2]:
-        gap, noise, bend = _gap(problem, share, None)
-        is_kink = ~is_open & (np.abs(gap) > noise + bend)
+        gap, noise, bends = _gap(problem, share, None)
+        is_kink = ~is_open & (np.abs(gap) > noise + bends[leaf])
         for other in SHARES:
             if is_kink.any():
                 there, blur, _ = _gap(problem, other, None)
@@ -42,11 +42,11 @@ def _is_hinted(problem: Problem, leaf: int) -> bool:
 
 
 @remembered
-def _gap(problem: Problem, share: float, still: int | None) -> tuple[PerPoint, PerPoint, PerPoint]:
-    """The slope along one random move, less the gradient's; and what rounding and bends may add."""
+def _gap(problem: Problem, share: float, still: int | None) -> tuple[PerPoint, PerPoint, Floats]:
+    """A random move's slope less the gradient's, and what rounding or each leaf's bends may add."""
     moves = shifts(problem, share, problem.rng(Purpose.NEARBY))
     moves = [move * (n != still) for n, move in enumerate(moves)]
-    terms = finite(np.hstack(list(map(np.multiply, problem.wide.gradients, moves))))
-    gap = differences.across(problem, moves) / 2 - terms.sum(-1)
+    terms = [finite(g * move) for g, move in zip(problem.wide.gradients, moves, strict=True)]
+    gap = differences.across(problem, moves) / 2 - np.hstack(terms).sum(-1)
     noise = CLEAR * differences.rounding_of_all(problem)
-    return gap / share, noise / share, SMOOTH * norm(terms) / share
+    return gap / share, noise / share, SMOOTH * np.array(list(map(norm, terms))) / share

@@ -50,12 +50,16 @@ def gradients_around(problem: Problem, leaf: int, share: float) -> list[Coordina
 
 def suspected(problem: Problem, leaf: int) -> tuple[Indices, Indices, Floats]:
     """What is pointed at from a hair away, or if that is far outside a tiny leaf, from nearer."""
-    found, scale = pointed_at(problem, leaf, 1), problem.scales[leaf].min()
-    if found[0].size or scale > windows.LEAST_HAIR:
-        return found
+    found = pointed_at(problem, leaf, 1)
+    return found if found[0].size else pointed_at(problem, leaf, tiny_share(problem, leaf))
+
+
+def tiny_share(problem: Problem, leaf: int) -> float:
+    """The share of a hair that is one in a tiny leaf's own units; 1 for any other leaf."""
+    if (scale := problem.scales[leaf].min()) > windows.LEAST_HAIR:
+        return 1
     # Leaves of about one size share the runs.
-    share = CLEAR ** np.ceil(np.emath.logn(CLEAR, windows.HAIR * scale / windows.LEAST_HAIR))
-    return pointed_at(problem, leaf, float(share))
+    return float(CLEAR ** np.ceil(np.emath.logn(CLEAR, windows.HAIR * scale / windows.LEAST_HAIR)))
 
 
 @remembered

@@ -80,7 +80,10 @@ class Window:
     @functools.cached_property
     def _departures(self) -> Indices:
         """Up and down, the first step from which on the function has left the piece."""
-        has_left = self._has_left(np.array([self.up, self.down]), self.sizes)
+        return self._first_beyond(np.array([self.up, self.down]))
+
+    def _first_beyond(self, changes: Floats) -> Indices:
+        has_left = self._has_left(changes, self.sizes)
         has_left[..., -STEPS_BEYOND:] = True
         return np.asarray(np.logical_and.accumulate(has_left[..., ::-1], -1)[..., ::-1].argmax(-1))
 
@@ -90,7 +93,10 @@ class Window:
     @functools.cached_property
     def edge(self) -> Indices:
         """The first step that is beyond the window on both sides."""
-        return np.asarray(np.maximum(self._departures.max(0), self.least_edge))
+        # A floor that keeps its sign jumps at the point itself, and has its edge further out.
+        changes = np.array([self.up, self.down])
+        later = self._first_beyond(changes - changes[..., :1])
+        return np.asarray(np.maximum(np.maximum(self._departures, later).max(0), self.least_edge))
 
     def jumps(self, measure: Measure, among: Flags, whole: Measure | None = None) -> Flags:
         """Whether the function leaves the piece by a jump, on one side at least.

@@ -51,6 +51,24 @@ def test_it_is_found_in_tiny_units(case):
     assert jaxcheck.check(lambda x: f(dead_zone, 2.0**24 * x), x / 2.0**24)
 
 
+def floored(z):
+    z = jnp.copysign(jnp.maximum(abs(z), 1e-4), z)
+    return jnp.log1p(z) / z
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("leak", [0.05, 0.2, 0.5, 2, 5])
+@pytest.mark.parametrize(
+    "guard", [floored, lambda z: exprel(z, width=1e-5)], ids=["floor", "where"]
+)
+def test_a_leaky_relu_makes_the_window_lopsided(guard, leak):
+    def check(op):
+        return jaxcheck.check(lambda x: op(jnp.maximum(x - 1.9, leak * (x - 1.9))), array(1.9))
+
+    assert not check(guard)
+    assert check(mended) and check(dead_zone)
+
+
 @pytest.mark.parametrize(("op", "verdict"), [(exprel, "wrong"), (mended, "nonsmooth")])
 def test_it_is_found_in_an_eager_function_and_in_a_sweep(op, verdict):
     def f(x):

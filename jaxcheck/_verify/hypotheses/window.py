@@ -117,7 +117,7 @@ def under_tie(inquiry: Inquiry) -> Iterator[Trial]:
         vectors = move[alone, own] / peak(move[alone, own])[:, None]
         moves = along_vectors(problem, leaf, list(vectors))[alone, np.arange(alone.size)]
         yield from _along(inquiry, around := guards.around(problem, moves))
-        rows = np.setdiff1d(rows, alone[around.groups != guards.NONE])
+        rows = np.setdiff1d(rows, alone[around.is_clear])
     yield hidden(inquiry, rows, guards.only_place(problem, leaf))
 
 

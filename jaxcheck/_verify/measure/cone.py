@@ -100,7 +100,9 @@ def _pieces(problem: Problem, move: Floats, way: Floats) -> tuple[Floats, Floats
     heights, breaks, bends = np.swapaxes(readings, 0, 1) / expected
     # Off a window's middle, f is level with neither side, but by less than it lacks over the move.
     # A lack that curvature explains may be the slope of that middle. Nearer, it counts for more.
-    highest = np.where((bends.max(0) < 1) & _is_tied(problem, move, way), 1, 1 / CLEAR**2)
+    is_corner = np.ptp(np.vecdot(pieces, move), 0) > STEADY * expected
+    is_tied = is_corner | _is_tied(problem, move, way)
+    highest = np.where((bends.max(0) < 1) & is_tied, 1, 1 / CLEAR**2)
     is_cone = (bends.max(0) < CLEAR) & (np.abs(heights).max(0) < highest) & (expected > 0)
     is_cone &= np.maximum(breaks.max(0), np.ptp(heights, 0)) < 1 / CLEAR**2
     return np.stack(pieces, 1), np.where(is_cone, np.vecdot(pieces, move).min(0) / expected, np.nan)

@@ -43,7 +43,7 @@ def drowned(inquiry: Inquiry) -> Iterator[Trial]:
     for alone, is_faint, usual, _ in (x for x in elements if x.is_single):
         # A nudge may misjudge how much an element responds, so the faintest are judged alone too.
         is_lone = is_faint & (usual == 0)
-        is_open = (is_masked | is_lone) & is_ok(inquiry.finding.ranks)
+        is_open = (is_masked | is_lone) & (inquiry.finding.ranks >= Rank.INCONCLUSIVE)
         yield from _reweighted(inquiry, alone, is_lone & problem.is_widened(leaf), is_open)
 
 

@@ -95,6 +95,9 @@ def _at_limit(inquiry: Inquiry, rows: Indices, limit: convergence.Limit) -> Iter
         error = np.fmax(error, peak(formula.errors_of(before.elements) * before.elements.wrong))
     most = np.where(error > share, share / CLEAR, share)
     is_open &= (moved < FAR) & (capped.of_function <= most)
+    # If the value stood still, more effort must have moved the slope by a good part of the gap.
+    gap = np.fmin(_share(inquiry.problem, before), before.outcome.error)[rows]
+    is_open &= limit.has_moved | (gap < np.fmax(CLEAR * drift, SOLVER_RTOL))
     # So is a loop whose gradient was in doubt only for a kink that more effort leaves in place.
     is_kinked = ((before.ranks == Rank.NONSMOOTH) & ~_is_blurred(inquiry))[rows]
     if (is_open & is_kinked).any():

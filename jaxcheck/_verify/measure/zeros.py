@@ -110,7 +110,11 @@ def weighed(problem: Problem, now: Comparison, among: Flags, limit: float) -> Ze
 def _is_noisier(problem: Problem, now: Comparison, most: PerPoint, among: Flags) -> Flags:
     """Whether rounding moves the gradient by more, and not only by breaking a tie at the point."""
     leaf = now.directions.leaf
-    among = among & (np.fmax(gradient_size(problem, leaf).peak, peak(now.slopes.error)) > most)
+    # A gradient that rounding made zero is suspect only if f is noisier than its last digit.
+    outputs, unit = problem.program.paths[leaf].outputs, differences.unit_of(problem, leaf)
+    usual = FAR_ABOVE_ROUNDING * unit * size(problem, outputs)[:, None] / now.slopes.step
+    blur = peak(np.where(now.slopes.error > usual, now.slopes.error, 0))
+    among = among & (np.fmax(gradient_size(problem, leaf).peak, blur) > most)
     for at in (problem, _off_ties(problem)) if among.any() else ():
         if among.any() and attempted(at):
             among &= peak(noise.of_gradient(at, leaf)) > most

@@ -19,7 +19,8 @@ def breaks(inquiry: Inquiry) -> Iterator[Trial]:
         return
     gap = peak(np.where(now.wrong | (finding.ranks == Rank.IMPRECISE)[:, None], now.gaps, 0))
     # A zero slope has no size, so the user's error is measured beside that of the wide gradient.
-    sizes = np.where(now.slopes.scale > 0, now.slopes.scale, gap / CLEAR)
+    sizes = np.where(finding.ranks == Rank.IMPRECISE, gap, gap / CLEAR)
+    sizes = np.where(now.slopes.scale > 0, now.slopes.scale, sizes)
     allowed = formula.limit(problem, finding.leaf) * sizes
     if (is_gross := gap > CLEAR * allowed).any():
         own = np.array([now.directions.read(x.native.gradients) for x in users_runs(problem)])

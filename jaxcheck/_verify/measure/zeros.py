@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxcheck._evaluate.program import flattened
 from jaxcheck._jaxpr.precision import epsilon
 from jaxcheck._numerics.arrays import Flags, PerPoint, finite, peak
 from jaxcheck._numerics.decide import CLEAR
@@ -88,12 +89,15 @@ def weighed(problem: Problem, now: Comparison, among: Flags, limit: float) -> Ze
     is_doubted = path.has_rule | (climb > QUIET * moved)
     share = np.select([vanishes, is_doubted], [QUIET, -1], FAINT)
 
+    # A tail is left with the rounding of the loud elements, though our weights have hushed those.
+    loudest = np.maximum(whole, _unweighted_size(problem, path.outputs) * problem.is_evened)
+
     def beside(outside: PerPoint | float, terms: PerPoint | float) -> Zero:
         # A large value may be an offset, which says nothing of the slopes.
         bulk = np.minimum(np.maximum(np.maximum(whole, outside), terms), 1)
         usual, unit = np.maximum(others / scale, bulk / np.maximum(scale, 1)), epsilon(path.formula)
         is_denied = rule_free * scale > OF_VALUE * unit * np.maximum(others, bulk)
-        of_value = OF_VALUE * np.maximum(np.maximum(others, whole), np.minimum(outside, 1))
+        of_value = OF_VALUE * np.maximum(np.maximum(others, loudest), np.minimum(outside, 1))
         most = np.maximum(unit * np.maximum(of_value, OF_TERMS * terms), OF_BEND * moved) / scale
         is_lost = _is_noisier(problem, now, most, among & vanishes)
         return Zero(usual * share, vanishes, is_denied, is_lost)
@@ -105,6 +109,16 @@ def weighed(problem: Problem, now: Comparison, among: Flags, limit: float) -> Ze
     # Where f itself cancels, only its terms show how large it is; and in a tail, only far points.
     far = faint.far_change(problem, leaf) if problem.program.is_traced else 0
     return beside(far, noise.terms(problem)[leaf])
+
+
+@remembered
+def _unweighted_size(problem: Problem, outputs: frozenset[int]) -> PerPoint:
+    """That of the largest element of these outputs, if it had the largest of their weights."""
+    values, weights = (
+        peak(finite(np.abs(np.hstack(flattened([arrays[n] for n in outputs])))))
+        for arrays in (problem.wide.outputs, problem.cotangent)
+    )
+    return values * weights
 
 
 def _is_noisier(problem: Problem, now: Comparison, most: PerPoint, among: Flags) -> Flags:

@@ -48,8 +48,7 @@ _SENTENCES = {
     "by less than differences in {} can tell apart.",
     Reason.UNSEEN_SLOPE: "cannot be judged: it is zero, and no step shows a slope, but without the "
     "custom rules JAX finds one.",
-    Reason.NOISY: "cannot be judged: one rounding in {} can move it beyond the limit, "
-    "and nothing wider was used.",
+    Reason.NOISY: "cannot be judged: one rounding in {} can move it beyond the limit.",
 }
 # These follow the description of a fault.
 _CIRCUMSTANCES = {

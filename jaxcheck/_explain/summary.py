@@ -255,7 +255,8 @@ def _errors(analytic: NDArray[Any], numeric: NDArray[Any], noise: Floats) -> dic
 
 
 def _worst(finding: Finding, leaf: Leaf, whole: describe.Elements | None) -> tuple[Mismatch, ...]:
-    if finding.elements is None or finding.reason == Reason.HIDDEN_WINDOW:  # It shows in no gap.
+    # A hidden window shows in no gap, and the differences of noise are noise.
+    if finding.elements is None or finding.reason in (Reason.HIDDEN_WINDOW, Reason.NOISY):
         return ()
     now, weight = describe.claimed(finding, finding.elements), finding.problem.weight
     if finding.verdict == Verdict.WRONG and not (finding.shows_native or now.wrong.any()):

@@ -62,6 +62,17 @@ def test_float64_that_loses_it_only_without_jit_is_not_put_down_to_widening(x64)
 def test_the_report_says_that_rounding_is_why(x64):
     report = jaxcheck.check(SETTINGS["beside another term"](LOST["versine"]), jnp.array(X), 0.3)
     assert "one rounding in float64 can move it" in flat(report), report
+    assert report.culprits[0].line == LOST["versine"].__code__.co_firstlineno
+    assert "±" not in flat(report)
+
+
+@pytest.mark.parametrize("curvature", [1, 1e6])
+@pytest.mark.parametrize(("noise", "verdict"), [(0, "pass"), (1e-3, "inconclusive")])
+def test_a_steep_minimum_excuses_no_noise(x64, curvature, noise, verdict):
+    def f(x):
+        return curvature * ((x - jnp.array(X)) ** 2).sum() + noise * LOST["versine"](x)
+
+    assert jaxcheck.check(f, jnp.array(X)).verdict == verdict
 
 
 @pytest.mark.parametrize("unit", [1, 2.0**-80])

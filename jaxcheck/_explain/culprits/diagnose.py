@@ -50,8 +50,8 @@ def diagnose(examination: Examination) -> list[Culprit]:
         wanted.append(_wrong)
     if examination.with_verdict(Verdict.STOPPED):
         wanted.append(stops.blame)
-    if examination.with_verdict(Verdict.IMPRECISE):
-        wanted.append(precision.blame)
+    if rounded := precision.spoiled(examination):
+        wanted.append(lambda _: precision.blame(rounded[0]))
     if any(finding.blames_solver for finding in everything.findings):
         wanted.append(lambda _: loops.blame(everything))
     if not isinstance(examination.problem.program, TracedProgram):

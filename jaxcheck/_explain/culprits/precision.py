@@ -21,6 +21,7 @@ from jaxcheck._jaxpr.widen import Widen
 from jaxcheck._numerics.budget import FULL_PRECISION
 from jaxcheck._report import Culprit, Verdict
 from jaxcheck._verify.driver import Examination
+from jaxcheck._verify.measure.finding import Finding, Reason
 from jaxcheck._verify.measure.noise import PHASES
 
 _SUMS = named(Trait.SUM)
@@ -29,9 +30,16 @@ _CASTS = frozenset({"convert_element_type", "reduce_precision"})
 CANCELLATION = 8
 
 
-def blame(examination: Examination) -> list[Culprit]:
+def spoiled(examination: Examination) -> list[Finding]:
+    """The findings that are put down to rounding in the user's own dtype."""
+    paths = examination.problem.program.paths
+    noisy = (x for x in examination.findings if x.reason == Reason.NOISY)
+    in_float64 = [x for x in noisy if paths[x.leaf].native == FLOAT64]
+    return examination.with_verdict(Verdict.IMPRECISE) + in_float64
+
+
+def blame(finding: Finding) -> list[Culprit]:
     """Follow the worst element back, and name the operation that most amplifies its error."""
-    finding = examination.with_verdict(Verdict.IMPRECISE)[0]
     problem, program, leaf = finding.problem, finding.problem.program, finding.leaf
     assert isinstance(program, TracedProgram)
     inputs = program.native_inputs(problem.points, problem.cotangent)

@@ -200,12 +200,18 @@ def _randomly_rounded(problem: Problem) -> list[Floats]:
 
 
 @remembered
+def nearby(problem: Problem, draw: int) -> Problem:
+    """The problem at one of several points that are off this one's ties."""
+    return nudged(problem, FELT, Purpose.NEARBY, draw=draw)
+
+
+@remembered
 def terms(problem: Problem) -> list[PerPoint]:
     """For each leaf, how far the terms of its gradient would move f if they did not cancel.
 
     A loss in the forward pass may swell them at one point, so the least of a few counts.
     """
-    others = (nudged(problem, FELT, Purpose.NEARBY, draw=n) for n in range(FEW_RUNS))
+    others = (nearby(problem, n) for n in range(FEW_RUNS))
     found = (unless_refused(functools.partial(_terms, x)) for x in others)
     return list(finite(np.fmin.reduce([_terms(problem), *(x for x in found if x is not None)])))
 

@@ -59,6 +59,12 @@ def fused(f: Callable[..., Any], *args: Any) -> jaxcheck.Report:
     return check(kernel, *args)
 
 
+def eagerly(f: Callable[..., Any], *args: Any) -> jaxcheck.Report:
+    """A Python `if` on a value keeps it from being traced."""
+    compiled = jax.jit(f)
+    return check(lambda *xs: compiled(*xs) if np.isfinite(float(xs[0].sum() > 0)) else None, *args)
+
+
 ROUTES = {
     "check": check,
     "directions": partial(check, method="directions"),
@@ -66,6 +72,7 @@ ROUTES = {
     "jacobian": jaxcheck.check_jacobian,
     "sweep": swept,
     "fused": fused,
+    "eager": eagerly,
     "padded": padded,
     "large": as_large_model,
 }

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxcheck
-from tests.helpers import array, hosted_sine, scaled, with_rule
+from tests.helpers import array, hosted_sine, scaled, untraceable, with_rule
 
 
 def exprel(x):
@@ -72,12 +72,35 @@ def test_so_is_a_stack_that_is_scaled_afterwards(offset, verdict):
     assert jaxcheck.check(f, jnp.bfloat16(0.6)).verdict == verdict
 
 
-@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (2, "wrong")])
-def test_other_leaves_may_be_loud_where_one_is_faint(factor, verdict):
+@pytest.mark.parametrize("count", [8, 40])
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (0, "wrong"), (2, "wrong")])
+def test_other_leaves_may_be_loud_where_one_is_faint(factor, verdict, count):
     def f(x, others):
         return jnp.stack([jnp.exp(x), 1e-9 * scaled(jnp.sin, factor)(x)]) + sum(others)
 
-    assert jaxcheck.check(f, 0.3, [0.1 * n for n in range(1, 9)]).verdict == verdict
+    assert jaxcheck.check(f, 0.3, [0.1 * (n + 1) for n in range(count)]).verdict == verdict
+
+
+@pytest.mark.parametrize(("unit", "verdict"), [(1, "pass"), (1e-3, "imprecise")])
+def test_a_faint_element_of_an_eager_function_is_held_to_the_limit_alone(unit, verdict):
+    f = untraceable(lambda x: jnp.stack([jnp.sin(x), 1e-8 * exprel(unit * x)]))
+    assert jaxcheck.check(f, array(0.7)).verdict == verdict
+
+
+@pytest.mark.parametrize("f", [jnp.tanh, jax.nn.gelu, jax.nn.sigmoid])
+def test_a_tail_of_an_eager_function_may_lose_its_digits(f):
+    assert jaxcheck.check(untraceable(f), array(-10, -5, 1, 4, 9, 16)).verdict == "pass"
+
+
+def test_an_eager_function_with_a_faint_element_is_not_run_far_from_the_point():
+    seen = []
+
+    def f(x):
+        seen.append(float(jax.lax.stop_gradient(x)[0]))
+        return jnp.append(x**2, 1e-8 * jnp.sqrt(x))
+
+    assert jaxcheck.check(f, array(2.0)).verdict == "pass"
+    assert min(seen) > 0
 
 
 COLUMNS = {

@@ -27,8 +27,10 @@ BY_ROUNDING = 1e-8
 # The usual nudge, and those for a response that rounding or curvature hides at that.
 RESPONSE_NUDGE, LONG_NUDGE, SHORT_NUDGE = 1e-6, 1e-3, 1e-11
 FAR_POINTS = 8
-# Up to this many leaves are each moved alone, since another may be loud where one is faint.
+# Beyond this many leaves, only those that seem faint in some quantity are moved alone.
 FEW_LEAVES = 32
+# An eager function's inputs shrink by this share at most, since further out a loop may not end.
+SHRINK = 1 / 8
 
 
 class Element(NamedTuple):
@@ -89,14 +91,12 @@ def scattered(problem: Problem, leaf: int) -> list[Element]:
     """
     path, moving = problem.program.paths[leaf], _moving(problem, leaf)
     is_large = np.diff(lone.edges_of(problem, path.outputs)).max(initial=0) > lone.FEW_ELEMENTS
-    is_held = is_large and problem.program.is_traced and holds_tails(problem, leaf)
-    if not (is_held and may_drown(problem, leaf)):
+    if not (is_large and holds_tails(problem, leaf) and may_drown(problem, leaf)):
         return []
     felt, is_faint, _ = _responses(problem, path.outputs, path.reference, moving)
     if not is_faint.any():
         return []
-    weights = _joined([problem.cotangent[n] for n in sorted(path.outputs)])
-    far = peak(is_faint * weights * _far_changes(problem, path.outputs, moving))
+    far = far_change(problem, leaf, is_faint)
     usual = _usual(far, peak(felt), 1 / problem.scales[leaf])
     part = _together(problem, path.outputs, path.reference, moving)
     return [Element(part, np.asarray(is_faint.any(-1)), usual, is_single=False)]
@@ -118,18 +118,15 @@ def _faintness(problem: Problem, leaf: int) -> tuple[Flags, Floats]:
     """Those fields of every `Element`, with a column for each."""
     path, moving = problem.program.paths[leaf], _moving(problem, leaf)
     is_single = _are_single(problem, path.outputs)
-    none = np.zeros((len(problem), len(is_single)), bool), np.zeros((len(problem), len(is_single)))
-    if not problem.program.is_traced:
-        return none
     own, loudest, weights = _unweighted(problem, path.outputs, path.reference, moving)
     # Inside a guard's window, even the loudest element may stand still.
     is_faint = (own < SUBDUED * loudest) | ((loudest == 0) & path.has_guards)
     if not (is_faint & (is_single | (own > 0))).any():
-        return none
+        return np.zeros(own.shape, bool), np.zeros(own.shape)
     # One function gives every element, so none is faint wherever the inputs are.
     far = loudest
     if may_drown(problem, leaf):
-        far = lone.peaks(problem, path.outputs, _far_changes(problem, path.outputs, moving))
+        far = lone.peaks(problem, path.outputs, _far_changes(problem, leaf))
     alone = power_of_two(weights)  # The weight that each has when it is judged alone.
     usual = _usual(far, loudest, alone / problem.scales[leaf][:, None])
     # Slices that stand still are as common as padding.
@@ -143,7 +140,7 @@ def _unweighted(
     problem: Problem, outputs: frozenset[int], reference: Any, leaf: int | None
 ) -> tuple[Floats, Floats, Floats]:
     """How far each quantity responds, how far the loudest element does, and their weights."""
-    weights = _joined([problem.cotangent[n] for n in sorted(outputs)])
+    weights = _weights(problem, outputs)
     own = _responses(problem, outputs, reference, leaf).felt / weights
     by_quantity = functools.partial(lone.peaks, problem, outputs)
     return by_quantity(own), peak(own)[:, None], by_quantity(weights)
@@ -183,9 +180,25 @@ def _are_single(problem: Problem, outputs: frozenset[int]) -> Flags:
 
 
 def _moving(problem: Problem, leaf: int) -> int | None:
-    """The leaf whose own effect is measured, or None if all leaves must share the runs."""
-    is_costly = problem.program.is_large or problem.points.values.is_sharded
-    return None if is_costly or len(problem.scales) > FEW_LEAVES else leaf
+    """A leaf moves alone, since another may be loud where it is faint. None if all share a run."""
+    if problem.program.is_large or problem.points.values.is_sharded:
+        return None
+    return leaf if len(problem.scales) <= FEW_LEAVES or _seems_faint(problem, leaf) else None
+
+
+@remembered
+def _seems_faint(problem: Problem, leaf: int) -> bool:
+    """Whether the weights that even all leaves together leave this one faint in some quantity.
+
+    The gradient may tell, since no other element hides that it is loud where f is faint.
+    """
+    if not has_quantities(problem, leaf):
+        return False
+    path = problem.program.paths[leaf]
+    even = _evened(problem, path.outputs, path.reference, None)[1]
+    parts = (lone.alone(even, path.outputs, x) for x in lone.quantities(problem, path.outputs))
+    sizes = np.array([gradient_size(part, leaf).peak for part in parts])
+    return bool((sizes < FAINT * sizes.max(0)).any())
 
 
 def may_drown(problem: Problem, leaf: int) -> bool:
@@ -207,15 +220,34 @@ def _evened(
     return np.asarray(is_faint.any(-1)), lone.scaled(problem, outputs, factors)
 
 
-def far_change(problem: Problem, leaf: int) -> PerPoint:
+def far_change(problem: Problem, leaf: int, among: Flags | bool = True) -> PerPoint:
     """The most that a leaf moves a weighted element of its outputs, at points far from this one."""
-    outputs = problem.program.paths[leaf].outputs
-    weights = _joined([problem.cotangent[n] for n in sorted(outputs)])
-    return peak(weights * _far_changes(problem, outputs, _moving(problem, leaf)))
+    weights = _weights(problem, problem.program.paths[leaf].outputs)
+    return peak(among * weights * _far_changes(problem, leaf))
+
+
+def _far_changes(problem: Problem, leaf: int) -> Floats:
+    path, moving = problem.program.paths[leaf], _moving(problem, leaf)
+    if problem.program.is_traced:
+        return _at_far_points(problem, path.outputs, moving)
+    # A tail grows by about one factor for each equal step that the inputs take towards zero.
+    runs = problem, _shrunk(problem) or problem
+    here, there = (_responses(x, path.outputs, path.reference, moving) for x in runs)
+    growth = np.fmax(there.felt / here.felt, 1) ** (1 / SHRINK)
+    # One whose response is lost in its rounding may be the far end of a tail.
+    far = np.fmin(np.where(here.has_scale, growth * here.felt, np.inf), peak(here.felt)[:, None])
+    return finite(far / _weights(problem, path.outputs))
 
 
 @remembered
-def _far_changes(problem: Problem, outputs: frozenset[int], leaf: int | None) -> Floats:
+def _shrunk(problem: Problem) -> Problem | None:
+    moved = problem.moved((1 - SHRINK) * x for x in problem.points.values)
+    run, shapes = attempted(moved), [y.shape for y in problem.wide.outputs]
+    return moved if run and [y.shape for y in run.outputs] == shapes else None
+
+
+@remembered
+def _at_far_points(problem: Problem, outputs: frozenset[int], leaf: int | None) -> Floats:
     """How far a leaf moves each element when all of f's inputs shrink, grow or change sign."""
     values, changes = problem.points.values, np.zeros(())
     for seed in range(FAR_POINTS):
@@ -242,7 +274,7 @@ def _jittered(problem: Problem, seed: int) -> Arrays:
 def _responses(
     problem: Problem, outputs: frozenset[int], reference: Any, leaf: int | None
 ) -> _Responses:
-    weights = _joined([problem.cotangent[n] for n in sorted(outputs)])
+    weights = _weights(problem, outputs)
 
     def responses(share: float) -> Floats:
         moved = (_nudged(problem, leaf, share, x) for x in (Purpose.NUDGE, Purpose.NEARBY))
@@ -285,6 +317,10 @@ def _nudged(problem: Problem, leaf: int | None, share: float, purpose: int) -> P
         problem.rng(purpose), sizes.shape[1]
     )
     return problem.moved(values)
+
+
+def _weights(problem: Problem, outputs: frozenset[int]) -> Floats:
+    return _joined([problem.cotangent[n] for n in sorted(outputs)])
 
 
 def _sizes(problem: Problem, outputs: frozenset[int]) -> Floats:

@@ -43,7 +43,9 @@ class Distance:
     def of(cls, problem: Problem, run: Problem, finding: Finding, among: Flags) -> "Distance":
         sizes = run.wide.gradients[finding.leaf]
         errors = run.native.gradients[finding.leaf] - sizes
-        usual = cotangents.usual_gradient(run if run.is_evened else problem, finding.leaf)
+        first = run if run.is_evened else problem
+        usual = cotangents.uncancelled(first, finding.leaf)
+        usual = np.where(usual.any(-1, keepdims=True), usual, first.wide.gradients[finding.leaf])
         if run.cotangent is not problem.cotangent:
             # Under these weights a gradient may cancel, as a softmax's does, or overflow. Neither
             # is the user's fault, so the size under the first weights is the least that counts.

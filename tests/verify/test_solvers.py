@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental.ode import odeint
 
 import jaxcheck
+from jaxcheck._numerics.draws import Purpose, random_weights
 from tests.helpers import array, flat, library, line_of, randn, tap, verdicts, with_rule
 
 # The map contracts slowly at the first element, so a loose tolerance costs about 2% there.
@@ -293,6 +294,20 @@ def test_a_solver_behind_a_faint_output_is_run_on_too(factor, verdict):
 
     solve = with_rule(lambda p: iterate(p, 1e-4), backward)
     report = jaxcheck.check(lambda p, y: jnp.stack([1e-10 * solve(p), jnp.sin(y)]), 0.5, 0.7)
+    assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.05, "wrong")])
+def test_a_tolerance_is_not_measured_on_a_slope_that_our_weights_cancel(factor, verdict):
+    def backward(g, p):
+        slope = 1 - iterate(p, 3e-4) ** 2
+        return factor * g * slope / (1 - 0.9 * slope)
+
+    solve, p = with_rule(lambda p: iterate(p, 3e-4), backward), 0.1
+    # These are the weights of two outputs under seed 0, and this line all but cancels the slope.
+    first, second = random_weights(np.random.default_rng([0, Purpose.COTANGENT]), 2)
+    slope = -0.999 * first / second * jax.grad(solve)(p) / factor
+    report = jaxcheck.check(lambda p: jnp.stack([solve(p), slope * p]), p, seed=0)
     assert report.verdict == verdict, report
 
 

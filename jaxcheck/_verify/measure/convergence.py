@@ -15,7 +15,7 @@ from jaxcheck._jaxpr.solvers import Kind, Solver
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, peak, unbounded
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._verify import plan
-from jaxcheck._verify.measure import differences, noise
+from jaxcheck._verify.measure import cotangents, differences, noise
 from jaxcheck._verify.measure.directions import at_random
 from jaxcheck._verify.problem import Problem, gradient_size, remembered, size, variation
 
@@ -138,6 +138,8 @@ def drift(problem: Problem, leaf: int, efforts: Efforts) -> Drift:
     felt = peak(np.fmax(np.abs(given_up), np.abs(given_down))[..., -1])
     is_felt = CLEAR * felt > peak(ours[..., -1])
     least = np.fmin(whole / CLEAR, np.where(is_felt, felt, np.inf))
+    # So does one that our own signs have cancelled, from the gradient under other signs.
+    least = np.fmax(least, peak(cotangents.uncancelled(problem, leaf)) * problem.scales[leaf])
     sizes = np.maximum(np.abs(theirs).max(1), least[:, None])
     # Short steps see a staircase, and long ones blur it.
     of_slope = unbounded(np.abs(ours - theirs).max(1) / sizes).min(-1)

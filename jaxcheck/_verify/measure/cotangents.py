@@ -79,18 +79,17 @@ def positive(problem: Problem) -> Problem | None:
     return None if is_same else problem.weighted(weights)
 
 
-def usual_gradient(problem: Problem, leaf: int) -> Floats:
-    """The wide gradient, or its usual magnitudes if our random signs have made it cancel."""
-    own = problem.wide.gradients[leaf]
+def uncancelled(problem: Problem, leaf: int) -> Floats:
+    """The wide gradient's usual magnitudes where our random signs have made it cancel, else 0."""
     # The sign of a single weight changes nothing.
     has_signs = np.count_nonzero(np.hstack(flattened(problem.cotangent))[0]) > 1
     is_affordable = plan.keeps_gradients(problem) and not problem.program.is_large
     is_affordable |= problem.program.leaves[leaf].coordinates <= FEW_COORDINATES
     if not (has_signs and is_affordable and moves_several(problem, leaf)):
-        return own
+        return np.zeros((len(problem), 1))
     others = finite(np.array([x.wide.gradients[leaf] for x in _with_other_signs(problem)]))
-    usual = np.abs(others).mean(0)
-    return np.where((norm(own) < UNLUCKY * norm(usual))[:, None], usual, own)
+    own, usual = problem.wide.gradients[leaf], np.abs(others).mean(0)
+    return np.where((norm(own) < UNLUCKY * norm(usual))[:, None], usual, 0)
 
 
 @remembered

@@ -158,13 +158,20 @@ class Window:
     @property
     def bend(self) -> Floats:
         """How much curvature changes the slope from one side of the window to the other."""
-        return _steadily_least(np.subtract(*self._chords))
+        return _steadily_least(self._bends)
 
     @functools.cached_property
     def _corner(self) -> Floats:
         """The part of that which does not shrink with the step."""
-        bends = np.subtract(*self._chords)
-        return _steadily_least(bends[:, :-1] - np.diff(bends) / (NARROW_RATIO - 1))
+        return _steadily_least(self._bends[:, :-1] - np.diff(self._bends) / (NARROW_RATIO - 1))
+
+    @functools.cached_property
+    def _bends(self) -> Floats:
+        """For each pair of chords, but not where f has quite another slope, as on a plateau."""
+        right, left = self._chords
+        is_far = np.arange(right.shape[1]) >= self.edge[:, None] + STEPS_BEYOND
+        apart = np.abs((right + left) / 2 - self.lost.slope[:, None])
+        return np.where(is_far & (apart > STEADY * self.taken[:, None]), np.nan, right - left)
 
     @property
     def _least(self) -> Floats:

@@ -34,6 +34,7 @@ from jaxcheck._verify.measure import (
     first_pass,
     kinks,
     noise,
+    sides,
     suspects,
     zeros,
 )
@@ -106,6 +107,8 @@ def alone(problem: Problem, leaf: int) -> Finding:
     is_most = now.gaps > now.slopes.scale[:, None] / 2
     sharp = np.where(is_most, 1 / CLEAR, UNCERTAINTY_WIDE)
     is_gross |= now.wrong & (now.slopes.error < sharp * now.gaps)
+    if is_gross.any():
+        is_gross[is_gross] = ~sides.is_off_centre(problem, now[is_gross])
     is_on_tooth = np.isfinite(now.slopes.own_piece) & problem.program.paths[leaf].has_teeth
     is_gross |= now.has_outline & ~is_on_tooth
     # A NaN slope must not be retried with held branches, which extend f beyond its domain.
@@ -187,10 +190,10 @@ def decided(problem: Problem, now: Comparison) -> Finding:
     )
     error_bar = (slopes.error + now.budget.function_noise).max(-1)
     # Slopes that are lost in their own error bars are no measure of what rounding costs.
-    is_lost = (slopes.scale > 0) & (slopes.scale < error_bar) & ~decision.is_zero
-    is_lost = np.where(decision.ranks == Rank.IMPRECISE, is_lost, zero.is_lost)
+    is_vague = (slopes.scale > 0) & (slopes.scale < error_bar) & ~decision.is_zero
+    is_unsure = np.where(decision.ranks == Rank.IMPRECISE, is_vague, zero.is_lost)
     outcome = Outcome.of(
-        np.where(is_lost, Rank.INCONCLUSIVE, decision.ranks),
+        np.where(is_unsure, Rank.INCONCLUSIVE, decision.ranks),
         is_zero=decision.is_zero & ~zero.is_lost,
         is_faint=decision.is_zero & ~zero.vanishes,
         is_denied=zero.is_denied,

@@ -258,7 +258,7 @@ class _Pinning:
         return found
 
     def window(self, least_edge: Indices | int = 0) -> Window:
-        lengths = np.outer(windows.hair(self.directions.scales), NARROW_RATIO**RUNGS)
+        lengths = np.outer(self._hair, NARROW_RATIO**RUNGS)
         up, down, sizes = self.added(lengths)
         unit = differences.unit_of(self.problem, self.directions.leaf)
         return Window(lengths, up, down, sizes, unit, least_edge)
@@ -309,9 +309,18 @@ class _Pinning:
         return np.where(np.abs(long - short) < STEADY_PIECE * np.abs(short), short, 0)
 
     @functools.cached_property
+    def _hair(self) -> Floats:
+        """A tiny coordinate has a hair in its own units, if f leaves that line within one."""
+        hair, own = windows.hair(self.directions.scales), windows.HAIR * self.directions.scales
+        if self._held or not (own < hair).any():
+            return hair
+        near = differences.by_one_step(self.problem, self.directions, own)
+        least = CLEAR * near.error + windows.LEAST_TAKEN * np.abs(self.inner)
+        return np.where(np.abs(near.value - self.inner) > least, own, hair)
+
+    @functools.cached_property
     def _slack(self) -> Floats:
         """The slope by which curvature may part the piece from that line. A flat one has none."""
-        hair = windows.hair(self.directions.scales)
-        outer = differences.by_one_step(self.problem, self.directions, hair).value
+        outer = differences.by_one_step(self.problem, self.directions, self._hair).value
         is_sloped = (self.inner != 0) | (self._corner != 0)
         return finite(np.abs(outer - self.inner) * is_sloped / CLEAR)

@@ -1,17 +1,22 @@
-"""The gradients a few hairs to either side, which point to the coordinates in a narrow window."""
+"""What lies a few hairs to either side, which points to the coordinates in a narrow window."""
 
 from typing import Any
 
 import numpy as np
 
 from jaxcheck._evaluate import reductions
+from jaxcheck._evaluate.program import Branches
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._numerics import windows
-from jaxcheck._numerics.arrays import Floats, Indices, foremost, namespace
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, namespace
+from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose
+from jaxcheck._numerics.richardson import FAR_ABOVE_ROUNDING
+from jaxcheck._numerics.steps import NARROW_RATIO
 from jaxcheck._numerics.windows import LEAST_TAKEN
-from jaxcheck._verify.measure import pointer
+from jaxcheck._verify.measure import differences, pointer
+from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions, coordinates
 from jaxcheck._verify.problem import Problem, nudged, remembered
 
@@ -87,6 +92,24 @@ def _taken(here: Any, up: Any, down: Any) -> Any:
     is_clear = (taken > LEAST_TAKEN * abs(here)) & xp.isfinite(taken)
     share = xp.where((apart < taken) | is_flat, 1, xp.minimum(1 / CLEAR, taken / apart))
     return xp.where(is_clear, share * taken, 0)
+
+
+def is_off_centre(problem: Problem, now: Comparison) -> Flags:
+    """For a list of directions, whether the gap is that of a guard too narrow to change f's value.
+
+    A guard of `sinc` holds the slope of its middle, which differs by what the guarded term curves.
+    """
+    path = problem.program.paths[now.directions.leaf]
+    if not (path.has_guards and path.can_hold) or problem.program.in_float32:
+        return np.zeros(len(now.directions), bool)
+    lengths = np.outer(windows.hair(now.directions.scales), [1, NARROW_RATIO])
+    runs = problem, problem.under(branches=Branches.WIDE)
+    live, held = (np.array(differences.measure(x, now.directions, lengths)) for x in runs)
+    short, long = ((live - held)[:2].sum(0) / lengths**2).T
+    distance, rounding = now.gaps / np.abs(short), DOUBLE_EPSILON * live[2, :, 0]
+    is_parabola = CLEAR * np.abs(long - short) < np.abs(short)  # A kink that was crossed is none.
+    is_unseen = now.gaps * distance <= FAR_ABOVE_ROUNDING * rounding
+    return np.asarray(is_parabola & is_unseen & (CLEAR**2 * distance < lengths[:, 0]))
 
 
 def listed(problem: Problem, leaf: int, points: Indices, indices: Indices) -> Directions:

@@ -13,6 +13,7 @@ from jaxcheck._evaluate.program import Program, Pullback, Variant, weighted_size
 from jaxcheck._evaluate.shifts import Nudged
 from jaxcheck._inputs.arguments import Points
 from jaxcheck._inputs.options import Options
+from jaxcheck._numerics import windows
 from jaxcheck._numerics.arrays import Arrays, Floats, Indices, PerPoint, finite
 from jaxcheck._numerics.draws import random_weights
 
@@ -31,6 +32,7 @@ class Problem:
         other_efforts: Where solvers are run on, efforts that show how far they still are off.
         inexactness: The share of the largest slope by which the function may differ from the one
             that was differentiated: through a hidden solver, or as another implementation.
+        hair_share: Of the usual hair, within which windows are sought.
         excuses_kinks: If not, a kink only widens the error bar.
         doubts_rules: Whether to look for the faults of single elements that only rules have.
         is_plain: Whether `native` is the gradient outside `jit`.
@@ -48,6 +50,7 @@ class Problem:
     evaluations: Sequence[int] = ()
     other_efforts: tuple[float, ...] = ()
     inexactness: float = 0.0
+    hair_share: float = 1.0
     excuses_kinks: bool = True
     doubts_rules: bool = True
     is_plain: bool = False
@@ -80,6 +83,9 @@ class Problem:
     def scales(self) -> list[PerPoint]:
         """The typical size of each leaf's nonzero coordinates."""
         return [reductions.typical(self.points.values, n) for n in range(len(self.points.values))]
+
+    def hair(self, scales: Floats) -> Floats:
+        return self.hair_share * windows.hair(scales)
 
     def rng(self, *purpose: int) -> np.random.Generator:
         """A stream of its own for each purpose, so that no draw depends on what ran before."""

@@ -31,6 +31,7 @@ from jaxcheck._verify.problem import Problem, gradient_size, size, variation
 SHARES = 1, 1 / 16, 1 / 256
 
 
+@window.in_any_units
 def doubt(inquiry: Inquiry) -> Iterator[Trial]:
     problem, leaf = inquiry.problem, inquiry.finding.leaf
     if inquiry.finding.comparison is None or not _is_possible(problem, leaf):
@@ -93,7 +94,7 @@ def _has_edges(problem: Problem, leaf: int, share: float) -> bool:
 
 def _has_no_edge(problem: Problem, suspects: Directions, taken: Floats, among: Flags) -> Flags:
     """Whether the edge of a window that takes so little is lost in the rounding of f's value."""
-    hairs, unit = windows.hair(suspects.scales), differences.unit_of(problem, suspects.leaf)
+    hairs, unit = problem.hair(suspects.scales), differences.unit_of(problem, suspects.leaf)
     loudest = taken * hairs / (FAR_ABOVE_ROUNDING * unit)
     sizes = size(problem, problem.program.paths[suspects.leaf].outputs)[suspects.points]
     is_lost = among & (sizes > loudest)
@@ -118,7 +119,7 @@ def _is_noisy(
         most: Up to this much, the long step may miss them by the usual rounding.
     """
     path = problem.program.paths[suspects.leaf]
-    unit, hairs = differences.unit_of(problem, suspects.leaf), windows.hair(suspects.scales)
+    unit, hairs = differences.unit_of(problem, suspects.leaf), problem.hair(suspects.scales)
     # Terms that cancel leave their rounding, and show their size in the variation.
     sizes = size(problem, path.outputs) + variation(problem, path.outputs)
     rounding = SAFETY * unit * sizes[suspects.points]

@@ -43,8 +43,11 @@ class Inquiry:
         return np.flatnonzero(np.isin(self.finding.ranks, ranks) & among)
 
 
+Trials = Callable[[Inquiry], Iterator[Trial]]
+
+
 class Hypothesis(NamedTuple):
     """Its experiments, and for each verdict that it applies to, those it may turn that into."""
 
-    trials: Callable[[Inquiry], Iterator[Trial]]
+    trials: Trials
     turns: Mapping[Rank, Collection[Rank]]

@@ -21,7 +21,7 @@ from jaxcheck._numerics.slopes import Slopes
 from jaxcheck._numerics.steps import first_share
 from jaxcheck._numerics.windows import HAIR, LEAST_TAKEN
 from jaxcheck._verify import plan
-from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial
+from jaxcheck._verify.hypotheses.hypothesis import Inquiry, Trial, Trials
 from jaxcheck._verify.measure import cone, differences, formula, guards, hull, pointer, sides
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions, all_alike, along_vectors
@@ -33,6 +33,26 @@ from jaxcheck._verify.problem import Problem, gradient_size, remembered
 FIRST_EVALUATIONS, FEWEST_SUSPECTS = 8, 16
 
 
+def in_any_units(trials: Trials) -> Trials:
+    """The same search, and then again within a hair in the leaf's own units, if that is less.
+
+    A further search can only take a pass away.
+    """
+
+    def both(inquiry: Inquiry) -> Iterator[Trial]:
+        yield from trials(inquiry)
+        problem, leaf = inquiry.problem, inquiry.finding.leaf
+        path, is_open = problem.program.paths[leaf], is_ok(inquiry.finding.ranks).any()
+        may_open = path.has_special_case or guards.may_open(problem, leaf)
+        for own in sides.in_own_units(problem, leaf) if may_open and is_open else ():
+            for rows, found, among in trials(dataclasses.replace(inquiry, problem=own)):
+                is_refused = is_ok(inquiry.finding.ranks[rows]) & ~is_ok(found.ranks)
+                yield Trial(rows, found, among & is_refused)
+
+    return both
+
+
+@in_any_units
 def guard(inquiry: Inquiry) -> Iterator[Trial]:
     problem, finding, whole = inquiry.problem, inquiry.finding, inquiry.finding.comparison
     leaf, path = finding.leaf, problem.program.paths[finding.leaf]
@@ -83,7 +103,7 @@ def _suspects(problem: Problem, whole: Comparison) -> tuple[Flags, Flags]:
     leaf, path = whole.directions.leaf, problem.program.paths[whole.directions.leaf]
     is_open = np.full(whole.gaps.shape, not path.can_hold or whole.gaps.shape[1] <= MOST_SUSPECTS)
     if not is_open.any():
-        is_open[sides.suspected(problem, leaf)[:2]] = True
+        is_open[sides.pointed_at(problem, leaf, 1)[:2]] = True
     is_unlike = np.zeros_like(is_open)
     if is_open.any():
         inside = whole[is_open]
@@ -96,6 +116,7 @@ def _suspects(problem: Problem, whole: Comparison) -> tuple[Flags, Flags]:
     return foremost(is_open, whole.gaps, MOST_SUSPECTS), is_unlike
 
 
+@in_any_units
 def along_tie(inquiry: Inquiry) -> Iterator[Trial]:
     """Alone, a tied element meets a corner. Only a move of all alike shows their window."""
     problem, leaf = inquiry.problem, inquiry.finding.leaf
@@ -103,6 +124,7 @@ def along_tie(inquiry: Inquiry) -> Iterator[Trial]:
         yield from _along(inquiry, guards.around(problem, moves))
 
 
+@in_any_units
 def under_tie(inquiry: Inquiry) -> Iterator[Trial]:
     """Any other tie hides its window from all moves but a few, which gradients beyond it choose."""
     problem, leaf = inquiry.problem, inquiry.finding.leaf
@@ -209,14 +231,14 @@ def staircase(inquiry: Inquiry) -> Iterator[Trial]:
 
 
 def _is_suspect(problem: Problem, directions: Directions, slopes: Floats, allowed: Floats) -> Flags:
-    lengths = windows.clearing_steps(directions.scales)
+    lengths = problem.hair_share * windows.clearing_steps(directions.scales)
     up, down, _ = differences.measure(problem, directions, lengths)
     return np.asarray(windows.is_suspect((up - down) / (2 * lengths), slopes, allowed))
 
 
 def _in_large_leaf(problem: Problem, leaf: int) -> Directions | None:
     """A list of the coordinates that gradients point to, and that a few steps do not clear."""
-    points, indices, scores = sides.suspected(problem, leaf)
+    points, indices, scores = sides.pointed_at(problem, leaf, 1)
     if plan.is_costly(problem.program) and indices.size:
         is_chosen = scores >= _least_score(problem)
         points, indices = points[is_chosen], indices[is_chosen]
@@ -240,7 +262,7 @@ def _own_slopes(problem: Problem, suspects: Directions) -> Floats:
 def _least_score(problem: Problem) -> float:
     """Where evaluations are costly, all leaves share the time for suspects."""
     guarded = (n for n, path in enumerate(problem.program.paths) if path.may_guard)
-    scores = np.sort(np.concatenate([sides.suspected(problem, n)[2] for n in guarded]))
+    scores = np.sort(np.concatenate([sides.pointed_at(problem, n, 1)[2] for n in guarded]))
     count = int(plan.SEARCH_SECONDS / (FIRST_EVALUATIONS * problem.program.seconds))
     return float(scores[-max(count, FEWEST_SUSPECTS) :][0])
 

@@ -5,8 +5,6 @@ and the shortest way from the gradient to their hull leaves the window on both s
 finds two more pieces (Gilbert, 1966). Arrays have a row for each point, and all leaves in it.
 """
 
-import functools
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -30,22 +28,13 @@ HALVINGS = 32
 @remembered
 def lacking(problem: Problem) -> tuple[Floats, Floats]:
     """What the gradient lacks of the nearest mixture of the pieces, and the move that shows it."""
-    lack, move = _lacking(problem, 1.0)
-    nearer = min(sides.tiny_share(problem, n) for n in range(len(problem.scales)))
-    if nearer < 1 and (rows := np.flatnonzero(~lack.any(-1))).size:
-        lack[rows], move[rows] = _lacking(problem.take(rows), nearer)
-    return lack, move
-
-
-def _lacking(problem: Problem, first: float) -> tuple[Floats, Floats]:
-    """The same, from this share of a hair inwards."""
     lack, move = np.zeros((2, *_hairs(problem).shape))
     rows = np.arange(len(problem))
-    for share in first * SHARES:
+    for share in SHARES:
         lack[rows], move[rows], is_broken = _search(problem.take(rows), share)
         if not (rows := rows[is_broken]).size:
             break
-    for is_other in (functools.partial(_is_plain_kink, first), _has_dead_zone):
+    for is_other in (_is_plain_kink, _has_dead_zone):
         if (rows := np.flatnonzero(lack.any(-1))).size:
             lack[rows[is_other(problem.take(rows), lack[rows], move[rows])]] = 0
     return lack, move
@@ -118,12 +107,10 @@ def _is_tied(problem: Problem, move: Floats, way: Floats) -> Flags:
     return np.asarray(np.vecdot(found, alone).min(0) < (1 - STEADY) * np.vecdot(way, alone))
 
 
-def _is_plain_kink(share: float, problem: Problem, lack: Floats, move: Floats) -> Flags:
+def _is_plain_kink(problem: Problem, lack: Floats, move: Floats) -> Flags:
     """Whether both sides are as steep from the very start, as they can be on a median."""
     start = move * noise.finest(problem) / peak(move * windows.HAIR / _hairs(problem))[:, None]
-    first = np.stack(
-        [_after(problem, x * start)[1] - _gradient(problem) for x in (share, -share)], 1
-    )
+    first = np.stack([_after(problem, x * start)[1] - _gradient(problem) for x in (1, -1)], 1)
     later = np.vecdot(_pieces(problem, move, lack)[0] - first, move[:, None])
     return np.asarray(later.max(-1) < np.vecdot(lack, move) / CLEAR)
 
@@ -153,4 +140,4 @@ def _gradient(problem: Problem) -> Floats:
 
 def _hairs(problem: Problem) -> Floats:
     scales = [coordinates(problem, n).scales for n in range(len(problem.scales))]
-    return windows.hair(np.hstack(scales))
+    return problem.hair(np.hstack(scales))

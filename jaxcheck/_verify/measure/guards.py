@@ -177,7 +177,7 @@ def _candidates(
         return
     reached = _reached(problem, leaf, known)
     is_seen = not all(guards[n].is_sign for n in reached) and _can_pin(problem)
-    lengths = NARROW_RATIO * windows.hair(directions.scales)[:, None]
+    lengths = NARROW_RATIO * problem.hair(directions.scales)[:, None]
 
     def flipping(*, is_sign: bool) -> Iterator[tuple[int, Flags]]:
         for n in (n for n in reached if is_seen and guards[n].is_sign == is_sign):
@@ -258,7 +258,7 @@ class _Pinning:
         return found
 
     def window(self, least_edge: Indices | int = 0) -> Window:
-        lengths = np.outer(self._hair, NARROW_RATIO**RUNGS)
+        lengths = np.outer(self.problem.hair(self.directions.scales), NARROW_RATIO**RUNGS)
         up, down, sizes = self.added(lengths)
         unit = differences.unit_of(self.problem, self.directions.leaf)
         return Window(lengths, up, down, sizes, unit, least_edge)
@@ -268,7 +268,7 @@ class _Pinning:
         window, directions = self.window(), self.directions
         # A move of many elements is longer than its step, and would make a wide guard look narrow.
         length = np.sqrt(directions.stops - directions.starts)
-        is_possible = window.width <= windows.hair(directions.scales / length)
+        is_possible = window.width <= self.problem.hair(directions.scales / length)
         if not self._held:
             is_possible &= window.is_flat
         # On a staircase the next piece is as flat as this one, unless its treads are far finer.
@@ -309,18 +309,9 @@ class _Pinning:
         return np.where(np.abs(long - short) < STEADY_PIECE * np.abs(short), short, 0)
 
     @functools.cached_property
-    def _hair(self) -> Floats:
-        """A tiny coordinate has a hair in its own units, if f leaves that line within one."""
-        hair, own = windows.hair(self.directions.scales), windows.HAIR * self.directions.scales
-        if self._held or not (own < hair).any():
-            return hair
-        near = differences.by_one_step(self.problem, self.directions, own)
-        least = CLEAR * near.error + windows.LEAST_TAKEN * np.abs(self.inner)
-        return np.where(np.abs(near.value - self.inner) > least, own, hair)
-
-    @functools.cached_property
     def _slack(self) -> Floats:
         """The slope by which curvature may part the piece from that line. A flat one has none."""
-        outer = differences.by_one_step(self.problem, self.directions, self._hair).value
+        hair = self.problem.hair(self.directions.scales)
+        outer = differences.by_one_step(self.problem, self.directions, hair).value
         is_sloped = (self.inner != 0) | (self._corner != 0)
         return finite(np.abs(outer - self.inner) * is_sloped / CLEAR)

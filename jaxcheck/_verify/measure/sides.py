@@ -1,5 +1,7 @@
 """What lies a few hairs to either side, which points to the coordinates in a narrow window."""
 
+import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.program import Branches
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._numerics import windows
-from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, namespace
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, namespace, peak
 from jaxcheck._numerics.budget import DOUBLE_EPSILON
 from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.draws import Purpose
@@ -18,17 +20,19 @@ from jaxcheck._numerics.windows import LEAST_TAKEN
 from jaxcheck._verify.measure import differences, pointer
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions, coordinates
-from jaxcheck._verify.problem import Problem, nudged, remembered
+from jaxcheck._verify.problem import Problem, attempted, nudged, remembered
 
 # Up to this many coordinates of a leaf get steps that clear a window.
 MOST_SUSPECTS = 144
+# Shares of the usual hair, which are tried as the hair of a leaf in unknown units.
+HAIR_SHARES = tuple(100.0 ** -np.arange(1, 7))
 
 
 @remembered
 def hairs_away(problem: Problem, count: float) -> Problem:
     """The problem after a random move of about so many hairs in every coordinate."""
     least = [windows.hair(scale) / windows.HAIR for scale in problem.scales]
-    return nudged(problem, count * windows.HAIR, Purpose.NEARBY, least)
+    return nudged(problem, count * problem.hair_share * windows.HAIR, Purpose.NEARBY, least)
 
 
 @remembered
@@ -53,18 +57,34 @@ def gradients_around(problem: Problem, leaf: int, share: float) -> list[Coordina
     return list(filter(None, (pointer.rule_free_gradient(run, leaf) for run in runs)))
 
 
-def suspected(problem: Problem, leaf: int) -> tuple[Indices, Indices, Floats]:
-    """What is pointed at from a hair away, or if that is far outside a tiny leaf, from nearer."""
-    found = pointed_at(problem, leaf, 1)
-    return found if found[0].size else pointed_at(problem, leaf, tiny_share(problem, leaf))
+def in_own_units(problem: Problem, leaf: int) -> Iterator[Problem]:
+    """The problem with each shorter hair that the leaf's size or the gradients around suggest."""
+    if (scale := problem.scales[leaf].min()) <= windows.LEAST_HAIR:
+        # Leaves of about one size share the runs.
+        decades = np.ceil(np.log10(windows.HAIR * scale / windows.LEAST_HAIR))
+        yield _with_hair(problem, float(10**decades))
+    # A coordinate near zero says nothing of its units.
+    if problem.program.is_large or np.abs(problem.points.values[leaf]).min() > windows.LEAST_HAIR:
+        return
+    up, down = _to_both_sides(problem, leaf)
+    if not (peak(up - down) < np.minimum(peak(up), peak(down))).all():
+        for nearer in (_with_hair(problem, share) for share in HAIR_SHARES):
+            up, down = np.abs(_to_both_sides(nearer, leaf)).max(-1)
+            if (np.abs(up - down) < windows.STEADY * up).all():
+                yield nearer
+                return
 
 
-def tiny_share(problem: Problem, leaf: int) -> float:
-    """The share of a hair that is one in a tiny leaf's own units; 1 for any other leaf."""
-    if (scale := problem.scales[leaf].min()) > windows.LEAST_HAIR:
-        return 1
-    # Leaves of about one size share the runs.
-    return float(CLEAR ** np.ceil(np.emath.logn(CLEAR, windows.HAIR * scale / windows.LEAST_HAIR)))
+@remembered
+def _with_hair(problem: Problem, share: float) -> Problem:
+    return dataclasses.replace(problem, hair_share=share)
+
+
+def _to_both_sides(problem: Problem, leaf: int) -> Floats:
+    """The leaf's gradients two hairs away; all zero where one is refused or not finite."""
+    runs = [attempted(hairs_away(problem, count)) for count in (2, -2)]
+    found = np.array([x.gradients[leaf] if x else 0 * problem.points.values[leaf] for x in runs])
+    return np.where(np.isfinite(found).all(-1, keepdims=True), found, 0)
 
 
 @remembered

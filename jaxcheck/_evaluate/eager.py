@@ -20,7 +20,14 @@ from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._inputs.trees import Leaf
 from jaxcheck._jaxpr import hardware, hosting, meshes, structure
 from jaxcheck._jaxpr.paths import LeafPath
-from jaxcheck._jaxpr.precision import FLOAT64, coarsest, epsilon, matmul_dtype, wide_dtype
+from jaxcheck._jaxpr.precision import (
+    FLOAT64,
+    coarsest,
+    epsilon,
+    matmul_dtype,
+    rounding_of,
+    wide_dtype,
+)
 from jaxcheck._jaxpr.recording import recorded
 from jaxcheck._jaxpr.structure import Equation, Jaxpr
 from jaxcheck._jaxpr.widen import Widen
@@ -31,6 +38,8 @@ SECONDS_PER_CALL = 1e-3
 SECONDS_PER_COORDINATE = 2e-8
 # A rerun in float64 is the same function if it agrees to this many roundings, and to a tenth.
 SAME_FUNCTION_ROUNDINGS, SAME_FUNCTION_LIMIT = 200, 0.1
+# A leaf that changes nothing when it moves by about this share is on no tread, but really flat.
+FAR = 0.5
 
 
 def seconds_per_call(coordinates: int) -> float:
@@ -75,13 +84,16 @@ class EagerProgram(Program):
 
     def widened(self, point: Points) -> "EagerProgram":
         """The program rerun in the widest dtype, if that is the same function; else this one."""
-        is_wide = self._dtype in (FLOAT64, self.widest)
-        if is_wide or (hardware.is_standing_in() and not self._can_move_to_host()):
+        weights = [np.ones((1, *y.shape), wide_dtype(y.dtype)) for y in self.outputs]
+        if self._dtype in (FLOAT64, self.widest):
+            inside = self._dtypes_inside(point, weights)
+            self._take_dtypes([self._dtype if x == self.widest else x for x in inside])
+            return self
+        if hardware.is_standing_in() and not self._can_move_to_host():
             return self
         wide = copy.copy(self)
         wide._is_wide, wide._narrow = True, self
         expected = self.evaluate(point)
-        weights = [np.ones_like(y) for y in expected]
         try:
             outputs = wide.evaluate(point)
             wide.wide(point, weights, Variant())
@@ -146,8 +158,15 @@ class EagerProgram(Program):
             def line(distances: Floats) -> list[Floats]:
                 return list(map(np.vstack, zip(*map(at, distances), strict=True)))
 
+            def is_level(distance: float) -> bool:
+                return all(map(np.array_equal, at(0), at(distance)))
+
             with contextlib.suppress(Exception):  # The line may leave the function's domain.
-                return hidden_rounding.coarseness(line, epsilon(self.widest)) or self.widest
+                if (found := hidden_rounding.coarseness(line, epsilon(self.widest))) is not None:
+                    return found
+                # After an offset, a cast's treads are too wide to count as noise.
+                if self._casts and is_level(hidden_rounding.SPACINGS[-1]) and not is_level(FAR):
+                    return coarsest([self.widest, *map(rounding_of, self._casts)])
             return self.widest
 
         shared = dtype_of(leaves)
@@ -187,6 +206,12 @@ class EagerProgram(Program):
             return list(structure.walk(jax.make_jaxpr(pull_back)(outputs)))
         except Exception:
             return None
+
+    @property
+    def _casts(self) -> list[Equation]:
+        """The casts of that pass to a coarser dtype than the function is given or returns."""
+        casts = (x for x in self._backward or () if x.primitive.name == "convert_element_type")
+        return [x for x in casts if epsilon(rounding_of(x)) > epsilon(self._dtype)]
 
     def _matmul_dtype(self) -> np.dtype[Any]:
         """How coarsely the user's device runs the function's float32 matmuls, if any."""

@@ -81,3 +81,23 @@ def test_state_that_the_function_keeps_is_left_as_plain_arrays():
 
     assert jaxcheck.check(untraceable(f), X).verdict == "pass"
     assert not any(isinstance(x, jax.core.Tracer) for x in state.values())
+
+
+def through_half(x, offset=0.0):
+    return jnp.sin((x + offset).astype("float16").astype(x.dtype) - offset).sum()
+
+
+@pytest.mark.parametrize(("unit", "verdict"), [(1, "pass"), (1e-10, "wrong")])
+def test_a_cast_is_found_between_inputs_and_outputs_in_float64(x64, unit, verdict):
+    f = untraceable(lambda x: unit * through_half(x))
+    assert jaxcheck.check(f, X.astype("float64")).verdict == verdict
+
+
+def test_the_wide_treads_of_a_cast_after_an_offset_confirm_no_zero():
+    lost = with_rule(lambda x: x, lambda g, x: 0 * g)
+    assert not jaxcheck.check(untraceable(lambda x: lost(through_half(x, 300.0))), X).ok
+
+
+def test_a_dead_unit_beside_a_cast_is_still_a_zero():
+    f = untraceable(lambda x: jax.nn.relu(x.astype("float16") - 5).astype(x.dtype).sum() + 1)
+    assert jaxcheck.check(f, X).verdict == "pass"

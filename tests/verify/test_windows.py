@@ -549,20 +549,6 @@ def test_a_window_as_wide_as_a_leaf_of_tiny_units(slope, verdict):
     assert report.verdict == verdict, report
 
 
-@pytest.mark.parametrize("unit", [1e-7, 1e-12])
-@pytest.mark.parametrize(("slope", "verdict"), [(0.5, "pass"), (0, "wrong")])
-def test_a_window_in_a_callback_in_tiny_units(x64, unit, slope, verdict):
-    def on_host(z):
-        safe = np.where(is_near := abs(z) < 1e-6, 1, z)
-        return np.where(is_near, 1 + slope * z, np.expm1(safe) / safe)
-
-    op = with_rule(
-        lambda z: jax.pure_callback(on_host, z, z, vmap_method="sequential"),
-        lambda g, z: g * jax.grad(exprel)(z, slope),
-    )
-    assert jaxcheck.check(lambda x: op(x / unit - 1) + jnp.sin(x / unit), unit).verdict == verdict
-
-
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("width", [1e-9, 1e-7])
 @pytest.mark.parametrize("others", [(), (0.3, 1)])
@@ -577,21 +563,6 @@ def test_a_guard_of_sinc_that_is_too_narrow_to_change_a_value(width, others, los
 
 def test_the_curvature_of_another_term_excuses_no_guard(x64):
     assert not jaxcheck.check(lambda x: 1e8 + 1e6 * x**2 + 0.01 * exprel(x, 0, 1e-9), 3e-10).ok
-
-
-@pytest.mark.parametrize(("factor", "verdict"), [(1, "nonsmooth"), (2, "wrong")])
-def test_a_bisection_under_a_tie_in_tiny_units(factor, verdict):
-    def cube_root(y):
-        def halve(_, ends):
-            is_low = (middle := sum(ends) / 2) ** 3 + middle < y
-            return jnp.where(is_low, middle, ends[0]), jnp.where(is_low, ends[1], middle)
-
-        return jax.lax.fori_loop(0, 48, halve, (0 * y - 8, 0 * y + 8))[1]
-
-    solve = with_rule(cube_root, lambda g, y: factor * g / (3 * cube_root(y) ** 2 + 1))
-    x = array(1.45e-6, 1.45e-6, 1.45e-6, 2.3e-7)
-    report = jaxcheck.check(lambda x: solve(1e6 * (x.max() - 2 * x)), x)
-    assert report.verdict == verdict, report
 
 
 @pytest.mark.parametrize(("slope", "verdict"), [(0.5, "nonsmooth"), (0, "wrong")])

@@ -24,6 +24,8 @@ QUIET, FAINT = 1e-3, 1e-10
 # Noise has taken the place of a slope beyond this many roundings of f over the leaf's scale, and
 # this many of the terms that cancel in the gradient, which may have come through an offset.
 OF_VALUE, OF_TERMS = 1e4, 1e7
+# At a minimum, the error bar of such a zero may also be this share of the slope further out.
+OF_BEND = 1e-5
 # Flat treads are no zero slope if they climb by this share of f over the leaf's scale.
 LEAST_CLIMB = 1e-6
 # Multiples of a coordinate's scale, over which a slope that rounding hides must show.
@@ -157,7 +159,8 @@ def _is_noisier(problem: Problem, now: Comparison, most: PerPoint, among: Flags)
     outputs, unit = problem.program.paths[leaf].outputs, differences.unit_of(problem, leaf)
     usual = FAR_ABOVE_ROUNDING * unit * size(problem, outputs)[:, None] / now.slopes.step
     blur = peak(np.where(now.slopes.error > usual, now.slopes.error, 0))
-    among = among & (np.fmax(gradient_size(problem, leaf).peak, blur) > most)
+    bend = OF_BEND * peak(now.slopes.variation) / problem.scales[leaf]
+    among = among & ((gradient_size(problem, leaf).peak > most) | (blur > np.fmax(most, bend)))
     for at in (problem, noise.nearby(problem, 0)) if among.any() else ():
         if among.any() and attempted(at):
             among &= peak(noise.of_gradient(at, leaf)) > most

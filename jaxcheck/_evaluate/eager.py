@@ -86,8 +86,10 @@ class EagerProgram(Program):
         """The program rerun in the widest dtype, if that is the same function; else this one."""
         weights = [np.ones((1, *y.shape), wide_dtype(y.dtype)) for y in self.outputs]
         if self._dtype in (FLOAT64, self.widest):
-            inside = self._dtypes_inside(point, weights)
-            self._take_dtypes([self._dtype if x == self.widest else x for x in inside])
+            # Noise alone may be the function's own, so it is put down only to a cast that shows.
+            if self._casts:
+                inside = self._dtypes_inside(point, weights)
+                self._take_dtypes([self._dtype if x == self.widest else x for x in inside])
             return self
         if hardware.is_standing_in() and not self._can_move_to_host():
             return self

@@ -396,6 +396,15 @@ def test_a_window_that_itself_makes_the_tie(x, width, slope):
     assert jaxcheck.check(f, array(*x)).ok == bool(slope)
 
 
+@pytest.mark.parametrize("slope", [0, 1])
+def test_the_curvature_of_louder_leaves_hides_no_such_window(slope):
+    def f(x, others):
+        faint = 2.0**-16 * jnp.where(abs(x) < 1e-4, 1 + slope * x, jnp.exp(x)).max()
+        return faint + sum(map(jnp.sin, others))
+
+    assert jaxcheck.check(f, array(1e-5, -2e-5), [0.2, 0.3, 0.4, 0.5, 0.6]).ok == bool(slope)
+
+
 def floored(z, slope, width):
     """With a slope of 1/2, the second guard gives back what the first takes."""
     safe = jnp.copysign(jnp.maximum(abs(z), width), z)

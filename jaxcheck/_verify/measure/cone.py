@@ -50,6 +50,9 @@ def _search(problem: Problem, share: float) -> tuple[Floats, Floats, Flags]:
     pieces = finite((np.hstack(up) + np.hstack(down)) / 2 - _gradient(problem))[:, None]
     (lack, move), rows = np.zeros((2, *hairs.shape)), np.arange(len(problem))
     is_broken = np.zeros(len(problem), bool)
+    # A leaf that reaches no choice would only add its curvature.
+    may_choose = [x.may_guard or x.has_branches for x in problem.program.paths]
+    slowest = np.repeat(may_choose, [x.shape[1] for x in here]) * hairs.shape[1] ** -0.5 / CLEAR
     for number in range(MOST_MOVES):
         pieces = pieces * (np.abs(pieces) > least[rows, None] / CLEAR)
         ways = np.array(list(map(shortest_way, pieces * hairs[rows, None])))
@@ -59,7 +62,7 @@ def _search(problem: Problem, share: float) -> tuple[Floats, Floats, Flags]:
         # A coordinate that is slow or stands still could keep f inside the window, whose own
         # gradient would then count as a piece. So at first, all that lack anything move as fast.
         aim = ways if number else np.sign(ways)
-        speeds = np.where(aim == 0, aim.shape[1] ** -0.5 / CLEAR, aim / norm(aim)[:, None])
+        speeds = np.where(aim == 0, slowest, aim / norm(aim)[:, None])
         move[rows], ways = speeds * hairs[rows], ways / hairs[rows]
         found, gains = _pieces(problem.take(rows), move[rows], ways)
         is_lacking = (gains[:, None] > 1 - STEADY) & (np.abs(ways) > least[rows])

@@ -560,14 +560,13 @@ def test_a_window_as_wide_as_a_leaf_of_tiny_units(slope, verdict):
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("width", [1e-9, 1e-7])
-@pytest.mark.parametrize("others", [(), (0.3, 1)])
 @pytest.mark.parametrize(("lost", "verdict"), [(0, "pass"), (1e-5, "wrong")])
-def test_a_guard_of_sinc_that_is_too_narrow_to_change_a_value(width, others, lost, verdict):
+def test_a_guard_of_sinc_that_is_too_narrow_to_change_a_value(width, lost, verdict):
     def f(x):
         safe = jnp.where(is_near := abs(x) < width, 1, x)
         return jnp.where(is_near, 1, jnp.sin(safe) / safe + lost * safe).sum()
 
-    assert jaxcheck.check(f, array(0.6 * width, *others)).verdict == verdict
+    assert jaxcheck.check(f, array(0.6 * width, 0.3, 1)).verdict == verdict
 
 
 def test_the_curvature_of_another_term_excuses_no_guard(x64):

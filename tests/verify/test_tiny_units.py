@@ -59,3 +59,11 @@ def test_a_bisection_under_a_tie_in_tiny_units(factor, verdict):
     x = array(1.45e-6, 1.45e-6, 1.45e-6, 2.3e-7)
     report = jaxcheck.check(lambda x: solve(1e6 * (x.max() - 2 * x)), x)
     assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0.5, "pass"), (0, "wrong")])
+def test_what_fixed_data_add_to_a_faint_element_does_not_make_it_loud(slope, verdict):
+    def f(x, offset):
+        return jnp.stack([1e4 * x, 1e-5 * exprel(x - UNIT, slope, 1e-5) + offset])
+
+    assert jaxcheck.check(f, UNIT, jnp.float32(1e-3), wrt=0).verdict == verdict

@@ -255,11 +255,13 @@ def _at_far_points(problem: Problem, outputs: frozenset[int], leaf: int | None) 
             moved = nudged(problem, 1, Purpose.NEARBY, draw=seed)
         else:
             moved = problem.moved(0 * values.array(n) for n in range(len(values)))
-        far, start = _jittered(moved, seed), problem.wide.outputs
-        if leaf is not None and len(values) > 1:
+        # The other inputs move in both runs, since what they add is none of this leaf's doing.
+        start = problem
+        if leaf is not None:
             others = (values[n] if n == leaf else x for n, x in enumerate(moved.points.values))
-            start = _jittered(problem.moved(others), seed)
-        changes = np.fmax(changes, finite(_joined([far[n] - start[n] for n in sorted(outputs)])))
+            start = problem.moved(others)
+        far, near = _jittered(moved, seed), _jittered(start, seed)
+        changes = np.fmax(changes, finite(_joined([far[n] - near[n] for n in sorted(outputs)])))
     return changes
 
 

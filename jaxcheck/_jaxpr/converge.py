@@ -18,6 +18,8 @@ from jaxcheck._jaxpr.structure import Equation, Value
 FURTHER_ROUNDS = 4
 # A clock advances by the same amount in each round, to this share.
 STEADY_CLOCK = 1e-6
+# A loop that more rounds move by this share had not been solving anything.
+FAR = 0.5
 
 
 class _State(NamedTuple):
@@ -65,11 +67,14 @@ class Converge(Disturb):
         def is_active(carry: list[Value]) -> Value:
             return self.run(eqn.params["cond_jaxpr"], [*for_condition, *carry])[0]
 
-        def goes_on(state: _State) -> Value:
-            # It ran out of rounds if it would go on with its counters set back.
-            pairs = zip(start, state.stopped, strict=True)
+        def has_run_out(stopped: list[Value]) -> Value:
+            """Whether it would go on with its counters set back."""
+            pairs = zip(start, stopped, strict=True)
             rewound = [a if jnp.issubdtype(a.dtype, jnp.integer) else b for a, b in pairs]
-            further = jnp.where(any_lane(is_active(rewound)), abs(effort), effort)
+            return any_lane(is_active(rewound))
+
+        def goes_on(state: _State) -> Value:
+            further = jnp.where(has_run_out(state.stopped), abs(effort), effort)
             is_further = state.count - state.needed < further * (state.needed + FURTHER_ROUNDS)
             return jnp.where(state.is_needed, state.count < limit, is_further)
 
@@ -104,7 +109,8 @@ class Converge(Disturb):
         ticks = [
             (abs(after - before) < STEADY_CLOCK * abs(before)).all() for before, after in speeds
         ]
-        is_solver = ~jnp.all(jnp.array(ticks or [False])) & _was_near(start, stopped, carry)
+        is_near = _was_near(start, stopped, carry, jnp.where(has_run_out(stopped), 1, FAR))
+        is_solver = ~jnp.all(jnp.array(ticks or [False])) & is_near
         # Counters and flags stay as they were, since a library reads its success from them.
         carry = [a if structure.is_inexact(a) else b for a, b in zip(carry, stopped, strict=True)]
         return spoiled(is_unfinished, _chosen(is_solver, carry, stopped))
@@ -129,10 +135,10 @@ def _tolerances(loop: Equation) -> list[int]:
     return found
 
 
-def _was_near(start: list[Value], stopped: list[Value], limit: list[Value]) -> Value:
-    """Whether the loop had come near to anything. One that only halves a number has not."""
+def _was_near(start: list[Value], stopped: list[Value], limit: list[Value], share: Value) -> Value:
+    """Whether the loop had come this near to anything. One that only halves a number has not."""
     triples = (x for x in zip(start, stopped, limit, strict=True) if structure.is_inexact(x[0]))
-    near = [(a != c).any() & (abs(c - b).sum() < abs(c).sum()) for a, b, c in triples]
+    near = [(a != c).any() & (abs(c - b).sum() < share * abs(c).sum()) for a, b, c in triples]
     return jnp.any(jnp.array(near, bool))
 
 

@@ -151,6 +151,20 @@ def test_a_loop_that_is_cut_off_does_not_keep_a_solver_beside_it_from_running_on
 
 
 @pytest.mark.parametrize(
+    ("waited", "solved", "verdict"), [(1, 1, "pass"), (0.9, 1, "wrong"), (1, 1.01, "wrong")]
+)
+@pytest.mark.parametrize("join", [jnp.add, lambda y, z: (1e-4 * y, z)], ids=["sum", "faint"])
+def test_nor_does_a_loop_that_waits_for_an_event(join, waited, solved, verdict):
+    event = with_rule(
+        lambda a: settle(a, lambda state: state[2] < 0.3), lambda g, a: waited * 0.19 * g
+    )
+    solver = with_rule(
+        lambda a: settle(a, lambda state: abs(state[2] - a) > 1e-3), lambda g, a: solved * g
+    )
+    assert jaxcheck.check(lambda a: join(5 * event(a), solver(a)), 2.0).verdict == verdict
+
+
+@pytest.mark.parametrize(
     ("cut", "solved", "verdict"), [(1, 1, "pass"), (1.001, 1, "wrong"), (1, 1.001, "wrong")]
 )
 def test_one_loop_may_be_cut_off_in_one_call_and_solve_in_another(cut, solved, verdict):

@@ -12,6 +12,7 @@ import numpy as np
 from jaxcheck._evaluate import hidden_solvers
 from jaxcheck._evaluate.compiling import OutOfMemory, ReplayError
 from jaxcheck._evaluate.traced import TracedProgram
+from jaxcheck._jaxpr.converge import FAR
 from jaxcheck._jaxpr.solvers import Kind
 from jaxcheck._numerics.arrays import Flags, Indices, PerPoint, norm, peak, reach
 from jaxcheck._numerics.budget import FULL_PRECISION
@@ -31,8 +32,6 @@ from jaxcheck._verify.problem import Problem, gradient_size, remembered
 USUAL_JUMPS, MOST_JUMPS = 10, 100
 # An adjoint whose error cannot be measured leaves a gap of up to this share unjudged.
 UNMEASURED = FULL_PRECISION.native
-# A loop that more rounds move by this share had not been solving anything.
-FAR = 0.5
 
 
 def unconverged(inquiry: Inquiry) -> Iterator[Trial]:

@@ -297,14 +297,15 @@ def test_equinox():
     assert report.ok and len(report.leaves) == 4 and not X.is_deleted()
 
 
+def cube_root(x):
+    def halve(_, ends):
+        middle = ends.mean()
+        return jnp.where(middle**3 < x, ends.at[0].set(middle), ends.at[1].set(middle))
+
+    return jax.lax.fori_loop(0, 40, halve, jnp.array([0.0, 4.0]))[0]
+
+
 def test_a_loss_that_only_comparisons_lead_to_must_be_named():
-    def cube_root(x):
-        def halve(_, ends):
-            middle = ends.mean()
-            return jnp.where(middle**3 < x, ends.at[0].set(middle), ends.at[1].set(middle))
-
-        return jax.lax.fori_loop(0, 40, halve, jnp.array([0.0, 4.0]))[0]
-
     def step(x, state):
         value, gradient = jax.value_and_grad(lambda x: cube_root(x.sum()))(x)
         return *updated(ADAM, gradient, x, state), value
@@ -313,6 +314,19 @@ def test_a_loss_that_only_comparisons_lead_to_must_be_named():
     with pytest.raises(jaxcheck.UsageError, match=r"only through comparisons.*loss='output/2'"):
         check_step(step, x, ADAM.init(x))
     assert check_step(step, x, ADAM.init(x), loss="output/2").verdict == "wrong"
+
+
+@pytest.mark.parametrize(("power", "verdict"), [(3, "pass"), (2, "wrong")])
+def test_it_is_found_if_a_rule_gives_them_a_slope(power, verdict):
+    root = jax.custom_vjp(cube_root)
+    root.defvjp(lambda x: (root(x),) * 2, lambda y, g: (g / (power * y**2),))
+
+    def step(x, state):
+        value, gradient = jax.value_and_grad(lambda x: root(x.sum()))(x)
+        return *updated(ADAM, gradient, x, state), value, jnp.linalg.norm(x)
+
+    x = jnp.ones(2)
+    assert check_step(step, x, ADAM.init(x)).verdict == verdict
 
 
 def by_hand(params, state, x):

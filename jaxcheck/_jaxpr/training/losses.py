@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from jaxcheck._jaxpr import source, structure
-from jaxcheck._jaxpr.analysis import Dependence, FloatDependence
+from jaxcheck._jaxpr.analysis import Dependence, FloatDependence, Flow
 from jaxcheck._jaxpr.source import Place
 from jaxcheck._jaxpr.structure import Equation, Jaxpr, Nesting
 from jaxcheck._jaxpr.training import roles
@@ -18,7 +18,7 @@ class Output:
     """What one output of a step is made from.
 
     Attributes:
-        has_slope: Whether the parameters reach it through floats, and not through the optimiser.
+        has_slope: Whether the parameters reach it through floats or rules, and not the optimiser.
         is_stepwise: Whether they reach it only otherwise, as they do an accuracy or a bisection.
         follows_backward: Whether it is made from a gradient, as the norm of one is.
         missing: The lines whose arrays the step differentiates, but which do not lead to it.
@@ -53,7 +53,8 @@ def outputs(step: Jaxpr, parameters: Collection[int]) -> list[Output]:
             # A loss and a multiple of it, or its exponential, differ only in scalar operations.
             on_arrays |= {position} if _is_on_arrays(nesting) else set()
     lines = {bits[key]: place for key, place in differentiated.items() if key in on_arrays}
-    slopes = FloatDependence(step, inputs).outputs
+    # A rule may give a slope to comparisons, and a loss may be returned under `stop_gradient`.
+    slopes = map(max, Flow(step, inputs).outputs, FloatDependence(step, inputs).outputs)
     masks = Dependence(step, inputs, marks).outputs
     return [
         Output(

@@ -84,6 +84,11 @@ class LeafPath:
         return self.has_guards or self.is_opaque
 
     @property
+    def may_choose(self) -> bool:
+        """The same for a choice of any kind."""
+        return self.may_guard or self.has_branches or self.has_special_case
+
+    @property
     def can_hold(self) -> bool:
         """Whether it has branches to hold, and none may hide where they would stay live."""
         return self.has_branches and not self.is_opaque

@@ -33,6 +33,7 @@ class Problem:
         inexactness: The share of the largest slope by which the function may differ from the one
             that was differentiated: through a hidden solver, or as another implementation.
         hair_share: Of the usual hair, within which windows are sought.
+        keeps_signs: Whether a move of all coordinates by a hair goes by the size of each alone.
         excuses_kinks: If not, a kink only widens the error bar.
         doubts_rules: Whether to look for the faults of single elements that only rules have.
         is_plain: Whether `native` is the gradient outside `jit`.
@@ -51,6 +52,7 @@ class Problem:
     other_efforts: tuple[float, ...] = ()
     inexactness: float = 0.0
     hair_share: float = 1.0
+    keeps_signs: bool = False
     excuses_kinks: bool = True
     doubts_rules: bool = True
     is_plain: bool = False
@@ -183,17 +185,23 @@ def shifts(problem: Problem, share: float, rng: np.random.Generator) -> list[Flo
 
 
 def nudged(
-    problem: Problem, share: float, purpose: int, least: Sequence[PerPoint] = (), draw: int = 0
+    problem: Problem,
+    shares: Floats | float,
+    purpose: int,
+    least: Sequence[PerPoint] = (),
+    draw: int = 0,
 ) -> Problem:
     """The problem after one set of such moves. Resident leaves stay resident.
 
     Args:
+        shares: One for all leaves, or one for each.
         least: For each leaf, a size that its smaller coordinates count as.
         draw: Selects one of several sets for the same purpose.
     """
     rng, values = problem.rng(purpose, draw), problem.points.values
     moved: list[Floats | Nudged] = []
-    for n, scale in enumerate(problem.scales):
+    for n, share in enumerate(np.full(len(values), shares).tolist()):
+        scale = problem.scales[n]
         floor, at_zero = (least[n], least[n]) if least else (0 * scale, scale)
         if values.is_resident(n):
             key = rng.integers(2**32, dtype=np.uint32)

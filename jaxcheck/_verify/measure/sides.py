@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxcheck._evaluate import reductions
-from jaxcheck._evaluate.program import Branches
+from jaxcheck._evaluate.program import Branches, all_finite
 from jaxcheck._inputs.coordinates import Coordinates
 from jaxcheck._numerics import windows
 from jaxcheck._numerics.arrays import Flags, Floats, Indices, foremost, namespace, peak
@@ -20,7 +20,7 @@ from jaxcheck._numerics.windows import LEAST_TAKEN
 from jaxcheck._verify.measure import differences, pointer
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions, coordinates
-from jaxcheck._verify.problem import Problem, attempted, nudged, remembered
+from jaxcheck._verify.problem import Problem, attempted, gradient_size, nudged, remembered
 
 # Up to this many coordinates of a leaf get steps that clear a window.
 MOST_SUSPECTS = 144
@@ -30,9 +30,13 @@ HAIR_SHARES = tuple(100.0 ** -np.arange(1, 7))
 
 @remembered
 def hairs_away(problem: Problem, count: float) -> Problem:
-    """The problem after a random move of about so many hairs in every coordinate."""
-    least = [windows.hair(scale) / windows.HAIR for scale in problem.scales]
-    return nudged(problem, count * problem.hair_share * windows.HAIR, Purpose.NEARBY, least)
+    """The problem after a random move of about so many hairs in every coordinate.
+
+    A leaf that reaches no choice stands still, since it would only add its curvature.
+    """
+    shares = np.array([x.may_choose for x in problem.program.paths]) * problem.hair_share
+    least = [windows.hair(x) / windows.HAIR for x in problem.scales if not problem.keeps_signs]
+    return nudged(problem, count * shares * windows.HAIR, Purpose.NEARBY, least)
 
 
 @remembered
@@ -58,7 +62,8 @@ def gradients_around(problem: Problem, leaf: int, share: float) -> list[Coordina
 
 
 def in_own_units(problem: Problem, leaf: int) -> Iterator[Problem]:
-    """The problem with each shorter hair that the leaf's size or the gradients around suggest."""
+    """The problem with each shorter hair that the leaves' sizes or the gradients around suggest."""
+    yield from _in_domain(problem)
     if (scale := problem.scales[leaf].min()) <= windows.LEAST_HAIR:
         # Leaves of about one size share the runs.
         decades = np.ceil(np.log10(windows.HAIR * scale / windows.LEAST_HAIR))
@@ -73,6 +78,30 @@ def in_own_units(problem: Problem, leaf: int) -> Iterator[Problem]:
             if (np.abs(up - down) < windows.STEADY * up).all():
                 yield nearer
                 return
+
+
+@remembered
+def _in_domain(problem: Problem) -> list[Problem]:
+    """A hair may take a variance past zero, and what f does there hides every other window."""
+    scales = np.array(problem.scales)[[x.may_choose for x in problem.program.paths]]
+    is_tiny = (scales < CLEAR * windows.LEAST_HAIR).any(0) & (len(scales) > 1)
+    is_open, found = is_tiny | ~_is_defined_around(problem), []
+    for share in (1.0, *HAIR_SHARES[:3]):
+        nearer = dataclasses.replace(problem, hair_share=share, keeps_signs=True)
+        if is_open.any() and (is_open & (is_defined := _is_defined_around(nearer))).any():
+            is_open &= ~is_defined
+            found.append(nearer)
+    return found
+
+
+def _is_defined_around(problem: Problem) -> Flags:
+    is_defined = np.ones(len(problem), bool)
+    for side in (hairs_away(problem, count) for count in (2, -2)):
+        if not attempted(side):
+            return np.zeros(len(problem), bool)
+        sizes = (gradient_size(side, n).is_finite for n in range(len(problem.scales)))
+        is_defined &= np.all([all_finite(side.wide.outputs), *sizes], 0)
+    return is_defined
 
 
 @remembered

@@ -1,0 +1,52 @@
+"""A window is found though a move of its size would take another value out of f's domain."""
+
+import jax.numpy as jnp
+import pytest
+
+import jaxcheck
+from benchmarks.generated.routes import as_large_model
+from tests.helpers import array, exprel
+
+TINY = 1e-5 * jnp.arange(1.0, 9)
+# Each is about 1, and far from that or NaN after a move of 1e-3. A clip makes its leaf choose too.
+FACTORS = {
+    "root": (lambda v: jnp.sqrt(1e5 * v).mean(), TINY),
+    "clipped root": (lambda v: jnp.sqrt(1e5 * v.clip(max=1)).mean(), TINY),
+    "clipped inverse": (lambda v: (3e-5 / v.clip(max=1)).mean(), TINY),
+    "near a bound": (lambda v: jnp.sqrt(1e5 * (1 - v)).mean(), 1 - TINY),
+}
+CASES = pytest.mark.parametrize(("slope", "is_ok"), [(0.5, True), (0, False)])
+
+
+def tied(x, slope):
+    return exprel(((x - 1) * array(1, -2, 0.5)).max(), slope, 1e-5)
+
+
+@CASES
+@pytest.mark.parametrize("name", FACTORS)
+def test_under_a_tie(name, slope, is_ok):
+    factor, v = FACTORS[name]
+    report = jaxcheck.check(lambda x, v: tied(x, slope) * factor(v), jnp.ones(3), v)
+    assert report.leaves[0].verdict == ("nonsmooth" if is_ok else "wrong"), report
+
+
+@CASES
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FACTORS)
+def test_in_a_large_model(name, slope, is_ok):
+    factor, v = FACTORS[name]
+
+    def f(x, v):
+        return (exprel(x - 1, slope, 1e-7) + x * x).sum() + factor(v)
+
+    report = as_large_model(f, array(0.3, 1, -0.7), v)
+    assert report.leaves[0].verdict == ("pass" if is_ok else "wrong"), report
+
+
+@CASES
+def test_in_the_same_leaf(slope, is_ok):
+    def f(x):
+        return tied(x[:3], slope) + 1e-3 * jnp.sqrt(x[3:]).sum()
+
+    report = jaxcheck.check(f, array(1, 1, 1, 2, 3, 1e-5, 2e-5))
+    assert report.verdict == ("nonsmooth" if is_ok else "wrong"), report

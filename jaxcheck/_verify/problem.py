@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxcheck._evaluate import reductions
 from jaxcheck._evaluate.compiling import OutOfMemory, PointError
@@ -34,6 +35,7 @@ class Problem:
             that was differentiated: through a hidden solver, or as another implementation.
         hair_share: Of the usual hair, within which windows are sought.
         keeps_signs: Whether a move of all coordinates by a hair goes by the size of each alone.
+        only_leaf: If given, such a move is of this leaf and no other.
         excuses_kinks: If not, a kink only widens the error bar.
         doubts_rules: Whether to look for the faults of single elements that only rules have.
         is_plain: Whether `native` is the gradient outside `jit`.
@@ -53,6 +55,7 @@ class Problem:
     inexactness: float = 0.0
     hair_share: float = 1.0
     keeps_signs: bool = False
+    only_leaf: int | None = None
     excuses_kinks: bool = True
     doubts_rules: bool = True
     is_plain: bool = False
@@ -186,7 +189,7 @@ def shifts(problem: Problem, share: float, rng: np.random.Generator) -> list[Flo
 
 def nudged(
     problem: Problem,
-    shares: Floats | float,
+    shares: ArrayLike,
     purpose: int,
     least: Sequence[PerPoint] = (),
     draw: int = 0,

@@ -1,11 +1,11 @@
-"""A window is found though a move of its size would take another value out of f's domain."""
+"""A fault is found though the move that seeks it would take another value out of f's domain."""
 
 import jax.numpy as jnp
 import pytest
 
 import jaxcheck
 from benchmarks.generated.routes import as_large_model
-from tests.helpers import array, exprel
+from tests.helpers import array, exprel, scaled
 
 TINY = 1e-5 * jnp.arange(1.0, 9)
 # Each is about 1, and far from that or NaN after a move of 1e-3. A clip makes its leaf choose too.
@@ -14,6 +14,7 @@ FACTORS = {
     "clipped root": (lambda v: jnp.sqrt(1e5 * v.clip(max=1)).mean(), TINY),
     "clipped inverse": (lambda v: (3e-5 / v.clip(max=1)).mean(), TINY),
     "near a bound": (lambda v: jnp.sqrt(1e5 * (1 - v)).mean(), 1 - TINY),
+    "on the edge": (lambda v: 1 + (v.clip(max=1) ** 1.5).sum(), jnp.zeros(8)),
 }
 CASES = pytest.mark.parametrize(("slope", "is_ok"), [(0.5, True), (0, False)])
 
@@ -50,3 +51,15 @@ def test_in_the_same_leaf(slope, is_ok):
 
     report = jaxcheck.check(f, array(1, 1, 1, 2, 3, 1e-5, 2e-5))
     assert report.verdict == ("nonsmooth" if is_ok else "wrong"), report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (2, "wrong")])
+def test_a_faint_element_of_a_large_model(factor, verdict):
+    on_edge, v = FACTORS["on the edge"]
+
+    def f(x, v):
+        y = jnp.sin(x) * array(1, 1e-9) + array(0, 1e-9) * scaled(jnp.cos, factor)(x)
+        return y * on_edge(v)
+
+    assert as_large_model(f, array(1, 0.3), v).leaves[0].verdict == verdict

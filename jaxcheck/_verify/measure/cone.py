@@ -45,15 +45,14 @@ def _search(problem: Problem, share: float) -> tuple[Floats, Floats, Flags]:
     here, hairs = problem.wide.gradients, share * _hairs(problem)
     up, down = (kinks.defined(sides.hairs_away(problem, n * share))[1] for n in (2, -2))
     peaks = np.stack([peak(np.fmax(abs(x), abs(y))) for x, y in zip(here, up, strict=True)], -1)
-    # A leaf that reaches no choice lacks nothing, and stands still.
     sizes = [x.shape[1] for x in here]
-    may_choose = np.repeat([x.may_choose for x in problem.program.paths], sizes)
-    least = np.where(may_choose, windows.LEAST_TAKEN * np.repeat(peaks, sizes, -1), np.inf)
+    moves = np.repeat(sides.movers(problem), sizes)
+    least = np.where(moves, windows.LEAST_TAKEN * np.repeat(peaks, sizes, -1), np.inf)
     # Curvature cancels in the mean of two opposite sides.
     pieces = finite((np.hstack(up) + np.hstack(down)) / 2 - _gradient(problem))[:, None]
     (lack, move), rows = np.zeros((2, *hairs.shape)), np.arange(len(problem))
     is_broken = np.zeros(len(problem), bool)
-    slowest = may_choose * hairs.shape[1] ** -0.5 / CLEAR
+    slowest = moves * hairs.shape[1] ** -0.5 / CLEAR
     for number in range(MOST_MOVES):
         pieces = pieces * (np.abs(pieces) > least[rows, None] / CLEAR)
         ways = np.array(list(map(shortest_way, pieces * hairs[rows, None])))

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcheck._evaluate.program import flattened
+from jaxcheck._evaluate.program import all_finite, flattened
 from jaxcheck._jaxpr.precision import FLOAT64, epsilon
 from jaxcheck._numerics.arrays import Arrays, Flags, Floats, PerPoint, finite, peak, power_of_two
 from jaxcheck._numerics.budget import FULL_PRECISION, limits
 from jaxcheck._numerics.decide import CLEAR
-from jaxcheck._numerics.draws import Purpose, random_weights
+from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.steps import WIDE_RATIO
 from jaxcheck._numerics.windows import LEAST_HAIR
 from jaxcheck._verify.measure import differences, lone
@@ -181,9 +181,17 @@ def _are_single(problem: Problem, outputs: frozenset[int]) -> Flags:
 
 def _moving(problem: Problem, leaf: int) -> int | None:
     """A leaf moves alone, since another may be loud where it is faint. None if all share a run."""
-    if problem.program.is_large or problem.points.values.is_sharded:
-        return None
-    return leaf if len(problem.scales) <= FEW_LEAVES or _seems_faint(problem, leaf) else None
+    is_large = problem.program.is_large or problem.points.values.is_sharded
+    if not is_large and (len(problem.scales) <= FEW_LEAVES or _seems_faint(problem, leaf)):
+        return leaf
+    return None if _is_defined_nearby(problem) else leaf
+
+
+@remembered
+def _is_defined_nearby(problem: Problem) -> bool:
+    """If one leaf is on the edge of f's domain, a move of all shows nothing."""
+    run = attempted(nudged(problem, RESPONSE_NUDGE, Purpose.NUDGE))
+    return run is not None and bool(all_finite(run.outputs).all())
 
 
 @remembered
@@ -249,24 +257,25 @@ def _shrunk(problem: Problem) -> Problem | None:
 @remembered
 def _at_far_points(problem: Problem, outputs: frozenset[int], leaf: int | None) -> Floats:
     """How far a leaf moves each element when all of f's inputs shrink, grow or change sign."""
-    values, changes = problem.points.values, np.zeros(())
+    # The other inputs move in both runs, since what they add is none of this leaf's doing.
+    others = np.array([leaf not in (None, n) for n in range(len(problem.scales))])
+    changes = np.zeros(())
     for seed in range(FAR_POINTS):
-        if seed:
-            moved = nudged(problem, 1, Purpose.NEARBY, draw=seed)
-        else:
-            moved = problem.moved(0 * values.array(n) for n in range(len(values)))
-        # The other inputs move in both runs, since what they add is none of this leaf's doing.
-        start = problem
-        if leaf is not None:
-            others = (values[n] if n == leaf else x for n, x in enumerate(moved.points.values))
-            start = problem.moved(others)
-        far, near = _jittered(moved, seed), _jittered(start, seed)
+        far, near = (_far_outputs(problem, x, seed) for x in (np.ones_like(others), others))
         changes = np.fmax(changes, finite(_joined([far[n] - near[n] for n in sorted(outputs)])))
     return changes
 
 
-def _jittered(problem: Problem, seed: int) -> Arrays:
-    points = dataclasses.replace(problem.points, jitter=(1, seed))
+def _far_outputs(problem: Problem, moves: Flags, seed: int) -> Arrays:
+    """With the fixed data and these leaves moved; by the first seed, to zero."""
+    if seed:
+        moved = nudged(problem, 1.0 * moves, Purpose.NEARBY, draw=seed)
+    else:
+        values = map(problem.points.values.array, range(len(moves)))
+        moved = problem.moved(
+            0 * x if is_moved else x for x, is_moved in zip(values, moves, strict=True)
+        )
+    points = dataclasses.replace(moved.points, jitter=(1, seed))
     far = dataclasses.replace(problem, points=points, known={})
     # Only the run of the gradient moves a large model with no wide copy of it.
     return far.wide.outputs if points.reading else differences.plain_outputs(far)
@@ -312,13 +321,10 @@ def _responses(
 def _nudged(problem: Problem, leaf: int | None, share: float, purpose: int) -> Problem:
     if leaf is None:
         return nudged(problem, share, purpose)
-    values = list(problem.points.values)
     # A tiny coordinate would otherwise make a steep element seem faint.
-    sizes = np.maximum(np.abs(finite(values[leaf])), problem.scales[leaf][:, None])
-    values[leaf] = values[leaf] + share * sizes * random_weights(
-        problem.rng(purpose), sizes.shape[1]
+    return nudged(
+        problem, share * (np.arange(len(problem.scales)) == leaf), purpose, problem.scales
     )
-    return problem.moved(values)
 
 
 def _weights(problem: Problem, outputs: frozenset[int]) -> Floats:

@@ -28,15 +28,18 @@ MOST_SUSPECTS = 144
 HAIR_SHARES = tuple(100.0 ** -np.arange(1, 7))
 
 
+def movers(problem: Problem) -> Flags:
+    """The leaves that move by hairs. One that reaches no choice would only add its curvature."""
+    paths = enumerate(problem.program.paths)
+    return np.array([x.may_choose and problem.only_leaf in (None, n) for n, x in paths])
+
+
 @remembered
 def hairs_away(problem: Problem, count: float) -> Problem:
-    """The problem after a random move of about so many hairs in every coordinate.
-
-    A leaf that reaches no choice stands still, since it would only add its curvature.
-    """
-    shares = np.array([x.may_choose for x in problem.program.paths]) * problem.hair_share
+    """The problem after a random move of about so many hairs in every coordinate of those."""
     least = [windows.hair(x) / windows.HAIR for x in problem.scales if not problem.keeps_signs]
-    return nudged(problem, count * shares * windows.HAIR, Purpose.NEARBY, least)
+    shares = count * problem.hair_share * windows.HAIR * movers(problem)
+    return nudged(problem, shares, Purpose.NEARBY, least)
 
 
 @remembered
@@ -63,37 +66,38 @@ def gradients_around(problem: Problem, leaf: int, share: float) -> list[Coordina
 
 def in_own_units(problem: Problem, leaf: int) -> Iterator[Problem]:
     """The problem with each shorter hair that the leaves' sizes or the gradients around suggest."""
-    yield from _in_domain(problem)
+    yield from _in_domain(problem, leaf)
     if (scale := problem.scales[leaf].min()) <= windows.LEAST_HAIR:
         # Leaves of about one size share the runs.
         decades = np.ceil(np.log10(windows.HAIR * scale / windows.LEAST_HAIR))
-        yield _with_hair(problem, float(10**decades))
+        yield _having(problem, hair_share=float(10**decades))
     # A coordinate near zero says nothing of its units.
     if problem.program.is_large or np.abs(problem.points.values[leaf]).min() > windows.LEAST_HAIR:
         return
     up, down = _to_both_sides(problem, leaf)
     if not (peak(up - down) < np.minimum(peak(up), peak(down))).all():
-        for nearer in (_with_hair(problem, share) for share in HAIR_SHARES):
+        for nearer in (_having(problem, hair_share=share) for share in HAIR_SHARES):
             up, down = np.abs(_to_both_sides(nearer, leaf)).max(-1)
             if (np.abs(up - down) < windows.STEADY * up).all():
                 yield nearer
                 return
 
 
-@remembered
-def _in_domain(problem: Problem) -> list[Problem]:
+def _in_domain(problem: Problem, leaf: int) -> Iterator[Problem]:
     """A hair may take a variance past zero, and what f does there hides every other window."""
-    scales = np.array(problem.scales)[[x.may_choose for x in problem.program.paths]]
+    scales = np.array(problem.scales)[movers(problem)]
     is_tiny = (scales < CLEAR * windows.LEAST_HAIR).any(0) & (len(scales) > 1)
-    is_open, found = is_tiny | ~_is_defined_around(problem), []
-    for share in (1.0, *HAIR_SHARES[:3]):
-        nearer = dataclasses.replace(problem, hair_share=share, keeps_signs=True)
-        if is_open.any() and (is_open & (is_defined := _is_defined_around(nearer))).any():
-            is_open &= ~is_defined
-            found.append(nearer)
-    return found
+    is_open = is_tiny | ~_is_defined_around(problem)
+    # All leaves can share the runs of the first.
+    tries: list[dict[str, Any]] = [{"keeps_signs": True}, {"only_leaf": leaf}]
+    tries += [{"keeps_signs": True, "only_leaf": leaf, "hair_share": x} for x in HAIR_SHARES[:3]]
+    for nearer in (_having(problem, **changes) for changes in tries):
+        if is_open.any() and (is_open & _is_defined_around(nearer)).any():
+            is_open &= ~_is_defined_around(nearer)
+            yield nearer
 
 
+@remembered
 def _is_defined_around(problem: Problem) -> Flags:
     is_defined = np.ones(len(problem), bool)
     for side in (hairs_away(problem, count) for count in (2, -2)):
@@ -105,8 +109,8 @@ def _is_defined_around(problem: Problem) -> Flags:
 
 
 @remembered
-def _with_hair(problem: Problem, share: float) -> Problem:
-    return dataclasses.replace(problem, hair_share=share)
+def _having(problem: Problem, /, **changes: Any) -> Problem:
+    return dataclasses.replace(problem, **changes)
 
 
 def _to_both_sides(problem: Problem, leaf: int) -> Floats:

@@ -53,6 +53,7 @@ class LeafPath:
         has_series: Whether it reaches a series that is only as exact as its own dtype.
         is_elementwise: Whether each element is known to move one element of each output.
         constants: The rounded constants of the functions with custom rules that it reaches.
+        partners: A bit mask of the leaves that reach a choice which it reaches too.
     """
 
     forward: np.dtype[Any]
@@ -72,6 +73,7 @@ class LeafPath:
     is_elementwise: bool = False
     solver: Loop = Loop.NONE
     constants: frozenset[literals.Key] = frozenset()
+    partners: int = -1
 
     @property
     def unit(self) -> float:
@@ -82,11 +84,6 @@ class LeafPath:
     def may_guard(self) -> bool:
         """Whether it reaches a guard, or code that may hide one."""
         return self.has_guards or self.is_opaque
-
-    @property
-    def may_choose(self) -> bool:
-        """The same for a choice of any kind."""
-        return self.may_guard or self.has_branches or self.has_special_case
 
     @property
     def can_hold(self) -> bool:
@@ -208,6 +205,7 @@ def _path(
         is_elementwise=not facts["mixing"],
         solver=max(facts["solver"], default=Loop.NONE),
         constants=frozenset(facts["constant"]),
+        partners=union(facts["partners"]),
     )
 
 
@@ -236,6 +234,8 @@ def _on_the_way(
             "mixing": name not in axes.ELEMENTWISE and not structure.as_call(eqn),
         }
         facts: list[tuple[str, Any]] = [(kind, None) for kind, holds in kinds.items() if holds]
+        if kinds["branch"] or kinds["guard"] or kinds["opaque"]:
+            facts.append(("partners", dependence.of(eqn)))
         for fact in facts + [("constant", key) for key in literals.in_rule(eqn)]:
             found[fact] |= dependence.of(eqn)
         if name == "while":

@@ -93,10 +93,10 @@ def is_costly(program: Program) -> bool:
 
 
 @remembered
-def keeps_gradients(problem: Problem) -> bool:
+def keeps_gradients(problem: Problem, count: int = 1) -> bool:
     """If not, a term of the budget is first bounded, and measured only where that is too loose."""
     coordinates = sum(leaf.coordinates for leaf in problem.program.leaves)
-    return len(problem) * coordinates <= MOST_COORDINATES_KEPT
+    return count * len(problem) * coordinates <= MOST_COORDINATES_KEPT
 
 
 def reading(program: Program, options: Options) -> Reading | None:

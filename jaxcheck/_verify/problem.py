@@ -35,7 +35,7 @@ class Problem:
             that was differentiated: through a hidden solver, or as another implementation.
         hair_share: Of the usual hair, within which windows are sought.
         keeps_signs: Whether a move of all coordinates by a hair goes by the size of each alone.
-        only_leaf: If given, such a move is of this leaf and no other.
+        moving: A bit mask of the leaves that may take part in such a move.
         excuses_kinks: If not, a kink only widens the error bar.
         doubts_rules: Whether to look for the faults of single elements that only rules have.
         is_plain: Whether `native` is the gradient outside `jit`.
@@ -55,7 +55,7 @@ class Problem:
     inexactness: float = 0.0
     hair_share: float = 1.0
     keeps_signs: bool = False
-    only_leaf: int | None = None
+    moving: int = -1
     excuses_kinks: bool = True
     doubts_rules: bool = True
     is_plain: bool = False

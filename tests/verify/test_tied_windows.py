@@ -183,3 +183,13 @@ def test_the_smaller_of_two_tied_leaves_must_leave_the_window_too(slope):
         return exprel(jnp.maximum(x + 1.7, (y + 0.4) / 2), slope, 1e-4)
 
     assert jaxcheck.check(f, array(-1.7, -0.4), array(-0.4, -0.12)).ok == bool(slope)
+
+
+@pytest.mark.parametrize(("op", "verdict"), [(mended, "nonsmooth"), (exprel, "inconclusive")])
+@pytest.mark.parametrize("join", [lambda y, z: (y, 1e-8 * z), lambda y, z: y + z], ids=["", "sum"])
+def test_a_loud_kink_in_another_leaf_does_not_hide_it(join, op, verdict):
+    def f(x, y, z):
+        return join(jnp.sin(x).max(), 1e-5 * op(jnp.maximum(y - 1, 1 - z)))
+
+    report = jaxcheck.check(f, array(1, 1, 1, 0.2), 1.0, 1.0)
+    assert report.verdict == verdict, report

@@ -132,7 +132,8 @@ def under_tie(inquiry: Inquiry) -> Iterator[Trial]:
         return
     if not (inquiry.rows(Rank.NONSMOOTH).size or _is_worth_gathering(problem)):
         return
-    own, (lack, move) = hull.columns(problem, leaf), cone.lacking(problem)
+    lack, move = cone.lacking(sides.with_partners(problem, leaf))
+    own = hull.columns(problem, leaf)
     rows = inquiry.rows(Rank.PASS, Rank.NONSMOOTH, among=peak(lack[:, own]) > 0)
     # Only a move within one leaf can be followed to the window's edges, for proof.
     if (alone := rows[~np.delete(lack[rows], own, -1).any(-1)][:MOST_SUSPECTS]).size:

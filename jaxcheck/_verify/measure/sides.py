@@ -17,6 +17,7 @@ from jaxcheck._numerics.draws import Purpose
 from jaxcheck._numerics.richardson import FAR_ABOVE_ROUNDING
 from jaxcheck._numerics.steps import NARROW_RATIO
 from jaxcheck._numerics.windows import LEAST_TAKEN
+from jaxcheck._verify import plan
 from jaxcheck._verify.measure import differences, pointer
 from jaxcheck._verify.measure.comparison import Comparison
 from jaxcheck._verify.measure.directions import Directions, coordinates
@@ -31,7 +32,15 @@ HAIR_SHARES = tuple(100.0 ** -np.arange(1, 7))
 def movers(problem: Problem) -> Flags:
     """The leaves that move by hairs. One that reaches no choice would only add its curvature."""
     paths = enumerate(problem.program.paths)
-    return np.array([x.may_choose and problem.only_leaf in (None, n) for n, x in paths])
+    return np.array([(x.partners & problem.moving) >> n & 1 for n, x in paths], bool)
+
+
+def with_partners(problem: Problem, leaf: int) -> Problem:
+    """The problem in which only the leaves move that can be tied with this one, if it is small."""
+    if not plan.keeps_gradients(problem, len(problem.scales)):
+        return problem
+    fewer = _having(problem, moving=problem.moving & problem.program.paths[leaf].partners)
+    return problem if (movers(fewer) == movers(problem)).all() else fewer
 
 
 @remembered
@@ -88,10 +97,10 @@ def _in_domain(problem: Problem, leaf: int) -> Iterator[Problem]:
     scales = np.array(problem.scales)[movers(problem)]
     is_tiny = (scales < CLEAR * windows.LEAST_HAIR).any(0) & (len(scales) > 1)
     is_open = is_tiny | ~_is_defined_around(problem)
-    # All leaves can share the runs of the first.
-    tries: list[dict[str, Any]] = [{"keeps_signs": True}, {"only_leaf": leaf}]
-    tries += [{"keeps_signs": True, "only_leaf": leaf, "hair_share": x} for x in HAIR_SHARES[:3]]
-    for nearer in (_having(problem, **changes) for changes in tries):
+    # Only the runs that all leaves share are kept.
+    alone = dataclasses.replace(problem, moving=1 << leaf)
+    shorter = (dataclasses.replace(alone, keeps_signs=True, hair_share=x) for x in HAIR_SHARES[:3])
+    for nearer in _having(problem, keeps_signs=True), alone, *shorter:
         if is_open.any() and (is_open & _is_defined_around(nearer)).any():
             is_open &= ~_is_defined_around(nearer)
             yield nearer

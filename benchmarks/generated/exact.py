@@ -116,6 +116,7 @@ class Run:
         self.windows: dict[tuple[g.Guard, int], tuple[str, Real]] = {}
         self.has_doubtful_window = False
         self.sizes = np.array([max(abs(float(x)), 1.0) for x in point])
+        self.leaf_sizes = np.array([max(map(abs, leaf)) for leaf in program.leaves for _ in leaf])
         units = np.eye(len(point))
         numbers = iter(Number(x, np.stack([u] * 3)) for x, u in zip(point, units, strict=True))
         self.known: dict[g.Expr | g.Constant, Vector] = {
@@ -249,7 +250,9 @@ class Run:
         if abs(x.value) >= width:
             return "outside"
         reaches = [r for r in (x.terms * np.stack([self.sizes] * 3))[0] if r > 1e-30]
-        if all(width >= WIDE * reach for reach in reaches):
+        # A small coordinate may be in the units of its leaf, in which the window is narrower.
+        furthest = (x.terms * np.stack([np.maximum(self.sizes, self.leaf_sizes)] * 3))[0].max()
+        if width >= WIDE * furthest:
             return "wide"
         # A coordinate below 1 counts as 1, which flatters a leaf in tiny units. So a hair must
         # also be narrow in the operand's own units.

@@ -109,7 +109,7 @@ def _in_domain(problem: Problem, leaf: int) -> Iterator[Problem]:
 @remembered
 def _is_defined_around(problem: Problem) -> Flags:
     is_defined = np.ones(len(problem), bool)
-    for side in (hairs_away(problem, count) for count in (2, -2)):
+    for side in beyond(problem, 1):  # A guard whose operand is NaN counts as flipped.
         if not attempted(side):
             return np.zeros(len(problem), bool)
         sizes = (gradient_size(side, n).is_finite for n in range(len(problem.scales)))

@@ -63,3 +63,11 @@ def test_a_faint_element_of_a_large_model(factor, verdict):
         return y * on_edge(v)
 
     assert as_large_model(f, array(1, 0.3), v).leaves[0].verdict == verdict
+
+
+@CASES
+def test_beside_a_leaf_whose_gradient_is_nan(slope, is_ok):
+    report = jaxcheck.check(
+        lambda x, v: tied(x, slope) + jnp.linalg.norm(v), jnp.ones(3), jnp.zeros(2)
+    )
+    assert [x.verdict for x in report.leaves] == ["nonsmooth" if is_ok else "wrong", "nonfinite"]

@@ -134,11 +134,13 @@ def _after(problem: Problem, move: Floats) -> tuple[Floats, Floats]:
     moved = hull.moved(problem, move)
     outputs = (attempted(moved) or problem.wide).outputs
     change = weighted_value(problem, list(map(np.subtract, outputs, problem.wide.outputs)))
-    return change, np.hstack(kinks.defined(moved)[1])
+    is_finite = np.isfinite(np.hstack(list(problem.wide.gradients)))
+    return change, np.where(is_finite, np.hstack(kinks.defined(moved)[1]), 0)
 
 
 def _gradient(problem: Problem) -> Floats:
-    return np.hstack(list(problem.wide.gradients))
+    """A leaf whose gradient is not finite has its verdict, and must not spoil the others'."""
+    return finite(np.hstack(list(problem.wide.gradients)))
 
 
 def _hairs(problem: Problem) -> Floats:

@@ -112,7 +112,7 @@ def _is_defined_around(problem: Problem) -> Flags:
     for side in beyond(problem, 1):  # A guard whose operand is NaN counts as flipped.
         if not attempted(side):
             return np.zeros(len(problem), bool)
-        sizes = (gradient_size(side, n).is_finite for n in range(len(problem.scales)))
+        sizes = (gradient_size(side, n).is_finite for n in np.flatnonzero(movers(problem)).tolist())
         is_defined &= np.all([all_finite(side.wide.outputs), *sizes], 0)
     return is_defined
 

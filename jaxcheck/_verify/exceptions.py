@@ -118,7 +118,8 @@ def across_tie(distance: Distance) -> Distance:
     """Rounding put the user's run on another piece, whose gradient it gives.
 
     Cap: the two pieces meet within a few roundings of the inputs, or of the operands that chose.
-    A piece through the very point must lie in the hull of those around it.
+    Every leaf must have followed. A piece through the very point must lie in the hull of those
+    around it.
     """
     run, leaf = distance.run, distance.finding.leaf
     if (path := run.program.paths[leaf]).is_opaque or not run.program.has_branches:
@@ -140,16 +141,21 @@ def across_tie(distance: Distance) -> Distance:
         own = np.where(meets[:, None], own, other.gradients[leaf])
     errors = distance.errors - finite(own - live.gradients[leaf])
     # The compiled run may have taken other branches, so keep this only if it shrinks the error.
-    is_followed = norm(errors) < norm(distance.errors)
+    is_followed = (norm(errors) < norm(distance.errors)) & ~_leaves_one_behind(as_is, held)
     # Two choices that hang on one tie may round apart, into a piece that f has nowhere.
     is_tied = distance.is_beyond & is_followed & (gap <= noise.alike(run) * _parting(as_is, held))
     if is_tied.any() and not path.solver:
         share = max(kinks.NEAR, CLEAR * noise.VALUE_ROUNDINGS * path.unit)
-        is_outside = hull.from_native(run, leaf, share, formula.limit(run, leaf)).any(-1)
-        is_followed &= ~(is_tied & is_outside)
-    return dataclasses.replace(
+        is_followed &= ~(is_tied & hull.excludes_native(run, leaf, share))
+    distance = dataclasses.replace(
         distance, errors=np.where(is_followed[:, None], errors, distance.errors)
     )
+    if path.has_rule:
+        return distance
+    # Nobody wrote that piece's gradient by hand, so what is left is its own rounding.
+    on_own = dataclasses.replace(distance, sizes=finite(own))
+    is_own = (is_followed & distance.is_beyond & ~on_own.is_beyond)[:, None]
+    return dataclasses.replace(distance, sizes=np.where(is_own, on_own.sizes, distance.sizes))
 
 
 def _meet_at_corner(live: Problem, held: Problem, leaf: int, gap: PerPoint) -> Flags:
@@ -167,6 +173,17 @@ def _parting(live: Problem, held: Problem) -> PerPoint:
     """How far two pieces part when each coordinate moves by its own size."""
     values, gradients = live.points.values, (held.wide.gradients, live.wide.gradients)
     return np.sum([reductions.effect(values, n, *gradients) for n in range(len(values))], 0)
+
+
+@remembered
+def _leaves_one_behind(live: Problem, held: Problem) -> Flags:
+    """Whether some leaf has the gradient of the piece that the user's run did not take."""
+    is_behind, slight = np.zeros(len(live), bool), noise.alike(live) * _parting(live, held)
+    for n, error in enumerate(gaps.native(live).gaps):
+        apart = reductions.size(held.wide.gradients, n, live.wide.gradients).norm
+        least = formula.limit(live, n) * gradient_size(live, n).norm
+        is_behind |= apart > np.max([CLEAR * error.norm, least, slight / live.scales[n]], 0)
+    return is_behind
 
 
 def _solves_alike(live: Problem, held: Problem, leaf: int, gap: PerPoint) -> Flags:
@@ -222,7 +239,7 @@ def near_kink(distance: Distance) -> Distance:
         is_excused &= ~distance.exceeds(finite(noise.of_gradient(beside, leaf)))
     if (distance.is_beyond & is_excused).any() and path.can_hold:
         share = max(kinks.NEAR, nudges_of(run)[leaf])
-        is_excused &= ~hull.from_native(run, leaf, share, formula.limit(run, leaf)).any(-1)
+        is_excused &= ~hull.excludes_native(run, leaf, share)
     errors = np.where(is_excused[:, None], rest, distance.errors)
     return dataclasses.replace(distance, errors=errors)
 

@@ -127,13 +127,14 @@ def _from_usual_shares(problem: Problem, now: Comparison | None) -> PerPoint:
 
 
 def _on_own_branches(problem: Problem, leaf: int) -> Finding:
-    """The ties of the user's run excuse nothing behind a rule that is wrong at them."""
+    """The ties of the user's run excuse only rules that share them out, and do so soundly."""
     finding = formula.alone(problem, leaf)
     now = finding.comparison
     assert now is not None
     is_excused = (now.gaps > now.budget.total - now.budget.model_error).any(-1)
     for rows in np.flatnonzero(is_excused & (finding.ranks != Rank.WRONG))[:, None]:
-        if tie_moves.reaches_faulty_rule(point := problem.take(rows), leaf):
+        point = problem.take(rows)
+        if tie_moves.are_left_to_jax(problem, leaf) or tie_moves.reaches_faulty_rule(point, leaf):
             strict = dataclasses.replace(point, excuses_kinks=False)
             finding = joined(finding, rows, formula.alone(strict, leaf))
     return finding

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 import numpy as np
 
 from jaxcheck._evaluate.program import Branches
-from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite, norm, peak, relative_errors
+from jaxcheck._numerics.arrays import Flags, Indices, finite, norm, peak, relative_errors
 from jaxcheck._numerics.decide import CLEAR, Rank, is_ok
 from jaxcheck._verify import exceptions
 from jaxcheck._verify.exceptions import Distance
@@ -67,7 +67,7 @@ def along(inquiry: Inquiry) -> Iterator[Trial]:
             finding = Finding.unmeasured(part, leaf, Rank.WRONG, Reason.TIE)
         finding = finding.concluding(Rank.WRONG, Reason.TIE, along_tie=(claimed[0], slope[0]))
         error = relative_errors(claimed, slope, 0)
-        yield Trial(rows, finding.having(error=error), _is_involved(problem, leaf, move))
+        yield Trial(rows, finding.having(error=error), hull.involves(problem, leaf, move))
 
 
 def in_sort(inquiry: Inquiry) -> Iterator[Trial]:
@@ -108,7 +108,7 @@ def mixture(inquiry: Inquiry) -> Iterator[Trial]:
         way = np.zeros((len(problem), sum(x.coordinates for x in problem.program.leaves)))
         way[rows] = hull.from_wide(problem.take(rows)).to_all
         unsure = finding.concluding(Rank.INCONCLUSIVE, Reason.NO_MIXTURE).having(excess=norm(way))
-        yield Trial(np.arange(len(problem)), unsure, _is_involved(problem, finding.leaf, way))
+        yield Trial(np.arange(len(problem)), unsure, hull.involves(problem, finding.leaf, way))
 
 
 def in_rule(inquiry: Inquiry) -> Iterator[Trial]:
@@ -119,7 +119,3 @@ def in_rule(inquiry: Inquiry) -> Iterator[Trial]:
             yield Trial(
                 rows, Finding.unmeasured(point, leaf, Rank.INCONCLUSIVE, Reason.FAULTY_AT_TIE)
             )
-
-
-def _is_involved(problem: Problem, leaf: int, move: Floats) -> Flags:
-    return np.asarray(norm(move[:, hull.columns(problem, leaf)]) > norm(move) / CLEAR)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcheck._numerics.arrays import Floats, Indices, finite, peak
+from jaxcheck._numerics.arrays import Flags, Floats, Indices, finite, norm, peak
 from jaxcheck._numerics.budget import FULL_PRECISION
+from jaxcheck._numerics.decide import CLEAR
 from jaxcheck._numerics.ties import MOST_COORDINATES, SMOOTH, Ties
-from jaxcheck._verify.measure import kinks, noise
+from jaxcheck._verify.measure import formula, kinks, noise
 from jaxcheck._verify.problem import Problem, remembered, shifted
 
 # Pieces are sought in up to this many batches of points, unless this share of them finds a new one.
@@ -70,10 +71,29 @@ def from_wide(problem: Problem) -> Way:
     return _way(problem, kinks.NEAR, start, slice(None), FULL_PRECISION.native)
 
 
-def from_native(problem: Problem, leaf: int, share: float, least: float) -> Floats:
-    """The same from one leaf's native gradient, to the pieces within this share of the point."""
-    start = problem.native.gradients[leaf]
-    return _way(problem, share, start, columns(problem, leaf), least).to_all
+def excludes_native(problem: Problem, leaf: int, share: float) -> Flags:
+    """Whether a leaf's native gradient is outside the hull of the pieces within this share.
+
+    Each leaf may suit some piece, and all together none. But a steep one dwarfs the others, so the
+    leaf is tried alone too.
+    """
+    start, least = problem.native.gradients[leaf], formula.limit(problem, leaf)
+    is_outside = _way(problem, share, start, columns(problem, leaf), least).to_all.any(-1)
+    if len(problem.scales) > 1 and not is_outside.all():
+        is_outside |= involves(problem, leaf, _from_native(problem, share))
+    return np.asarray(is_outside)
+
+
+@remembered
+def _from_native(problem: Problem, share: float) -> Floats:
+    least = max(formula.limit(problem, n) for n in range(len(problem.scales)))
+    start = np.hstack(list(problem.native.gradients))
+    return _way(problem, share, start, slice(None), least).to_all
+
+
+def involves(problem: Problem, leaf: int, move: Floats) -> Flags:
+    """Whether a fair part of a move of all leaves is in this one."""
+    return np.asarray(norm(move[:, columns(problem, leaf)]) > norm(move) / CLEAR)
 
 
 def _way(problem: Problem, share: float, start: Floats, part: slice, least: float) -> Way:

@@ -80,14 +80,24 @@ def may_hide_ties(problem: Problem, leaf: int) -> bool:
     return rounds or not problem.program.derivative.is_autodiff
 
 
+def are_left_to_jax(problem: Problem, leaf: int) -> bool:
+    """Whether JAX shares out every tie on the leaf's way, since no rule there has a branch."""
+    return problem.program.derivative.is_autodiff and not _branching_rules(problem, leaf)
+
+
 def _choosing_rules(problem: Problem, leaf: int) -> dict[int, list[Equation]]:
-    """By their numbers, the equations of the user's rules on the leaf's way that have a branch."""
+    """Those of the user's own that can be moved alone."""
+    found = _branching_rules(problem, leaf)
+    calls = {n: _rules(problem).calls[n] for n in found}
+    return {n: found[n] for n, x in calls.items() if x.used and x.rule.is_users and not x.is_nested}
+
+
+def _branching_rules(problem: Problem, leaf: int) -> dict[int, list[Equation]]:
+    """By their numbers, the equations of the rules on the leaf's way that have a branch."""
     found, program = {}, problem.program
     has_any = isinstance(program, TracedProgram) and program.paths[leaf].has_rule
     for n, call in enumerate(_rules(problem).calls if has_any else ()):
-        is_own = bool(call.used) and call.rule.is_users and not call.is_nested
-        is_reached = is_own and analysis.union(call.sources) >> leaf & 1
-        if is_reached and (body := structure.as_call(call.eqn)):
+        if analysis.union(call.sources) >> leaf & 1 and (body := structure.as_call(call.eqn)):
             found[n] = list(structure.walk(body.jaxpr))
     return {n: body for n, body in found.items() if any(map(is_branch, body))}
 

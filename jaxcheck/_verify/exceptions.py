@@ -138,7 +138,10 @@ def across_tie(distance: Distance) -> Distance:
         # A loop that followed only some of its own choices might never end.
         near = held.under(near=noise.VALUE_ROUNDINGS * run.program.unit)
         other = live if run.program.has_loops or run.program.solvers else near.wide
-        own = np.where(meets[:, None], own, other.gradients[leaf])
+        # Choices from both runs may clash, into a piece that is far from either.
+        partly, usual = other.gradients[leaf], live.gradients[leaf]
+        has_clashed = norm(partly - usual) > CLEAR * norm(own - usual)
+        own = np.where(meets[:, None], own, np.where(has_clashed[:, None], usual, partly))
     errors = distance.errors - finite(own - live.gradients[leaf])
     # The compiled run may have taken other branches, so keep this only if it shrinks the error.
     is_followed = (norm(errors) < norm(distance.errors)) & ~_leaves_one_behind(as_is, held)

@@ -67,3 +67,13 @@ def test_a_slope_far_below_the_others_need_not_follow_across_a_near_tie():
     report = jaxcheck.check(f, *point(1.2501, 1.25, 1.0))
     assert report
     assert "other side of a near tie" in flat(report)
+
+
+@pytest.mark.parametrize(
+    ("less_one", "verdict"), [(jnp.expm1, "pass"), (lambda x: jnp.exp(x) - 1, "imprecise")]
+)
+def test_a_gradient_that_cancelling_lost_is_no_near_tie(less_one, verdict):
+    def f(x):
+        return jnp.abs(less_one(x / 1e8) ** 2).min()
+
+    assert jaxcheck.check(f, jnp.array([0.31], jnp.float32)).verdict == verdict
